@@ -1,0 +1,18 @@
+// Everything a cofab program needs, Asio included.
+#pragma once
+
+#include <cofab/detail/asio.hpp>
+
+#include <asio.hpp>
+
+#include <cofab/error.hpp>
+#include <cofab/listener.hpp>
+#include <cofab/log.hpp>
+#include <cofab/message.hpp>
+#include <cofab/options.hpp>
+#include <cofab/region.hpp>
+#include <cofab/remote_region.hpp>
+#include <cofab/runtime.hpp>
+#include <cofab/session.hpp>
+#include <cofab/stats.hpp>
+#include <cofab/within.hpp>

@@ -1,0 +1,73 @@
+// An asynchronous operation as the compiled runtime sees it: no Asio, and no handler type.
+#pragma once
+
+#include <cstdint>
+#include <system_error>
+#include <tuple>
+
+#include <cofab/detail/list.hpp>
+
+namespace cofab::detail {
+
+class loop;
+class canceller;
+
+/// The bits of asio::cancellation_type.
+enum class cancellation : std::uint8_t { terminal = 1, partial = 2, total = 4 };
+
+constexpr bool is_terminal(cancellation type) noexcept { return (static_cast<unsigned>(type) & 1U) != 0; }
+
+struct operation : list_node {
+  using signature = void(std::error_code);
+
+  /// Frees the operation and then, if `invoke`, calls its handler.
+  void (*finish)(operation&, bool invoke) = nullptr;
+  /// Set by whatever holds the operation, for as long as it is pending.
+  void (*cancel)(operation&, cancellation) = nullptr;
+  canceller* in_slot = nullptr;
+  std::error_code result;
+
+  /// The handler's arguments.
+  std::tuple<std::error_code> take() noexcept { return {result}; }
+};
+
+template <class T>
+struct operation_with : operation {
+  using signature = void(std::error_code, T);
+
+  T value{};
+
+  std::tuple<std::error_code, T> take() noexcept { return {result, std::move(value)}; }
+};
+
+/// Sits in a handler's cancellation slot. It and its operation may end in either order.
+class canceller {
+ public:
+  explicit canceller(operation& target) noexcept : target_(&target) { target.in_slot = this; }
+  canceller(const canceller&) = delete;
+  canceller& operator=(const canceller&) = delete;
+  ~canceller() { detach(); }
+
+  void detach() noexcept {
+    if (target_) target_->in_slot = nullptr;
+    target_ = nullptr;
+  }
+
+  template <class Type>
+  void operator()(Type type) const {
+    const auto bits = static_cast<std::uint8_t>(static_cast<unsigned>(type) & 7U);
+    if (target_ && target_->cancel && bits != 0) target_->cancel(*target_, cancellation{bits});
+  }
+
+ private:
+  operation* target_;
+};
+
+/// Takes the operation out of its list and queues its handler, which never runs inside this call.
+void complete(loop& owner, operation& op, std::error_code result) noexcept;
+
+/// asio::error::eof and asio::error::operation_aborted, for code that does not include Asio.
+std::error_code end_of_session() noexcept;
+std::error_code cancelled() noexcept;
+
+}  // namespace cofab::detail

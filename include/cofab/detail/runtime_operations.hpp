@@ -1,0 +1,36 @@
+// What each of a runtime's operations carries. `start` is compiled in the runtime.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include <cofab/detail/connect_operations.hpp>
+#include <cofab/detail/timer.hpp>
+
+namespace cofab::detail {
+
+class runtime_core;
+class dialer;
+
+struct connect_operation : session_result {
+  connect_operation(std::shared_ptr<runtime_core> from, std::string to) noexcept
+      : runtime(std::move(from)), address(std::move(to)) {}
+  void start() noexcept;
+
+  std::shared_ptr<runtime_core> runtime;
+  std::string address;
+  dialer* in_progress = nullptr;  // Owned by the runtime.
+};
+
+struct sleep_operation : operation, timer {
+  sleep_operation(std::shared_ptr<runtime_core> on, duration length) noexcept;
+  ~sleep_operation() override { stop(); }  // Before the runtime, and with it the loop, can go.
+  void start() noexcept;
+  void on_expiry() override;
+  void on_abandoned() override { on_expiry(); }
+
+  std::shared_ptr<runtime_core> runtime;
+  duration delay;
+};
+
+}  // namespace cofab::detail

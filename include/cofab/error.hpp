@@ -1,0 +1,66 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <system_error>
+#include <type_traits>
+
+namespace cofab {
+
+/// Why a call or an operation failed. docs/errors.md says whether the session survives each.
+/// The numbers are stable: add at the end.
+enum class errc {  // NOLINT(performance-enum-size): std::error_code holds an int
+  timed_out = 1,
+  peer_lost,
+  closed,
+  connection_refused,
+  unreachable,
+  host_not_found,
+  invalid_address,
+  address_in_use,
+  address_not_available,
+  invalid_option,
+  invalid_argument,
+  provider_unavailable,
+  io_uring_unavailable,
+  null_handle,
+  message_too_large,
+  out_of_range,
+  misaligned,
+  access_denied,
+  foreign_region,
+  invalid_descriptor,
+  registration_failed,
+  limit_reached,
+  out_of_resources,
+  peer_busy,
+  not_admitted,
+  incompatible_peer,
+  protocol_violation,
+  not_supported,
+  fabric_failure,
+  unknown_method,
+  call_failed,
+  invalid_encoding,
+  server_draining,
+  member_lost,
+  invalid_host_file,
+};
+
+const std::error_category& error_category() noexcept;
+std::error_code make_error_code(errc code) noexcept;
+
+/// What set-up calls throw. `what()` names the cause, the figures and the remedy.
+class error : public std::system_error {
+ public:
+  error(std::error_code code, const std::string& text) : std::system_error(code), text_(text) {}
+  [[nodiscard]] const char* what() const noexcept override { return text_.what(); }
+
+ private:
+  std::runtime_error text_;  // A string whose copy cannot throw.
+};
+
+}  // namespace cofab
+
+template <>
+struct std::is_error_code_enum<cofab::errc> : std::true_type {};

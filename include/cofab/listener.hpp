@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cofab/detail/connect_operations.hpp>
+#include <cofab/session.hpp>
+
+namespace cofab {
+namespace detail {
+
+session make_session(handle core) noexcept;
+
+template <class State>
+struct yielding_session : State {
+  using signature = void(std::error_code, session);
+  using State::State;
+
+  std::tuple<std::error_code, session> take() noexcept { return {this->result, make_session(std::move(this->made))}; }
+};
+
+}  // namespace detail
+
+/// A listening address: a shared, nullable handle that stays on its runtime's thread. Dropping the last one closes it.
+class listener {
+ public:
+  using executor_type = asio::io_context::executor_type;
+
+  listener() = default;
+
+  explicit operator bool() const noexcept { return static_cast<bool>(core_); }
+  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(owner()); }
+
+  /// The next client that finished its handshake. A bad client never fails this.
+  ///
+  /// Completes with `(std::error_code, session)`. Cancelling ends it at once and loses no client.
+  template <class Token = detail::default_token>
+  auto async_accept(Token&& token = {}) const {
+    return detail::initiate<detail::yielding_session<detail::accept_operation>, Token>(owner(), token, core_);
+  }
+
+  /// "host:port" in numbers, with the port that was really bound.
+  [[nodiscard]] std::string address() const;
+
+  /// Stops listening and drops clients that were not accepted. Pending accepts end with
+  /// asio::error::operation_aborted, and later ones with errc::closed. Accepted sessions go on.
+  void close() const noexcept;
+
+ private:
+  friend struct detail::internals;
+
+  [[nodiscard]] detail::loop& owner() const { return core_.checked("listener").owner(); }
+
+  detail::handle core_;
+};
+
+}  // namespace cofab

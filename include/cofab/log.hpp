@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string_view>
+
+namespace cofab {
+
+enum class log_level : std::uint8_t { debug, info, warning, off };
+
+/// Receives one line of text, without its newline. Called on runtimes' threads, one call at a time.
+/// It must not throw or call into cofab.
+using log_sink = std::function<void(log_level, std::string_view)>;
+
+/// Replaces the process's sink. An empty one restores the default, which writes to standard error.
+void set_log_sink(log_sink sink);
+
+/// Sets the least severe level that reaches the sink, in place of COFAB_LOG. Default: warning.
+void set_log_level(log_level level);
+
+}  // namespace cofab

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace cofab {
+
+/// A runtime's settings. A field left unset is read from COFAB_<FIELD>, and otherwise has the default given here.
+struct options {
+  /// A libfabric provider: "tcp", "verbs", ... Default: verbs for an address on an RDMA NIC, else tcp.
+  std::optional<std::string> provider{};
+  /// RDMA devices or network interfaces to use. Default: every active one.
+  std::optional<std::vector<std::string>> nics{};
+  /// How long to poll after activity before sleeping; 0 never spins. Default: 250 us.
+  std::optional<std::chrono::microseconds> spin{};
+  /// Bounds name resolution, connection and handshake together. Default: 5 s.
+  std::optional<std::chrono::milliseconds> connect_timeout{};
+  /// How long a silent peer is taken to be alive. Default: 10 s.
+  std::optional<std::chrono::milliseconds> peer_timeout{};
+  /// How long a cancelled operation that the fabric holds may take before its session is closed. Default: 100 ms.
+  std::optional<std::chrono::milliseconds> cancel_grace{};
+  /// A session's limit is the lower of its two ends'. Default: 1 GiB.
+  std::optional<std::size_t> max_message_size{};
+
+  /// Sessions open at once. Default: 16,384.
+  std::optional<std::size_t> max_sessions{};
+  /// Clients that one listener lets be half way through connecting. Default: 1,024.
+  std::optional<std::size_t> max_handshakes{};
+  /// Bytes in regions, frames and large messages on the move. Default: 4 TiB.
+  std::optional<std::size_t> max_pinned_bytes{};
+  /// Bytes received and not yet handed to the application; each session reserves 608 KiB. Default: 32 GiB.
+  std::optional<std::size_t> max_received_bytes{};
+
+  /// Only peers that hold the same secret get a session. Unset, it is read from the file that COFAB_SECRET_FILE
+  /// names. Default: none, and everyone is admitted.
+  std::optional<std::string> secret{};
+  /// Lets the NIC carry out atomics on this runtime's regions where it does so correctly. Default: true.
+  std::optional<bool> native_atomics{};
+};
+
+}  // namespace cofab

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cofab/detail/revoke.hpp>
+#include <cofab/remote_region.hpp>
+
+namespace cofab {
+
+/// Registered memory: a shared, nullable handle that may cross threads. Dropping the last handle revokes the region in
+/// the background and then releases the memory.
+class region {
+ public:
+  region() = default;
+
+  explicit operator bool() const noexcept { return view_.state != nullptr; }
+  [[nodiscard]] std::size_t size() const noexcept { return bytes().size(); }
+  [[nodiscard]] std::span<std::byte> bytes() const noexcept { return view_.state ? view_.bytes : std::span<std::byte>{}; }
+
+  /// Shares this region's ownership and key. Throws errc::out_of_range.
+  [[nodiscard]] region slice(std::size_t offset, std::size_t size) const;
+
+  /// The descriptor that peers use. Throws errc::access_denied for a region with access::local.
+  [[nodiscard]] remote_region remote() const;
+
+  /// Ends all remote access, in flight or later; the region stays usable locally. A slice is refused with
+  /// errc::invalid_argument. Sessions that do not confirm within `peer_timeout` are closed.
+  ///
+  /// Completes with `(std::error_code)`. Revocation cannot be taken back: terminal cancellation shortens the wait to
+  /// `cancel_grace`, and the result is still success.
+  template <class Token = detail::default_token>
+  auto async_revoke(Token&& token = {}) const {
+    require_state();
+    return asio::async_initiate<Token, void(std::error_code)>(detail::revoke_initiation{view_}, token);
+  }
+
+ private:
+  friend struct detail::internals;
+  void require_state() const;
+
+  detail::region_view view_;
+};
+
+/// One entry of a batched read or write: `local.size()` bytes move.
+struct transfer {
+  transfer() = default;
+  transfer(region here, remote_region there) noexcept : local(std::move(here)), remote(std::move(there)) {}
+
+  region local;
+  remote_region remote;
+};
+
+}  // namespace cofab

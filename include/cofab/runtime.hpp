@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cofab/detail/runtime_operations.hpp>
+#include <cofab/listener.hpp>
+#include <cofab/options.hpp>
+
+namespace cofab {
+
+/// Opens the NICs and runs their sessions on an io_context that one thread runs. It is a shared handle: copies name
+/// the same runtime, and its sessions and listeners keep it alive.
+class runtime {
+ public:
+  using executor_type = asio::io_context::executor_type;
+
+  /// Throws cofab::error for a bad option, an unknown provider or NIC, or io_uring denied.
+  explicit runtime(asio::io_context& io, const options& settings = {});
+  // No move: a runtime is never null.
+  runtime(const runtime&) = default;
+  runtime& operator=(const runtime&) = default;
+  ~runtime() = default;
+
+  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(owner()); }
+
+  /// Listens on "host:port" or "[v6]:port". Port 0 picks one; "0.0.0.0" and "[::]" are the wildcards. A host name is
+  /// resolved inside this call. Throws cofab::error.
+  [[nodiscard]] listener listen(const std::string& address) const;
+
+  /// Resolves the address, connects and shakes hands, all within `connect_timeout`.
+  ///
+  /// Completes with `(std::error_code, session)`. Cancelling ends it at once.
+  template <class Token = detail::default_token>
+  auto async_connect(std::string address, Token&& token = {}) const {
+    return detail::initiate<detail::yielding_session<detail::connect_operation>, Token>(owner(), token, core_,
+                                                                                        std::move(address));
+  }
+
+  /// Zeroed, page-aligned memory, registered with every NIC. Throws cofab::error.
+  [[nodiscard]] region allocate(std::size_t size, access rights = access::local) const;
+
+  /// Registers the caller's memory with every NIC. `owner` is released once no peer can touch the memory; without one,
+  /// keep the memory until `async_revoke` has completed. Throws cofab::error.
+  [[nodiscard]] region register_memory(std::span<std::byte> memory, access rights = access::local,
+                                       std::shared_ptr<void> owner = {}) const;
+
+  /// Waits on the runtime's own timers, which are lighter than an asio::steady_timer.
+  ///
+  /// Completes with `(std::error_code)`. Cancelling ends it at once.
+  template <class Rep, class Period, class Token = detail::default_token>
+  auto async_sleep(std::chrono::duration<Rep, Period> length, Token&& token = {}) const {
+    return detail::initiate<detail::sleep_operation, Token>(owner(), token, core_, detail::clamped(length));
+  }
+
+  /// The clock behind `async_sleep` and `within`.
+  [[nodiscard]] std::chrono::steady_clock::time_point now() const noexcept { return detail::now(owner()); }
+
+  /// The options in force, with every field set except `secret` and those left to the runtime's choice.
+  [[nodiscard]] options settings() const;
+
+  [[nodiscard]] runtime_stats stats() const;
+
+ private:
+  friend struct detail::internals;
+  explicit runtime(std::shared_ptr<detail::runtime_core> core) noexcept : core_(std::move(core)) {}
+
+  [[nodiscard]] detail::loop& owner() const noexcept;
+
+  std::shared_ptr<detail::runtime_core> core_;
+};
+
+}  // namespace cofab

@@ -1,0 +1,197 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <cofab/detail/initiate.hpp>
+#include <cofab/detail/session_operations.hpp>
+#include <cofab/region.hpp>
+#include <cofab/stats.hpp>
+
+namespace cofab {
+namespace detail {
+
+struct single_transfer : transfer_operation {
+  single_transfer(handle target, direction which, region local, remote_region remote) noexcept;
+  transfer only;
+};
+
+struct batch_transfer : transfer_operation {
+  batch_transfer(handle target, unsigned on_lane, direction which, std::vector<transfer> batch,
+                 std::optional<std::span<const std::byte>> notice) noexcept;
+  std::vector<transfer> all;
+};
+
+/// Anything that a message can be made from, as bytes.
+class byte_source {
+ public:
+  template <class T>
+    requires std::convertible_to<const T&, std::span<const std::byte>> ||
+             std::convertible_to<const T&, std::string_view> || std::convertible_to<const T&, asio::const_buffer>
+  byte_source(const T& source) noexcept {
+    if constexpr (std::convertible_to<const T&, std::span<const std::byte>>) {
+      bytes = source;
+    } else if constexpr (std::convertible_to<const T&, std::string_view>) {
+      bytes = std::as_bytes(std::span<const char>(std::string_view(source)));
+    } else {
+      const asio::const_buffer buffer = source;
+      bytes = {static_cast<const std::byte*>(buffer.data()), buffer.size()};
+    }
+  }
+  byte_source(const std::byte* data, std::size_t size) noexcept : bytes(data, size) {}
+  byte_source() = default;
+
+  std::span<const std::byte> bytes;
+};
+
+}  // namespace detail
+
+/// A connection to one peer: a shared, nullable handle that stays on its runtime's thread. Once the last handle and
+/// operation are gone, the session delivers what was sent and closes by itself.
+///
+/// "Bytes" below are a `std::span<const std::byte>`, an `asio::const_buffer` or a `std::string_view`, or anything that
+/// converts to one. Every member throws errc::null_handle on a null session, unless it is noexcept.
+class session {
+ public:
+  using executor_type = asio::io_context::executor_type;
+
+  static constexpr unsigned lane_count = 4;
+
+  session() = default;
+
+  explicit operator bool() const noexcept { return static_cast<bool>(core_); }
+  bool operator==(const session&) const = default;
+  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(owner()); }
+
+  /// Sends one message of any size, from any memory, which must stay valid until completion. A large message waits
+  /// until the peer receives it. Sends arrive, and succeed, in the order they were started.
+  ///
+  /// Completes with `(std::error_code)`. Cancelling withdraws the message at once, unless the fabric is moving it: then
+  /// terminal cancellation closes the session after `cancel_grace`, and other kinds do nothing.
+  template <class Token = detail::default_token>
+  auto async_send(detail::byte_source bytes, Token&& token = {}) const {
+    return detail::initiate<detail::send_operation, Token>(owner(), token, core_, lane_, bytes.bytes);
+  }
+
+  /// Copies and sends a message of up to 16,000 bytes if there is room now. After `false`, use `async_send`, which
+  /// waits or says why it cannot.
+  [[nodiscard]] bool try_send(detail::byte_source bytes) const;
+
+  /// Receives the next message.
+  ///
+  /// Completes with `(std::error_code, message)`. Cancelling ends it at once and loses nothing.
+  template <class Token = detail::default_token>
+  auto async_receive(Token&& token = {}) const {
+    return detail::initiate<detail::receive_operation, Token>(owner(), token, core_, lane_);
+  }
+
+  /// The next message if all of it is here. If that is a large one, this starts fetching it. After an empty result,
+  /// use `async_receive` or `async_wait_readable`, which wait or say why they cannot.
+  [[nodiscard]] std::optional<message> try_receive() const;
+
+  /// Waits until there is a message to receive. It consumes nothing, so it is safe under `||`.
+  ///
+  /// Completes with `(std::error_code)`. Cancelling ends it at once.
+  template <class Token = detail::default_token>
+  auto async_wait_readable(Token&& token = {}) const {
+    return detail::initiate<detail::wait_readable_operation, Token>(owner(), token, core_, lane_);
+  }
+
+  /// Writes `from.size()` bytes to the start of `to`. Success means that they have landed.
+  ///
+  /// Completes with `(std::error_code)`. Cancelling ends it at once if none of it has been posted. Otherwise terminal
+  /// cancellation closes the session after `cancel_grace`, leaving it partly applied, and other kinds do nothing.
+  template <class Token = detail::default_token>
+  auto async_write(region from, remote_region to, Token&& token = {}) const {
+    return detail::initiate<detail::single_transfer, Token>(owner(), token, core_, detail::direction::write,
+                                                            std::move(from), std::move(to));
+  }
+
+  /// Reads `to.size()` bytes from the start of `from`. Completes and cancels as `async_write` does.
+  template <class Token = detail::default_token>
+  auto async_read(remote_region from, region to, Token&& token = {}) const {
+    return detail::initiate<detail::single_transfer, Token>(owner(), token, core_, detail::direction::read,
+                                                            std::move(to), std::move(from));
+  }
+
+  /// Writes every entry, in no particular order; all are checked before any is posted. Completes once, and cancels, as
+  /// `async_write` does.
+  template <class Token = detail::default_token>
+  auto async_write_batch(std::vector<transfer> batch, Token&& token = {}) const {
+    return start_batch<Token>(token, detail::direction::write, std::move(batch), std::nullopt);
+  }
+
+  /// As `async_write_batch`, and sends `notice` as a message once every byte has landed.
+  template <class Token = detail::default_token>
+  auto async_write_and_notify(std::vector<transfer> batch, detail::byte_source notice, Token&& token = {}) const {
+    return start_batch<Token>(token, detail::direction::write, std::move(batch), notice.bytes);
+  }
+
+  /// Reads every entry; otherwise as `async_write_batch`.
+  template <class Token = detail::default_token>
+  auto async_read_batch(std::vector<transfer> batch, Token&& token = {}) const {
+    return start_batch<Token>(token, detail::direction::read, std::move(batch), std::nullopt);
+  }
+
+  /// Atomically adds to the 64-bit word at the start of `word`, which must be 8-byte aligned and have
+  /// access::remote_read_write.
+  ///
+  /// Completes with `(std::error_code, std::uint64_t before)`. Cancels as `async_write` does.
+  template <class Token = detail::default_token>
+  auto async_fetch_add(remote_region word, std::uint64_t amount, Token&& token = {}) const {
+    return detail::initiate<detail::atomic_operation, Token>(owner(), token, core_, std::move(word),
+                                                             detail::atomic_kind::fetch_add, amount, std::uint64_t{0});
+  }
+
+  /// Atomically stores `desired` if the word holds `expected`; otherwise as `async_fetch_add`.
+  template <class Token = detail::default_token>
+  auto async_compare_swap(remote_region word, std::uint64_t expected, std::uint64_t desired, Token&& token = {}) const {
+    return detail::initiate<detail::atomic_operation, Token>(owner(), token, core_, std::move(word),
+                                                             detail::atomic_kind::compare_swap, desired, expected);
+  }
+
+  /// Finishes the sends and transfers already started, drops what was not read, and closes. Success proves that every
+  /// message sent reached the peer's runtime. It gives up after `peer_timeout` without progress. Whatever the result,
+  /// the peer no longer reaches this runtime's memory through this session.
+  ///
+  /// Completes with `(std::error_code)`. Terminal cancellation aborts the session after `cancel_grace`; other kinds do
+  /// nothing.
+  template <class Token = detail::default_token>
+  auto async_close(Token&& token = {}) const {
+    return detail::initiate<detail::close_operation, Token>(owner(), token, core_, lane_);
+  }
+
+  /// Closes now, delivering nothing more. Pending operations end with errc::closed. Does nothing on a null session.
+  void abort() const noexcept;
+
+  /// The same session, with its messages on another of its `lane_count` lanes. Each lane has its own order and its own
+  /// back-pressure, so one that is not being read holds up no other. Lane 0 is the default and lane 1 is free for
+  /// applications; RPC uses 2 and the mesh 3. Lanes other than 0 buffer less. Throws errc::out_of_range.
+  [[nodiscard]] session lane(unsigned index) const;
+
+  /// False once either side has begun to close, or the session has failed.
+  [[nodiscard]] bool is_open() const noexcept;
+  /// Why the session ended, in words; empty while it is open.
+  [[nodiscard]] std::string close_reason() const;
+  [[nodiscard]] std::string provider() const;
+  [[nodiscard]] std::string peer_address() const;
+  [[nodiscard]] session_stats stats() const;
+
+ private:
+  friend struct detail::internals;
+
+  [[nodiscard]] detail::loop& owner() const { return core_.checked("session").owner(); }
+
+  template <class Token>
+  auto start_batch(Token& token, detail::direction way, std::vector<transfer> batch,
+                   std::optional<std::span<const std::byte>> notice) const {
+    return detail::initiate<detail::batch_transfer, Token>(owner(), token, core_, lane_, way, std::move(batch), notice);
+  }
+
+  detail::handle core_;
+  unsigned lane_ = 0;
+};
+
+}  // namespace cofab

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace cofab {
+
+/// What one session has done. All but `operations_in_flight` only grow.
+struct session_stats {
+  std::uint64_t messages_sent = 0;
+  std::uint64_t messages_received = 0;
+  std::uint64_t bytes_sent = 0;      ///< In messages.
+  std::uint64_t bytes_received = 0;  ///< In messages.
+  std::uint64_t bytes_written = 0;   ///< By this side's remote writes.
+  std::uint64_t bytes_read = 0;      ///< By this side's remote reads.
+  std::uint64_t frames_sent = 0;
+  std::uint64_t operations_in_flight = 0;
+  std::uint64_t refused_posts = 0;  ///< Times the provider answered EAGAIN.
+  std::uint64_t credit_stalls = 0;  ///< Times sending had to wait for the peer.
+  std::uint64_t errors = 0;         ///< Operations that failed, other than by cancellation or an orderly close.
+  std::uint64_t pinned_bytes = 0;   ///< Held now: a session's frames and large messages; a runtime's regions too.
+};
+
+/// The sums over every session that a runtime has had, and what belongs to the runtime alone.
+struct runtime_stats : session_stats {
+  std::uint64_t sessions = 0;         ///< Open now, handshakes included.
+  std::uint64_t sessions_opened = 0;  ///< Established so far.
+  std::uint64_t sessions_lost = 0;    ///< Ended by a failure so far.
+  std::uint64_t domains = 0;
+  std::uint64_t registrations = 0;           ///< Made so far for regions: one a region and domain.
+  std::uint64_t internal_registrations = 0;  ///< Made so far for frames and large messages.
+  std::uint64_t received_bytes = 0;          ///< Counted against `options::max_received_bytes` now.
+  std::uint64_t sleeps = 0;                  ///< Times the loop stopped polling.
+  std::string_view event_loop;               ///< "io_uring" or "epoll".
+};
+
+}  // namespace cofab
