@@ -42,4 +42,11 @@ meson.override_dependency('cofab', cofab_dep)
 # For the project's own programs, which may reach beneath the public API.
 cofab_internal_dep = declare_dependency(dependencies: [cofab_dep, fmt], include_directories: private_includes)
 
+if not meson.is_subproject()
+  subdir('examples')
+  subdir('tools')
+  subdir('benchmarks')
+  subdir('tests')
+endif
+
 summary({'Asio': asio.version(), 'event loop': liburing.found() ? 'io_uring' : 'epoll'})
