@@ -8,8 +8,26 @@ project(
 
 cpp = meson.get_compiler('cpp')
 
-asio = dependency('asio', version: '>= 1.22', include_type: 'system', fallback: ['asio', 'asio_dep'])
+# The machine's Asio where it will do, since the wrap is a download.
+asio_needed = get_option('io_uring').enabled() ? '>= 1.28.1' : '>= 1.22'
+asio = dependency('asio', version: asio_needed, include_type: 'system', required: false)
+if not asio.found() and cpp.has_header('asio/version.hpp')
+  # Debian's libasio-dev has no asio.pc.
+  asio_number = cpp.get_define('ASIO_VERSION', prefix: '#include <asio/version.hpp>').to_int()
+  asio_version = '@0@.@1@.@2@'.format(asio_number / 100000, asio_number / 100 % 1000, asio_number % 100)
+  if asio_version.version_compare(asio_needed)
+    asio = declare_dependency(version: asio_version)
+  endif
+endif
+if not asio.found()
+  asio = dependency('asio', version: asio_needed, include_type: 'system', fallback: ['asio', 'asio_dep'])
+endif
+
 asio_is_safe_on_io_uring = asio.version().version_compare('>= 1.28.1')
+if get_option('io_uring').auto() and not asio_is_safe_on_io_uring
+  message('Asio', asio.version(), 'is unsafe on io_uring, so cofab will run on epoll;',
+          'io_uring=enabled downloads a newer one')
+endif
 liburing = dependency(
   'liburing',
   required: get_option('io_uring').require(
@@ -24,6 +42,7 @@ libfabric = dependency('libfabric', version: '>= 1.17')
 rdmacm = dependency('librdmacm')
 fmt = dependency('fmt', version: '>= 9')
 sodium = dependency('libsodium')
+pmix = dependency('pmix', include_type: 'system', required: get_option('pmix'))
 
 subdir('include/cofab/detail')
 public_includes = include_directories('include')
