@@ -1,0 +1,86 @@
+# shellcheck shell=bash
+# Configures, builds and installs the build named `build_name`.
+
+# Adds the build's Meson options to the caller's `options`, and may set its `compiler`.
+describe_build() {
+  local sanitizers=('-Db_sanitize=address,undefined' -Db_lundef=false)
+  case $build_name in
+    release)
+      choose_event_loop preferred
+      ;;
+    checked)
+      options+=(-Dbuildtype=plain -Dcpp_args=-O1 -Dwerror=true)
+      choose_event_loop required
+      ;;
+    sanitized)
+      need_packages libasio-dev
+      options+=(-Dbuildtype=plain '-Dcpp_args=-fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS' -Dwerror=true
+        "${sanitizers[@]}" -Dio_uring=disabled -Dpkg_config_path=)
+      ;;
+    fuzz)
+      need_packages clang-19 libclang-rt-19-dev libasio-dev
+      compiler=clang++-19
+      options+=(-Dbuildtype=plain '-Dcpp_args=-O1 -g1 -fno-sanitize-recover=all' -Dfuzz=true
+        "${sanitizers[@]}" -Dio_uring=disabled)
+      ;;
+  esac
+}
+
+# Sets the build directory up, and again from nothing when its options or the optional packages have changed.
+configure() {
+  [[ ${configured-} != "$build_dir" ]] || return 0
+  need_packages "${build_packages[@]}"
+  mkdir -p "$build_dir"
+
+  # The installed files find each other by relative paths, so `install` can put them under any prefix.
+  local options=(--prefix=/ --libdir=lib --wrap-mode=nodownload) compiler=${CXX:-g++} recipe
+  describe_build
+  if have ccache; then compiler="ccache $compiler"; fi
+  recipe="$compiler ${options[*]}"
+  if have dpkg-query; then recipe+=" without $(missing_packages "${optional_packages[@]}" | xargs)"; fi
+
+  if [[ ! -e $build_dir/recipe || $(<"$build_dir/recipe") != "$recipe" ]]; then
+    rm -rf "$build_dir"
+    mkdir "$build_dir"
+    CXX=$compiler meson setup "${options[@]}" "$build_dir" "$root" &>"$build_dir/setup.log" ||
+      fail "Meson could not configure the build:"$'\n'"$(tail -n 20 "$build_dir/setup.log")"
+    say "configured build/$build_name:$(sed -nE 's/^ +(Asio|event loop) *:( .*)/ \1\2/p' "$build_dir/setup.log" |
+      paste -sd,)"
+    echo "$recipe" >"$build_dir/recipe"
+  fi
+  # The list of targets must be current before anything reads it.
+  ninja -C "$build_dir" build.ninja &>"$build_dir/setup.log" || fail "$(tail -n 20 "$build_dir/setup.log")"
+  configured=$build_dir
+}
+
+build() {
+  configure
+  ninja -C "$build_dir" -j "$jobs" "$@" >&2
+}
+
+# targets_made_by RULE PATTERN: the targets that a Ninja rule makes and whose whole path matches.
+targets_made_by() {
+  ninja -C "$build_dir" -t targets all | sed -nE "s#^($2): $1(_RSP|_DEP)?\$#\\1#p"
+}
+
+programs_matching() { targets_made_by cpp_LINKER "$1"; }
+
+dev_install() {
+  [[ $# == 1 && -n $1 ]] || misuse "install takes one argument, the prefix"
+  local prefix targets
+  prefix=$(realpath --canonicalize-missing -- "$1")
+  configure
+  mapfile -t targets < <(programs_matching 'tools/.*')
+  build runtime/libcofab.a "${targets[@]}"
+
+  local install=(meson install -C "$build_dir" --no-rebuild --quiet --destdir "$prefix")
+  if mkdir -p "$prefix" 2>/dev/null && [[ -w $prefix ]]; then
+    "${install[@]}"
+  else
+    have sudo || fail "cannot write to $prefix and there is no sudo; choose another prefix"
+    sudo "${install[@]}"
+  fi
+  say "installed in $prefix. To use it:"
+  echo "  export PKG_CONFIG_PATH=$(printf %q "$prefix/lib/pkgconfig")" >&2
+  echo "  g++ -std=c++20 app.cpp \$(pkg-config --cflags --libs cofab)" >&2
+}

@@ -1,0 +1,63 @@
+# shellcheck shell=bash
+# Gets packages from Debian and conda-forge, each only if it is missing.
+
+build_packages=(g++ meson ninja-build pkgconf python3 libfabric-dev librdmacm-dev libibverbs-dev liburing-dev
+  libfmt-dev libcli11-dev nlohmann-json3-dev libsodium-dev doctest-dev)
+# The build does without these, leaving out what uses them.
+optional_packages=(libpmix-dev openmpi-bin libprotobuf-dev protobuf-compiler prometheus-cpp-dev)
+test_packages=(iproute2 nftables strace "${optional_packages[@]}")
+guest_packages=(qemu-system-x86 busybox-static kmod xz-utils iproute2 nftables ibverbs-providers)
+siw_packages=(make gcc binutils libelf1)
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# Prints those of the given packages that are not installed, under their own name or as provided by another.
+missing_packages() {
+  local installed package
+  installed=$(dpkg-query --show --showformat '${db:Status-Status} ${Package} ${Provides}\n' |
+    sed -n 's/^installed //p' | tr -s ' ,' '\n')
+  for package in "$@"; do
+    grep -qxF -- "$package" <<<"$installed" || echo "$package"
+  done
+}
+
+refresh_package_lists() {
+  [[ -z ${lists_refreshed-} ]] || return 0
+  lists_refreshed=1
+  as_root apt-get -qq update >&2 || say "could not refresh apt's package lists; trying with the old ones"
+}
+
+need_packages() {
+  # Elsewhere the user installs the equivalents, and Meson names any that it cannot find.
+  have dpkg-query || return 0
+  local missing
+  mapfile -t missing < <(missing_packages "$@" | sort -u)
+  ((${#missing[@]})) || return 0
+
+  local remedy="as root, run: apt-get install ${missing[*]}"
+  ((EUID == 0)) || have sudo || fail "packages are missing and there is no sudo; $remedy"
+  say "installing ${missing[*]}"
+  refresh_package_lists
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=0 \
+    install --no-install-recommends "${missing[@]}" >/dev/null || fail "could not install the packages; $remedy"
+}
+
+# conda_package NAME VERSION: prints the prefix that holds it; fails if it is not there and cannot be had.
+conda_package() {
+  local prefix=$cache/conda/$1-$2
+  if [[ ! -e $prefix/.complete ]]; then
+    have micromamba || return 1
+    mkdir -p "$cache/conda"
+    (
+      flock 9
+      [[ ! -e $prefix/.complete ]] || exit 0
+      say "installing $1 $2 from conda-forge in $prefix"
+      rm -rf "$prefix"
+      micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$1=$2" >&2 &&
+        touch "$prefix/.complete"
+    ) 9>"$prefix.lock" || return 1
+  fi
+  echo "$prefix"
+}

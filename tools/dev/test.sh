@@ -1,0 +1,95 @@
+# shellcheck shell=bash
+# The commands that run tests. Each ends with one line that adds up the results.
+
+dev_test() {
+  need_packages "${build_packages[@]}" "${test_packages[@]}"
+  build all meson-test-prereq
+  local log=$build_dir/meson-logs/testlog.json status=0
+  rm -f "$log"
+  meson test -C "$build_dir" --no-rebuild --print-errorlogs "$@" || status=$?
+  [[ -e $log ]] || return "$status"
+  tally sum "$log" && return "$status"
+}
+
+need_guest() {
+  if [[ $1 == siw ]]; then
+    need_packages "${guest_packages[@]}" "${siw_packages[@]}"
+  else
+    need_packages "${guest_packages[@]}"
+  fi
+  # The guest's kernel is downloaded by apt, which must have heard of it.
+  if ! compgen -G "$cache/guest/$1-*" >/dev/null && { ((EUID == 0)) || ! apt-cache show linux-image-amd64 &>/dev/null; }
+  then
+    refresh_package_lists
+  fi
+}
+
+# The suite finds its helper programs by path, so they are built with it.
+build_suite() {
+  need_packages "${build_packages[@]}" "${test_packages[@]}"
+  configure
+  local programs
+  mapfile -t programs < <(programs_matching '(tests|examples|tools)/.*')
+  build tests/cofab_tests examples/mesh "${programs[@]}"
+}
+
+# suite_in_guest DRIVER [VARIABLE=VALUE...]
+suite_in_guest() {
+  local driver=$1
+  shift
+  local guest=(env --chdir "$build_dir" "$root/tools/guest/run" "$driver" env "$@")
+  counted "the suite on $driver" "${guest[@]}" tests/cofab_tests
+  # shellcheck disable=SC2016  # The address is known only inside the guest.
+  counted "the mesh example on $driver" "${guest[@]}" sh -c 'exec examples/mesh --host "$COFAB_TEST_HOST"'
+}
+
+dev_verbs() {
+  local driver=rxe
+  if [[ ${1-} == rxe || ${1-} == siw ]]; then
+    driver=$1
+    shift
+  fi
+  (($# == 0)) || [[ $1 == -- && $# -gt 1 ]] || misuse "verbs takes rxe or siw, then optionally -- and a command"
+  need_guest "$driver"
+  if (($#)); then exec "$root/tools/guest/run" "$driver" "${@:2}"; fi
+
+  build_suite
+  suite_in_guest "$driver"
+  report_counted
+}
+
+dev_libfabric2() {
+  (($# == 0)) || misuse "libfabric2 takes no arguments"
+  local prefix library_path
+  prefix=$(conda_package libfabric 2.6) || fail "libfabric 2.6 comes from conda-forge, which needs a working micromamba"
+  library_path=LD_LIBRARY_PATH=$prefix/lib
+  need_guest rxe
+  build_suite
+  [[ $(env "$library_path" ldd "$build_dir/tests/cofab_tests") == *"$prefix/lib/libfabric.so"* ]] ||
+    fail "the suite does not load the libfabric in $prefix"
+
+  counted "the suite on tcp" env "$library_path" COFAB_PROVIDER=tcp "$build_dir/tests/cofab_tests"
+  suite_in_guest rxe "$library_path"
+  report_counted
+}
+
+dev_fuzz() {
+  local seconds=${1:-60} programs program name
+  [[ $# -le 1 && $seconds =~ ^[1-9][0-9]*$ ]] || misuse "fuzz takes a number of seconds"
+  build_name=fuzz
+  build_dir=$root/build/fuzz
+  configure
+  mapfile -t programs < <(programs_matching 'tests/fuzz_[^/]*')
+  ((${#programs[@]})) || fail "there are no fuzz targets"
+  build "${programs[@]}"
+
+  make_scratch
+  for program in "${programs[@]}"; do
+    name=${program##*/}
+    mkdir "$scratch/$name"
+    say "$name, for $seconds s"
+    counted "$name" env IPATH_NO_BACKTRACE=1 "$build_dir/$program" -seed=1 -max_total_time="$seconds" -timeout=10 \
+      -verbosity=0 -print_funcs=0 -print_final_stats=1 -artifact_prefix="$build_dir/$name-" "$scratch/$name"
+  done
+  report_counted
+}
