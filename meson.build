@@ -44,6 +44,12 @@ fmt = dependency('fmt', version: '>= 9')
 sodium = dependency('libsodium')
 pmix = dependency('pmix', include_type: 'system', required: get_option('pmix'))
 
+if get_option('fuzz')
+  assert(cpp.get_id() == 'clang', 'the fuzz option needs clang')
+  add_project_arguments('-fsanitize=fuzzer-no-link', language: 'cpp')
+  add_project_link_arguments('-fsanitize=fuzzer-no-link', language: 'cpp')
+endif
+
 subdir('include/cofab/detail')
 public_includes = include_directories('include')
 private_includes = include_directories('runtime')
@@ -60,6 +66,8 @@ meson.override_dependency('cofab', cofab_dep)
 
 # For the project's own programs, which may reach beneath the public API.
 cofab_internal_dep = declare_dependency(dependencies: [cofab_dep, fmt], include_directories: private_includes)
+
+subdir('packaging')
 
 if not meson.is_subproject()
   subdir('examples')

@@ -34,4 +34,4 @@ counted() {
   tally record "$scratch/results" "$name" "$status" <"$scratch/output"
 }
 
-report_counted() { tally sum "$@" "$scratch/results"; }
+report_counted() { tally sum "$scratch/results"; }

@@ -1,0 +1,3 @@
+project('app', 'cpp', default_options: ['cpp_std=c++20'])
+
+executable('app', 'app.cpp', dependencies: dependency('cofab'))
