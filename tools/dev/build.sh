@@ -36,7 +36,7 @@ configure() {
   local options=(--prefix=/ --libdir=lib --wrap-mode=nodownload) compiler=${CXX:-g++} recipe
   describe_build
   if have ccache; then compiler="ccache $compiler"; fi
-  recipe="$compiler ${options[*]}"
+  recipe="PKG_CONFIG_PATH=${PKG_CONFIG_PATH-} $compiler ${options[*]}"
   if have dpkg-query; then recipe+=" without $(missing_packages "${optional_packages[@]}" | xargs)"; fi
 
   if [[ ! -e $build_dir/recipe || $(<"$build_dir/recipe") != "$recipe" ]]; then

@@ -1,14 +1,6 @@
 # shellcheck shell=bash
 # Gets packages from Debian and conda-forge, each only if it is missing.
 
-build_packages=(g++ meson ninja-build pkgconf python3 libfabric-dev librdmacm-dev libibverbs-dev liburing-dev
-  libfmt-dev libcli11-dev nlohmann-json3-dev libsodium-dev doctest-dev)
-# The build does without these, leaving out what uses them.
-optional_packages=(libpmix-dev openmpi-bin libprotobuf-dev protobuf-compiler prometheus-cpp-dev)
-test_packages=(iproute2 nftables strace "${optional_packages[@]}")
-guest_packages=(qemu-system-x86 busybox-static kmod xz-utils iproute2 nftables ibverbs-providers)
-siw_packages=(make gcc binutils libelf1)
-
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
