@@ -1,0 +1,26 @@
+// The tool's subcommands. Each adds itself to its parent, does its work in a CLI11 callback, and fails by throwing.
+#pragma once
+
+#include <string>
+
+#include <CLI/CLI.hpp>
+
+#include "cli/console.hpp"
+
+namespace cofab::cli {
+
+/// Unlike `require_subcommand(1)`, this lets a misspelt name be reported as such.
+inline void require_one_command(CLI::App& parent) {
+  parent.require_subcommand(0, 1);
+  parent.callback([&parent] {
+    if (!parent.get_subcommands().empty()) return;
+    std::string names;
+    for (const CLI::App* command : parent.get_subcommands({})) names += " " + command->get_name();
+    throw CLI::RequiredError("A subcommand is required, one of:" + names, CLI::ExitCodes::RequiredError);
+  });
+}
+
+/// Returns `perf`, which takes further subcommands.
+CLI::App& add_perf(CLI::App& app, const console& out);
+
+}  // namespace cofab::cli

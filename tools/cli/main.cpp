@@ -1,0 +1,29 @@
+#include <cstdlib>
+#include <exception>
+
+#include <CLI/CLI.hpp>
+
+#include "cli/commands.hpp"
+#include "cli/console.hpp"
+#include "measure/process.hpp"
+
+int main(int argc, char** argv) try {
+  cofab::measure::restore_default_signals();
+  cofab::cli::console out;
+
+  CLI::App app{"Measures and checks the fabric that cofab programs run on.", "cofab"};
+  app.set_version_flag("--version", "cofab " COFAB_TOOL_VERSION);
+  app.add_flag("--json", out.json, "Print JSON on standard output");
+  app.fallthrough();
+  cofab::cli::require_one_command(app);
+
+  cofab::cli::add_perf(app, out);
+
+  CLI11_PARSE(app, argc, argv);
+  return EXIT_SUCCESS;
+} catch (const cofab::cli::interrupted& stop) {
+  return stop.exit_status();
+} catch (const std::exception& failure) {
+  cofab::cli::print_error(failure.what());
+  return EXIT_FAILURE;
+}

@@ -1,0 +1,134 @@
+// `latency` and `rate`. A message of the wrong size ends the round for the worker that receives it.
+#include "cli/perf/pattern.hpp"
+#include "cli/perf/test_end.hpp"
+#include "cli/perf/tests.hpp"
+
+namespace cofab::cli::perf {
+namespace {
+
+std::string_view end_marker(const plan& wanted) noexcept { return wanted.size == 0 ? "." : ""; }
+
+class sending_end : public client_end {
+ public:
+  explicit sending_end(const setting& given) : client_end(given), memory_(given.wanted.size * given.wanted.buffers()) {
+    fill_pattern(memory_, 0);
+  }
+
+ protected:
+  std::span<std::byte> buffer_of(std::size_t worker) noexcept {
+    return std::span(memory_).subspan(worker % wanted().buffers() * wanted().size, wanted().size);
+  }
+
+ private:
+  std::vector<std::byte> memory_;
+};
+
+class latency_client final : public sending_end {
+ public:
+  using sending_end::sending_end;
+
+  asio::awaitable<tally> run_round(measure::meter& pace) override {
+    const std::span<std::byte> buffer = buffer_of(0);
+    const bool verify = wanted().verify;
+    tally seen;
+    for (auto began = measure::clock::now(); pace.admit();) {
+      if (verify) {
+        fill_pattern(buffer, pace.admitted());
+        began = measure::clock::now();
+      }
+      co_await peer().async_send(buffer);
+      const message echo = co_await peer().async_receive();
+      began = pace.lap(began);
+      if (echo.size() != buffer.size() || (verify && !has_pattern(echo.bytes(), pace.admitted()))) ++seen.corrupt;
+    }
+    co_await peer().async_send(end_marker(wanted()));
+    co_return seen;
+  }
+};
+
+class latency_server final : public server_end {
+ public:
+  using server_end::server_end;
+
+  asio::awaitable<tally> run_round() override {
+    for (std::uint64_t echoed = 0;; ++echoed) {
+      const message ping = co_await peer().async_receive();
+      if (ping.size() != wanted().size) co_return tally{.delivered = echoed};
+      co_await peer().async_send(ping.bytes());
+    }
+  }
+};
+
+class rate_client final : public sending_end {
+ public:
+  using sending_end::sending_end;
+
+  asio::awaitable<tally> run_round(measure::meter& pace) override {
+    const std::function worker = [&](std::size_t index) { return send_all(buffer_of(index), pace); };
+    co_await run_workers(worker);
+    for (std::size_t i = 0; i < wanted().depth; ++i) co_await peer().async_send(end_marker(wanted()));
+    co_return tally{};
+  }
+
+ private:
+  asio::awaitable<void> send_all(std::span<std::byte> buffer, measure::meter& pace) {
+    const bool verify = wanted().verify;
+    const bool use_try = wanted().use_try;
+    while (pace.admit()) {
+      if (verify) fill_pattern(buffer, pace.admitted());
+      if (!use_try || !peer().try_send(buffer)) co_await peer().async_send(buffer);
+    }
+  }
+};
+
+class rate_server final : public server_end {
+ public:
+  using server_end::server_end;
+
+  asio::awaitable<tally> run_round() override {
+    receives_ = 0;
+    corrupt_ = 0;
+    const std::function worker = [this](std::size_t /*index*/) { return receive_all(); };
+    co_await run_workers(worker);
+    co_return tally{.delivered = receives_ - wanted().depth, .corrupt = corrupt_};
+  }
+
+ private:
+  // Sends and receives are both served in the order they were started, so the nth receive gets the nth pattern.
+  asio::awaitable<void> receive_all() {
+    const bool use_try = wanted().use_try;
+    for (;;) {
+      const std::uint64_t number = ++receives_;
+      if (use_try) {
+        if (const std::optional<message> ready = peer().try_receive()) {
+          if (take(*ready, number)) continue;
+          co_return;
+        }
+      }
+      const message arrived = co_await peer().async_receive();
+      if (!take(arrived, number)) co_return;
+    }
+  }
+
+  bool take(const message& arrived, std::uint64_t number) noexcept {
+    if (arrived.size() != wanted().size) return false;
+    if (wanted().verify && !has_pattern(arrived.bytes(), number)) ++corrupt_;
+    return true;
+  }
+
+  std::uint64_t receives_ = 0;
+  std::uint64_t corrupt_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<client_end> make_latency_client(const setting& given) {
+  return std::make_unique<latency_client>(given);
+}
+std::unique_ptr<server_end> make_latency_server(const setting& given) {
+  return std::make_unique<latency_server>(given);
+}
+std::unique_ptr<client_end> make_rate_client(const setting& given) { return std::make_unique<rate_client>(given); }
+std::unique_ptr<server_end> make_rate_server(const setting& given) { return std::make_unique<rate_server>(given); }
+
+}  // namespace cofab::cli::perf

@@ -1,0 +1,102 @@
+#include "cli/perf/report.hpp"
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+namespace cofab::cli::perf {
+namespace {
+
+using json = nlohmann::ordered_json;
+
+constexpr std::string_view row_format = "{:>9} {:>6} {:>11} {:>11} {:>11} {:>12} {:>10} {:>11} {:>11}";
+
+double per_second(const result& measured) {
+  return static_cast<double>(measured.operations) / measured.elapsed.count();
+}
+
+double bytes_per_second(const result& measured) {
+  return per_second(measured) * static_cast<double>(measured.wanted.size);
+}
+
+double percent_of_core(double cpu_seconds, const result& measured) {
+  return 100 * cpu_seconds / measured.elapsed.count();
+}
+
+std::string row_of(const result& measured) {
+  const auto latency = [&](double percentiles::* which) {
+    return measured.latency ? fmt::format("{:.2f}", (*measured.latency).*which) : "-";
+  };
+  const auto cpu = [&](double used) { return fmt::format("{:.0f}%", percent_of_core(used, measured)); };
+  return fmt::format(row_format, size_text(measured.wanted.size), measured.wanted.depth,
+                     latency(&percentiles::median_us), latency(&percentiles::p99_us), latency(&percentiles::p999_us),
+                     fmt::format("{:.0f}", per_second(measured)),
+                     fmt::format("{:.2f}", bytes_per_second(measured) / 1e6), cpu(measured.client_cpu_seconds),
+                     cpu(measured.server_cpu_seconds));
+}
+
+json object_of(const result& measured) {
+  const auto latency = [&](double percentiles::* which) {
+    return measured.latency ? json((*measured.latency).*which) : json();
+  };
+  return {{"test", measured.wanted.test},
+          {"size", measured.wanted.size},
+          {"depth", measured.wanted.depth},
+          {"batch", measured.wanted.batch},
+          {"try", measured.wanted.use_try},
+          {"verified", measured.wanted.verify},
+          {"operations", measured.operations},
+          {"seconds", measured.elapsed.count()},
+          {"per_second", per_second(measured)},
+          {"bytes_per_second", bytes_per_second(measured)},
+          {"median_us", latency(&percentiles::median_us)},
+          {"p99_us", latency(&percentiles::p99_us)},
+          {"p999_us", latency(&percentiles::p999_us)},
+          {"client_cpu_percent", percent_of_core(measured.client_cpu_seconds, measured)},
+          {"server_cpu_percent", percent_of_core(measured.server_cpu_seconds, measured)}};
+}
+
+}  // namespace
+
+void report::add(const result& measured) {
+  if (!json_) {
+    if (results_.empty()) print_heading(measured.wanted);
+    print_line(row_of(measured));
+  }
+  results_.push_back(measured);
+}
+
+void report::print_heading(const plan& wanted) const {
+  std::string line =
+      fmt::format("{} with {} on {}, {}", wanted.test, where_.address, where_.provider, where_.event_loop);
+  if (!cores_.empty()) line += fmt::format(", cores {}", fmt::join(cores_, " and "));
+  if (wanted.batch != 0) line += fmt::format(", batches of {}", wanted.batch);
+  if (wanted.use_try) line += ", try_send and try_receive";
+  if (where_.idle_sessions != 0) line += fmt::format(", {} idle sessions", where_.idle_sessions);
+  if (wanted.verify) line += ", contents verified";
+  print_line(line);
+  print_line(painted(fmt::format(row_format, "bytes", "depth", "median us", "p99 us", "p99.9 us", "per second", "MB/s",
+                                 "client CPU", "server CPU"),
+                     tone::heading));
+}
+
+void report::finish() const {
+  if (!json_) return;
+  json all{{"address", where_.address}, {"provider", where_.provider},           {"event_loop", where_.event_loop},
+           {"cores", cores_},           {"idle_sessions", where_.idle_sessions}, {"results", json::array()}};
+  for (const result& measured : results_) all["results"].push_back(object_of(measured));
+  print_line(all.dump(2, ' ', true, json::error_handler_t::replace));
+}
+
+void print_listening(const console& out, const std::string& address) {
+  print_line(out.json ? json{{"listening", address}}.dump() : fmt::format("listening on {} until Ctrl-C", address));
+}
+
+measure::meter::observer progress_display(const plan& wanted, const char* phase, measure::seconds length) {
+  return [label = fmt::format("{} {}: {}", wanted.test, size_text(wanted.size), phase),
+          entries = wanted.layout().entries, length](measure::seconds spent, std::uint64_t admitted) {
+    show_status(fmt::format("{} {:.0f}%, {:.0f} a second", label, 100 * spent / length,
+                            static_cast<double>(admitted * entries) / spent.count()));
+  };
+}
+
+}  // namespace cofab::cli::perf

@@ -1,0 +1,237 @@
+#include "cli/perf/roles.hpp"
+
+#include <stdexcept>
+
+#include <fmt/format.h>
+
+#include "cli/perf/test_end.hpp"
+#include "cli/perf/tests.hpp"
+#include "cli/run_loop.hpp"
+
+namespace cofab::cli::perf {
+namespace {
+
+/// Bounds the wait for an answer, which a program that is not `cofab perf` would never send.
+constexpr std::chrono::seconds answer_limit{30};
+
+std::string describe(const std::system_error& failure, const session& peer) {
+  const std::string reason = peer ? peer.close_reason() : std::string();
+  return reason.empty() ? failure.what() : fmt::format("{} ({})", failure.what(), reason);
+}
+
+class client {
+ public:
+  client(const runtime& fabric, const agenda& work) : fabric_(fabric), work_(work) {}
+
+  asio::awaitable<void> run(std::string address, report& results) {
+    const char* step = "cannot connect to";
+    try {
+      peer_ = co_await fabric_.async_connect(address);
+      step = "cannot open the idle sessions to";
+      while (idle_.size() < work_.idle_sessions) idle_.push_back(co_await fabric_.async_connect(address));
+      step = "the test failed with";
+      results.begin(describe_venue());
+      for (const plan& wanted : work_.plans) {
+        const result measured = co_await run_plan(wanted);
+        results.add(measured);
+      }
+      for (const session& spare : idle_) co_await spare.async_close();
+      co_await peer_.async_close();
+    } catch (const std::system_error& failure) {
+      throw std::runtime_error(fmt::format("{} {:?}: {}", step, address, describe(failure, peer_)));
+    }
+  }
+
+ private:
+  [[nodiscard]] venue describe_venue() const {
+    return {.address = peer_.peer_address(),
+            .provider = peer_.provider(),
+            .event_loop = std::string(fabric_.stats().event_loop),
+            .idle_sessions = idle_.size()};
+  }
+
+  asio::awaitable<result> run_plan(const plan& wanted) {
+    const session control = peer_.lane(control_lane);
+    const std::string request = encode(wanted);
+    co_await control.async_send(request);
+    std::error_code error;
+    auto in_time = within(answer_limit, asio::redirect_error(asio::use_awaitable, error));
+    const message answer = co_await control.async_receive(in_time);
+    if (error == errc::timed_out) throw std::runtime_error("the server does not answer: is it cofab perf --listen?");
+    if (error) throw std::system_error(error);
+    const reply offer = decode_reply(answer.text());
+    if (!offer.refusal.empty()) throw std::runtime_error(fmt::format("the server refused: {:?}", offer.refusal));
+
+    const setting given{.fabric = fabric_,
+                        .peer = peer_,
+                        .wanted = wanted,
+                        .target = offer.region.empty() ? remote_region() : remote_region::decode(offer.region)};
+    const std::unique_ptr<client_end> end = find_test(wanted.test).make_client(given);
+    if (work_.warm_up.count() > 0) co_await run_round(*end, wanted, "warming up", work_.warm_up);
+    co_return co_await run_round(*end, wanted, "measuring", work_.duration);
+  }
+
+  /// The clock stops at the server's reply, so whatever is counted has been delivered.
+  asio::awaitable<result> run_round(client_end& end, const plan& wanted, const char* phase, measure::seconds length) {
+    const session control = peer_.lane(control_lane);
+    co_await control.async_send(start_round);
+    measure::meter pace(length, progress_display(wanted, phase, length));
+    const double cpu_before = measure::cpu_seconds();
+    const tally ours = co_await end.run_round(pace);
+    const message answer = co_await control.async_receive();
+
+    result measured{
+        .wanted = wanted, .operations = pace.admitted() * wanted.layout().entries, .elapsed = pace.elapsed()};
+    measured.client_cpu_seconds = measure::cpu_seconds() - cpu_before;
+    const reply theirs = decode_reply(answer.text());
+    measured.server_cpu_seconds = theirs.cpu_seconds;
+    if (const measure::histogram& times = pace.latencies(); !times.empty()) {
+      measured.latency = {times.quantile_us(0.5), times.quantile_us(0.99), times.quantile_us(0.999)};
+    }
+    require_intact(measured, ours.corrupt + theirs.seen.corrupt, theirs.seen.delivered.value_or(measured.operations));
+    co_return measured;
+  }
+
+  static void require_intact(const result& measured, std::uint64_t corrupt, std::uint64_t delivered) {
+    if (corrupt == 0 && delivered == measured.operations) return;
+    throw std::runtime_error(fmt::format("{} of size {} failed verification: {} sent, {} delivered, {} corrupt",
+                                         measured.wanted.test, size_text(measured.wanted.size), measured.operations,
+                                         delivered, corrupt));
+  }
+
+  runtime fabric_;
+  const agenda& work_;
+  session peer_;
+  std::vector<session> idle_;
+};
+
+/// A share of the memory that a server gives to all its clients together.
+class memory_claim {
+ public:
+  memory_claim(std::size_t& claimed, std::size_t amount) : claimed_(claimed), amount_(amount) {
+    if (amount > max_memory - claimed) {
+      throw std::runtime_error(fmt::format("other clients hold {} of its {} of memory, and this takes {}",
+                                           size_text(claimed), size_text(max_memory), size_text(amount)));
+    }
+    claimed_ += amount_;
+  }
+  memory_claim(const memory_claim&) = delete;
+  memory_claim& operator=(const memory_claim&) = delete;
+  ~memory_claim() { claimed_ -= amount_; }
+
+ private:
+  std::size_t& claimed_;
+  std::size_t amount_;
+};
+
+/// The server's side of one session.
+class visit {
+ public:
+  visit(const runtime& fabric, session peer, std::size_t& claimed)
+      : fabric_(fabric), peer_(std::move(peer)), claimed_(claimed) {}
+
+  asio::awaitable<void> run() {
+    const session control = peer_.lane(control_lane);
+    for (;;) {
+      const message request = co_await control.async_receive();
+      std::string answer;
+      if (end_ && request.text() == start_round) {
+        answer = co_await run_round();
+      } else {
+        answer = prepare(request.text());
+      }
+      co_await control.async_send(answer);
+    }
+  }
+
+ private:
+  std::string prepare(std::string_view request) {
+    end_.reset();
+    claim_.reset();
+    try {
+      const plan wanted = decode_plan(request);
+      claim_.emplace(claimed_, wanted.memory());
+      end_ = find_test(wanted.test).make_server({.fabric = fabric_, .peer = peer_, .wanted = wanted, .target = {}});
+      const remote_region exposed = end_->exposed();
+      return encode(exposed ? reply{.region = exposed.encode()} : reply{});
+    } catch (const std::exception& failure) {
+      claim_.reset();
+      return encode(reply{.refusal = failure.what()});
+    }
+  }
+
+  asio::awaitable<std::string> run_round() {
+    const double cpu_before = measure::cpu_seconds();
+    const tally seen = co_await end_->run_round();
+    co_return encode(reply{.seen = seen, .cpu_seconds = measure::cpu_seconds() - cpu_before});
+  }
+
+  runtime fabric_;
+  session peer_;
+  std::size_t& claimed_;
+  std::optional<memory_claim> claim_;
+  std::unique_ptr<server_end> end_;
+};
+
+asio::awaitable<void> serve_one(runtime fabric, session peer, std::size_t& claimed) {
+  const std::string address = peer.peer_address();
+  try {
+    visit guest(fabric, peer, claimed);
+    co_await guest.run();
+  } catch (const std::system_error& failure) {
+    // A client that left, in whatever way, is its own user's business.
+    if (failure.code() == asio::error::eof || failure.code() == errc::peer_lost) co_return;
+    print_warning(fmt::format("dropped {}: {}", address, describe(failure, peer)));
+  } catch (const std::exception& failure) {
+    print_warning(fmt::format("dropped {}: {}", address, failure.what()));
+  }
+}
+
+asio::awaitable<void> serve_all(runtime fabric, std::string address, const measure::announce& listening,
+                                std::size_t& claimed) {
+  const listener door = fabric.listen(address);
+  listening(door.address());
+  for (;;) {
+    session peer = co_await door.async_accept();
+    asio::co_spawn(fabric.get_executor(), serve_one(fabric, std::move(peer), claimed), asio::detached);
+  }
+}
+
+}  // namespace
+
+asio::awaitable<void> test_end::run_workers(const std::function<asio::awaitable<void>(std::size_t)>& worker) const {
+  asio::steady_timer all_done(peer_.get_executor(), asio::steady_timer::time_point::max());
+  std::size_t running = plan_.depth;
+  std::exception_ptr first_failure;
+  for (std::size_t index = 0; index < plan_.depth; ++index) {
+    asio::co_spawn(peer_.get_executor(), worker(index), [&](const std::exception_ptr& failure) {
+      if (failure && !first_failure) {
+        first_failure = failure;
+        peer_.abort();
+      }
+      if (--running == 0) all_done.cancel();
+    });
+  }
+  std::error_code cancelled;
+  if (running != 0) co_await all_done.async_wait(asio::redirect_error(asio::use_awaitable, cancelled));
+  if (first_failure) std::rethrow_exception(first_failure);
+}
+
+void run_client(const options& settings, const std::string& address, const agenda& work, report& results) {
+  asio::io_context io{1};
+  client tester(runtime(io, settings), work);
+  run_loop(io, tester.run(address, results));
+}
+
+void run_server(const options& settings, const std::string& address, const measure::announce& listening,
+                std::initializer_list<int> signals) {
+  std::size_t claimed = 0;  // Outlives the coroutines that the io_context destroys.
+  asio::io_context io{1};
+  try {
+    run_loop(io, serve_all(runtime(io, settings), address, listening, claimed), signals);
+  } catch (const interrupted&) {
+    return;
+  }
+}
+
+}  // namespace cofab::cli::perf

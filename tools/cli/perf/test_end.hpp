@@ -1,0 +1,56 @@
+#pragma once
+
+#include <functional>
+
+#include <cofab/cofab.hpp>
+
+#include "cli/perf/control.hpp"
+#include "cli/perf/plan.hpp"
+#include "measure/meter.hpp"
+
+namespace cofab::cli::perf {
+
+struct setting {
+  runtime fabric;
+  session peer;
+  plan wanted;
+  remote_region target;  ///< For a client: what the server exposed.
+};
+
+/// The client's or the server's half of a test. It keeps its memory from the warm-up round to the measured one.
+class test_end {
+ public:
+  explicit test_end(const setting& given) : peer_(given.peer), plan_(given.wanted) {}
+  test_end(const test_end&) = delete;
+  test_end& operator=(const test_end&) = delete;
+  virtual ~test_end() = default;
+
+ protected:
+  [[nodiscard]] const session& peer() const noexcept { return peer_; }
+  [[nodiscard]] const plan& wanted() const noexcept { return plan_; }
+
+  /// Runs `depth` workers at once and waits for them all. The first to fail aborts the session, which ends the rest.
+  asio::awaitable<void> run_workers(const std::function<asio::awaitable<void>(std::size_t index)>& worker) const;
+
+ private:
+  session peer_;
+  plan plan_;
+};
+
+class client_end : public test_end {
+ public:
+  using test_end::test_end;
+
+  /// Runs for as long as `pace` admits operations, then tells the server that the round is over.
+  virtual asio::awaitable<tally> run_round(measure::meter& pace) = 0;
+};
+
+class server_end : public test_end {
+ public:
+  using test_end::test_end;
+
+  [[nodiscard]] virtual remote_region exposed() const { return {}; }
+  virtual asio::awaitable<tally> run_round() = 0;
+};
+
+}  // namespace cofab::cli::perf
