@@ -13,7 +13,10 @@ install_subdir(
 asio_includedir = asio.get_variable('includedir', default_value: '/usr/include')
 bundle_asio = asio_includedir not in ['/usr/include', '/usr/local/include']
 bundle_dir = includedir / 'cofab-asio'
-if bundle_asio
+if bundle_asio and asio.type_name() == 'internal'
+  # Meson lets a project take another subproject's files only as a whole directory.
+  install_subdir(asio_includedir, install_dir: bundle_dir, strip_directory: true)
+elif bundle_asio
   install_subdir(asio_includedir / 'asio', install_dir: bundle_dir)
   install_data(asio_includedir / 'asio.hpp', install_dir: bundle_dir, install_mode: 'rw-r--r--')
 endif
