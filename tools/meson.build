@@ -8,11 +8,10 @@ measure_dep = declare_dependency(
   dependencies: [fmt, cli11, nlohmann_json],
 )
 
-cofab_tool = executable(
-  'cofab',
+cli_library = static_library(
+  'cli',
   files(
     'cli/console.cpp',
-    'cli/main.cpp',
     'cli/perf/command.cpp',
     'cli/perf/control.cpp',
     'cli/perf/memory_tests.cpp',
@@ -22,7 +21,22 @@ cofab_tool = executable(
     'cli/perf/roles.cpp',
     'cli/perf/tests.cpp',
   ),
-  cpp_args: '-DCOFAB_TOOL_VERSION="@0@"'.format(meson.project_version()),
   dependencies: [cofab_dep, measure_dep],
+)
+cli_dep = declare_dependency(link_with: cli_library, dependencies: [cofab_dep, measure_dep])
+
+cofab_tool = executable(
+  'cofab',
+  'cli/main.cpp',
+  cpp_args: '-DCOFAB_TOOL_VERSION="@0@"'.format(meson.project_version()),
+  dependencies: cli_dep,
   install: true,
+)
+
+test('perf', find_program('tests/perf.py'), args: cofab_tool, timeout: 300)
+
+tools_doctest = dependency('doctest', include_type: 'system', required: false, disabler: true)
+test(
+  'perf parts',
+  executable('perf_parts', 'tests/perf_parts.cpp', dependencies: [cli_dep, tools_doctest], build_by_default: false),
 )

@@ -12,12 +12,12 @@ namespace cofab::cli {
 namespace {
 
 bool is_terminal(std::FILE* stream) noexcept {
-  const char* const kind = std::getenv("TERM");  // NOLINT(concurrency-mt-unsafe)
+  const char* const kind = std::getenv("TERM");
   return isatty(fileno(stream)) == 1 && (kind == nullptr || std::string_view(kind) != "dumb");
 }
 
 bool takes_colour(std::FILE* stream) noexcept {
-  const char* const refusal = std::getenv("NO_COLOR");  // NOLINT(concurrency-mt-unsafe)
+  const char* const refusal = std::getenv("NO_COLOR");
   return is_terminal(stream) && (refusal == nullptr || *refusal == '\0');
 }
 

@@ -1,0 +1,162 @@
+#!/usr/bin/env python3
+"""Runs cofab beside its peers on loopback, and reports each median ratio against its target."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import shutil
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import median
+
+import chart
+from contenders import Bench, BenchError, Contender, Figures, Ucx, cofab, default_environment, output_of
+from rows import BOUNDARIES, ROWS, STREAMS, SWEEP_SIZES, Row, sweep_of
+from tables import Outcome, sweep_table, targets_table
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
+CHART = PAGE.with_suffix(".svg")
+RESULTS = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
+MOST_SWEEP_RUNS = 3
+
+
+def selects(choice: str, name: str) -> bool:
+    return name == choice or (choice.endswith("-") and name.startswith(choice))
+
+
+def parse_arguments() -> argparse.Namespace:
+    names = [*(row.name for row in ROWS), *(f"sweep-{test}" for test in STREAMS)]
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Rows: {', '.join(names)}.")
+    parser.add_argument("--build", type=Path, required=True, help="a Meson build directory, already built")
+    parser.add_argument("--only", action="append", metavar="ROW", help="a row, or a prefix such as bulk-; repeatable")
+    parser.add_argument("--runs", type=int, default=5, help="runs of each contender (default: 5)")
+    parser.add_argument("--duration", type=float, default=0.5, help="seconds that a run measures for (default: 0.5)")
+    parser.add_argument("--write", action="store_true", help="put the results into docs/performance.md")
+    given = parser.parse_args()
+    if given.runs < 1 or not 0 < given.duration <= 3600:
+        parser.error("--runs must be at least 1, and --duration above 0 and at most 3600")
+    if given.write and given.only:
+        parser.error("--write replaces every result, so it cannot go with --only")
+    for choice in given.only or []:
+        if not any(selects(choice, name) for name in names):
+            parser.error(f"there is no row called {choice!r}; the rows are {', '.join(names)}")
+    given.names = {name for name in names if any(selects(choice, name) for choice in given.only or [name])}
+    return given
+
+
+def meson_info(build: Path, topic: str) -> Figures:
+    path = build / "meson-info" / f"intro-{topic}.json"
+    if not path.is_file():
+        raise BenchError(f"{build} is not a Meson build directory")
+    found = json.loads(path.read_text(encoding="utf-8"))
+    return found if isinstance(found, dict) else {entry["name"]: entry for entry in found}
+
+
+def prepare(bench: Bench, rows: list[Row], *, write: bool) -> str:
+    """Checks what can be checked early. Returns the event loop's name."""
+    options = meson_info(bench.build, "buildoptions")
+    if options["optimization"]["value"] not in {"2", "3"} or options["b_sanitize"]["value"] not in ("none", []):
+        if write:
+            raise BenchError("--write needs a release build without sanitizers")
+        print("warning: this is not a release build, so the figures say little", file=sys.stderr)
+    if write and not RESULTS.search(PAGE.read_text(encoding="utf-8")):
+        raise BenchError(f"{PAGE} has lost the comments that mark its results")
+    if any(isinstance(row.theirs, Ucx) for row in rows) and not shutil.which("ucx_perftest"):
+        raise BenchError("ucx_perftest is missing: install ucx-utils, or choose other rows with --only")
+
+    # The tool chooses the two cores, and UCX is given the same.
+    trial = cofab("latency", duration_scale=0.01).report(bench)
+    bench.cores = trial["cores"]
+    if not bench.cores:
+        raise BenchError("the contenders spin, so they need two cores, and only one is allowed")
+    return str(trial["event_loop"])
+
+
+def alternate(bench: Bench, contenders: Iterable[Contender], runs: int) -> dict[Contender, list[list[Figures]]]:
+    """Runs each in turn, and backwards every other time, so that none always goes first."""
+    results: dict[Contender, list[list[Figures]]] = {contender: [] for contender in contenders}
+    order = list(results)
+    for run in range(runs):
+        for done, contender in enumerate(order):
+            if sys.stderr.isatty():
+                print(f"\r\033[Krun {run + 1} of {runs}: {done + 1} of {len(order)}", end="", file=sys.stderr)
+            results[contender].append(contender.run(bench))
+        order.reverse()
+    if sys.stderr.isatty():
+        print("\r\033[K", end="", file=sys.stderr)
+    return results
+
+
+def compare(bench: Bench, rows: list[Row], runs: int) -> list[Outcome]:
+    results = alternate(bench, (side for row in rows for side in (row.ours, row.theirs) if side), runs)
+    return [Outcome.of(row, results) for row in rows]
+
+
+def sweep(bench: Bench, test: str, runs: int) -> dict[str, chart.Curve]:
+    programs = sweep_of(test)
+    results = alternate(bench, programs.values(), runs)
+    return {
+        name: {
+            size: median(run[index]["bytes_per_second"] for run in results[program])
+            for index, size in enumerate(SWEEP_SIZES)
+        }
+        for name, program in programs.items()
+    }
+
+
+def describe_machine(bench: Bench, event_loop: str) -> str:
+    model = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(encoding="utf-8"), re.MULTILINE)
+    kernel = ".".join(platform.release().split(".")[:2])
+    compiler = meson_info(bench.build, "compilers")["host"]["cpp"]
+    libraries = meson_info(bench.build, "dependencies")
+    parts = [
+        f"{model[1] if model else platform.machine()} with {os.cpu_count()} CPUs",
+        f"Linux {kernel}",
+        f"{compiler['id']} {compiler['version']}",
+        *(f"{name} {libraries[name]['version']}" for name in ("libfabric", "asio") if name in libraries),
+        event_loop,
+    ]
+    if shutil.which("ucx_info"):
+        version = re.search(r"\d+\.\d+\.\d+", output_of(["ucx_info", "-v"], default_environment(), 30))
+        parts += [f"UCX {version[0]}"] if version else []
+    return ", ".join(parts)
+
+
+def main() -> None:
+    given = parse_arguments()
+    bench = Bench(given.build.resolve(), given.duration)
+    rows = [row for row in ROWS if row.name in given.names]
+    event_loop = prepare(bench, rows, write=given.write)
+    sections: list[str] = []
+
+    def add(section: str) -> None:
+        print(section, end="\n\n", flush=True)
+        sections.append(section)
+
+    add(f"Measured on {describe_machine(bench, event_loop)}.\nMedians of {given.runs} runs of {given.duration:g} s.")
+    if rows:
+        add(targets_table(compare(bench, rows, given.runs)))
+    panels = {
+        what.capitalize(): sweep(bench, test, min(given.runs, MOST_SWEEP_RUNS))
+        for test, what in STREAMS.items()
+        if f"sweep-{test}" in given.names
+    }
+    if panels:
+        add(sweep_table(panels, SWEEP_SIZES))
+    if given.write:
+        CHART.write_text(chart.draw(panels, BOUNDARIES), encoding="utf-8")
+        sections.insert(-1, f"![Bandwidth against size, for cofab and hand-written libfabric]({CHART.name})")
+        page = RESULTS.sub(lambda _: "\n" + "\n\n".join(sections) + "\n\n", PAGE.read_text(encoding="utf-8"))
+        PAGE.write_text(page, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (BenchError, OSError) as failure:
+        sys.exit(f"bench: error: {failure}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,139 @@
+"""The programs that are measured, and how to get figures out of each."""
+
+import csv
+import json
+import os
+import socket
+import subprocess
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Figures = dict[str, Any]
+
+LOOPBACK = "127.0.0.1"
+
+
+class BenchError(Exception):
+    """A measurement could not be made."""
+
+
+@dataclass
+class Bench:
+    """What every run has in common."""
+
+    build: Path
+    duration: float
+    cores: list[int] = field(default_factory=list)
+    ucx_rates: dict["Ucx", float] = field(default_factory=dict)
+
+
+def default_environment() -> dict[str, str]:
+    """This process's environment, less whatever would tune one contender."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(("COFAB_", "FI_", "UCX_"))}
+
+
+def output_of(command: list[str], environment: dict[str, str], limit: float) -> str:
+    try:
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=limit, check=False)
+    except subprocess.TimeoutExpired as error:
+        raise BenchError(f"{' '.join(command)} did not end within {limit:.0f} s") from error
+    if done.returncode != 0:
+        raise BenchError(f"{' '.join(command)} ended with status {done.returncode}:\n{done.stderr or done.stdout}")
+    return done.stdout
+
+
+@dataclass(frozen=True)
+class Program:
+    """One of ours. It starts and pins its own server, and prints {"results": [...]}, one object a size."""
+
+    path: str
+    arguments: str
+    duration_scale: float = 1
+
+    def report(self, bench: Bench) -> Figures:
+        duration = bench.duration * self.duration_scale
+        command = [str(bench.build / self.path), *self.arguments.split(), "--duration", f"{duration:g}"]
+        rounds = self.arguments.count(",") + 1
+        report: Figures = json.loads(output_of(command, default_environment(), 120 + 3 * duration * rounds))
+        return report
+
+    def run(self, bench: Bench) -> list[Figures]:
+        return list(self.report(bench)["results"])
+
+
+@dataclass(frozen=True)
+class Ucx:
+    """A test of ucx_perftest, over TCP on loopback."""
+
+    test: str
+    size: int
+
+    def run(self, bench: Bench) -> list[Figures]:
+        # It counts iterations, not seconds, so each run's rate sets the length of the next.
+        if self not in bench.ucx_rates:
+            bench.ucx_rates[self] = self.iterate(bench, 200)["per_second"]
+        figures = self.iterate(bench, max(round(bench.ucx_rates[self] * bench.duration), 10))
+        bench.ucx_rates[self] = figures["per_second"]
+        return [figures]
+
+    def iterate(self, bench: Bench, iterations: int) -> Figures:
+        environment = default_environment() | {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo", "UCX_LOG_LEVEL": "error"}
+        port = free_port()
+        client_core, server_core = bench.cores
+        common = ["ucx_perftest", "-p", str(port), "-c"]
+        client = [*common, str(client_core), LOOPBACK, "-t", self.test, "-s", str(self.size)]
+        client += ["-n", str(iterations), "-w", str(iterations // 5), "-f", "-v"]
+        with subprocess.Popen([*common, str(server_core)], env=environment, stdout=subprocess.DEVNULL) as server:
+            try:
+                wait_until_listening(server, port)
+                text = output_of(client, environment, 120 + 10 * bench.duration)
+            finally:
+                server.kill()
+        final = list(csv.DictReader(text.splitlines()))[-1]
+        # Its latency tests report half a round trip, and count each direction as a message.
+        ways = 2 if self.test.endswith("_lat") else 1
+        per_second = float(final["overall_mr"]) / ways
+        return {
+            "median_us": float(final["50.0_percentile_lat"]) * ways,
+            "per_second": per_second,
+            "bytes_per_second": per_second * self.size,
+        }
+
+
+def free_port() -> int:
+    """ucx_perftest cannot say which port it got, so it is given one."""
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+def wait_until_listening(server: "subprocess.Popen[bytes]", port: int) -> None:
+    """Looks in /proc, because the server would take a trial connection for its client."""
+    deadline = time.monotonic() + 30
+    while server.poll() is None and time.monotonic() < deadline:
+        sockets = (line.split() for line in Path("/proc/net/tcp").read_text(encoding="ascii").splitlines())
+        if any(row[1].endswith(f":{port:04X}") and row[3] == "0A" for row in sockets):
+            return
+        time.sleep(0.01)
+    raise BenchError(f"ucx_perftest did not listen on port {port}")
+
+
+Contender = Program | Ucx
+
+
+def cofab(arguments: str, duration_scale: float = 1, provider: str = "tcp") -> Program:
+    return Program("tools/cofab", f"perf {arguments} --local --provider {provider} --json", duration_scale)
+
+
+def libfabric(arguments: str, duration_scale: float = 1) -> Program:
+    return Program("benchmarks/libfabric_peer", arguments, duration_scale)
+
+
+def asio(arguments: str) -> Program:
+    return Program("benchmarks/asio_peer", arguments)
+
+
+def footprint(arguments: str, duration_scale: float = 1) -> Program:
+    return Program("benchmarks/footprint", arguments, duration_scale)

@@ -1,0 +1,179 @@
+// What cofab costs the program around it.
+//
+//   open                            time and memory for each of --sessions idle sessions
+//   idle                            CPU use with --sessions idle sessions
+//   timer-sending, timer-receiving  how late a 1 ms Asio timer fires beside a saturating stream of --size messages
+#include <unistd.h>
+
+#include <fstream>
+
+#include <fmt/core.h>
+#include <cofab/cofab.hpp>
+
+#include "harness.hpp"
+#include "measure/process.hpp"
+
+namespace cofab::bench {
+namespace {
+
+using namespace std::chrono_literals;
+
+double resident_bytes(pid_t process) {
+  double mapped_pages = 0;
+  double resident_pages = 0;
+  if (!(std::ifstream(fmt::format("/proc/{}/statm", process)) >> mapped_pages >> resident_pages)) {
+    throw std::runtime_error("cannot read the resident size from /proc");
+  }
+  return resident_pages * static_cast<double>(sysconf(_SC_PAGESIZE));
+}
+
+void rethrow(const std::exception_ptr& failure) {
+  if (failure) std::rethrow_exception(failure);
+}
+
+asio::awaitable<void> echo(session peer) {
+  for (;;) {
+    const message arrived = co_await peer.async_receive();
+    co_await peer.async_send(arrived.bytes());
+  }
+}
+
+asio::awaitable<void> send_for_ever(session peer, std::size_t size) {
+  const std::vector<std::byte> bytes(size, std::byte{1});
+  for (;;) co_await peer.async_send(bytes);
+}
+
+asio::awaitable<void> receive_for_ever(session peer) {
+  for (;;) co_await peer.async_receive();
+}
+
+void start_stream(const session& peer, std::size_t size, bool sending) {
+  // A large message moves only while a send and a receive are both pending, so it takes several to saturate.
+  const int workers = size > std::size_t{64} * 1024 ? 4 : 1;
+  for (int i = 0; i < workers; ++i) {
+    asio::co_spawn(peer.get_executor(), sending ? send_for_ever(peer, size) : receive_for_ever(peer), rethrow);
+  }
+}
+
+asio::awaitable<void> accept_all(listener door, const arguments& given) {
+  for (;;) {
+    const session peer = co_await door.async_accept();
+    if (given.mode.starts_with("timer")) {
+      start_stream(peer, given.sizes.front(), given.mode == "timer-receiving");
+    } else {
+      asio::co_spawn(peer.get_executor(), echo(peer), rethrow);
+    }
+  }
+}
+
+class experiment {
+ public:
+  experiment(const runtime& fabric, const arguments& given, const measure::local_server& server)
+      : fabric_(fabric), given_(given), server_(server) {}
+
+  asio::awaitable<figures> run() {
+    if (given_.mode == "open") return cost_of_opening();
+    return given_.mode == "idle" ? cost_of_idling() : timer_lateness();
+  }
+
+ private:
+  /// Each carries one round trip, so that what is set up on first use counts.
+  asio::awaitable<void> open_sessions(std::size_t count) {
+    for (std::size_t i = 0; i < count; ++i) {
+      const session peer = co_await fabric_.async_connect(server_.address());
+      co_await peer.async_send("hello");
+      co_await peer.async_receive();
+      sessions_.push_back(peer);
+    }
+  }
+
+  asio::awaitable<figures> cost_of_opening() {
+    co_await open_sessions(1);  // This one pays for the domain and its queues.
+    const double client_before = resident_bytes(getpid());
+    const double server_before = resident_bytes(server_.pid());
+    const std::uint64_t pinned_before = fabric_.stats().pinned_bytes;
+    const auto began = measure::clock::now();
+    co_await open_sessions(given_.sessions);
+    const measure::seconds spent = measure::clock::now() - began;
+    const double grown =
+        std::max(resident_bytes(getpid()) - client_before, resident_bytes(server_.pid()) - server_before);
+    const auto count = static_cast<double>(given_.sessions);
+    figures found;
+    found["open_us"] = 1e6 * spent.count() / count;
+    found["resident_bytes"] = grown / count;
+    found["pinned_bytes"] = static_cast<double>(fabric_.stats().pinned_bytes - pinned_before) / count;
+    co_return found;
+  }
+
+  asio::awaitable<figures> cost_of_idling() {
+    co_await open_sessions(given_.sessions);
+    co_await fabric_.async_sleep(100ms);  // Past the spin that follows activity.
+    const double client_before = measure::cpu_seconds();
+    const double server_before = measure::cpu_seconds(server_.pid());
+    co_await fabric_.async_sleep(given_.duration);
+    const double used =
+        std::max(measure::cpu_seconds() - client_before, measure::cpu_seconds(server_.pid()) - server_before);
+    figures found;
+    found["cpu_percent"] = 100 * used / given_.duration.count();
+    co_return found;
+  }
+
+  asio::awaitable<figures> timer_lateness() {
+    const session peer = co_await fabric_.async_connect(server_.address());
+    start_stream(peer, given_.sizes.front(), given_.mode == "timer-sending");
+    co_await fabric_.async_sleep(given_.duration / 5);
+
+    const auto bytes_moved = [&peer] { return peer.stats().bytes_sent + peer.stats().bytes_received; };
+    const std::uint64_t moved_before = bytes_moved();
+    asio::steady_timer timer(fabric_.get_executor());
+    measure::meter pace(given_.duration);
+    while (pace.admit()) {
+      timer.expires_after(1ms);
+      co_await timer.async_wait(asio::use_awaitable);
+      pace.lap(timer.expiry());
+    }
+    if (bytes_moved() == moved_before) throw std::runtime_error("the stream beside the timer stood still");
+    figures found;
+    found["bytes_per_second"] = static_cast<double>(bytes_moved() - moved_before) / pace.elapsed().count();
+    found["median_us"] = pace.latencies().quantile_us(0.5);
+    found["p99_us"] = pace.latencies().quantile_us(0.99);
+    co_return found;
+  }
+
+  runtime fabric_;
+  const arguments& given_;
+  const measure::local_server& server_;
+  std::vector<session> sessions_;
+};
+
+void serve(const arguments& given, const measure::announce& listening) {
+  asio::io_context io{1};
+  const runtime fabric(io, {.provider = "tcp"});
+  const listener door = fabric.listen("127.0.0.1:0");
+  listening(door.address());
+  asio::co_spawn(io, accept_all(door, given), rethrow);
+  io.run();
+}
+
+std::vector<figures> run(const arguments& given) {
+  measure::local_server server([&given](const measure::announce& listening) { serve(given, listening); });
+  asio::io_context io{1};
+  experiment trial(runtime(io, {.provider = "tcp"}), given, server);
+  std::vector<figures> results;
+  asio::co_spawn(io, trial.run(), [&](const std::exception_ptr& failure, figures found) {
+    rethrow(failure);
+    results.push_back(std::move(found));
+    io.stop();
+  });
+  io.run();
+  server.stop();
+  return results;
+}
+
+}  // namespace
+}  // namespace cofab::bench
+
+int main(int argc, char** argv) {
+  return cofab::bench::run_program(argc, argv, "What cofab costs the program around it",
+                                   {"open", "idle", "timer-sending", "timer-receiving"}, cofab::bench::run);
+}
