@@ -13,7 +13,9 @@ class region {
 
   explicit operator bool() const noexcept { return view_.state != nullptr; }
   [[nodiscard]] std::size_t size() const noexcept { return bytes().size(); }
-  [[nodiscard]] std::span<std::byte> bytes() const noexcept { return view_.state ? view_.bytes : std::span<std::byte>{}; }
+  [[nodiscard]] std::span<std::byte> bytes() const noexcept {
+    return view_.state ? view_.bytes : std::span<std::byte>{};
+  }
 
   /// Shares this region's ownership and key. Throws errc::out_of_range.
   [[nodiscard]] region slice(std::size_t offset, std::size_t size) const;

@@ -24,7 +24,8 @@
 #if COFAB_IO_URING && !defined(ASIO_HAS_IO_URING_AS_DEFAULT)
 #error "cofab was built on Asio's io_uring backend and this file is not: compile with $(pkg-config --cflags cofab)"
 #elif !COFAB_IO_URING && defined(ASIO_HAS_IO_URING)
-#error "cofab was built on Asio's epoll backend and this file enables io_uring: compile with $(pkg-config --cflags cofab)"
+#error \
+    "cofab was built on Asio's epoll backend and this file enables io_uring: compile with $(pkg-config --cflags cofab)"
 #endif
 #if ASIO_VERSION != COFAB_ASIO_VERSION
 #error "cofab was built with another version of Asio than this file found: compile with $(pkg-config --cflags cofab)"

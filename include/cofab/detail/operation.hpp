@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <system_error>
 #include <tuple>
+#include <utility>
 
 #include <cofab/detail/list.hpp>
 

@@ -30,7 +30,7 @@ struct send_operation : operation, session_part {
   void start() noexcept;
 
   bool done = false;       // Sent, and waiting only for earlier sends to complete.
-  bool committed = false;  // Part of it is with the fabric, so it cannot simply be withdrawn.
+  bool committed = false;  // It is the notice of writes that have landed, so withdrawing it is not free of effects.
   std::span<const std::byte> bytes;
 };
 
@@ -77,7 +77,8 @@ struct atomic_operation : operation_with<std::uint64_t>, session_part {
   void start() noexcept;
 
   atomic_kind kind;
-  bool committed = false;
+  bool committed = false;  // The owner has been asked.
+  list_node* job = nullptr;
   remote_region target;
   std::uint64_t operand;
   std::uint64_t expected;

@@ -1,0 +1,99 @@
+#include "fabric/accept_guard.hpp"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "link/interfaces.hpp"
+#include "support/log.hpp"
+
+namespace cofab::detail::fabric {
+
+accept_guard::accept_guard(int wait_fd, std::size_t most_waiting) : most_waiting_(most_waiting) {
+  if (!find_listener(wait_fd, 0)) {
+    raise(errc::not_supported, "this libfabric's listening socket is not in its epoll set: use libfabric 1.17 or 2.6");
+  }
+}
+
+// libfabric 2 keeps its sockets in a second epoll set, inside the one that it gives out.
+bool accept_guard::find_listener(int epoll_fd, int depth) {
+  unique_fd listing(::open(fmt::format("/proc/self/fdinfo/{}", epoll_fd).c_str(), O_RDONLY | O_CLOEXEC));
+  if (!listing) {
+    const int code = errno;
+    throw error(classify_errno(code), fmt::format("/proc/self/fdinfo cannot be read ({}): a tcp listener needs /proc "
+                                                  "mounted and a free descriptor",
+                                                  std::generic_category().message(code)));
+  }
+  std::vector<member> found = members(listing);
+  for (const member& next : found) {
+    int listening = 0;
+    socklen_t size = sizeof listening;
+    if (::getsockopt(next.fd, SOL_SOCKET, SO_ACCEPTCONN, &listening, &size) != 0) {
+      if (depth == 0 && find_listener(next.fd, 1)) return true;
+    } else if (listening != 0) {
+      listener_ = next.fd;
+      ::fcntl(listener_, F_SETFD, FD_CLOEXEC);
+      listing_ = std::move(listing);
+      permanent_ = std::move(found);
+      return true;
+    }
+  }
+  return false;
+}
+
+// Each member is a line like "tfd: 5 events: 19 data: 55d0c0 pos:0 ino:61af sdev:8".
+std::vector<accept_guard::member> accept_guard::members(const unique_fd& listing) {
+  std::string text;
+  std::array<char, 4096> part{};
+  for (ssize_t size = 0;
+       (size = ::pread(listing.get(), part.data(), part.size(), static_cast<off_t>(text.size()))) > 0;) {
+    text.append(part.data(), static_cast<std::size_t>(size));
+  }
+  std::vector<member> found;
+  for (std::size_t at = text.find("tfd:"); at != std::string::npos; at = text.find("tfd:", at + 1)) {
+    const std::size_t inode = text.find("ino:", at);
+    if (inode == std::string::npos) break;
+    found.push_back(
+        {static_cast<int>(std::strtol(&text[at + 4], nullptr, 10)), std::strtoul(&text[inode + 4], nullptr, 16)});
+  }
+  return found;
+}
+
+bool accept_guard::survey(time_point now) {
+  std::map<member, time_point> present;
+  bool any_new = false;
+  for (const member& next : members(listing_)) {
+    if (std::ranges::count(permanent_, next) != 0) continue;
+    const auto known = waiting_.find(next);
+    present.emplace(next, known == waiting_.end() ? now : known->second);
+    if (known != waiting_.end()) continue;
+    any_new = true;
+    ::fcntl(next.fd, F_SETFL, O_NONBLOCK);
+    ::fcntl(next.fd, F_SETFD, FD_CLOEXEC);
+  }
+  waiting_ = std::move(present);
+  if (any_new && waiting_.size() > most_waiting_) {
+    ::shutdown(std::ranges::min_element(waiting_, {}, [](const auto& entry) { return entry.second; })->first.fd,
+               SHUT_RDWR);
+  }
+  return any_new;
+}
+
+void accept_guard::drop_accepted_before(time_point limit) noexcept {
+  for (const auto& [socket, accepted] : waiting_) {
+    if (accepted <= limit) ::shutdown(socket.fd, SHUT_RDWR);
+  }
+}
+
+void accept_guard::stop_listening() const noexcept { ::shutdown(listener_, SHUT_RDWR); }
+
+bool accept_guard::client_is_queued() const noexcept {
+  pollfd query{listener_, POLLIN, 0};
+  return ::poll(&query, 1, 0) > 0 && (query.revents & POLLIN) != 0;
+}
+
+}  // namespace cofab::detail::fabric

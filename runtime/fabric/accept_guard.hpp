@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include <cofab/detail/timer.hpp>
+
+#include "support/unique_fd.hpp"
+
+namespace cofab::detail::fabric {
+
+/// Looks after the sockets that the tcp provider has accepted and not yet heard from. Left alone, they block the thread
+/// if a client sends half a request, stay open for ever if it sends nothing, and leak when the listener closes.
+///
+/// The provider does not give them out, but it waits for them with epoll, and the kernel lists an epoll set's members
+/// in /proc. It never reads a socket in the call that accepts it, so a survey after each call is soon enough.
+class accept_guard {
+ public:
+  /// `wait_fd` is the listener's event queue's. Throws cofab::error.
+  accept_guard(int wait_fd, std::size_t most_waiting);
+
+  /// Makes new sockets non-blocking, and drops the oldest beyond the limit. Returns whether there were new ones.
+  bool survey(time_point now);
+  /// The provider closes a dropped socket the next time that it runs.
+  void drop_accepted_before(time_point limit) noexcept;
+  void stop_listening() const noexcept;
+
+  [[nodiscard]] bool client_is_queued() const noexcept;
+  [[nodiscard]] bool empty() const noexcept { return waiting_.empty(); }
+
+ private:
+  struct member {
+    int fd;
+    unsigned long inode;  // Tells a socket from an earlier one that had its number.
+    auto operator<=>(const member&) const = default;
+  };
+
+  static std::vector<member> members(const unique_fd& listing);
+  bool find_listener(int epoll_fd, int depth);
+
+  unique_fd listing_;  // Kept open, so that it works when descriptors have run out.
+  int listener_ = -1;
+  std::vector<member> permanent_;
+  std::map<member, time_point> waiting_;
+  std::size_t most_waiting_;
+};
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,88 @@
+#include "fabric/completion_queue.hpp"
+
+#include <array>
+#include <cstdlib>
+
+namespace cofab::detail::fabric {
+namespace {
+
+constexpr std::size_t batch_size = 64;
+
+// A post that asked for no completion can still fail, with no context or with a marker of all ones.
+context* context_from(void* given) noexcept {
+  return reinterpret_cast<std::uintptr_t>(given) == UINTPTR_MAX ? nullptr : static_cast<context*>(given);
+}
+
+}  // namespace
+
+completion_queue::completion_queue(loop& owner, duration spin, std::shared_ptr<nic> on, std::size_t capacity,
+                                   std::shared_ptr<event_queue> events)
+    : poller(owner, spin), nic_(std::move(on)), events_(std::move(events)) {
+  fi_cq_attr attributes{};
+  attributes.size = capacity;
+  attributes.format = FI_CQ_FORMAT_MSG;
+  attributes.wait_obj = FI_WAIT_FD;
+  queue_ = open<fid_cq>("fi_cq_open", [&](auto out) { return fi_cq_open(nic_->handle(), &attributes, out, nullptr); });
+  taken_.reserve(batch_size);
+  watch(wait_fd_of(queue_->fid));
+}
+
+bool completion_queue::take_batch() {
+  std::array<fi_cq_msg_entry, batch_size> entries;  // NOLINT(*-member-init): filled by the read
+  const ssize_t count = fi_cq_read(handle(), entries.data(), entries.size());
+  for (ssize_t index = 0; index < count; ++index) {
+    const fi_cq_msg_entry& entry = entries[static_cast<std::size_t>(index)];
+    taken_.push_back({context_from(entry.op_context), entry.len, 0, 0});
+  }
+  if (count != -FI_EAVAIL) return count > 0;
+  for (fi_cq_err_entry failed{}; fi_cq_readerr(handle(), &failed, 0) > 0; failed = {}) {
+    taken_.push_back(
+        {context_from(failed.op_context), 0, failed.err != 0 ? std::abs(failed.err) : FI_EOTHER, failed.prov_errno});
+  }
+  return true;
+}
+
+void completion_queue::drain() {
+  while (take_batch()) {
+  }
+  wake();
+}
+
+void completion_queue::append(const completion& last) {
+  drain();
+  taken_.push_back(last);
+}
+
+void completion_queue::forget(const completion_sink& sink) {
+  drain();
+  for (std::size_t index = next_; index < taken_.size(); ++index) {
+    if (taken_[index].of && taken_[index].of->sink == &sink) taken_[index].of = nullptr;
+  }
+}
+
+void completion_queue::on_readable() noexcept {
+  woken_ = true;
+  wake();
+}
+
+bool completion_queue::poll() {
+  take_batch();
+  const bool found = next_ < taken_.size();
+  // Being woken for no completion means that a peer's RMA is moving through us, and more of it is likely.
+  if (std::exchange(woken_, false) && !found && nic_->row().needs_target_cpu) stay_awake();
+  // Reporting one may close a link, which adds to the list and blanks some of it.
+  while (next_ < taken_.size()) {
+    const completion done = taken_[next_++];
+    if (done.of) done.of->sink->on_completion(done);
+  }
+  taken_.clear();
+  next_ = 0;
+  return (events_ && events_->service()) || found;
+}
+
+bool completion_queue::may_sleep() {
+  fid* queue = &queue_->fid;
+  return taken_.empty() && fi_trywait(nic_->fabric(), &queue, 1) != -FI_EAGAIN;
+}
+
+}  // namespace cofab::detail::fabric

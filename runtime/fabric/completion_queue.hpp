@@ -1,0 +1,76 @@
+#pragma once
+
+#include "fabric/event_queue.hpp"
+
+namespace cofab::detail::fabric {
+
+class completion_sink;
+
+/// What a post gives the provider, and gets back with its completion.
+struct context {
+  enum class kind : std::uint8_t { receive, send, transfer, end };
+
+  fi_context2 scratch{};  // The provider's, and first, as FI_CONTEXT2 requires.
+  completion_sink* sink = nullptr;
+  kind what = kind::end;
+  std::uint8_t slot = 0;
+};
+
+struct completion {
+  context* of;
+  std::size_t size;
+  int error;  // Zero for success.
+  int provider_error;
+};
+
+class completion_sink {
+ public:
+  virtual void on_completion(const completion& done) = 0;
+
+ protected:
+  ~completion_sink() = default;
+};
+
+/// The completions of several links.
+class completion_queue final : public poller {
+ public:
+  /// If `events` is given, this queue's descriptor speaks for both.
+  completion_queue(loop& owner, duration spin, std::shared_ptr<nic> on, std::size_t capacity,
+                   std::shared_ptr<event_queue> events);
+  ~completion_queue() override { unwatch(); }
+
+  [[nodiscard]] fid_cq* handle() const noexcept { return queue_.get(); }
+
+  /// Lets the provider progress, and takes all that it has without reporting any of it yet.
+  void drain();
+  /// Whether an entry that has been taken and not yet reported satisfies `test`.
+  [[nodiscard]] bool holds(auto test) const {
+    for (std::size_t index = next_; index < taken_.size(); ++index) {
+      if (taken_[index].of && test(taken_[index])) return true;
+    }
+    return false;
+  }
+  /// Reports a completion of our own making, after all that the provider has now.
+  void append(const completion& last);
+  /// Call after closing an endpoint: its contexts may be freed on return.
+  void forget(const completion_sink& sink);
+
+  void on_readable() noexcept override;
+
+  std::size_t links = 0;
+
+ private:
+  bool poll() override;
+  bool may_sleep() override;
+  /// Returns whether there may be more.
+  bool take_batch();
+
+  std::shared_ptr<nic> nic_;
+  std::shared_ptr<event_queue> events_;
+  owned<fid_cq> queue_;
+  std::vector<completion> taken_;
+  std::size_t next_ = 0;
+  bool woken_ = false;
+};
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,93 @@
+#include "fabric/connected_link.hpp"
+
+#include "link/interfaces.hpp"
+#include "support/log.hpp"
+
+namespace cofab::detail::fabric {
+
+connected_link::connected_link(link_place place, fi_info& info)
+    : posting_link(std::move(place.completions)),
+      nic_(std::move(place.on)),
+      index_(place.index),
+      event_queue_(std::move(place.events)),
+      peer_(info.dest_addr) {
+  info.tx_attr->size = std::min(info.tx_attr->size, transmit_depth);
+  info.rx_attr->size = std::min(info.rx_attr->size, receive_depth);
+  try {
+    event_sink* const sink = this;
+    endpoint_ = open<fid_ep>("fi_endpoint", [&](auto out) { return fi_endpoint(nic_->handle(), &info, out, sink); });
+    check(fi_ep_bind(endpoint_.get(), &event_queue_->handle()->fid, 0), "fi_ep_bind");
+    check(fi_ep_bind(endpoint_.get(), &queue_->handle()->fid, FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION),
+          "fi_ep_bind");
+    check(fi_enable(endpoint_.get()), "fi_enable");
+    if (place.events_are_private) event_queue_->set_sole_sink(sink);
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+connected_link::~connected_link() { close(); }
+
+void connected_link::close() {
+  if (connected_) {
+    if (reads_in_flight() && nic_->row().break_socket_before_close) break_socket();
+    fi_shutdown(endpoint_.get(), 0);  // A forked child holds the socket too, so closing alone tells the peer nothing.
+  }
+  close_endpoint();
+  request_.reset();
+  event_queue_->set_sole_sink(nullptr);
+  queue_->owner().release_later(std::move(event_queue_));  // It may be reporting to us now.
+}
+
+// Makes the provider meet the end of the stream by itself, on the path where it cleans up properly. It does not give
+// out its socket, so that is found by its addresses.
+void connected_link::break_socket() {
+  const auto still_connected = [this] {
+    sockaddr_storage storage{};
+    std::size_t size = sizeof storage;
+    return fi_getpeer(endpoint_.get(), &storage, &size) == 0;
+  };
+  const socket_address ours = local();
+  for (int fd = 0; fd % 256 != 0 || still_connected(); ++fd) {
+    if (socket_address::peer_of(fd) == peer_ && socket_address::local_of(fd) == ours) {
+      ::shutdown(fd, SHUT_RDWR);
+      break;
+    }
+  }
+  // Each round consumes a frame or an RMA of what the socket holds. If the rounds run out, the stream is stuck behind
+  // a frame that has no receive, which is not the middle of a reply.
+  constexpr int most_rounds = 4096;
+  const completion_sink* const self = this;
+  const auto flushed = [self](const completion& done) { return done.of->sink == self && done.error == FI_ECANCELED; };
+  for (int round = 0; round < most_rounds && !failed_in_provider() && !queue_->holds(flushed); ++round) queue_->drain();
+}
+
+void connected_link::start(std::span<const std::byte> data) {
+  const int status = request_ ? fi_accept(endpoint_.get(), data.data(), data.size())
+                              : fi_connect(endpoint_.get(), peer_.data(), data.data(), data.size());
+  if (status != 0) {
+    return fail(classify_errno(-status), fmt::format("connecting failed with {} ({})", status, fi_strerror(-status)));
+  }
+  if (request_) static_cast<fabric_request&>(*request_).mark_answered();
+  request_.reset();
+  queue_->wake();
+}
+
+void connected_link::on_event(std::uint32_t event, info_ptr /*info*/, std::span<const std::byte> data) {
+  if (event == FI_SHUTDOWN) return fail(errc::peer_lost, "the connection ended");
+  connected_ = true;
+  queue_->wake();
+  events_->on_connected(data);
+}
+
+void connected_link::on_error(int code, std::span<const std::byte> data) {
+  if (!connected_ && code == FI_ECONNREFUSED) return events_->on_rejected(data);
+  std::error_code ours = classify_errno(code);
+  // Something answered, and then did not speak the provider's protocol.
+  if (ours == errc::fabric_failure) ours = errc::incompatible_peer;
+  if (connected_ || code == ECONNRESET || code == EPIPE) ours = errc::peer_lost;
+  fail(ours, fmt::format("the connection manager reported {} ({})", -code, fi_strerror(code)));
+}
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "fabric/passive_endpoint.hpp"
+#include "fabric/posting.hpp"
+
+namespace cofab::detail::fabric {
+
+/// What a link is opened on.
+struct link_place {
+  std::shared_ptr<nic> on;
+  std::uint32_t index;
+  std::shared_ptr<completion_queue> completions;
+  std::shared_ptr<event_queue> events;
+  bool events_are_private;
+};
+
+/// A link over FI_EP_MSG.
+class connected_link final : public posting_link, event_sink {
+ public:
+  /// `info` names the peer to dial, or the request to accept. Throws cofab::error.
+  connected_link(link_place place, fi_info& info);
+  ~connected_link() override;
+
+  /// Makes this the accepting side.
+  void answer(std::unique_ptr<connection_request> request) noexcept { request_ = std::move(request); }
+
+  [[nodiscard]] std::uint32_t nic() const noexcept override { return index_; }
+  [[nodiscard]] socket_address peer() const noexcept override { return peer_; }
+  [[nodiscard]] socket_address local() const noexcept { return name_of(endpoint_->fid); }
+  void start(std::span<const std::byte> data) override;
+
+ private:
+  void on_event(std::uint32_t event, info_ptr info, std::span<const std::byte> data) override;
+  void on_error(int code, std::span<const std::byte> data) override;
+  void close();
+  void break_socket();
+
+  std::shared_ptr<fabric::nic> nic_;
+  std::uint32_t index_;
+  std::shared_ptr<event_queue> event_queue_;
+  std::unique_ptr<connection_request> request_;
+  socket_address peer_;
+};
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,161 @@
+#include "fabric/connected_transport.hpp"
+
+#include <rdma/rdma_cma.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "link/interfaces.hpp"
+#include "support/log.hpp"
+
+namespace cofab::detail::fabric {
+namespace {
+
+/// One address may take several endpoints: a wildcard is served by every provider in use.
+struct endpoint_set final : listening_point {
+  [[nodiscard]] socket_address address() const noexcept override { return bound; }
+
+  socket_address bound;
+  std::vector<std::unique_ptr<passive_endpoint>> endpoints;
+};
+
+info_ptr listening_info(const nic& on, const socket_address& address) {
+  if (!address.is_wildcard() || !on.row().domain_per_device) return with_addresses(on.info(), address, {});
+  // Only fi_getinfo makes the kind of info that takes requests from every device.
+  const info_ptr hints = connected_hints(on.traits().provider);
+  hints->caps = on.info().caps;
+  const info_ptr any = query(*hints, address.family() == AF_INET ? "0.0.0.0" : "::", "0", FI_SOURCE);
+  if (!any) raise(errc::address_not_available, "{} offers no wildcard listener: name an address", on.traits().provider);
+  return with_addresses(*any, address, {});
+}
+
+// Fills the kernel's neighbour cache, so that the same call inside fi_endpoint returns at once.
+void resolve_neighbour(socket_address source, socket_address peer) {
+  constexpr int timeout_ms = 2000;
+  rdma_cm_id* raw = nullptr;
+  check(::rdma_create_id(nullptr, &raw, nullptr, RDMA_PS_TCP) == 0 ? 0 : -errno, "rdma_create_id");
+  const std::unique_ptr<rdma_cm_id, int (*)(rdma_cm_id*)> id(raw, &::rdma_destroy_id);
+  if (::rdma_resolve_addr(raw, const_cast<sockaddr*>(source.data()), const_cast<sockaddr*>(peer.data()), timeout_ms) !=
+      0) {
+    raise(errc::unreachable, "{} does not answer on the RDMA network ({})", peer.text(),
+          std::generic_category().message(errno));
+  }
+}
+
+}  // namespace
+
+connected_transport::connected_transport(loop& owner, const std::vector<numbered_nic>& nics, settings config)
+    : owner_(owner), config_(std::move(config)) {
+  for (const numbered_nic& next : nics) stations_.push_back({next, {}, {}});
+}
+
+connected_transport::station& connected_transport::station_for(const socket_address& local) {
+  const auto found = std::ranges::find_if(stations_, [&](const station& next) { return next.on->serves(local); });
+  if (found == stations_.end()) {
+    raise(errc::address_not_available,
+          "the local address {} is on no NIC that this runtime uses: check the provider and nics options (verbs never "
+          "serves loopback), or run cofab doctor",
+          local.text());
+  }
+  return *found;
+}
+
+link_place connected_transport::place_on(station& chosen, bool dialling) {
+  const quirks& row = chosen.on->row();
+  link_place place{chosen.on, chosen.index, nullptr, nullptr, dialling && row.event_queue_per_dial};
+  if (!place.events_are_private) place.events = chosen.events.lock();
+  if (!place.events) {
+    place.events = std::make_shared<event_queue>(owner_, chosen.on);
+    if (!row.events_follow_data) place.events->wait_by_itself();
+    if (!place.events_are_private) chosen.events = place.events;
+  }
+
+  std::erase_if(chosen.completions, [](const auto& queue) { return queue.expired(); });
+  for (const auto& known : chosen.completions) {
+    place.completions = known.lock();
+    if (place.completions->links < row.links_per_queue) return place;
+  }
+  // A device's queue must hold every post of every link, or it overruns. A software queue grows.
+  const std::size_t capacity = row.domain_per_device ? row.links_per_queue * (transmit_depth + receive_depth) : 1024;
+  place.completions = std::make_shared<completion_queue>(owner_, config_.spin, chosen.on, capacity,
+                                                         row.events_follow_data ? place.events : nullptr);
+  chosen.completions.emplace_back(place.completions);
+  return place;
+}
+
+std::vector<connected_transport::planned_listener> connected_transport::plan_listeners(const socket_address& address) {
+  if (!address.is_wildcard()) return {{station_for(address).on, address}};
+  const auto on_device = [](const station& next) { return next.on->row().domain_per_device; };
+  std::vector<planned_listener> plan;
+  if (on_device(stations_.front())) plan.push_back({stations_.front().on, address});
+  if (on_device(stations_.back())) return plan;
+
+  const std::shared_ptr<nic>& software = stations_.back().on;
+  if (std::ranges::none_of(stations_, [](const station& next) { return next.on->row().takes_tcp_port; })) {
+    plan.push_back({software, address});
+    return plan;
+  }
+  // The devices hold the port on their own interfaces, so the rest are listened on one by one.
+  for (const interface_address& local : interface_addresses()) {
+    const auto serves = [&](const station& next) { return next.on->serves(local.address); };
+    const auto found = std::ranges::find_if(stations_, serves);
+    const bool in_family = address.family() == AF_INET6 || local.address.family() == AF_INET;
+    if (in_family && found != stations_.end() && found->on == software) plan.push_back({software, local.address});
+  }
+  return plan;
+}
+
+std::unique_ptr<listening_point> connected_transport::listen(const socket_address& address,
+                                                             request_handler on_request) {
+  const std::vector<planned_listener> plan = plan_listeners(address);
+  // The port that one endpoint picks may be taken for another.
+  for (int attempts_left = address.port() == 0 ? 16 : 1;;) {
+    try {
+      auto made = std::make_unique<endpoint_set>();
+      made->bound = address;
+      for (const planned_listener& next : plan) {
+        const info_ptr info = listening_info(*next.on, next.address.with_port(made->bound.port()));
+        made->endpoints.push_back(std::make_unique<passive_endpoint>(owner_, next.on, *info, config_, on_request));
+        made->bound = address.with_port(made->endpoints.front()->address().port());
+      }
+      return made;
+    } catch (const error& failure) {
+      if (failure.code() != errc::address_in_use || --attempts_left == 0) throw;
+    }
+  }
+}
+
+std::unique_ptr<link> connected_transport::accept(std::unique_ptr<connection_request>& request) {
+  auto& asked = static_cast<fabric_request&>(*request);
+  // Two devices can share a fabric's name, so a request is matched by its domain's.
+  const bool on_device = asked.listened_on().row().domain_per_device;
+  const auto found = std::ranges::find_if(stations_, [&](const station& next) {
+    if (next.on->row().domain_per_device != on_device) return false;
+    return !on_device || std::strcmp(next.on->info().domain_attr->name, asked.info().domain_attr->name) == 0;
+  });
+  const auto refuse = [] { raise(errc::address_not_available, "the request came in on a NIC that is not in use"); };
+  if (found == stations_.end()) refuse();
+  auto made = std::make_unique<connected_link>(place_on(*found, false), asked.info());
+  if (!config_.nics.empty() && !found->on->serves(made->local())) refuse();
+  made->answer(std::move(request));
+  return made;
+}
+
+std::function<void()> connected_transport::preparation(const socket_address& peer) {
+  if (!stations_.front().on->row().endpoint_resolves) return {};
+  const socket_address source = route_source(peer);
+  if (!station_for(source).on->row().endpoint_resolves) return {};
+  return [source, peer] { resolve_neighbour(source, peer); };
+}
+
+std::unique_ptr<link> connected_transport::dial(const socket_address& peer, bool isolated) {
+  const socket_address source = route_source(peer);
+  station& routed = station_for(source);
+  const info_ptr info =
+      with_addresses(routed.on->info(), routed.on->row().domain_per_device ? source : socket_address(), peer);
+  if (!isolated) return std::make_unique<connected_link>(place_on(routed, true), *info);
+  station apart{{std::make_shared<nic>(routed.on->about()), routed.index}, {}, {}};
+  return std::make_unique<connected_link>(place_on(apart, true), *info);
+}
+
+}  // namespace cofab::detail::fabric

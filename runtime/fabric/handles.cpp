@@ -1,0 +1,60 @@
+#include "fabric/handles.hpp"
+
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "link/interfaces.hpp"
+#include "support/log.hpp"
+
+namespace cofab::detail::fabric {
+namespace {
+
+// fi_freeinfo frees addresses with free().
+void replace(void*& field, std::size_t& length, const socket_address& address) {
+  std::free(std::exchange(field, nullptr));
+  length = 0;
+  if (!address.valid()) return;
+  field = std::malloc(address.size());
+  if (!field) throw std::bad_alloc();
+  length = address.size();
+  std::memcpy(field, address.data(), length);
+}
+
+}  // namespace
+
+void check(long status, std::string_view call) {
+  if (status >= 0) return;
+  // Some providers turn a lack of descriptors into a plain I/O error.
+  const int code = status == -FI_EIO && (errno == EMFILE || errno == ENFILE) ? errno : static_cast<int>(-status);
+  const std::error_code ours = classify_errno(code);
+  throw error(ours, fmt::format("{} failed with {} ({}); {}", call, -code, fi_strerror(code), ours.message()));
+}
+
+info_ptr duplicate(const fi_info& info) {
+  info_ptr copy(fi_dupinfo(&info));
+  if (!copy) throw std::bad_alloc();
+  return copy;
+}
+
+info_ptr with_addresses(const fi_info& info, const socket_address& source, const socket_address& destination) {
+  info_ptr copy = duplicate(info);
+  copy->addr_format = (source.valid() ? source : destination).family() == AF_INET ? FI_SOCKADDR_IN : FI_SOCKADDR_IN6;
+  replace(copy->src_addr, copy->src_addrlen, source);
+  replace(copy->dest_addr, copy->dest_addrlen, destination);
+  return copy;
+}
+
+socket_address name_of(fid& endpoint) noexcept {
+  sockaddr_storage storage{};
+  std::size_t size = sizeof storage;
+  return fi_getname(&endpoint, &storage, &size) == 0 ? socket_address(&storage) : socket_address();
+}
+
+int wait_fd_of(fid& queue) {
+  int fd = -1;
+  check(fi_control(&queue, FI_GETWAIT, &fd), "fi_control(FI_GETWAIT)");
+  return fd;
+}
+
+}  // namespace cofab::detail::fabric

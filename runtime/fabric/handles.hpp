@@ -1,0 +1,49 @@
+// Owning handles for libfabric's objects, and its errors as ours.
+#pragma once
+
+#include <rdma/fabric.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_errno.h>
+
+#include <memory>
+#include <string_view>
+
+#include "link/address.hpp"
+
+namespace cofab::detail::fabric {
+
+struct closer {
+  void operator()(auto* object) const noexcept { fi_close(&object->fid); }
+};
+template <class T>
+using owned = std::unique_ptr<T, closer>;
+
+struct info_freer {
+  void operator()(fi_info* info) const noexcept { fi_freeinfo(info); }
+};
+using info_ptr = std::unique_ptr<fi_info, info_freer>;
+
+/// Throws cofab::error if `status` is one.
+void check(long status, std::string_view call);
+
+/// Calls `open(T**)` and owns what it made.
+template <class T>
+owned<T> open(std::string_view call, auto open_into) {
+  T* raw = nullptr;
+  check(open_into(&raw), call);
+  return owned<T>(raw);
+}
+
+info_ptr duplicate(const fi_info& info);
+
+/// A copy with these addresses; one that is not valid is left out.
+info_ptr with_addresses(const fi_info& info, const socket_address& source, const socket_address& destination);
+
+socket_address name_of(fid& endpoint) noexcept;
+
+/// The descriptor of a queue that was opened with FI_WAIT_FD.
+int wait_fd_of(fid& queue);
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,42 @@
+#include "fabric/network.hpp"
+
+#include "fabric/connected_transport.hpp"
+#include "fabric/process.hpp"
+#include "support/log.hpp"
+
+namespace cofab::detail::fabric {
+namespace {
+
+class connected_network final : public network {
+ public:
+  connected_network(const settings& config, std::size_t members) : config_(config), per_member_(members) {
+    for (const candidate& chosen : discover(config)) {
+      for (std::size_t member = 0; member < members; ++member) {
+        if (member == 0 || !chosen.row.threads_share_domain) nics_.push_back(nic::open(chosen));
+        per_member_[member].push_back({nics_.back(), static_cast<std::uint32_t>(nics_.size() - 1)});
+      }
+      log(log_level::debug, "opened the domain {} of the provider {}", nics_.back()->traits().name,
+          nics_.back()->traits().provider);
+    }
+  }
+
+  [[nodiscard]] std::vector<std::shared_ptr<domain>> domains() const override { return {nics_.begin(), nics_.end()}; }
+
+  std::unique_ptr<transport> attach(loop& owner, std::size_t member) override {
+    return std::make_unique<connected_transport>(owner, per_member_[member], config_);
+  }
+
+ private:
+  settings config_;
+  std::vector<std::shared_ptr<nic>> nics_;
+  std::vector<std::vector<numbered_nic>> per_member_;
+};
+
+}  // namespace
+
+std::shared_ptr<network> open_network(const settings& config, std::size_t members) {
+  prepare_process();
+  return std::make_shared<connected_network>(config, members);
+}
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,92 @@
+#include "fabric/nic.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "link/interfaces.hpp"
+#include "link/link.hpp"
+#include "support/random.hpp"
+
+namespace cofab::detail::fabric {
+namespace {
+
+struct open_registration final : registration {
+  std::shared_ptr<nic> on;
+  owned<fid_mr> region;
+};
+
+}  // namespace
+
+std::shared_ptr<nic> nic::open(const candidate& chosen) {
+  auto opened = std::make_shared<nic>(chosen);
+  if (chosen.row.caches_registrations && opened->cache_is_on()) {
+    opened->traits_.exposure_hazard =
+        "libfabric's registration cache is on, and with it a revoked or read-only region stays writable; start the "
+        "process with FI_MR_CACHE_MAX_COUNT=0";
+  }
+  return opened;
+}
+
+nic::nic(const candidate& chosen) : about_{duplicate(*chosen.info), chosen.row, chosen.addresses, chosen.interfaces} {
+  fi_info& info = *about_.info;
+  fabric_ = fabric::open<fid_fabric>("fi_fabric", [&](auto out) { return fi_fabric(info.fabric_attr, out, nullptr); });
+  domain_ = fabric::open<fid_domain>("fi_domain", [&](auto out) { return fi_domain(fabric(), &info, out, nullptr); });
+
+  traits_.provider = info.fabric_attr->prov_name;
+  traits_.name = row().domain_per_device ? info.domain_attr->name : traits_.provider;
+  traits_.inject_size = info.tx_attr->inject_size;
+  traits_.max_transfer = info.ep_attr->max_msg_size;
+  traits_.local_spans = std::clamp<std::size_t>(info.tx_attr->iov_limit, 1, rma_post::max_spans);
+  traits_.remote_spans = std::clamp<std::size_t>(info.tx_attr->rma_iov_limit, 1, rma_post::max_spans);
+  traits_.registers_local_memory = (info.domain_attr->mr_mode & FI_MR_LOCAL) != 0;
+  traits_.needs_target_cpu = row().needs_target_cpu;
+  traits_.write_needs_fence = row().write_needs_fence;
+  traits_.revocation_needs_fence = row().revocation_needs_fence;
+  traits_.read_sink_is_writable = row().read_sink_is_writable;
+  traits_.native_atomics = row().native_atomics && (info.caps & FI_ATOMIC) != 0;
+}
+
+std::unique_ptr<registration> nic::register_memory(std::span<const std::byte> memory, usage purpose) {
+  const std::uint64_t rights = FI_SEND | FI_WRITE | (purpose.receive ? FI_RECV : 0) |
+                               (purpose.read_sink ? FI_READ : 0) | (purpose.remote_read ? FI_REMOTE_READ : 0) |
+                               (purpose.remote_write ? FI_REMOTE_WRITE : 0);
+  const std::size_t key_bits = 8 * std::clamp<std::size_t>(info().domain_attr->mr_key_size, 1, 8);
+  fid_mr* raw = nullptr;
+  int status = -FI_ENOKEY;
+  // A key is good for the whole domain, so it is random wherever we may choose it.
+  for (int attempt = 0; status == -FI_ENOKEY && attempt < 16; ++attempt) {
+    const std::uint64_t key = random_value<std::uint64_t>() >> (64 - key_bits);
+    status = fi_mr_reg(handle(), memory.data(), memory.size(), rights, 0, key, 0, &raw, nullptr);
+  }
+  if (status != 0) throw std::system_error(-status, std::generic_category());
+  owned<fid_mr> region(raw);
+
+  auto made = std::make_unique<open_registration>();
+  made->descriptor = fi_mr_desc(raw);
+  made->key = fi_mr_key(raw);
+  if ((info().domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0)
+    made->base = reinterpret_cast<std::uintptr_t>(memory.data());
+  made->on = shared_from_this();
+  made->region = std::move(region);
+  return made;
+}
+
+// A cache answers the second registration of a buffer with the first.
+bool nic::cache_is_on() {
+  const auto buffer = std::make_unique<std::array<std::byte, 64>>();
+  try {
+    const auto first = register_memory(*buffer, {});
+    return register_memory(*buffer, {})->descriptor == first->descriptor;
+  } catch (const std::system_error&) {
+    return false;  // Not even a page can be registered; the first real registration explains that.
+  }
+}
+
+bool nic::serves(const socket_address& local) const {
+  if (row().domain_per_device) {
+    return std::ranges::any_of(about_.addresses, [&](const socket_address& own) { return own.same_host(local); });
+  }
+  return about_.interfaces.empty() || std::ranges::count(about_.interfaces, interface_of(local)) != 0;
+}
+
+}  // namespace cofab::detail::fabric

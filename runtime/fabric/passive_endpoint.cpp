@@ -1,0 +1,80 @@
+#include "fabric/passive_endpoint.hpp"
+
+#include "support/log.hpp"
+
+namespace cofab::detail::fabric {
+namespace {
+
+constexpr std::chrono::milliseconds pause_without_descriptors{50};
+
+}  // namespace
+
+void fabric_request::reject(std::span<const std::byte> data) noexcept {
+  if (!std::exchange(answered_, true)) fi_reject(from_->endpoint.get(), info_->handle, data.data(), data.size());
+}
+
+passive_endpoint::passive_endpoint(loop& owner, const std::shared_ptr<nic>& on, fi_info& info, const settings& config,
+                                   request_handler on_request)
+    : event_queue(owner, on),
+      handles_(std::make_shared<passive_handles>(passive_handles{on, handle(), nullptr})),
+      on_request_(std::move(on_request)),
+      patience_(config.connect_timeout),
+      reaper_(owner, *this),
+      pause_(owner, *this) {
+  event_sink* const sink = this;
+  handles_->endpoint =
+      open<fid_pep>("fi_passive_ep", [&](auto out) { return fi_passive_ep(on->fabric(), &info, out, sink); });
+  check(fi_pep_bind(handles_->endpoint.get(), &handle()->fid, 0), "fi_pep_bind");
+  check(fi_listen(handles_->endpoint.get()), "fi_listen");
+  if (on->row().guard_accepts) guard_.emplace(wait_fd_of(handle()->fid), config.max_handshakes);
+  wait_by_itself();
+}
+
+passive_endpoint::~passive_endpoint() {
+  unwatch();
+  on_request_ = nullptr;
+  if (!guard_) return;
+  guard_->stop_listening();
+  guard_->drop_accepted_before(time_point::max());
+  // Let the provider free those sockets, and reject the requests that it has already read.
+  for (int reads = 0; reads < 64 && !guard_->empty(); ++reads) read_one();
+  while (read_one()) {
+  }
+}
+
+void passive_endpoint::on_event(std::uint32_t event, info_ptr info, std::span<const std::byte> data) {
+  if (event != FI_CONNREQ) return;
+  auto request = std::make_unique<fabric_request>(handles_, std::move(info), data);
+  if (on_request_) on_request_(std::move(request));
+}
+
+void passive_endpoint::on_error(int code, std::span<const std::byte> /*data*/) {
+  log(log_level::debug, "the listener on {} reported {} ({})", address().text(), -code, fi_strerror(code));
+}
+
+void passive_endpoint::before_progress() { client_was_queued_ = guard_ && on_request_ && guard_->client_is_queued(); }
+
+void passive_endpoint::after_progress() {
+  if (!guard_) return;
+  const bool accepted = guard_->survey(owner().now());
+  if (guard_->empty()) {
+    reaper_.stop();
+  } else if (!reaper_.pending()) {
+    reaper_.expire_after(patience_ / 4);
+  }
+  if (client_was_queued_ && !accepted && watching()) {
+    // accept() is failing and the descriptor stays readable, so waiting on it would spin.
+    log(log_level::debug, "the listener on {} cannot accept: out of file descriptors?", address().text());
+    unwatch();
+    pause_.expire_after(pause_without_descriptors);
+  }
+}
+
+void passive_endpoint::drop_silent_clients() {
+  guard_->drop_accepted_before(owner().now() - patience_);
+  wake();
+}
+
+void passive_endpoint::resume() { wait_by_itself(); }
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,147 @@
+#include "fabric/posting.hpp"
+
+#include <rdma/fi_atomic.h>
+#include <rdma/fi_rma.h>
+
+#include "support/log.hpp"
+
+namespace cofab::detail::fabric {
+namespace {
+
+void prepare(std::span<context> contexts, completion_sink& sink, context::kind what) noexcept {
+  std::uint8_t slot = 0;
+  for (context& next : contexts) next = {.sink = &sink, .what = what, .slot = slot++};
+}
+
+}  // namespace
+
+posting_link::posting_link(std::shared_ptr<completion_queue> queue) : queue_(std::move(queue)) {
+  prepare(receives_, *this, context::kind::receive);
+  prepare(sends_, *this, context::kind::send);
+  prepare(transfers_, *this, context::kind::transfer);
+  end_.sink = this;
+  ++queue_->links;
+}
+
+posting_link::~posting_link() {
+  close_endpoint();
+  --queue_->links;
+  loop& owner = queue_->owner();
+  owner.release_later(std::move(queue_));  // It may be reporting to us now.
+}
+
+void posting_link::close_endpoint() {
+  if (!endpoint_) return;
+  endpoint_.reset();
+  queue_->forget(*this);
+}
+
+void posting_link::fail(std::error_code code, std::string reason) {
+  if (failure_) return;
+  failure_ = code;
+  reason_ = std::move(reason);
+  queue_->append({&end_, 0, 0, 0});
+}
+
+bool posting_link::accepted(ssize_t status, const char* call) {
+  // A post can leave the provider with work that its descriptor does not announce.
+  queue_->wake();
+  if (status == 0) return true;
+  if (status != -FI_EAGAIN) {
+    fail(errc::peer_lost, fmt::format("{} failed with {} ({})", call, status, fi_strerror(static_cast<int>(-status))));
+  }
+  return false;
+}
+
+// The *msg calls throughout: tcp 1.17 ignores an endpoint's default flags in some of the others.
+bool posting_link::post_receive(local_span frame, unsigned slot, bool more) {
+  const iovec buffer{frame.data, frame.size};
+  const fi_msg message{&buffer, &frame.descriptor, 1, FI_ADDR_UNSPEC, &receives_[slot], 0};
+  return !failure_ &&
+         accepted(fi_recvmsg(endpoint_.get(), &message, FI_COMPLETION | (more ? FI_MORE : 0)), "fi_recvmsg");
+}
+
+bool posting_link::post_send(local_span frame, unsigned slot) {
+  const iovec buffer{frame.data, frame.size};
+  const fi_msg message{&buffer, &frame.descriptor, 1, destination_, &sends_[slot], 0};
+  return !failure_ && accepted(fi_sendmsg(endpoint_.get(), &message, FI_COMPLETION), "fi_sendmsg");
+}
+
+bool posting_link::inject(std::span<const std::byte> frame) {
+  return !failure_ && accepted(fi_inject(endpoint_.get(), frame.data(), frame.size(), destination_), "fi_inject");
+}
+
+bool posting_link::post_rma(const rma_post& post) {
+  if (failure_) return false;
+  std::array<iovec, rma_post::max_spans> local{};
+  std::array<void*, rma_post::max_spans> descriptors{};
+  std::array<fi_rma_iov, rma_post::max_spans> remote{};
+  for (std::size_t index = 0; index < post.local_count; ++index) {
+    local[index] = {post.local[index].data, post.local[index].size};
+    descriptors[index] = post.local[index].descriptor;
+  }
+  for (std::size_t index = 0; index < post.remote_count; ++index) {
+    remote[index] = {post.remote[index].address, post.remote[index].size, post.remote[index].key};
+  }
+  const fi_msg_rma message{local.data(),  descriptors.data(), post.local_count,       destination_,
+                           remote.data(), post.remote_count,  &transfers_[post.slot], 0};
+  const std::uint64_t more = post.more ? FI_MORE : 0;
+  if (!post.reading) {
+    const std::uint64_t proof = post.slot == rma_post::silent ? 0 : FI_COMPLETION | FI_DELIVERY_COMPLETE;
+    return accepted(fi_writemsg(endpoint_.get(), &message, proof | more), "fi_writemsg");
+  }
+  if (!accepted(fi_readmsg(endpoint_.get(), &message, FI_COMPLETION | more), "fi_readmsg")) return false;
+  reading_slots_ |= std::uint64_t{1} << post.slot;
+  return true;
+}
+
+bool posting_link::post_atomic(const atomic_post& post) {
+  if (failure_) return false;
+  void* descriptor = post.words.descriptor;
+  const fi_ioc operand{post.words.data, 1};
+  const fi_ioc comparand{post.words.data + 8, 1};
+  fi_ioc result{post.words.data + 16, 1};
+  const fi_rma_ioc target{post.target.address, 1, post.target.key};
+  const fi_msg_atomic message{&operand,
+                              &descriptor,
+                              1,
+                              destination_,
+                              &target,
+                              1,
+                              FI_UINT64,
+                              post.compare ? FI_CSWAP : FI_SUM,
+                              &transfers_[post.slot],
+                              0};
+  fid_ep* const on = endpoint_.get();
+  if (!post.compare) {
+    return accepted(fi_fetch_atomicmsg(on, &message, &result, &descriptor, 1, FI_COMPLETION), "fi_fetch_atomicmsg");
+  }
+  return accepted(
+      fi_compare_atomicmsg(on, &message, &comparand, &descriptor, 1, &result, &descriptor, 1, FI_COMPLETION),
+      "fi_compare_atomicmsg");
+}
+
+void posting_link::on_completion(const completion& done) {
+  const context& of = *done.of;
+  if (done.error != 0) {
+    flushed_ = flushed_ || done.error == FI_ECANCELED;
+    // Before the connection is up, the event queue has the real reason.
+    if (!connected_ || failure_) return;
+    if (done.error == FI_ECANCELED) return fail(errc::peer_lost, "the connection ended");
+    if (done.error == FI_ETRUNC) return fail(errc::protocol_violation, "the peer sent a frame larger than agreed");
+    return fail(errc::peer_lost,
+                fmt::format("the provider reported {} ({})", fi_strerror(done.error),
+                            fi_cq_strerror(queue_->handle(), done.provider_error, nullptr, nullptr, 0)));
+  }
+  switch (of.what) {
+    case context::kind::receive: return events_->on_received(of.slot, done.size);
+    case context::kind::send: return events_->on_sent(of.slot);
+    case context::kind::transfer:
+      if (of.slot == rma_post::silent) return;
+      reading_slots_ &= ~(std::uint64_t{1} << of.slot);
+      return events_->on_transferred(of.slot);
+    case context::kind::end: return events_->on_broken(failure_, std::move(reason_));
+  }
+}
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,54 @@
+// Posts on one endpoint, and the contexts that they use.
+#pragma once
+
+#include "fabric/completion_queue.hpp"
+#include "link/link.hpp"
+
+namespace cofab::detail::fabric {
+
+/// The most that one link has posted at once, each way.
+constexpr std::size_t transmit_depth = send_slots + max_transfer_posts + 16;  // The rest is for injected frames.
+constexpr std::size_t receive_depth = receive_slots;
+
+/// The half of a link that is the same whatever kind of endpoint it has.
+class posting_link : public link, protected completion_sink {
+ public:
+  bool post_receive(local_span frame, unsigned slot, bool more) override;
+  bool post_send(local_span frame, unsigned slot) override;
+  bool inject(std::span<const std::byte> frame) override;
+  bool post_rma(const rma_post& post) override;
+  bool post_atomic(const atomic_post& post) override;
+  void stay_awake() noexcept override { queue_->stay_awake(); }
+
+ protected:
+  explicit posting_link(std::shared_ptr<completion_queue> queue);
+  ~posting_link() override;
+
+  /// Reports the first failure, after every frame that came before it.
+  void fail(std::error_code code, std::string reason);
+  /// Closes the endpoint and forgets its completions.
+  void close_endpoint();
+  [[nodiscard]] bool reads_in_flight() const noexcept { return reading_slots_ != 0; }
+  /// Whether the provider has given the endpoint up and flushed its posts.
+  [[nodiscard]] bool failed_in_provider() const noexcept { return flushed_; }
+
+  std::shared_ptr<completion_queue> queue_;
+  owned<fid_ep> endpoint_;
+  fi_addr_t destination_ = FI_ADDR_UNSPEC;
+  bool connected_ = false;
+
+ private:
+  void on_completion(const completion& done) override;
+  bool accepted(ssize_t status, const char* call);
+
+  std::array<context, receive_slots> receives_;
+  std::array<context, send_slots> sends_;
+  std::array<context, transfer_slots + 1> transfers_;  // The last is shared by the silent posts.
+  context end_;
+  std::uint64_t reading_slots_ = 0;
+  bool flushed_ = false;
+  std::error_code failure_;
+  std::string reason_;
+};
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,75 @@
+#include "fabric/provider_table.hpp"
+
+#include <rdma/fabric.h>
+
+namespace cofab::detail::fabric {
+namespace {
+
+// Tests: "a write in flight cannot land after async_revoke", "a refused write never reports success",
+// "half a handshake stalls nobody".
+quirks tcp() noexcept {
+  quirks row;
+  row.write_needs_fence = false;  // FI_DELIVERY_COMPLETE waits for the target to have accepted the bytes.
+  row.guard_accepts = true;       // fi_eq_read blocks on a client that withholds its connection data.
+  return row;
+}
+
+// Test: "a read that times out half received leaves memory and queues intact".
+quirks tcp_before_1_18() noexcept {
+  quirks row = tcp();
+  // Each read visits every endpoint of the queue, and each queue costs 400 KiB.
+  row.links_per_queue = 32;
+  row.break_socket_before_close = true;  // Otherwise the reply's record is freed twice, which corrupts the queue.
+  return row;
+}
+
+// Tests: "an idle runtime sleeps" and "an idle thread stays asleep", on libfabric 2.
+quirks tcp_from_1_18() noexcept {
+  quirks row = tcp();
+  // Every queue of a domain watches all of its sockets, so a second queue would wake for the first one's traffic.
+  row.links_per_queue = SIZE_MAX;
+  row.threads_share_domain = false;
+  row.events_follow_data = true;
+  return row;
+}
+
+// Tests, in the Soft-RoCE guest: "two devices ...", "the device itself refuses ...", "atomics ...".
+quirks verbs(std::uint32_t library) noexcept {
+  quirks row;
+  row.domain_per_device = true;
+  row.needs_target_cpu = false;
+  row.write_needs_fence = false;       // The completion is the target NIC's acknowledgement.
+  row.revocation_needs_fence = false;  // Deregistering stops the NIC.
+  row.caches_registrations = true;
+  row.endpoint_resolves = true;  // rdma_resolve_addr, for up to 2 s.
+  row.native_atomics =
+      library >= FI_VERSION(2, 6);  // 1.17 sends the operand's address; 2.6 is the first measured right.
+  return row;
+}
+
+// Tests, in the Soft-iWARP guest: "a refused write never reports success", "a read-only region ...",
+// "connecting to a closed port ...", "a wildcard listener ...".
+quirks verbs_on_iwarp(std::uint32_t library) noexcept {
+  quirks row = verbs(library);
+  row.write_needs_fence = true;      // A write completes once it is handed to TCP, even with a bad key.
+  row.read_sink_is_writable = true;  // A read's reply is a write, so the provider adds that right.
+  row.native_atomics = false;        // Advertised, but refused with EAGAIN for ever.
+  row.event_queue_per_dial = true;   // A refusal is a bare -ECONNREFUSED from fi_eq_read.
+  row.takes_tcp_port = true;
+  return row;
+}
+
+}  // namespace
+
+quirks quirks_of(std::string_view provider, std::uint32_t library, bool iwarp) noexcept {
+  if (provider == "tcp") return library < FI_VERSION(1, 18) ? tcp_before_1_18() : tcp_from_1_18();
+  if (provider == "verbs") return iwarp ? verbs_on_iwarp(library) : verbs(library);
+  return {};
+}
+
+std::string_view objection_to(std::string_view provider) noexcept {
+  if (provider == "net") return "its descriptors stay readable while idle, and it can report one read twice";
+  return {};
+}
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,48 @@
+// Every way in which providers differ that fi_info does not tell. Nothing else in cofab tests a provider's name.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace cofab::detail::fabric {
+
+/// The defaults are what is safe for a provider that nobody has measured.
+struct quirks {
+  /// A domain is bound to a device. Otherwise it is only software, and one serves every interface.
+  bool domain_per_device = false;
+  /// How many links share a completion queue.
+  std::size_t links_per_queue = 32;
+  /// The runtimes of a group may share a domain without disturbing each other.
+  bool threads_share_domain = true;
+
+  /// The target's loop moves the data of an RMA, which gives it no completion to stay awake for.
+  bool needs_target_cpu = true;
+  bool write_needs_fence = true;
+  bool revocation_needs_fence = true;
+  bool read_sink_is_writable = false;
+  bool native_atomics = false;
+  /// A registration cache may be on, which would defeat revocation and access rights.
+  bool caches_registrations = false;
+
+  /// Connections arrive on a kernel socket that the provider reads with blocking calls and never times out.
+  bool guard_accepts = false;
+  /// An endpoint must not be closed in the middle of a read's reply.
+  bool break_socket_before_close = false;
+  /// The event queue's descriptor fires on data, and the completion queue's on events: wait for the latter alone.
+  bool events_follow_data = false;
+  /// A failed connect names no endpoint, so each needs an event queue to itself.
+  bool event_queue_per_dial = false;
+  /// fi_endpoint waits for the peer's address to resolve.
+  bool endpoint_resolves = false;
+  /// Listening takes the kernel's TCP port on the device's interface.
+  bool takes_tcp_port = false;
+};
+
+/// `library` is fi_version().
+quirks quirks_of(std::string_view provider, std::uint32_t library, bool iwarp) noexcept;
+
+/// Why a provider must not be used at all; empty if it may.
+std::string_view objection_to(std::string_view provider) noexcept;
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,61 @@
+// A NIC, as the layers above the fabric see it. A domain may be used from any thread.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace cofab::detail {
+
+struct domain_traits {
+  std::string provider;
+  std::string name;
+  std::size_t inject_size = 0;
+  std::size_t max_transfer = SIZE_MAX;  // Bytes in one post.
+  std::size_t local_spans = 1;          // In one post.
+  std::size_t remote_spans = 1;
+
+  bool registers_local_memory = false;  // Every local buffer needs a descriptor.
+  bool ordered = true;                  // A write lands before later writes and frames.
+  bool needs_target_cpu = false;        // So an RMA completion shows that the peer's process is alive.
+  bool write_needs_fence = false;       // A write's completion does not prove that it landed.
+  bool revocation_needs_fence = false;  // Closing a registration does not stop a transfer that has begun.
+  bool read_sink_is_writable = false;   // Whoever has the key of memory that we read into can write it.
+  bool native_atomics = false;
+
+  /// Why memory cannot be exposed safely; empty if it can.
+  std::string exposure_hazard;
+};
+
+/// What a registration is for, besides being the source of our own sends and writes.
+struct usage {
+  bool receive = false;
+  bool read_sink = false;
+  bool remote_read = false;
+  bool remote_write = false;
+};
+
+/// Destroying it closes it.
+struct registration {
+  virtual ~registration() = default;
+
+  void* descriptor = nullptr;
+  std::uint64_t key = 0;
+  std::uint64_t base = 0;  // What peers call the first byte.
+};
+
+class domain {
+ public:
+  virtual ~domain() = default;
+
+  [[nodiscard]] const domain_traits& traits() const noexcept { return traits_; }
+
+  /// Throws std::system_error with the provider's errno.
+  virtual std::unique_ptr<registration> register_memory(std::span<const std::byte> memory, usage purpose) = 0;
+
+ protected:
+  domain_traits traits_;
+};
+
+}  // namespace cofab::detail

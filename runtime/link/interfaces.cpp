@@ -1,0 +1,71 @@
+#include "link/interfaces.hpp"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+
+#include <memory>
+
+#include "support/log.hpp"
+#include "support/unique_fd.hpp"
+
+namespace cofab::detail {
+namespace {
+
+[[noreturn]] void fail(std::string_view what) {
+  const int code = errno;
+  throw error(classify_errno(code), fmt::format("{}: {}", what, std::generic_category().message(code)));
+}
+
+}  // namespace
+
+std::vector<interface_address> interface_addresses() {
+  ifaddrs* first = nullptr;
+  if (::getifaddrs(&first) != 0) fail("the network interfaces could not be listed");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owned(first, &::freeifaddrs);
+  std::vector<interface_address> found;
+  for (const ifaddrs* entry = first; entry; entry = entry->ifa_next) {
+    const socket_address address(entry->ifa_addr);
+    if (address.valid() && (entry->ifa_flags & IFF_UP) != 0) {
+      found.push_back({entry->ifa_name, address, (entry->ifa_flags & IFF_LOOPBACK) != 0});
+    }
+  }
+  return found;
+}
+
+std::string interface_of(const socket_address& address) {
+  // Loopback answers for all of 127/8, and lists only one address.
+  const bool in_loopback_range = address.text().starts_with("127.");
+  for (const interface_address& entry : interface_addresses()) {
+    if (entry.address.same_host(address) || (entry.loopback && in_loopback_range)) return entry.name;
+  }
+  return {};
+}
+
+socket_address route_source(const socket_address& peer) {
+  const unique_fd probe(::socket(peer.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (!probe || ::connect(probe.get(), peer.data(), peer.size()) != 0) fail("no route to " + peer.text());
+  return socket_address::local_of(probe.get()).with_port(0);
+}
+
+std::error_code classify_errno(int code) noexcept {
+  switch (code) {
+    case ECONNREFUSED: return errc::connection_refused;
+    case ETIMEDOUT: return errc::timed_out;
+    case ENETUNREACH:
+    case EHOSTUNREACH:
+    case ENETDOWN:
+    case EHOSTDOWN: return errc::unreachable;
+    case EADDRINUSE: return errc::address_in_use;
+    case EADDRNOTAVAIL:
+    case EAFNOSUPPORT:
+    case ENODEV:
+    case EACCES: return errc::address_not_available;
+    case EMFILE:
+    case ENFILE:
+    case ENOMEM:
+    case ENOBUFS: return errc::out_of_resources;
+    default: return errc::fabric_failure;
+  }
+}
+
+}  // namespace cofab::detail

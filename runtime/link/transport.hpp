@@ -1,0 +1,58 @@
+// Where a runtime gets its links.
+#pragma once
+
+#include <functional>
+
+#include "link/link.hpp"
+
+namespace cofab::detail {
+
+/// A client that waits for an answer. Destroying it rejects the client. It may move to another runtime's thread.
+class connection_request {
+ public:
+  virtual ~connection_request() = default;
+
+  [[nodiscard]] virtual std::span<const std::byte> data() const noexcept = 0;
+  [[nodiscard]] virtual socket_address peer() const noexcept = 0;
+  virtual void reject(std::span<const std::byte> data) noexcept = 0;
+};
+
+using request_handler = std::function<void(std::unique_ptr<connection_request>)>;
+
+/// Destroying it stops listening.
+class listening_point {
+ public:
+  virtual ~listening_point() = default;
+  [[nodiscard]] virtual socket_address address() const noexcept = 0;
+};
+
+/// Everything here throws cofab::error.
+class transport {
+ public:
+  virtual ~transport() = default;
+
+  virtual std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) = 0;
+
+  /// Takes the request over on success.
+  virtual std::unique_ptr<link> accept(std::unique_ptr<connection_request>& request) = 0;
+
+  /// Work that may block, to be done on another thread before `dial`; empty if there is none.
+  virtual std::function<void()> preparation(const socket_address& /*peer*/) { return {}; }
+
+  /// An `isolated` link is on a domain where nothing is registered, and is good only for being rejected.
+  virtual std::unique_ptr<link> dial(const socket_address& peer, bool isolated) = 0;
+};
+
+class loop;
+
+/// The NICs that one runtime, or one group of them, has opened.
+class network {
+ public:
+  virtual ~network() = default;
+
+  [[nodiscard]] virtual std::vector<std::shared_ptr<domain>> domains() const = 0;
+  /// Called once for each runtime, numbered from 0.
+  virtual std::unique_ptr<transport> attach(loop& owner, std::size_t member) = 0;
+};
+
+}  // namespace cofab::detail

@@ -1,0 +1,36 @@
+// What the loop needs from whatever runs it.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include <cofab/detail/timer.hpp>
+
+namespace cofab::detail {
+
+class poller;
+
+/// A one-shot wait for a descriptor that someone else owns. Destroy it before closing the descriptor.
+class descriptor_watch {
+ public:
+  virtual ~descriptor_watch() = default;
+  /// Does nothing while a wait is outstanding.
+  virtual void arm() = 0;
+};
+
+class driver {
+ public:
+  /// Has `loop::turn` called soon, after whatever else is ready.
+  virtual void schedule_turn() = 0;
+  /// Has a turn happen no later than this; nothing cancels that.
+  virtual void wake_at(std::optional<time_point> when) = 0;
+  virtual std::unique_ptr<descriptor_watch> watch(int fd, poller& target) = 0;
+  /// The one call that may come from any thread.
+  virtual void post(std::function<void()> job) = 0;
+
+ protected:
+  ~driver() = default;
+};
+
+}  // namespace cofab::detail

@@ -1,0 +1,208 @@
+// Runs a loop as a service of an asio::io_context.
+#include "loop/service.hpp"
+
+#include <cofab/detail/deadline.hpp>
+#include <cofab/detail/revoke.hpp>
+
+#include <sys/resource.h>
+#include <asio/posix/stream_descriptor.hpp>
+#include <asio/steady_timer.hpp>
+#include <asio/system_executor.hpp>
+
+#include <thread>
+
+#include "loop/loop.hpp"
+#include "memory/region_state.hpp"
+#include "support/log.hpp"
+
+namespace cofab::detail {
+namespace {
+
+template <class Function>
+struct cached_handler : Function {
+  using allocator_type = cached_allocator<void>;
+  [[nodiscard]] allocator_type get_allocator() const noexcept { return {}; }
+};
+
+template <class Function>
+cached_handler<Function> from_cache(Function function) {
+  return {std::move(function)};
+}
+
+// One-shot on purpose: a multishot poll misses bytes that one progress call leaves in a socket.
+class asio_watch final : public descriptor_watch {
+ public:
+  asio_watch(asio::io_context& io, int fd, poller& target)
+      : descriptor_(io, fd), state_(std::make_shared<state>(state{&target})) {}
+  asio_watch(const asio_watch&) = delete;
+  asio_watch& operator=(const asio_watch&) = delete;
+  ~asio_watch() override {
+    state_->target = nullptr;
+    descriptor_.release();  // The descriptor is libfabric's.
+  }
+
+  void arm() override {
+    if (std::exchange(state_->waiting, true)) return;
+    descriptor_.async_wait(asio::posix::descriptor_base::wait_read, from_cache([seen = state_](std::error_code) {
+                             seen->waiting = false;
+                             if (seen->target) seen->target->on_readable();
+                           }));
+  }
+
+ private:
+  struct state {
+    poller* target;
+    bool waiting = false;
+  };
+
+  asio::posix::basic_stream_descriptor<asio::io_context::executor_type> descriptor_;
+  std::shared_ptr<state> state_;
+};
+
+class loop_service final : public asio::execution_context::service, public driver {
+ public:
+  static inline asio::execution_context::id id;
+
+  loop_service(asio::execution_context& context, asio::io_context& io, const time_point* virtual_clock)
+      : service(context), io_(io), executor_(io.get_executor()), loop_(std::make_shared<loop>(*this, virtual_clock)) {
+    if (virtual_clock) return;
+    // Services shut down newest first, so those that this one uses must exist before it does.
+    timer_.emplace(io);
+    const asio::posix::stream_descriptor creates_its_service(io);
+  }
+
+  // asio::use_service needs this to compile, and is only called once the service exists.
+  explicit loop_service(asio::execution_context& context) : loop_service(context, no_runtime(), nullptr) {}
+
+  [[noreturn]] static asio::io_context& no_runtime() {
+    raise(errc::invalid_argument, "cofab::within needs a runtime's timers: create a runtime on this io_context first");
+  }
+
+  [[nodiscard]] const std::shared_ptr<loop>& hosted() const noexcept { return loop_; }
+  [[nodiscard]] asio::io_context& io() const noexcept { return io_; }
+  [[nodiscard]] const asio::any_io_executor& executor() const noexcept { return executor_; }
+
+  void schedule_turn() override {
+    asio::post(io_, from_cache([this] { loop_->turn(); }));
+  }
+
+  void wake_at(std::optional<time_point> when) override {
+    // Waking early costs one turn, which is less than moving the timer every time.
+    if (!timer_ || (when && armed_for_ && *armed_for_ <= *when) || (!when && !armed_for_)) return;
+    armed_for_ = when;
+    if (!when) return (void)timer_->cancel();
+    timer_->expires_at(*when);
+    timer_->async_wait(from_cache([this](std::error_code cancelled) {
+      if (cancelled) return;
+      armed_for_.reset();
+      timer_->cancel();  // This expiry may have been queued before the timer was set again.
+      loop_->request_turn();
+    }));
+  }
+
+  std::unique_ptr<descriptor_watch> watch(int fd, poller& target) override {
+    return std::make_unique<asio_watch>(io_, fd, target);
+  }
+
+  void post(std::function<void()> job) override { asio::post(io_, std::move(job)); }
+
+ private:
+  void shutdown() override {
+    loop_->shut_down();
+    timer_.reset();
+  }
+
+  asio::io_context& io_;
+  asio::any_io_executor executor_;
+  std::shared_ptr<loop> loop_;
+  std::optional<asio::steady_timer> timer_;
+  std::optional<time_point> armed_for_;
+};
+
+loop_service& service_of(loop& owner) {
+  driver* const runner = owner.runner();
+  if (!runner) raise(errc::closed, "the io_context that this object ran on has been destroyed");
+  return static_cast<loop_service&>(*runner);
+}
+
+[[noreturn]] void explain_start_failure(const std::system_error& failure) {
+  const int code = failure.code().value();
+  if (code == EMFILE || code == ENFILE || !COFAB_IO_URING) {
+    raise(errc::out_of_resources, "the event loop could not start ({}): raise the limit on files (ulimit -n)",
+          failure.what());
+  }
+  if (code == ENOMEM) {
+    rlimit memlock{};
+    ::getrlimit(RLIMIT_MEMLOCK, &memlock);
+    raise(errc::io_uring_unavailable,
+          "io_uring could not start ({}): each io_context's ring takes 1.6 MiB of the memlock limit, which is {} KiB "
+          "for all of this user's processes together; raise it (ulimit -l), or build cofab with -Dio_uring=disabled",
+          failure.what(), memlock.rlim_cur / 1024);
+  }
+  raise(errc::io_uring_unavailable,
+        "io_uring is denied here ({}): allow it (sysctl kernel.io_uring_disabled=0, or in a container a seccomp "
+        "profile that permits io_uring_setup), or build cofab with -Dio_uring=disabled to run on epoll",
+        failure.what());
+}
+
+}  // namespace
+
+std::shared_ptr<loop> loop_for(asio::io_context& io, const time_point* virtual_clock) {
+  asio::execution_context& context = io;
+  if (asio::has_service<loop_service>(context)) return asio::use_service<loop_service>(context).hosted();
+  // The kernel frees a closed ring's locked memory a little later, so a shortage may be about to end.
+  for (int patience = 50;; --patience) {
+    try {
+      return asio::make_service<loop_service>(context, io, virtual_clock).hosted();
+    } catch (const std::system_error& failure) {
+      if (failure.code().value() != ENOMEM || patience == 0) explain_start_failure(failure);
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+  }
+}
+
+loop& loop_of(asio::execution_context& context) { return *asio::use_service<loop_service>(context).hosted(); }
+
+const asio::any_io_executor& executor_of(loop& owner) { return service_of(owner).executor(); }
+
+asio::io_context::executor_type io_executor_of(loop& owner) { return service_of(owner).io().get_executor(); }
+
+asio::any_io_executor home_executor(const region_view& region) {
+  asio::any_io_executor home = asio::system_executor();
+  region.state->home().with_driver([&home](driver& runner) { home = static_cast<loop_service&>(runner).executor(); });
+  return home;
+}
+
+std::error_code end_of_session() noexcept { return asio::error::eof; }
+std::error_code cancelled() noexcept { return asio::error::operation_aborted; }
+
+deadline::deadline(loop& on, const time_limit& limit) : timer(on) {
+  const auto* const delay = std::get_if<duration>(&limit);
+  expire_at(delay ? on.now() + *delay : std::get<time_point>(limit));
+  cancel = [](operation& op, cancellation type) {
+    auto& self = static_cast<deadline&>(op);
+    if (is_terminal(type) && !self.expired_) self.cancelled_first_ = true;
+    self.signal.emit(static_cast<asio::cancellation_type>(type));
+  };
+}
+
+void deadline::on_expiry() {
+  expired_ = !cancelled_first_;
+  signal.emit(asio::cancellation_type::terminal);
+}
+
+void deadline::translate(std::error_code& outcome) const noexcept {
+  if (expired_ && outcome == cancelled()) outcome = errc::timed_out;
+}
+
+void deadline::translate(std::exception_ptr& outcome) const {
+  if (!expired_ || !outcome) return;
+  try {
+    std::rethrow_exception(outcome);
+  } catch (const std::system_error& failure) {
+    if (failure.code() == cancelled()) outcome = std::make_exception_ptr(std::system_error(errc::timed_out));
+  } catch (...) {  // NOLINT(bugprone-empty-catch): any other exception is the operation's own result
+  }
+}
+
+}  // namespace cofab::detail

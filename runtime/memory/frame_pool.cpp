@@ -1,0 +1,53 @@
+#include "memory/frame_pool.hpp"
+
+#include <bit>
+
+namespace cofab::detail {
+
+frame_pool::slab::slab(frame_pool& owner)
+    : pool(owner),
+      memory(frames_per_slab * frame_size),
+      pin(pool.books_.pin(pool.nic_, memory.bytes(), {.receive = true})) {}
+
+frame_pool::frame frame_pool::take() {
+  if (partial_.empty()) {
+    if (unused_.empty()) {
+      partial_.push_back(*std::make_unique<slab>(*this).release());
+    } else {
+      partial_.push_back(unused_.front());
+      --unused_count_;
+    }
+  }
+  slab& from = partial_.front();
+  const auto index = static_cast<unsigned>(std::countr_zero(from.free));
+  from.free &= ~(1U << index);
+  if (from.free == 0) from.unlink();
+  return {from, from.memory.bytes().data() + (index * frame_size)};
+}
+
+frame_pool::frame frame_pool::try_take() noexcept {
+  if (exhausted_ && partial_.empty() && unused_.empty()) return {};
+  try {
+    return take();
+  } catch (const std::exception&) {
+    exhausted_ = true;
+    return {};
+  }
+}
+
+void frame_pool::give_back(slab& from, std::byte* data) noexcept {
+  from.free |= 1U << (static_cast<std::size_t>(data - from.memory.bytes().data()) / frame_size);
+  if (from.free == all_free) {
+    unused_.push_back(from);
+    ++unused_count_;
+  } else if (!from.linked()) {
+    partial_.push_back(from);
+  }
+}
+
+void frame_pool::trim(std::size_t keep) noexcept {
+  exhausted_ = false;
+  for (; unused_count_ > keep; --unused_count_) std::unique_ptr<slab>(&unused_.front()).reset();
+}
+
+}  // namespace cofab::detail

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cofab/detail/list.hpp>
+
+#include "memory/mapping.hpp"
+#include "memory/registry.hpp"
+
+namespace cofab::detail {
+
+constexpr std::size_t frame_size = std::size_t{16} << 10U;
+
+/// One runtime's frames on one NIC, registered a slab at a time and never exposed. It must outlive its frames.
+class frame_pool {
+  struct slab;
+
+ public:
+  class frame {
+   public:
+    frame() = default;
+    frame(frame&& other) noexcept : slab_(std::exchange(other.slab_, nullptr)), data_(other.data_) {}
+    frame& operator=(frame other) noexcept {
+      std::swap(slab_, other.slab_);
+      std::swap(data_, other.data_);
+      return *this;
+    }
+    ~frame() {
+      if (slab_) slab_->pool.give_back(*slab_, data_);
+    }
+
+    explicit operator bool() const noexcept { return slab_ != nullptr; }
+    [[nodiscard]] std::byte* data() const noexcept { return data_; }
+    [[nodiscard]] void* descriptor() const noexcept { return slab_->pin.descriptor(); }
+
+   private:
+    friend class frame_pool;
+    frame(slab& from, std::byte* data) noexcept : slab_(&from), data_(data) {}
+
+    slab* slab_ = nullptr;
+    std::byte* data_ = nullptr;
+  };
+
+  frame_pool(registry& books, std::uint32_t nic) noexcept : books_(books), nic_(nic) {}
+  frame_pool(const frame_pool&) = delete;
+  frame_pool& operator=(const frame_pool&) = delete;
+  ~frame_pool() { trim(0); }
+
+  /// Throws cofab::error.
+  frame take();
+  /// An empty frame in place of an error.
+  frame try_take() noexcept;
+  /// Frees unused slabs, beyond `keep` of them.
+  void trim(std::size_t keep = 2) noexcept;
+
+ private:
+  static constexpr unsigned frames_per_slab = 16;
+  static constexpr std::uint32_t all_free = (1U << frames_per_slab) - 1;
+
+  // Owned by whichever list it is in, or by its frames while they are all taken.
+  struct slab : list_node {
+    explicit slab(frame_pool& owner);
+
+    frame_pool& pool;
+    mapping memory;
+    pinned pin;
+    std::uint32_t free = all_free;
+  };
+
+  void give_back(slab& from, std::byte* data) noexcept;
+
+  registry& books_;
+  std::uint32_t nic_;
+  list<slab> partial_;
+  list<slab> unused_;
+  std::size_t unused_count_ = 0;
+  bool exhausted_ = false;  // Spares `try_take` a failing registration for every frame.
+};
+
+}  // namespace cofab::detail

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cofab/remote_region.hpp>
+
+#include "memory/registry.hpp"
+
+namespace cofab::detail {
+
+class loop;
+
+/// What all the handles and slices of one region share. Any thread may use it.
+class region_state {
+ public:
+  /// Dropping the last pointer revokes the region before `owner` is released. Throws cofab::error.
+  static std::shared_ptr<region_state> create(std::shared_ptr<registry> books, std::shared_ptr<loop> home,
+                                              std::span<std::byte> memory, access rights, std::shared_ptr<void> owner);
+
+  region_state(std::shared_ptr<registry> books, std::shared_ptr<loop> home, std::span<std::byte> memory, access rights,
+               std::shared_ptr<void> owner);
+
+  [[nodiscard]] std::span<std::byte> memory() const noexcept { return memory_; }
+  [[nodiscard]] registry& books() const noexcept { return *books_; }
+  [[nodiscard]] loop& home() const noexcept { return *home_; }
+  /// Null for a local region.
+  [[nodiscard]] const std::shared_ptr<const protocol::descriptor>& descriptor() const noexcept { return descriptor_; }
+  /// Whether a peer might still touch the memory.
+  [[nodiscard]] bool exposed() const noexcept { return descriptor_ && !revoked_; }
+
+  /// What a post needs to use the memory locally. Where the published registration will not do, this makes a second,
+  /// unpublished one, and so may throw cofab::error.
+  void* local_descriptor(std::uint32_t nic, bool read_sink);
+
+  /// Stops whatever can be stopped before the sessions have settled, and then the rest.
+  void begin_revocation() noexcept;
+  void finish_revocation() noexcept;
+
+ private:
+  struct binding {
+    std::unique_ptr<registration> published;
+    std::unique_ptr<registration> unpublished;
+    void* published_descriptor = nullptr;
+    bool published_is_sink = false;
+    std::atomic<void*> unpublished_descriptor = nullptr;
+  };
+
+  std::shared_ptr<void> owner_;  // First, so that it is released last.
+  std::shared_ptr<registry> books_;
+  std::shared_ptr<loop> home_;
+  std::span<std::byte> memory_;
+  budget::ticket share_;
+  std::vector<binding> bindings_;
+  std::shared_ptr<const protocol::descriptor> descriptor_;
+  std::atomic<bool> revoking_ = false;
+  std::atomic<bool> revoked_ = false;
+  std::mutex mutex_;  // Guards the registrations themselves.
+};
+
+}  // namespace cofab::detail

@@ -1,0 +1,104 @@
+#include "memory/registry.hpp"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+
+#include "support/log.hpp"
+#include "support/random.hpp"
+
+namespace cofab::detail {
+namespace {
+
+std::string memlock_limit() {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_MEMLOCK, &limit);
+  return limit.rlim_cur == RLIM_INFINITY ? "unlimited" : fmt::format("{} bytes", limit.rlim_cur);
+}
+
+}  // namespace
+
+registry::registry(std::vector<std::shared_ptr<domain>> domains, const settings& config)
+    : domains_(std::move(domains)),
+      incarnation_(random_value<std::uint64_t>()),
+      native_atomics_(config.native_atomics &&
+                      std::ranges::all_of(domains_, [](const auto& nic) { return nic->traits().native_atomics; })),
+      pinned_(config.max_pinned_bytes) {}
+
+budget::ticket registry::reserve(std::size_t bytes) {
+  budget::ticket share = pinned_.take(bytes);
+  if (!share) {
+    raise(errc::limit_reached,
+          "{} more bytes cannot be pinned: {} are, and max_pinned_bytes is {}; release some regions, or raise it",
+          bytes, pinned_.used(), pinned_.limit());
+  }
+  return share;
+}
+
+std::unique_ptr<registration> registry::register_with(std::uint32_t nic, std::span<const std::byte> memory,
+                                                      usage purpose) {
+  const domain_traits& about = traits(nic);
+  if ((purpose.remote_read || purpose.remote_write) && !about.exposure_hazard.empty()) {
+    raise(errc::not_supported, "memory cannot be exposed on {}: {}", about.name, about.exposure_hazard);
+  }
+  try {
+    return domains_[nic]->register_memory(memory, purpose);
+  } catch (const std::system_error& failure) {
+    const int code = failure.code().value();
+    if (code != ENOMEM && code != EPERM) {
+      raise(errc::registration_failed,
+            "fi_mr_reg of {} bytes on {} failed with {} ({}): check that all of the memory is mapped and writable",
+            memory.size(), about.name, -code, failure.code().message());
+    }
+    raise(errc::registration_failed,
+          "fi_mr_reg of {} bytes on {} failed with {} ({}): {} other bytes are pinned, each once for every RDMA NIC in "
+          "use, and the memlock limit is {}; raise it with ulimit -l, in /etc/security/limits.conf, with "
+          "LimitMEMLOCK=infinity under systemd, or with --ulimit memlock=-1 under Docker",
+          memory.size(), about.name, -code, failure.code().message(),
+          pinned_.used() - std::min(pinned_.used(), memory.size()), memlock_limit());
+  }
+}
+
+std::unique_ptr<registration> registry::register_region(std::uint32_t nic, std::span<const std::byte> memory,
+                                                        usage purpose) {
+  auto made = register_with(nic, memory, purpose);
+  ++region_registrations_;
+  return made;
+}
+
+pinned registry::pin(std::uint32_t nic, std::span<const std::byte> memory, usage purpose) {
+  pinned made{reserve(memory.size()), nullptr};
+  if (purpose.remote_write || traits(nic).registers_local_memory) {
+    made.registered = register_with(nic, memory, purpose);
+    ++internal_registrations_;
+  }
+  return made;
+}
+
+void registry::publish(std::uint64_t region, std::span<std::byte> memory) {
+  const std::scoped_lock lock(mutex_);
+  published_.emplace(region, memory);
+}
+
+void registry::withdraw(std::uint64_t region) noexcept {
+  const std::scoped_lock lock(mutex_);
+  published_.erase(region);
+}
+
+std::optional<std::span<std::byte>> registry::find(std::uint64_t region) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = published_.find(region);
+  return found == published_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void registry::join(std::shared_ptr<revocation_party> party) {
+  const std::scoped_lock lock(mutex_);
+  parties_.push_back(std::move(party));
+}
+
+std::vector<std::shared_ptr<revocation_party>> registry::parties() {
+  const std::scoped_lock lock(mutex_);
+  return parties_;
+}
+
+}  // namespace cofab::detail

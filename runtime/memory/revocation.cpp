@@ -1,0 +1,45 @@
+#include "memory/revocation.hpp"
+
+#include <cofab/error.hpp>
+
+namespace cofab::detail {
+namespace {
+
+template <class Tell>
+void tell_parties(const std::shared_ptr<revocation>& pending, Tell tell) {
+  for (const auto& party : pending->region().books().parties()) {
+    if (party->links == 0) continue;
+    party->home->post([party, pending, tell] {
+      if (party->target) tell(*party->target, pending);
+    });
+  }
+}
+
+}  // namespace
+
+revocation::~revocation() {
+  region_->finish_revocation();
+  region_.reset();
+  if (waiter_) waiter_->finish({});
+}
+
+void revocation::start(const std::shared_ptr<revocation>& self) {
+  self->region_->begin_revocation();
+  tell_parties(self, [](auto& runtime, const auto& pending) { runtime.settle(pending); });
+}
+
+void start_revocation(const region_view& region, std::shared_ptr<revoke_waiter> waiter,
+                      std::weak_ptr<revocation>& started) {
+  if (region.bytes.size() != region.state->memory().size()) return waiter->finish(errc::invalid_argument);
+  if (!region.state->exposed()) return waiter->finish({});
+  const auto pending = std::make_shared<revocation>(region.state, std::move(waiter));
+  started = pending;
+  revocation::start(pending);
+}
+
+void hurry_revocation(const std::weak_ptr<revocation>& target) {
+  if (const auto pending = target.lock())
+    tell_parties(pending, [](auto& runtime, const auto& same) { runtime.hurry(*same); });
+}
+
+}  // namespace cofab::detail

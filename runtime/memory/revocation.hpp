@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cofab/detail/revoke_waiter.hpp>
+
+#include "loop/loop.hpp"
+#include "memory/region_state.hpp"
+
+namespace cofab::detail {
+
+/// A region on its way out of peers' reach. Every session that could still be touching it holds a pointer until it has
+/// settled or closed, so the revocation is complete when it is destroyed, on whichever thread that is.
+class revocation {
+ public:
+  revocation(std::shared_ptr<region_state> region, std::shared_ptr<revoke_waiter> waiter) noexcept
+      : region_(std::move(region)), waiter_(std::move(waiter)) {}
+  revocation(const revocation&) = delete;
+  revocation& operator=(const revocation&) = delete;
+  ~revocation();
+
+  static void start(const std::shared_ptr<revocation>& self);
+
+  [[nodiscard]] const region_state& region() const noexcept { return *region_; }
+
+ private:
+  std::shared_ptr<region_state> region_;
+  std::shared_ptr<revoke_waiter> waiter_;
+};
+
+/// A runtime's side of revocations, which reach it through its loop.
+class revocation_party {
+ public:
+  class member {
+   public:
+    virtual void settle(const std::shared_ptr<revocation>& pending) = 0;
+    /// Its caller will wait no longer than the grace.
+    virtual void hurry(const revocation& pending) = 0;
+
+   protected:
+    ~member() = default;
+  };
+
+  revocation_party(std::shared_ptr<loop> on, member& runtime) noexcept : home(std::move(on)), target(&runtime) {}
+
+  const std::shared_ptr<loop> home;
+  member* target;                      // Only for the loop's thread; null once the runtime is gone.
+  std::atomic<std::size_t> links = 0;  // With none there is nothing to settle, and the loop may not be running.
+};
+
+}  // namespace cofab::detail

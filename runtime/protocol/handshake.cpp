@@ -1,0 +1,136 @@
+#include "protocol/handshake.hpp"
+
+#include <sodium.h>
+
+#include <algorithm>
+
+#include "protocol/bytes.hpp"
+
+namespace cofab::detail::protocol {
+namespace {
+
+using step = handshake::step;
+
+constexpr std::uint32_t magic = 0x62666f63;  // "cofb"
+
+// Covers every other field, the step included, so one side's proof never serves as the other's.
+proof mac_of(const handshake& message, const secret_key& key) noexcept {
+  const handshake_bytes bytes = message.encode();
+  proof mac{};
+  crypto_generichash_blake2b(reinterpret_cast<unsigned char*>(mac.data()), mac.size(),
+                             reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size() - mac.size(),
+                             key.data(), key.size());
+  return mac;
+}
+
+bool proved(const handshake& message, const secret_key& key) noexcept {
+  return sodium_memcmp(mac_of(message, key).data(), message.mac.data(), message.mac.size()) == 0;
+}
+
+bool shares_a_version(const handshake& message) noexcept {
+  return std::max(message.lowest, lowest_version) <= std::min(message.highest, highest_version);
+}
+
+}  // namespace
+
+std::optional<secret_key> derive_key(std::string_view secret) {
+  if (secret.empty()) return std::nullopt;
+  secret_key key{};
+  crypto_generichash_blake2b(key.data(), key.size(), reinterpret_cast<const unsigned char*>(secret.data()),
+                             secret.size(), nullptr, 0);
+  return key;
+}
+
+handshake_bytes handshake::encode() const noexcept {
+  handshake_bytes bytes{};
+  writer(bytes.data())
+      .put(magic, static_cast<std::uint8_t>(kind), lowest, highest, static_cast<std::uint8_t>(reason))
+      .put_bytes(client)
+      .put(server, issued)
+      .put_bytes(mac);
+  return bytes;
+}
+
+std::optional<handshake> handshake::decode(std::span<const std::byte> bytes) noexcept {
+  if (bytes.size() < handshake_bytes{}.size()) return std::nullopt;
+  reader in(bytes);
+  handshake message;
+  std::uint32_t found_magic = 0;
+  std::uint8_t kind = 0;
+  std::uint8_t reason = 0;
+  in.get(found_magic, kind, message.lowest, message.highest, reason);
+  std::ranges::copy(in.take(message.client.size()), message.client.begin());
+  in.get(message.server, message.issued);
+  std::ranges::copy(in.take(message.mac.size()), message.mac.begin());
+  message.kind = step{kind};
+  message.reason = refusal{reason};
+  if (found_magic != magic) return std::nullopt;
+  return message;
+}
+
+client_handshake::client_handshake(const std::optional<secret_key>& key, const nonce& fresh) noexcept : key_(key) {
+  sent_.kind = key ? step::probe : step::request;
+  if (key) sent_.client = fresh;
+}
+
+std::error_code client_handshake::on_rejected(std::span<const std::byte> data) noexcept {
+  const auto reply = handshake::decode(data);
+  if (!reply) return errc::connection_refused;
+  if (reply->kind == step::challenge && key_ && probing()) {
+    if (reply->client != sent_.client || !proved(*reply, *key_)) return errc::not_admitted;
+    sent_.kind = step::answer;
+    sent_.server = reply->server;
+    sent_.issued = reply->issued;
+    sent_.mac = mac_of(sent_, *key_);
+    return {};
+  }
+  if (reply->kind == step::refuse && reply->reason == refusal::secret) return errc::not_admitted;
+  if (reply->kind == step::refuse && reply->reason == refusal::busy) return errc::peer_busy;
+  return errc::incompatible_peer;
+}
+
+std::error_code client_handshake::on_accepted(std::span<const std::byte> data) const noexcept {
+  const auto reply = handshake::decode(data);
+  if (!reply || reply->kind != step::accept || reply->lowest != reply->highest || !shares_a_version(*reply)) {
+    return errc::incompatible_peer;
+  }
+  if (!key_) return {};
+  const bool fresh = reply->client == sent_.client && reply->server == sent_.server && reply->issued == sent_.issued;
+  if (probing() || !fresh || !proved(*reply, *key_)) return errc::not_admitted;
+  return {};
+}
+
+server_handshake::verdict server_handshake::refuse(refusal reason) noexcept {
+  return {false, reason, handshake{.kind = step::refuse, .reason = reason}.encode()};
+}
+
+server_handshake::verdict server_handshake::judge(std::span<const std::byte> request, std::chrono::nanoseconds now) {
+  const auto asked = handshake::decode(request);
+  if (!asked || !shares_a_version(*asked)) return refuse(refusal::version);
+
+  handshake reply{.kind = step::accept, .client = asked->client, .server = asked->server, .issued = asked->issued};
+  reply.lowest = reply.highest = std::min(asked->highest, highest_version);
+  if (!key_)
+    return asked->kind == step::request ? verdict{true, refusal::none, reply.encode()} : refuse(refusal::secret);
+
+  const auto time = static_cast<std::uint64_t>(now.count());
+  if (asked->kind == step::probe) {
+    reply.kind = step::challenge;
+    reply.server = identity_;
+    reply.issued = time;
+  } else if (asked->kind != step::answer || !proved(*asked, *key_) || !redeem(*asked, time)) {
+    return refuse(refusal::secret);
+  }
+  reply.mac = mac_of(reply, *key_);
+  return {reply.kind == step::accept, refusal::none, reply.encode()};
+}
+
+bool server_handshake::redeem(const handshake& answer, std::uint64_t now) {
+  const auto expired = [&](std::uint64_t issued) {
+    return now - issued > static_cast<std::uint64_t>(patience_.count());
+  };
+  while (!redeemed_.empty() && expired(redeemed_.begin()->first)) redeemed_.erase(redeemed_.begin());
+  return answer.server == identity_ && !expired(answer.issued) && redeemed_.emplace(answer.issued, answer.mac).second;
+}
+
+}  // namespace cofab::detail::protocol

@@ -1,0 +1,93 @@
+// What travels as the connection manager's private data: the protocol version, and admission.
+//
+// A connected endpoint can already use keys, so a secret must be proved before there is one. That takes two
+// connections. The first is always rejected, and the rejection carries a challenge and the server's proof; the second
+// carries the client's proof, which is good once.
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <span>
+#include <string_view>
+
+#include <cofab/error.hpp>
+
+namespace cofab::detail::protocol {
+
+constexpr std::uint8_t lowest_version = 1;
+constexpr std::uint8_t highest_version = 1;
+
+/// verbs carries at most 55 bytes.
+using handshake_bytes = std::array<std::byte, 52>;
+using nonce = std::array<std::byte, 12>;
+using proof = std::array<std::byte, 16>;
+using secret_key = std::array<unsigned char, 32>;
+
+/// Nothing for an empty secret.
+std::optional<secret_key> derive_key(std::string_view secret);
+
+enum class refusal : std::uint8_t { none, version, secret, busy };
+
+struct handshake {
+  enum class step : std::uint8_t { request = 1, probe, challenge, answer, accept, refuse };
+
+  step kind{};
+  std::uint8_t lowest = lowest_version;
+  std::uint8_t highest = highest_version;
+  refusal reason = refusal::none;
+  nonce client{};
+  std::uint64_t server = 0;  // With `issued`, the challenge.
+  std::uint64_t issued = 0;
+  proof mac{};
+
+  [[nodiscard]] handshake_bytes encode() const noexcept;
+  /// Ignores the padding that providers add.
+  static std::optional<handshake> decode(std::span<const std::byte> bytes) noexcept;
+};
+
+class client_handshake {
+ public:
+  client_handshake(const std::optional<secret_key>& key, const nonce& fresh) noexcept;
+
+  /// What the next connection carries.
+  [[nodiscard]] handshake_bytes request() const noexcept { return sent_.encode(); }
+  /// The server is unproved as yet, so this connection must be able to reach no memory.
+  [[nodiscard]] bool probing() const noexcept { return sent_.kind == handshake::step::probe; }
+
+  /// No error means: connect again, with the new `request()`.
+  [[nodiscard]] std::error_code on_rejected(std::span<const std::byte> data) noexcept;
+  [[nodiscard]] std::error_code on_accepted(std::span<const std::byte> data) const noexcept;
+
+ private:
+  std::optional<secret_key> key_;
+  handshake sent_;
+};
+
+class server_handshake {
+ public:
+  struct verdict {
+    bool admitted = false;
+    refusal reason = refusal::none;  // None, when not admitted, means challenged.
+    handshake_bytes reply{};
+  };
+
+  /// `identity` is random. A challenge is good for `patience`.
+  server_handshake(const std::optional<secret_key>& key, std::uint64_t identity, std::chrono::nanoseconds patience)
+      : key_(key), identity_(identity), patience_(patience) {}
+
+  verdict judge(std::span<const std::byte> request, std::chrono::nanoseconds now);
+  static verdict refuse(refusal reason) noexcept;
+
+ private:
+  bool redeem(const handshake& answer, std::uint64_t now);
+
+  std::optional<secret_key> key_;
+  std::uint64_t identity_;
+  std::chrono::nanoseconds patience_;
+  std::set<std::pair<std::uint64_t, proof>> redeemed_;  // Only holders of the secret can add to it.
+};
+
+}  // namespace cofab::detail::protocol

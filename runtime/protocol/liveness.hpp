@@ -1,0 +1,33 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+
+namespace cofab::detail::protocol {
+
+/// Both sides tick four times in the shorter of their timeouts, and send a frame on any tick that follows none.
+constexpr std::chrono::nanoseconds heartbeat_interval(std::chrono::milliseconds ours,
+                                                      std::chrono::milliseconds theirs) noexcept {
+  return std::chrono::nanoseconds(std::min(ours, theirs)) / 4;
+}
+
+/// Tells when something has not happened for a whole timeout. It counts ticks and not time, so that a stall of our own
+/// loop is never blamed on the peer.
+class watchdog {
+ public:
+  watchdog() = default;
+  watchdog(std::chrono::nanoseconds timeout, std::chrono::nanoseconds tick) noexcept
+      : limit_(static_cast<std::uint64_t>((timeout + tick - std::chrono::nanoseconds(1)) / tick)) {}
+
+  void feed() noexcept { quiet_ticks_ = 0; }
+
+  /// The first tick after feeding ends only part of an interval, so it does not count.
+  [[nodiscard]] bool tick_and_expired() noexcept { return ++quiet_ticks_ > limit_; }
+
+ private:
+  std::uint64_t limit_ = 0;
+  std::uint64_t quiet_ticks_ = 0;
+};
+
+}  // namespace cofab::detail::protocol

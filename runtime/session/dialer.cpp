@@ -1,0 +1,178 @@
+// runtime::async_connect: resolve, then try each address in turn, all under one deadline.
+#include <thread>
+
+#include <cofab/detail/runtime_operations.hpp>
+
+#include "link/interfaces.hpp"
+#include "session/session_core.hpp"
+#include "support/log.hpp"
+#include "support/random.hpp"
+
+namespace cofab::detail {
+namespace {
+
+// Of a name's addresses, the one that got furthest says most about why there is no session.
+int weight(std::error_code failure) noexcept {
+  if (!failure) return 0;
+  if (failure == errc::unreachable || failure == errc::address_not_available) return 1;
+  return failure == errc::connection_refused ? 2 : 3;
+}
+
+}  // namespace
+
+/// Owns itself until it completes its operation.
+class dialer final : resident, timer, session_opener, link_events {
+ public:
+  explicit dialer(connect_operation& op)
+      : timer(op.runtime->owner()),
+        op_(op),
+        runtime_(*op.runtime),
+        deadline_(owner().now() + runtime_.config().connect_timeout),
+        self_(std::make_shared<dialer*>(this)) {
+    runtime_.add(*this);
+    op.in_progress = this;
+    op.cancel = [](operation& base, cancellation /*type*/) {
+      static_cast<connect_operation&>(base).in_progress->finish(cancelled());
+    };
+  }
+
+  void start() {
+    guarded([this] {
+      expire_at(deadline_);
+      const host_and_port parts = split_address(op_.address);
+      if (const auto numeric = numeric_address(parts)) {
+        left_ = {*numeric};
+        return try_next_address();
+      }
+      const auto found = std::make_shared<std::vector<socket_address>>();
+      off_loop([parts, found] { *found = resolve_address(parts); },
+               [this, found] {
+                 left_.assign(found->rbegin(), found->rend());
+                 try_next_address();
+               });
+    });
+  }
+
+ private:
+  void guarded(const std::function<void()>& step) {
+    try {
+      step();
+    } catch (const error& failure) {
+      attempt_failed(failure.code(), failure.what());
+    } catch (const std::system_error& failure) {
+      attempt_failed(classify_errno(failure.code().value() == EAGAIN ? ENOMEM : failure.code().value()),
+                     failure.what());
+    }
+  }
+
+  // getaddrinfo cannot be interrupted, so its thread is left to finish by itself if we give up first.
+  void off_loop(std::function<void()> work, std::function<void()> then) {
+    std::thread([work = std::move(work), then = std::move(then), home = owner().shared_from_this(),
+                 waiting = std::weak_ptr(self_)] {
+      std::exception_ptr failure;
+      try {
+        work();
+      } catch (...) {
+        failure = std::current_exception();
+      }
+      home->post([waiting, then, failure] {
+        if (const auto self = waiting.lock())
+          (*self)->guarded([&] { failure ? std::rethrow_exception(failure) : then(); });
+      });
+    }).detach();
+  }
+
+  void try_next_address() {
+    peer_ = left_.back();
+    // An address that never answers must leave time for the others.
+    const time_point now = owner().now();
+    expire_at(now + (deadline_ - now) / static_cast<int>(left_.size()));
+    left_.pop_back();
+    if (peer_.is_wildcard())
+      peer_ = numeric_address({peer_.family() == AF_INET ? "127.0.0.1" : "::1", peer_.port()}).value_or(peer_);
+    handshake_.emplace(runtime_.key(), random_value<protocol::nonce>());
+    if (std::function<void()> work = runtime_.links().preparation(peer_))
+      return off_loop(std::move(work), [this] { connect(); });
+    connect();
+  }
+
+  void connect() {
+    const protocol::handshake_bytes request = handshake().request();
+    runtime_core::seat seat = runtime_.take_seat();
+    std::unique_ptr<link> over = runtime_.links().dial(peer_, handshake().probing());
+    if (handshake().probing()) {
+      probe_ = std::move(over);
+      probe_->report_to(*this);
+      return probe_->start(request);
+    }
+    session_ =
+        session_core::open(op_.runtime, std::move(seat), std::move(over), session_core::role::dialler, request, *this);
+  }
+
+  void attempt_failed(std::error_code code, std::string_view cause) {
+    log(log_level::debug, "connecting to {:?} failed: {}", op_.address.substr(0, 300), cause);
+    if (weight(code) >= weight(failure_)) failure_ = code;
+    if (left_.empty()) return finish(failure_);
+    drop_attempt();
+    guarded([this] { try_next_address(); });
+  }
+
+  void drop_attempt() {
+    self_ = std::make_shared<dialer*>(this);
+    probe_.reset();
+    session_ = {};
+  }
+
+  void finish(std::error_code result) noexcept {
+    const std::unique_ptr<dialer> self(this);
+    owner().complete(op_, result);
+  }
+
+  protocol::client_handshake& handshake() { return *handshake_; }  // NOLINT(bugprone-unchecked-optional-access)
+
+  void shut_down() noexcept override { finish(cancelled()); }
+  void on_expiry() override { attempt_failed(errc::timed_out, "connect_timeout passed"); }
+
+  std::error_code vet(std::span<const std::byte> data) override { return handshake().on_accepted(data); }
+
+  void on_opened() override {
+    op_.made = std::move(session_);
+    finish({});
+  }
+
+  void on_not_opened(std::error_code code, std::span<const std::byte> rejection) override {
+    if (code == errc::connection_refused) return on_rejected(rejection);
+    attempt_failed(code, code.message());
+  }
+
+  // The rest are a probe's events. It posts nothing, and a server that holds the secret always rejects it.
+
+  void on_rejected(std::span<const std::byte> data) override {
+    if (const std::error_code code = handshake().on_rejected(data)) return attempt_failed(code, code.message());
+    drop_attempt();
+    guarded([this] { connect(); });
+  }
+
+  void on_connected(std::span<const std::byte> data) override {
+    attempt_failed(vet(data), "the server asked for no proof");
+  }
+  void on_broken(std::error_code code, std::string reason) override { attempt_failed(code, reason); }
+  void on_received(unsigned /*slot*/, std::size_t /*size*/) override {}
+  void on_sent(unsigned /*slot*/) override {}
+  void on_transferred(unsigned /*slot*/) override {}
+
+  connect_operation& op_;
+  runtime_core& runtime_;
+  time_point deadline_;
+  std::shared_ptr<dialer*> self_;  // Replaced to disown work that is still running on another thread.
+  std::vector<socket_address> left_;
+  socket_address peer_;
+  std::optional<protocol::client_handshake> handshake_;
+  std::unique_ptr<link> probe_;
+  handle session_;
+  std::error_code failure_;
+};
+
+void connect_operation::start() noexcept { std::make_unique<dialer>(*this).release()->start(); }
+
+}  // namespace cofab::detail

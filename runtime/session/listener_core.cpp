@@ -1,0 +1,121 @@
+#include "session/listener_core.hpp"
+
+#include "support/log.hpp"
+#include "support/random.hpp"
+
+namespace cofab::detail {
+
+listener_core::listener_core(std::shared_ptr<runtime_core> runtime)
+    : counted(runtime->owner()),
+      runtime_(std::move(runtime)),
+      admission_(runtime_->key(), random_value<std::uint64_t>(), runtime_->config().connect_timeout) {
+  runtime_->add(*this);
+}
+
+handle listener_core::open(std::shared_ptr<runtime_core> runtime, const std::string& address) {
+  std::vector<socket_address> choices = resolve_address(split_address(address));
+  std::ranges::stable_sort(choices, {}, &socket_address::family);  // IPv4 first: every client has it.
+  handle made(new listener_core(std::move(runtime)));
+  auto& self = made.as<listener_core>();
+  for (const socket_address& choice : choices) {
+    try {
+      self.point_ =
+          self.runtime_->links().listen(choice, [&self](auto request) { self.on_request(std::move(request)); });
+      break;
+    } catch (const error& failure) {
+      if (failure.code() == errc::address_not_available && &choice != &choices.back()) continue;
+      throw error(failure.code(), fmt::format("cannot listen on {}: {}", choice.text(), failure.what()));
+    }
+  }
+  self.address_ = self.point_->address();
+  log(log_level::debug, "listening on {}", self.address_.text());
+  return made;
+}
+
+void listener_core::on_last_handle() noexcept {
+  close();
+  unlink();
+  delete this;
+}
+
+void listener_core::shut_down() noexcept { close(); }
+
+void listener_core::close() noexcept {
+  closed_ = true;
+  point_.reset();
+  handshakes_.clear();
+  for (const handle& unaccepted : std::exchange(ready_, {})) unaccepted.as<session_core>().abort();
+  while (!accepts_.empty()) owner().complete(accepts_.front(), cancelled());
+}
+
+void listener_core::on_request(std::unique_ptr<connection_request> request) {
+  const auto verdict = admission_.judge(request->data(), owner().now().time_since_epoch());
+  if (verdict.admitted) return adopt(std::move(request), verdict.reply);
+  if (verdict.reason != protocol::refusal::none) {
+    log(log_level::info, "refused {}: {}", request->peer().text(),
+        verdict.reason == protocol::refusal::secret ? "it does not prove the same secret"
+                                                    : "it speaks no version of ours");
+  }
+  request->reject(verdict.reply);
+}
+
+void listener_core::adopt(std::unique_ptr<connection_request> request, const protocol::handshake_bytes& reply) {
+  const settings& config = runtime_->config();
+  const socket_address peer = request->peer();
+  try {
+    if (handshakes_.size() >= config.max_handshakes) {
+      raise(errc::limit_reached, "max_handshakes is {}, and that many are in progress", config.max_handshakes);
+    }
+    if (ready_.size() >= config.max_sessions) raise(errc::limit_reached, "max_sessions clients wait to be accepted");
+    handshakes_.emplace_front(*this, request, reply);
+    handshakes_.front().place = handshakes_.begin();
+  } catch (const std::system_error& failure) {
+    log(log_level::info, "refused {}: {}", peer.text(), failure.what());
+    if (!request) return;
+    if (failure.code() == errc::address_not_available) return request->reject({});
+    request->reject(protocol::server_handshake::refuse(protocol::refusal::busy).reply);
+  }
+}
+
+void listener_core::submit(accept_operation& op) {
+  if (closed_) return owner().complete(op, errc::closed);
+  op.cancel = [](operation& base, cancellation /*type*/) {
+    static_cast<accept_operation&>(base).listener.as<listener_core>().owner().complete(base, cancelled());
+  };
+  accepts_.push_back(op);
+  hand_over();
+}
+
+void listener_core::hand_over() {
+  for (; !accepts_.empty() && !ready_.empty(); ready_.pop_front()) {
+    if (ready_.front().as<session_core>().failed_silently()) continue;
+    accepts_.front().made = std::move(ready_.front());
+    owner().complete(accepts_.front(), {});
+  }
+}
+
+listener_core::handshake::handshake(listener_core& from, std::unique_ptr<connection_request>& request,
+                                    std::span<const std::byte> reply)
+    : timer(from.owner()), listener_(from) {
+  runtime_core& runtime = *from.runtime_;
+  runtime_core::seat seat = runtime.take_seat();
+  session_ = session_core::open(from.runtime_, std::move(seat), runtime.links().accept(request),
+                                session_core::role::acceptor, reply, *this);
+  expire_after(runtime.config().connect_timeout);
+}
+
+void listener_core::handshake::on_opened() {
+  listener_.ready_.push_back(std::move(session_));
+  listener_.hand_over();
+  listener_.handshakes_.erase(place);
+}
+
+void listener_core::handshake::on_not_opened(std::error_code /*code*/, std::span<const std::byte> /*rejection*/) {
+  listener_.handshakes_.erase(place);
+}
+
+void listener_core::handshake::on_expiry() { listener_.handshakes_.erase(place); }
+
+void accept_operation::start() noexcept { listener.as<listener_core>().submit(*this); }
+
+}  // namespace cofab::detail

@@ -1,0 +1,115 @@
+#include <cofab/detail/handle.hpp>
+#include <cofab/error.hpp>
+
+#include <algorithm>
+#include <array>
+
+#include "support/log.hpp"
+
+namespace cofab {
+namespace {
+
+struct meaning {
+  errc code;
+  std::errc portable;  // Zero where there is none.
+  const char* text;
+};
+
+using std_errc = std::errc;
+
+// An operation completes with a bare code, so each text carries its own remedy.
+constexpr std::array meanings{
+    meaning{errc::timed_out, std_errc::timed_out, "timed out"},
+    meaning{errc::peer_lost, std_errc::connection_reset,
+            "the peer died, went silent, or refused a remote access; session::close_reason() says more"},
+    meaning{errc::closed, std_errc::connection_aborted, "closed on this side; session::close_reason() says why"},
+    meaning{errc::connection_refused, std_errc::connection_refused,
+            "connection refused: check that the server listens at that address, on the same provider"},
+    meaning{errc::unreachable, std_errc::host_unreachable, "no route to the peer: check the address and the network"},
+    meaning{errc::host_not_found, std_errc{}, "the host name did not resolve: check it, or use a numeric address"},
+    meaning{errc::invalid_address, std_errc::invalid_argument,
+            "malformed address: write host:port or [v6]:port, with a port up to 65535"},
+    meaning{errc::address_in_use, std_errc::address_in_use, "the port is in use: choose another, or port 0"},
+    meaning{errc::address_not_available, std_errc::address_not_available,
+            "no NIC in use has or reaches that address: check the provider and nics options, or run cofab doctor"},
+    meaning{errc::invalid_option, std_errc::invalid_argument, "an option or a COFAB_* variable has a bad value"},
+    meaning{errc::invalid_argument, std_errc::invalid_argument,
+            "invalid argument (async_revoke takes a whole region, not a slice)"},
+    meaning{errc::provider_unavailable, std_errc::no_such_device,
+            "the provider or NIC is not available: run cofab doctor"},
+    meaning{errc::io_uring_unavailable, std_errc::operation_not_permitted,
+            "io_uring is denied: allow it, or build cofab with -Dio_uring=disabled"},
+    meaning{errc::null_handle, std_errc::bad_file_descriptor, "the handle is null: default-constructed or moved from"},
+    meaning{errc::message_too_large, std_errc::message_size,
+            "the message exceeds max_message_size at one end of the session: split it, or raise the option at both"},
+    meaning{errc::out_of_range, std_errc::result_out_of_range,
+            "the remote region is smaller than the transfer: slice the local region to fit"},
+    meaning{errc::misaligned, std_errc::invalid_argument, "an atomic's word must be aligned to 8 bytes"},
+    meaning{errc::access_denied, std_errc::permission_denied,
+            "the remote region does not allow this, or was revoked: its owner must expose it with that access"},
+    meaning{errc::foreign_region, std_errc::invalid_argument,
+            "the region belongs to another runtime, or to the peer before it restarted: use a fresh descriptor from "
+            "this peer and a region from this runtime"},
+    meaning{errc::invalid_descriptor, std_errc::bad_message,
+            "not an encoded remote_region: pass exactly the bytes that encode() returned"},
+    meaning{errc::registration_failed, std_errc::not_enough_memory,
+            "memory could not be registered: raise the memlock limit (ulimit -l), or run cofab doctor"},
+    meaning{errc::limit_reached, std_errc::no_buffer_space,
+            "this runtime is at max_sessions, max_pinned_bytes or max_received_bytes: release some, or raise it"},
+    meaning{errc::out_of_resources, std_errc::too_many_files_open,
+            "out of file descriptors or memory: close some, or raise the limit (ulimit -n)"},
+    meaning{errc::peer_busy, std_errc::connection_refused,
+            "the peer is at a limit on sessions, handshakes or memory: try later, or raise its limits"},
+    meaning{errc::not_admitted, std_errc::permission_denied,
+            "the two sides do not hold the same secret: set options::secret or COFAB_SECRET_FILE alike on both"},
+    meaning{errc::incompatible_peer, std_errc::protocol_not_supported,
+            "the peer is not cofab, or shares no protocol version with this one: check the port, or upgrade"},
+    meaning{errc::protocol_violation, std_errc::protocol_error,
+            "the peer broke the protocol; session::close_reason() says how"},
+    meaning{errc::not_supported, std_errc::operation_not_supported,
+            "this provider cannot do that safely (for atomics, set native_atomics=false on the region's owner)"},
+    meaning{errc::fabric_failure, std_errc::io_error, "the provider failed: run with COFAB_LOG=debug for its words"},
+    meaning{errc::unknown_method, std_errc::function_not_supported, "the server has no such method"},
+    meaning{errc::call_failed, std_errc{}, "the handler failed"},
+    meaning{errc::invalid_encoding, std_errc::bad_message,
+            "an argument or result did not decode: check that both sides use the same types"},
+    meaning{errc::server_draining, std_errc::connection_refused, "the server takes no more calls: use another"},
+    meaning{errc::member_lost, std_errc::connection_reset, "a member of the mesh was lost"},
+    meaning{errc::invalid_host_file, std_errc::invalid_argument, "the host file is malformed"},
+};
+
+const meaning* find_meaning(int value) noexcept {
+  const auto* found = std::ranges::find(meanings, static_cast<errc>(value), &meaning::code);
+  return found == meanings.end() ? nullptr : found;
+}
+
+class category final : public std::error_category {
+ public:
+  [[nodiscard]] const char* name() const noexcept override { return "cofab"; }
+
+  [[nodiscard]] std::string message(int value) const override {
+    const meaning* found = find_meaning(value);
+    return found ? found->text : "unknown cofab error";
+  }
+
+  [[nodiscard]] std::error_condition default_error_condition(int value) const noexcept override {
+    const meaning* found = find_meaning(value);
+    if (found && found->portable != std::errc{}) return found->portable;
+    return {value, *this};
+  }
+};
+
+}  // namespace
+
+const std::error_category& error_category() noexcept {
+  static const auto* const instance = new category;  // Never destroyed, so that codes stay usable at exit.
+  return *instance;
+}
+
+std::error_code make_error_code(errc code) noexcept { return {static_cast<int>(code), error_category()}; }
+
+void detail::throw_null_handle(const char* kind) {
+  raise(errc::null_handle, "this {} is null: it was default-constructed or moved from; assign a real one first", kind);
+}
+
+}  // namespace cofab

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <cofab/error.hpp>
+#include <cofab/log.hpp>
+
+namespace cofab::detail {
+
+bool log_enabled(log_level level) noexcept;
+void write_log(log_level level, std::string_view line) noexcept;
+
+/// Takes COFAB_LOG's level unless the program has set one.
+void default_log_level(log_level level) noexcept;
+
+/// Format text from a user or a peer with {:?}, which escapes it.
+template <class... Args>
+void log(log_level level, fmt::format_string<Args...> format, Args&&... args) {
+  if (log_enabled(level)) write_log(level, fmt::format(format, std::forward<Args>(args)...));
+}
+
+template <class... Args>
+[[noreturn]] void raise(errc code, fmt::format_string<Args...> format, Args&&... args) {
+  throw error(code, fmt::format(format, std::forward<Args>(args)...));
+}
+
+}  // namespace cofab::detail

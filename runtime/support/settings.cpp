@@ -1,0 +1,183 @@
+#include "support/settings.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cstdint>
+#include <cstdlib>
+#include <span>
+#include <sstream>
+
+#include "support/log.hpp"
+#include "support/text.hpp"
+
+namespace cofab::detail {
+namespace {
+
+using std::chrono::microseconds;
+using std::chrono::milliseconds;
+
+constexpr std::chrono::hours longest_wait{24 * 30};  // Fits the 32 bits of milliseconds in a hello.
+constexpr std::size_t longest_secret = 4096;
+
+struct variable {
+  std::string name;
+  std::string_view value;  // Empty when unset.
+
+  [[noreturn]] void refuse(std::string_view expected) const {
+    raise(errc::invalid_option, "{}={:?} is not valid: set it to {}, or unset it", name, value, expected);
+  }
+};
+
+variable environment(std::string_view field) {
+  std::string name = fmt::format("COFAB_{}", field);
+  std::ranges::transform(name, name.begin(), [](unsigned char c) { return static_cast<char>(std::toupper(c)); });
+  const char* value = std::getenv(name.c_str());  // NOLINT(concurrency-mt-unsafe): only read
+  return {name, trimmed(value ? value : "")};
+}
+
+struct named {
+  std::string_view name;
+  std::uint64_t value;
+};
+
+std::optional<std::uint64_t> look_up(std::span<const named> table, std::string_view name) {
+  const auto same = [](unsigned char a, unsigned char b) { return std::tolower(a) == std::tolower(b); };
+  for (const named& entry : table) {
+    if (std::ranges::equal(entry.name, name, same)) return entry.value;
+  }
+  return std::nullopt;
+}
+
+std::uint64_t quantity(const variable& from, std::span<const named> units, std::string_view expected) {
+  const char* const end = from.value.data() + from.value.size();
+  std::uint64_t number = 0;
+  const auto [rest, problem] = std::from_chars(from.value.data(), end, number);
+  const auto scale = look_up(units, trimmed({rest, end}));
+  if (problem != std::errc{} || !scale || number > INT64_MAX / *scale) from.refuse(expected);
+  return number * *scale;
+}
+
+void parse(const variable& from, microseconds& into) {
+  constexpr std::array units{named{"", 1}, named{"us", 1}, named{"ms", 1'000}, named{"s", 1'000'000}};
+  into = microseconds(quantity(from, units, "a whole number of microseconds, or one that ends in us, ms or s"));
+}
+
+void parse(const variable& from, milliseconds& into) {
+  constexpr std::array units{named{"", 1}, named{"ms", 1}, named{"s", 1'000}};
+  into = milliseconds(quantity(from, units, "a whole number of milliseconds, or one that ends in ms or s"));
+}
+
+void parse(const variable& from, std::size_t& into) {
+  constexpr std::array units{named{"", 1}, named{"KiB", 1ULL << 10U}, named{"MiB", 1ULL << 20U},
+                             named{"GiB", 1ULL << 30U}, named{"TiB", 1ULL << 40U}};
+  into = quantity(from, units, "a whole number, which may end in KiB, MiB, GiB or TiB");
+}
+
+void parse(const variable& from, bool& into) {
+  constexpr std::array words{named{"0", 0}, named{"false", 0}, named{"1", 1}, named{"true", 1}};
+  const auto value = look_up(words, from.value);
+  if (!value) from.refuse("true, false, 1 or 0");
+  into = *value != 0;
+}
+
+void parse(const variable& from, std::string& into) { into = from.value; }
+
+void parse(const variable& from, std::vector<std::string>& into) {
+  std::istringstream names{std::string(from.value)};
+  for (std::string name; std::getline(names, name, ',');) {
+    if (!trimmed(name).empty()) into.emplace_back(trimmed(name));
+  }
+  if (into.empty()) from.refuse("names with commas between them");
+}
+
+/// Returns the name to blame for the value.
+template <class T>
+std::string choose(std::string_view field, const std::optional<T>& given, T& into) {
+  if (given) {
+    into = *given;
+    return fmt::format("options::{}", field);
+  }
+  const variable from = environment(field);
+  if (!from.value.empty()) parse(from, into);
+  return from.name;
+}
+
+template <class Unit>
+void choose_time(std::string_view field, const std::optional<Unit>& given, Unit& into, Unit least) {
+  const std::string source = choose(field, given, into);
+  if (into >= least && into <= longest_wait) return;
+  raise(errc::invalid_option, "{} is {} {}: set it to between {} and {}", source, into.count(),
+        std::is_same_v<Unit, microseconds> ? "us" : "ms", least.count(), Unit(longest_wait).count());
+}
+
+void choose_limit(std::string_view field, const std::optional<std::size_t>& given, std::size_t& into) {
+  const std::string source = choose(field, given, into);
+  if (into == 0) raise(errc::invalid_option, "{} is 0, which allows nothing: set it to at least 1", source);
+}
+
+std::string choose_secret(const std::optional<std::string>& given) {
+  if (given) {
+    if (given->empty()) raise(errc::invalid_option, "options::secret is empty: give it a value, or leave it unset");
+    return *given;
+  }
+  const variable file = environment("secret_file");
+  if (file.value.empty()) return {};
+  std::string secret;
+  try {
+    secret = trimmed(read_text_file(std::string(file.value), longest_secret));
+  } catch (const std::system_error& failure) {
+    raise(errc::invalid_option, "{}: {}; point it at a text file that holds the secret", file.name, failure.what());
+  }
+  if (secret.empty()) file.refuse("a file that is not empty");
+  return secret;
+}
+
+void apply_log_variable() {
+  const variable level = environment("log");
+  if (level.value.empty()) return;
+  constexpr std::array levels{named{"debug", 0}, named{"info", 1}, named{"warning", 2}, named{"off", 3}};
+  const auto value = look_up(levels, level.value);
+  if (!value) level.refuse("debug, info, warning or off");
+  default_log_level(static_cast<log_level>(*value));
+}
+
+}  // namespace
+
+settings resolve_settings(const options& given) {
+  apply_log_variable();
+  settings chosen;
+  choose("provider", given.provider, chosen.provider);
+  choose("nics", given.nics, chosen.nics);
+  choose_time("spin", given.spin, chosen.spin, microseconds(0));
+  choose_time("connect_timeout", given.connect_timeout, chosen.connect_timeout, milliseconds(1));
+  choose_time("peer_timeout", given.peer_timeout, chosen.peer_timeout, milliseconds(4));
+  choose_time("cancel_grace", given.cancel_grace, chosen.cancel_grace, milliseconds(0));
+  choose_limit("max_message_size", given.max_message_size, chosen.max_message_size);
+  choose_limit("max_sessions", given.max_sessions, chosen.max_sessions);
+  choose_limit("max_handshakes", given.max_handshakes, chosen.max_handshakes);
+  choose_limit("max_pinned_bytes", given.max_pinned_bytes, chosen.max_pinned_bytes);
+  choose_limit("max_received_bytes", given.max_received_bytes, chosen.max_received_bytes);
+  choose("native_atomics", given.native_atomics, chosen.native_atomics);
+  chosen.secret = choose_secret(given.secret);
+  return chosen;
+}
+
+options as_options(const settings& resolved) {
+  options out{.spin = resolved.spin,
+              .connect_timeout = resolved.connect_timeout,
+              .peer_timeout = resolved.peer_timeout,
+              .cancel_grace = resolved.cancel_grace,
+              .max_message_size = resolved.max_message_size,
+              .max_sessions = resolved.max_sessions,
+              .max_handshakes = resolved.max_handshakes,
+              .max_pinned_bytes = resolved.max_pinned_bytes,
+              .max_received_bytes = resolved.max_received_bytes,
+              .native_atomics = resolved.native_atomics};
+  if (!resolved.provider.empty()) out.provider = resolved.provider;
+  if (!resolved.nics.empty()) out.nics = resolved.nics;
+  return out;
+}
+
+}  // namespace cofab::detail

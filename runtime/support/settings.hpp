@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cofab/options.hpp>
+
+namespace cofab::detail {
+
+/// A runtime's options after the environment and the defaults have had their say.
+struct settings {
+  std::string provider;           // Empty: choose by address.
+  std::vector<std::string> nics;  // Empty: all.
+  std::chrono::microseconds spin{250};
+  std::chrono::milliseconds connect_timeout{5'000};
+  std::chrono::milliseconds peer_timeout{10'000};
+  std::chrono::milliseconds cancel_grace{100};
+  std::size_t max_message_size = std::size_t{1} << 30U;
+  std::size_t max_sessions = 16'384;
+  std::size_t max_handshakes = 1'024;
+  std::size_t max_pinned_bytes = std::size_t{4} << 40U;
+  std::size_t max_received_bytes = std::size_t{32} << 30U;
+  std::string secret;  // Empty: none.
+  bool native_atomics = true;
+};
+
+/// Also applies COFAB_LOG. Throws errc::invalid_option.
+settings resolve_settings(const options& given);
+
+/// All but the secret.
+options as_options(const settings& resolved);
+
+}  // namespace cofab::detail

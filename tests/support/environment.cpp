@@ -1,0 +1,114 @@
+#include "support/environment.hpp"
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+
+namespace test {
+namespace {
+
+std::uint64_t word_at(std::uint64_t seed, std::size_t offset) {
+  return (offset + 1 + (seed << 40U)) * 0x9e3779b97f4a7c15U + seed + 1;
+}
+
+}  // namespace
+
+std::string variable(const char* name) {
+  const char* const value = std::getenv(name);
+  return value ? value : "";
+}
+
+std::string host() { return variable("COFAB_TEST_HOST").empty() ? "127.0.0.1" : variable("COFAB_TEST_HOST"); }
+std::string any_port() { return host() + ":0"; }
+std::string provider() { return variable("COFAB_PROVIDER").empty() ? "tcp" : variable("COFAB_PROVIDER"); }
+bool emulated() { return variable("COFAB_TEST_EMULATED") == "1"; }
+
+bool sanitized() {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  return true;
+#else
+  return false;
+#endif
+}
+
+std::size_t scaled(std::size_t full, std::size_t small) { return emulated() ? small : full; }
+std::chrono::milliseconds patient(std::chrono::milliseconds limit) { return emulated() ? 4 * limit : limit; }
+
+void fill(std::span<std::byte> bytes, std::uint64_t seed) {
+  std::size_t at = 0;
+  for (; at + 8 <= bytes.size(); at += 8) {
+    const std::uint64_t word = word_at(seed, at);
+    std::memcpy(&bytes[at], &word, 8);
+  }
+  const std::uint64_t last = word_at(seed, at);
+  if (at < bytes.size()) std::memcpy(&bytes[at], &last, bytes.size() - at);
+}
+
+bool holds(std::span<const std::byte> bytes, std::uint64_t seed) {
+  std::size_t at = 0;
+  for (; at + 8 <= bytes.size(); at += 8) {
+    const std::uint64_t word = word_at(seed, at);
+    if (std::memcmp(&bytes[at], &word, 8) != 0) return false;
+  }
+  const std::uint64_t last = word_at(seed, at);
+  return at == bytes.size() || std::memcmp(&bytes[at], &last, bytes.size() - at) == 0;
+}
+
+std::vector<std::byte> pattern(std::size_t size, std::uint64_t seed) {
+  std::vector<std::byte> bytes(size);
+  fill(bytes, seed);
+  return bytes;
+}
+
+bool all_zero(std::span<const std::byte> bytes) {
+  return bytes.empty() ||
+         (bytes[0] == std::byte{} && std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0);
+}
+
+bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
+
+std::size_t open_descriptors() {
+  return static_cast<std::size_t>(std::ranges::distance(std::filesystem::directory_iterator("/proc/self/fd")));
+}
+
+std::size_t resident_bytes() {
+  std::size_t total = 0;
+  std::size_t resident = 0;
+  std::ifstream("/proc/self/statm") >> total >> resident;
+  return resident * static_cast<std::size_t>(::getpagesize());
+}
+
+std::chrono::microseconds cpu_time() {
+  rusage used{};
+  ::getrusage(RUSAGE_SELF, &used);
+  return std::chrono::seconds(used.ru_utime.tv_sec + used.ru_stime.tv_sec) +
+         std::chrono::microseconds(used.ru_utime.tv_usec + used.ru_stime.tv_usec);
+}
+
+scoped_variable::scoped_variable(std::string name, const std::string& value)
+    : name_(std::move(name)), before_(variable(name_.c_str())) {
+  ::setenv(name_.c_str(), value.c_str(), 1);
+}
+
+scoped_variable::~scoped_variable() {
+  before_.empty() ? ::unsetenv(name_.c_str()) : ::setenv(name_.c_str(), before_.c_str(), 1);
+}
+
+temporary_file::temporary_file(std::string_view contents)
+    : path_(std::filesystem::temp_directory_path() / "cofab-XXXXXX") {
+  if (!::mkdtemp(path_.data())) throw std::system_error(errno, std::generic_category(), "mkdtemp");
+  path_ += "/file";
+  std::ofstream(path_, std::ios::binary) << contents;
+}
+
+temporary_file::~temporary_file() {
+  std::error_code ignored;
+  std::filesystem::remove_all(std::filesystem::path(path_).parent_path(), ignored);
+}
+
+}  // namespace test
