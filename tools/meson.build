@@ -28,7 +28,6 @@ cli_dep = declare_dependency(link_with: cli_library, dependencies: [cofab_dep, m
 cofab_tool = executable(
   'cofab',
   'cli/main.cpp',
-  cpp_args: '-DCOFAB_TOOL_VERSION="@0@"'.format(meson.project_version()),
   dependencies: cli_dep,
   install: true,
 )

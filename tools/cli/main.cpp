@@ -2,6 +2,7 @@
 #include <exception>
 
 #include <CLI/CLI.hpp>
+#include <cofab/detail/build_config.hpp>
 
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
@@ -12,7 +13,7 @@ int main(int argc, char** argv) try {
   cofab::cli::console out;
 
   CLI::App app{"Measures and checks the fabric that cofab programs run on.", "cofab"};
-  app.set_version_flag("--version", "cofab " COFAB_TOOL_VERSION);
+  app.set_version_flag("--version", "cofab " COFAB_VERSION);
   app.add_flag("--json", out.json, "Print JSON on standard output");
   app.fallthrough();
   cofab::cli::require_one_command(app);

@@ -24,9 +24,8 @@ template <class... Args>
 
 std::size_t parse_size(std::string_view text) {
   std::size_t count = 0;
-  const char* const end = text.data() + text.size();
-  const auto [rest, error] = std::from_chars(text.data(), end, count);
-  std::string suffix(rest, end);
+  const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), count);
+  std::string suffix(rest, text.data() + text.size());
   for (char& letter : suffix) letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
   for (const auto& [name, factor] : units) {
     if (error == std::errc::invalid_argument) break;
