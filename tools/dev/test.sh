@@ -7,7 +7,7 @@ dev_test() {
   local log=$build_dir/meson-logs/testlog.json status=0
   rm -f "$log"
   meson test -C "$build_dir" --no-rebuild --print-errorlogs "$@" || status=$?
-  [[ -e $log ]] || return "$status"
+  [[ -e $log ]] || fail "no test ran"
   tally sum "$log" && return "$status"
 }
 
