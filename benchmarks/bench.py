@@ -8,6 +8,7 @@ import platform
 import re
 import shutil
 import sys
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
@@ -21,6 +22,7 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
 RESULTS = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 MOST_SWEEP_RUNS = 3
+MOST_DISTURBANCE = 0.05
 
 
 def selects(choice: str, name: str) -> bool:
@@ -33,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--build", type=Path, required=True, help="a Meson build directory, already built")
     parser.add_argument("--only", action="append", metavar="ROW", help="a row, or a prefix such as bulk-; repeatable")
     parser.add_argument("--runs", type=int, default=5, help="runs of each contender (default: 5)")
-    parser.add_argument("--duration", type=float, default=0.5, help="seconds that a run measures for (default: 0.5)")
+    parser.add_argument("--duration", type=float, default=0.4, help="seconds that a run measures for (default: 0.4)")
     parser.add_argument("--write", action="store_true", help="put the results into docs/performance.md")
     given = parser.parse_args()
     if given.runs < 1 or not 0 < given.duration <= 3600:
@@ -51,8 +53,7 @@ def meson_info(build: Path, topic: str) -> Figures:
     path = build / "meson-info" / f"intro-{topic}.json"
     if not path.is_file():
         raise BenchError(f"{build} is not a Meson build directory")
-    found = json.loads(path.read_text(encoding="utf-8"))
-    return found if isinstance(found, dict) else {entry["name"]: entry for entry in found}
+    return {entry["name"]: entry for entry in json.loads(path.read_text(encoding="utf-8"))}
 
 
 def prepare(bench: Bench, rows: list[Row], *, write: bool) -> str:
@@ -110,12 +111,12 @@ def sweep(bench: Bench, test: str, runs: int) -> dict[str, chart.Curve]:
 def describe_machine(bench: Bench, event_loop: str) -> str:
     model = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(encoding="utf-8"), re.MULTILINE)
     kernel = ".".join(platform.release().split(".")[:2])
-    compiler = meson_info(bench.build, "compilers")["host"]["cpp"]
+    compiler = meson_info(bench.build, "targets")["footprint"]["target_sources"][0]["compiler"]
     libraries = meson_info(bench.build, "dependencies")
     parts = [
         f"{model[1] if model else platform.machine()} with {os.cpu_count()} CPUs",
         f"Linux {kernel}",
-        f"{compiler['id']} {compiler['version']}",
+        output_of([*compiler, "--version"], default_environment(), 30).splitlines()[0],
         *(f"{name} {libraries[name]['version']}" for name in ("libfabric", "asio") if name in libraries),
         event_loop,
     ]
@@ -125,11 +126,20 @@ def describe_machine(bench: Bench, event_loop: str) -> str:
     return ", ".join(parts)
 
 
+def seconds_taken_by_others(cores: list[int]) -> float:
+    """User time and stolen time on `cores` since boot, less our own. Kernel time is too loosely attributed to count."""
+    lines = (line.split() for line in Path("/proc/stat").read_text(encoding="ascii").splitlines())
+    names = {f"cpu{core}" for core in cores}
+    ticks = sum(int(row[1]) + int(row[2]) + int(row[8]) for row in lines if row[0] in names)
+    return ticks / os.sysconf("SC_CLK_TCK") - os.times().children_user
+
+
 def main() -> None:
     given = parse_arguments()
     bench = Bench(given.build.resolve(), given.duration)
     rows = [row for row in ROWS if row.name in given.names]
     event_loop = prepare(bench, rows, write=given.write)
+    began, taken_before = time.monotonic(), seconds_taken_by_others(bench.cores)
     sections: list[str] = []
 
     def add(section: str) -> None:
@@ -145,10 +155,15 @@ def main() -> None:
         if f"sweep-{test}" in given.names
     }
     if panels:
+        if given.write:
+            sections.append(f"![Bandwidth against size, for cofab and hand-written libfabric]({CHART.name})")
         add(sweep_table(panels, SWEEP_SIZES))
+    # Contenders that spin lose more to a busy machine than cofab does, so a target could seem met when it is not.
+    disturbance = (seconds_taken_by_others(bench.cores) - taken_before) / (2 * (time.monotonic() - began))
+    if disturbance > MOST_DISTURBANCE:
+        add(f"**Other programs took {disturbance:.0%} of the two cores, so these results cannot be trusted.**")
     if given.write:
         CHART.write_text(chart.draw(panels, BOUNDARIES), encoding="utf-8")
-        sections.insert(-1, f"![Bandwidth against size, for cofab and hand-written libfabric]({CHART.name})")
         page = RESULTS.sub(lambda _: "\n" + "\n\n".join(sections) + "\n\n", PAGE.read_text(encoding="utf-8"))
         PAGE.write_text(page, encoding="utf-8")
 

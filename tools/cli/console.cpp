@@ -4,6 +4,7 @@
 
 #include <cerrno>
 #include <cstdlib>
+#include <stdexcept>
 #include <system_error>
 
 #include <fmt/color.h>
@@ -50,7 +51,9 @@ std::string painted(std::string_view text, tone which, std::FILE* stream) {
 void print_line(std::string_view text) {
   show_status({});
   fmt::print("{}\n", text);
-  if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category(), "cannot write the output");
+  if (std::fflush(stdout) != 0) {
+    throw std::runtime_error("cannot write the output: " + std::generic_category().message(errno));
+  }
 }
 
 void print_warning(std::string_view text) { print_labelled("warning:", tone::warning, text); }
