@@ -25,9 +25,12 @@ cli_library = static_library(
 )
 cli_dep = declare_dependency(link_with: cli_library, dependencies: [cofab_dep, measure_dep])
 
+subdir('cli/doctor')
+
 cofab_tool = executable(
   'cofab',
   'cli/main.cpp',
+  link_with: doctor_library,
   dependencies: cli_dep,
   install: true,
 )

@@ -1,0 +1,1 @@
+test('doctor', find_program('doctor.py'), args: cofab_tool, timeout: 300)

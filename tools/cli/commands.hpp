@@ -20,6 +20,8 @@ inline void require_one_command(CLI::App& parent) {
   });
 }
 
+void add_doctor(CLI::App& app, const console& out);
+
 /// Returns `perf`, which takes further subcommands.
 CLI::App& add_perf(CLI::App& app, const console& out);
 

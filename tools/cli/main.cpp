@@ -18,6 +18,7 @@ int main(int argc, char** argv) try {
   app.fallthrough();
   cofab::cli::require_one_command(app);
 
+  cofab::cli::add_doctor(app, out);
   cofab::cli::add_perf(app, out);
 
   CLI11_PARSE(app, argc, argv);

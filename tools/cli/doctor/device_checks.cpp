@@ -1,0 +1,144 @@
+// Each RDMA device's state, and what keeps cofab from using it.
+#include <unistd.h>
+
+#include <algorithm>
+
+#include <fmt/ranges.h>
+
+#include "cli/doctor/checks.hpp"
+#include "cli/doctor/rdma_devices.hpp"
+#include "cli/doctor/remedies.hpp"
+#include "link/interfaces.hpp"
+
+namespace cofab::cli::doctor {
+namespace {
+
+using detail::fabric::nic_survey;
+
+constexpr const char* access_remedy =
+    "as root, `chmod a+rw /dev/infiniband/uverbs* /dev/infiniband/rdma_cm`, as rdma-core's udev rules do; under "
+    "Docker, add `--device /dev/infiniband`";
+
+json describe_port(report& out, const rdma_device& device, const rdma_port& port) {
+  const unsigned link_mtu = interface_mtu(port.interface);
+  out.show(fmt::format("{} port {}", device.name, port.number),
+           fmt::format("{}, {}, MTU {} of {}, {}", port.transport, port.state, port.mtu, port.max_mtu,
+                       port.interface.empty() ? "no network interface"
+                                              : fmt::format("on {} (MTU {})", port.interface, link_mtu)));
+  json gids = json::array();
+  for (const rdma_gid& gid : port.gids) {
+    gids.push_back({{"index", gid.index}, {"gid", gid.value}, {"type", gid.type}});
+    out.show("", fmt::format("GID {}: {} ({})", gid.index, gid.value, gid.type));
+  }
+
+  std::vector<std::string> raised;
+  for (const auto& [name, count] : port.error_counters) {
+    if (count != 0) raised.push_back(fmt::format("{} {}", name, count));
+  }
+  out.show("", port.error_counters.empty()
+                   ? "the driver keeps no error counters"
+                   : fmt::format("{} error counters, {} above zero", port.error_counters.size(), raised.size()));
+  if (!raised.empty()) {
+    out.add(severity::warning,
+            fmt::format("{} port {} has counted errors: {}", device.name, port.number, fmt::join(raised, ", ")),
+            "they add up from the driver's start, so run this again after some traffic; if they grow, check the "
+            "cable, the MTU at both ends, and for RoCE the switches' flow control");
+  }
+  return {{"port", port.number},
+          {"transport", port.transport},
+          {"state", port.state},
+          {"mtu", port.mtu},
+          {"max_mtu", port.max_mtu},
+          {"interface", port.interface.empty() ? json() : json(port.interface)},
+          {"interface_mtu", link_mtu == 0 ? json() : json(link_mtu)},
+          {"gids", gids},
+          {"error_counters", port.error_counters}};
+}
+
+// The kernel gives every interface a link-local address, which no user would name.
+bool has_address(const std::string& interface) {
+  return std::ranges::any_of(detail::interface_addresses(), [&](const detail::interface_address& entry) {
+    return entry.name == interface && !entry.address.text().starts_with("[fe80:");
+  });
+}
+
+void diagnose_port(report& out, severity level, const std::string& device, const rdma_port& port) {
+  const std::string subject = fmt::format("{} port {}", device, port.number);
+  if (port.awaits_subnet_manager) {
+    out.add(level, subject + " has a link, but no subnet manager has configured it",
+            "start one on a switch or a host of this fabric: `systemctl start opensm`");
+  } else if (!port.active) {
+    out.add(level, fmt::format("{} is {}", subject, port.state),
+            fmt::format("as root, `ip link set {} up`; then check the cable and the switch's port",
+                        port.interface.empty() ? "INTERFACE" : port.interface));
+  } else if (port.interface.empty()) {
+    out.add(level, subject + " has no network interface here, and cofab connects by IP address",
+            "for InfiniBand, `modprobe ib_ipoib` and give the interface an address; under Docker, `--network host`");
+  } else if (!has_address(port.interface)) {
+    out.add(level, fmt::format("{} has no IP address on {}, and cofab connects by address", subject, port.interface),
+            fmt::format("as root, `ip address add ADDRESS/PREFIX dev {0} && ip link set {0} up`", port.interface));
+  }
+}
+
+void diagnose_device(report& out, severity level, const rdma_device& device) {
+  if (!device.listed) {
+    out.show(device.name, "known to the kernel only");
+    out.add(level, fmt::format("the kernel has the device {}, but rdma-core does not list it", device.name),
+            "install its user-space driver (`apt-get install ibverbs-providers`) and `modprobe ib_uverbs`; under "
+            "Docker, add `--device /dev/infiniband`");
+  } else if (device.failure != 0) {
+    const std::string words = std::generic_category().message(device.failure);
+    out.show(device.name, fmt::format("cannot be opened ({})", words));
+    out.add(level, fmt::format("the device {} cannot be opened ({})", device.name, words),
+            device.failure == EMFILE   ? files_remedy
+            : device.failure == ENOMEM ? memlock_remedy
+                                       : access_remedy);
+  }
+  for (const rdma_port& port : device.ports) diagnose_port(out, level, device.name, port);
+}
+
+void diagnose_connection_manager(report& out, severity level) {
+  if (::access("/dev/infiniband/rdma_cm", R_OK | W_OK) == 0) return;
+  const int code = errno;
+  out.add(
+      level,
+      fmt::format("/dev/infiniband/rdma_cm, through which every connection is made, cannot be opened ({})",
+                  std::generic_category().message(code)),
+      code == ENOENT ? "as root, `modprobe rdma_ucm`; under Docker, add `--device /dev/infiniband`" : access_remedy);
+}
+
+}  // namespace
+
+void check_devices(report& out, const detail::settings& config, const nic_list& in_use) {
+  json& facts = out.section("devices", "RDMA devices") = json::array();
+  const std::vector<rdma_device> devices = rdma_devices();
+  if (devices.empty()) {
+    out.show("none", "neither rdma-core nor the kernel lists one");
+    out.add(config.provider == "verbs" ? severity::problem : severity::note,
+            "this host has no RDMA device, so verbs cannot be used",
+            "tcp needs none; for RDMA, load the NIC's driver, or as root make a software device: `modprobe rdma_rxe && "
+            "rdma link add rxe0 type rxe netdev INTERFACE`");
+    return;
+  }
+
+  // A spare port without a cable is common. It is a problem when RDMA is wanted and none is left.
+  const bool rdma_wanted = config.provider == "verbs" || (config.provider.empty() && config.nics.empty());
+  const bool rdma_in_use = std::ranges::any_of(in_use, &nic_survey::is_device);
+  const severity level = rdma_wanted && !rdma_in_use ? severity::problem : severity::warning;
+  const std::size_t findings_before = out.count(level);
+  for (const rdma_device& device : devices) {
+    json ports = json::array();
+    for (const rdma_port& port : device.ports) ports.push_back(describe_port(out, device, port));
+    const bool used =
+        std::ranges::any_of(in_use, [&](const nic_survey& nic) { return nic.opened->traits().name == device.name; });
+    facts.push_back({{"name", device.name}, {"in_use", used}, {"ports", ports}});
+    diagnose_device(out, level, device);
+  }
+  diagnose_connection_manager(out, level);
+  if (level == severity::problem && out.count(level) == findings_before && !in_use.empty()) {
+    out.add(level, "the RDMA devices look sound, but libfabric's verbs provider offers none, so all traffic takes tcp",
+            "unset FI_PROVIDER and FI_VERBS_*; `FI_LOG_LEVEL=info fi_info -p verbs` gives the provider's own reason");
+  }
+}
+
+}  // namespace cofab::cli::doctor

@@ -1,0 +1,120 @@
+#include "cli/doctor/examination.hpp"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "cli/doctor/checks.hpp"
+#include "cli/doctor/remedies.hpp"
+#include "cli/doctor/self_test.hpp"
+
+namespace cofab::cli::doctor {
+namespace {
+
+/// A check that fails is one more problem, and the rest still run.
+void guarded(report& out, const std::function<void()>& check) {
+  try {
+    check();
+  } catch (const interrupted&) {
+    throw;
+  } catch (const std::exception& failure) {
+    out.add_failure(failure);
+  }
+}
+
+/// Loopback and one address of each device, so that nothing leaves this host.
+std::vector<std::string> own_addresses(const nic_list& nics) {
+  const auto rank = [](const detail::socket_address& address) {
+    return address.family() == AF_INET ? 0 : address.text().starts_with("[fe80:") ? 2 : 1;
+  };
+  std::vector<std::string> addresses;
+  for (const detail::fabric::nic_survey& nic : nics) {
+    if (nic.serves_loopback) {
+      addresses.emplace_back("127.0.0.1:0");
+    } else if (!nic.addresses.empty()) {
+      addresses.push_back(std::ranges::min(nic.addresses, {}, rank).with_port(0).text());
+    }
+  }
+  return addresses;
+}
+
+std::string remedy_for_test(const test_result& result) {
+  if (result.damaged) {
+    return "trust no data on this path: check that both hosts and every switch have the same MTU, look for growing "
+           "error counters, and compare with `--provider tcp` to tell the NIC from the network";
+  }
+  constexpr std::size_t smallest_mtu = 256;
+  const bool stalled = result.code == std::errc::timed_out || result.code == std::errc::connection_reset;
+  if (stalled && result.failed_size >= smallest_mtu) {
+    return "smaller sizes passed, so unless the peer stopped, the path drops large packets: give both hosts and every "
+           "switch the same MTU (`ip link set INTERFACE mtu BYTES`), and check it with `ping -M do -s BYTES-28 HOST`";
+  }
+  return remedy_for(result.code);
+}
+
+void describe(report& out, json& facts, const test_result& result) {
+  const bool passed = result.failure.empty();
+  facts.push_back({{"address", result.address},
+                   {"provider", result.provider.empty() ? json() : json(result.provider)},
+                   {"passed", passed},
+                   {"sizes", result.sizes}});
+  const std::string address = fmt::format("{:?}", result.address.substr(0, 300));
+  if (!passed) {
+    out.show(address, painted("failed", tone::bad));
+    out.add(severity::problem, fmt::format("the self-test with {} failed while {}", address, result.failure),
+            remedy_for_test(result));
+    return;
+  }
+  out.show(result.address, fmt::format("{} on {}: messages, reads and writes of {} sizes arrived intact",
+                                       painted("passed", tone::good), result.provider, result.sizes.size()));
+}
+
+}  // namespace
+
+bool examine(const console& to, const options& given, const std::optional<std::string>& peer) {
+  report out(to);
+  const detail::settings config = check_settings(out, given);
+  bool can_test = out.count(severity::problem) == 0;
+  check_files(out);
+  can_test = check_io_uring(out) && can_test;
+  guarded(out, [&] { check_providers(out, config); });
+
+  nic_list nics;
+  bool memory_works = false;
+  guarded(out, [&] { nics = check_nics(out, config); });
+  guarded(out, [&] { check_devices(out, config, nics); });
+  guarded(out, [&] { memory_works = check_memory(out, config, nics); });
+  const std::vector<std::string> addresses = own_addresses(nics);
+  nics.clear();  // The self-test's runtime opens its own.
+
+  json& facts = out.section("self_tests", "Self-test") = json::array();
+  if (!can_test || !memory_works) {
+    out.show("not run", "the problems below come first");
+  } else if (!peer && addresses.empty()) {
+    out.show("not run", "there is no address to test on");
+    out.add(severity::warning, "the self-test did not run: COFAB_NICS names neither loopback nor an RDMA device",
+            "add lo to COFAB_NICS, or name a peer that runs `cofab doctor --listen HOST:PORT`");
+  } else {
+    guarded(out, [&] {
+      if (peer) return describe(out, facts, test_against(given, *peer));
+      for (const test_result& result : test_locally(given, addresses)) describe(out, facts, result);
+    });
+    if (facts.empty()) out.show("not run", "a runtime cannot start");
+  }
+  out.finish();
+  return out.count(severity::problem) == 0;
+}
+
+void listen(const console& to, const options& given, const std::string& address) {
+  const auto listening = [&to](const std::string& bound) {
+    print_line(to.json ? json_text({{"listening", bound}}) : fmt::format("listening on {} until Ctrl-C", bound));
+  };
+  const auto served = [&to](const std::string& client, const std::string& failure) {
+    if (to.json)
+      return print_line(json_text({{"client", client}, {"failure", failure.empty() ? json() : json(failure)}}));
+    print_line(fmt::format("{}: {}", client, failure.empty() ? "all that it sent arrived intact" : failure));
+  };
+  serve_tests(given, address, {listening, served});
+}
+
+}  // namespace cofab::cli::doctor

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include <cofab/options.hpp>
+
+#include "cli/console.hpp"
+
+namespace cofab::cli::doctor {
+
+/// Runs every check and the self-test, against `peer` if there is one, and prints the report. False after a problem.
+bool examine(const console& to, const options& given, const std::optional<std::string>& peer);
+
+/// Is the peer of other hosts' self-tests, and prints a line for each.
+void listen(const console& to, const options& given, const std::string& address);
+
+}  // namespace cofab::cli::doctor

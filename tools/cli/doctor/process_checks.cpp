@@ -1,0 +1,119 @@
+// What this process was given: its environment, its descriptors and io_uring.
+#include <linux/io_uring.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <map>
+
+#include <fmt/ranges.h>
+#include <cofab/detail/build_config.hpp>
+#include <cofab/error.hpp>
+
+#include "cli/doctor/checks.hpp"
+#include "cli/doctor/kernel_files.hpp"
+#include "cli/doctor/remedies.hpp"
+#include "support/unique_fd.hpp"
+
+namespace cofab::cli::doctor {
+namespace {
+
+constexpr rlim_t fewest_files = 64;
+constexpr rlim_t usual_files = 1024;
+
+std::map<std::string, std::string> take_cofab_variables() {
+  std::map<std::string, std::string> taken;
+  for (char** entry = environ; *entry; ++entry) {
+    const std::string_view text = *entry;
+    const std::size_t equals = text.find('=');
+    if (text.starts_with("COFAB_") && equals != std::string_view::npos) {
+      taken.emplace(text.substr(0, equals), text.substr(equals + 1));
+    }
+  }
+  for (const auto& [name, value] : taken) ::unsetenv(name.c_str());
+  return taken;
+}
+
+/// 0, or why not. The ring is the smallest, to leave the memlock limit to the self-test's.
+int try_io_uring() {
+  io_uring_params parameters{};
+  const detail::unique_fd ring(static_cast<int>(::syscall(SYS_io_uring_setup, 1, &parameters)));
+  return ring ? 0 : errno;
+}
+
+struct denial {
+  std::string cause;
+  std::string remedy;
+};
+
+denial explain_denial(int code) {
+  if (const std::uint64_t disabled = number_in("/proc/sys/kernel/io_uring_disabled"); disabled != 0) {
+    return {fmt::format("kernel.io_uring_disabled is {}", disabled), "as root, `sysctl kernel.io_uring_disabled=0`"};
+  }
+  if (number_in("/proc/self/status", "Seccomp:") != 0) {
+    return {"this process runs under a seccomp filter",
+            "allow io_uring_setup, io_uring_enter and io_uring_register: in the profile given to Docker's "
+            "`--security-opt seccomp=FILE`, or in systemd's SystemCallFilter="};
+  }
+  if (code == ENOSYS) return {"this kernel was built without it", "boot a kernel that has CONFIG_IO_URING"};
+  return {"a security module may forbid it", "look for the denial in the audit log, and allow io_uring in that policy"};
+}
+
+}  // namespace
+
+detail::settings check_settings(report& out, const options& given) {
+  json& facts = out.section("settings", "Settings");
+  // The library stops at the first bad variable, so it is shown them one at a time.
+  for (const auto& [name, value] : take_cofab_variables()) {
+    ::setenv(name.c_str(), value.c_str(), 1);
+    try {
+      detail::resolve_settings(given);
+    } catch (const error& failure) {
+      out.add(severity::problem, failure.what(), fmt::format("correct it, or `unset {}`", name));
+      ::unsetenv(name.c_str());
+    }
+  }
+  detail::settings config = detail::resolve_settings(given);
+  facts = {{"libfabric", detail::fabric::libfabric_version()},
+           {"provider", config.provider.empty() ? json() : json(config.provider)},
+           {"nics", config.nics},
+           {"secret", !config.secret.empty()}};
+  out.show("libfabric", detail::fabric::libfabric_version());
+  out.show("provider", config.provider.empty() ? "chosen by address" : fmt::format("{:?}", config.provider));
+  out.show("NICs", config.nics.empty() ? "all" : fmt::format("{}", config.nics));
+  out.show("secret", config.secret.empty() ? "none" : "set");
+  return config;
+}
+
+void check_files(report& out) {
+  json& facts = out.section("files", "File descriptors");
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  facts = {{"limit", limit.rlim_cur}, {"hard_limit", limit.rlim_max}};
+  out.show("limit", fmt::format("{} (hard limit {})", limit.rlim_cur, limit.rlim_max));
+  if (limit.rlim_cur >= usual_files) return;
+  out.add(limit.rlim_cur < fewest_files ? severity::problem : severity::warning,
+          fmt::format("only {} files may be open; a runtime's queues take some, and each tcp session one more",
+                      limit.rlim_cur),
+          files_remedy);
+}
+
+bool check_io_uring(report& out) {
+  json& facts = out.section("event_loop", "Event loop");
+  constexpr bool needed = COFAB_IO_URING != 0;
+  const int code = try_io_uring();
+  // A shortage is no denial, and making a runtime reports it with the figures.
+  const bool allowed = code == 0 || code == ENOMEM || code == EMFILE || code == ENFILE;
+  const std::string words = std::generic_category().message(code);
+  facts = {{"built_for", needed ? "io_uring" : "epoll"}, {"io_uring_allowed", allowed}};
+  out.show("built for", needed ? "io_uring" : "epoll");
+  out.show("io_uring", allowed ? "allowed" : fmt::format("denied ({})", words));
+  if (allowed || !needed) return true;
+  const denial why = explain_denial(code);
+  out.add(severity::problem, fmt::format("io_uring is denied ({}), so no runtime can start: {}", words, why.cause),
+          why.remedy + "; or build cofab with -Dio_uring=disabled to run on epoll");
+  return false;
+}
+
+}  // namespace cofab::cli::doctor
