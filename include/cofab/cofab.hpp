@@ -8,6 +8,7 @@
 #include <cofab/error.hpp>
 #include <cofab/listener.hpp>
 #include <cofab/log.hpp>
+#include <cofab/mesh.hpp>
 #include <cofab/message.hpp>
 #include <cofab/options.hpp>
 #include <cofab/region.hpp>

@@ -1,1 +1,8 @@
-mesh_sources = files()
+mesh_sources = files(
+  'collectives.cpp',
+  'hosts.cpp',
+  'mesh.cpp',
+  'mesh_core.cpp',
+  'wire.cpp',
+  pmix.found() ? 'launcher_pmix.cpp' : 'launcher_none.cpp',
+)

@@ -1,0 +1,121 @@
+#pragma once
+
+#include <algorithm>
+
+#include <cofab/detail/mesh_operations.hpp>
+#include <cofab/hosts.hpp>
+#include <cofab/runtime.hpp>
+
+namespace cofab {
+
+/// One session to every other member of a fixed list, made in whatever order they start and made again when lost. It is
+/// a shared, nullable handle that stays on its runtime's thread. Once the last handle and operation are gone, the mesh
+/// tells the others that it has left and lets go of its sessions.
+///
+/// The mesh uses lane 3 of each session. Every member throws errc::null_handle on a null mesh, unless it is noexcept.
+/// When the mesh closes, pending and later operations end with errc::closed.
+class mesh {
+ public:
+  using executor_type = asio::io_context::executor_type;
+
+  static constexpr std::size_t max_size = 16'384;
+  static constexpr std::size_t max_value_size = 8192;
+
+  mesh() = default;
+
+  /// Listens at `addresses[rank]` and starts to dial the others. Every member must be given the same list, spelt the
+  /// same way. Throws cofab::error.
+  mesh(const runtime& on, unsigned rank, const std::vector<std::string>& addresses);
+
+  /// As above, but takes over a listener of the same runtime, which the others reach at `addresses[rank]`. Closing
+  /// either ends both.
+  mesh(const runtime& on, unsigned rank, const std::vector<std::string>& addresses, listener own);
+
+  /// Whether a PMIx launcher, such as mpirun or srun, started this process.
+  [[nodiscard]] static bool launched() noexcept;
+
+  /// Takes its rank and the addresses from the launcher, and blocks until every rank has made this call. It listens on
+  /// `host`, or else on an address that it picks. Throws cofab::error.
+  [[nodiscard]] static mesh from_launcher(const runtime& on, const std::string& host = {});
+
+  explicit operator bool() const noexcept { return static_cast<bool>(core_); }
+  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(owner()); }
+
+  [[nodiscard]] unsigned rank() const;
+  [[nodiscard]] unsigned size() const;
+  [[nodiscard]] std::vector<std::string> addresses() const;
+
+  /// The session to a member; null while it is down, and for this member's own rank. Throws errc::out_of_range.
+  [[nodiscard]] session peer(unsigned rank) const;
+
+  /// Which members are down and why, in words; empty when all are up.
+  [[nodiscard]] std::string missing() const;
+
+  /// Waits, for as long as it takes, until every other member is up.
+  ///
+  /// Completes with `(std::error_code)`. Cancelling ends it at once.
+  template <class Token = detail::default_token>
+  auto async_wait_ready(Token&& token = {}) const {
+    return detail::initiate<detail::mesh_ready_operation, Token>(owner(), token, core_);
+  }
+
+  /// Waits until one member is up. Throws errc::out_of_range unless `rank` is another member's.
+  ///
+  /// Completes with `(std::error_code, session)`. Cancelling ends it at once.
+  template <class Token = detail::default_token>
+  auto async_wait_peer(unsigned rank, Token&& token = {}) const {
+    require_other(rank);
+    return detail::initiate<detail::yielding_session<detail::mesh_peer_operation>, Token>(owner(), token, core_, rank);
+  }
+
+  /// The oldest event not yet taken. Beyond 16 unread events of one member, its oldest go, a pair at a time; a restart
+  /// among them shows in its next up event.
+  ///
+  /// Completes with `(std::error_code, mesh_event)`. Cancelling ends it at once and loses nothing.
+  template <class Token = detail::default_token>
+  auto async_next_event(Token&& token = {}) const {
+    return detail::initiate<detail::mesh_event_operation, Token>(owner(), token, core_);
+  }
+
+  /// Waits until every member has called it. Members must make their collective calls, this and `async_all_gather`, in
+  /// the same order. It waits for members that have not yet been up, and fails with errc::member_lost if one is lost,
+  /// or has been since the last collective. After that error the order starts afresh on every member.
+  ///
+  /// Completes with `(std::error_code)`. Cancelling ends it at once if nothing has been sent. Otherwise terminal
+  /// cancellation ends it at once and counts as a loss, though no session closes, and other kinds do nothing.
+  template <class Token = detail::default_token>
+  auto async_barrier(Token&& token = {}) const {
+    return detail::initiate<detail::collective_operation, Token>(owner(), token, core_);
+  }
+
+  /// Gives every member's value, by rank. `value` is copied in this call; more than `max_value_size` bytes end in
+  /// errc::message_too_large.
+  ///
+  /// Completes with `(std::error_code, std::vector<std::vector<std::byte>>)`. Fails and cancels as `async_barrier`.
+  template <class Token = detail::default_token>
+  auto async_all_gather(detail::byte_source value, Token&& token = {}) const {
+    const auto kept = value.bytes.first(std::min(value.bytes.size(), max_value_size + 1));
+    return detail::initiate<detail::gather_operation, Token>(owner(), token, core_,
+                                                             std::vector<std::byte>(kept.begin(), kept.end()));
+  }
+
+  /// Stops listening and dialling, tells the others that this member has left, and closes every session as
+  /// `session::async_close` does. The result is the first failure among those.
+  ///
+  /// Completes with `(std::error_code)`. Terminal cancellation aborts what is still open; other kinds do nothing.
+  template <class Token = detail::default_token>
+  auto async_close(Token&& token = {}) const {
+    return detail::initiate<detail::mesh_close_operation, Token>(owner(), token, core_);
+  }
+
+  /// Closes now and aborts every session, so that the others see this member as lost. Does nothing on a null mesh.
+  void abort() const noexcept;
+
+ private:
+  [[nodiscard]] detail::loop& owner() const { return core_.checked("mesh").owner(); }
+  void require_other(unsigned rank) const;
+
+  detail::handle core_;
+};
+
+}  // namespace cofab

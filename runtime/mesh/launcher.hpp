@@ -1,0 +1,20 @@
+// What a launcher, such as mpirun or srun, knows of this job.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace cofab::detail::launcher {
+
+struct job {
+  unsigned rank;
+  unsigned size;
+  bool on_one_host;
+};
+
+/// Both throw cofab::error.
+job this_job();
+/// Every rank's address, in order. Blocks until all have called it.
+std::vector<std::string> exchange(const std::string& own_address);
+
+}  // namespace cofab::detail::launcher

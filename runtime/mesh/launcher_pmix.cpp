@@ -1,0 +1,95 @@
+#include <pmix.h>
+
+#include <cstdlib>
+#include <memory>
+#include <mutex>
+
+#include "mesh/launcher.hpp"
+#include "support/log.hpp"
+
+namespace cofab::detail::launcher {
+namespace {
+
+void check(pmix_status_t status, const char* step) {
+  if (status == PMIX_SUCCESS) return;
+  raise(errc::provider_unavailable,
+        "PMIx could not {} ({}): check that every rank started, under mpirun or srun --mpi=pmix", step,
+        PMIx_Error_string(status));
+}
+
+struct release_value {
+  void operator()(pmix_value_t* value) const noexcept { PMIX_VALUE_RELEASE(value); }
+};
+
+/// Lasts until the process exits: a launcher does not take a process back once it has finalised.
+class connection {
+ public:
+  connection() { check(PMIx_Init(&self_, nullptr, 0), "reach the launcher"); }
+  connection(const connection&) = delete;
+  connection& operator=(const connection&) = delete;
+  ~connection() { PMIx_Finalize(nullptr, 0); }
+
+  [[nodiscard]] job describe() const {
+    const unsigned size = count(PMIX_JOB_SIZE);
+    return {self_.rank, size, count(PMIX_LOCAL_SIZE) == size};
+  }
+
+  std::vector<std::string> exchange(std::string own_address) {
+    const std::scoped_lock lock(mutex_);
+    const std::string key = fmt::format("cofab.mesh.{}", exchanges_++);
+    pmix_value_t own{};
+    own.type = PMIX_STRING;
+    own.data.string = own_address.data();
+    check(PMIx_Put(PMIX_GLOBAL, key.c_str(), &own), "publish this rank's address");
+    check(PMIx_Commit(), "publish this rank's address");
+
+    pmix_info_t collect{};
+    const bool yes = true;
+    check(PMIx_Info_load(&collect, PMIX_COLLECT_DATA, &yes, PMIX_BOOL), "ask for the addresses");
+    const pmix_proc_t everyone = process(PMIX_RANK_WILDCARD);
+    check(PMIx_Fence(&everyone, 1, &collect, 1), "wait for the other ranks");
+
+    std::vector<std::string> addresses(count(PMIX_JOB_SIZE));
+    for (pmix_rank_t rank = 0; rank < addresses.size(); ++rank) {
+      addresses[rank] = get(rank, key.c_str(), PMIX_STRING, "read another rank's address")->data.string;
+    }
+    return addresses;
+  }
+
+ private:
+  [[nodiscard]] pmix_proc_t process(pmix_rank_t rank) const noexcept {
+    pmix_proc_t other = self_;
+    other.rank = rank;
+    return other;
+  }
+
+  std::unique_ptr<pmix_value_t, release_value> get(pmix_rank_t rank, const char* key, pmix_data_type_t type,
+                                                   const char* step) const {
+    const pmix_proc_t of = process(rank);
+    pmix_value_t* found = nullptr;
+    check(PMIx_Get(&of, key, nullptr, 0, &found), step);
+    std::unique_ptr<pmix_value_t, release_value> owned(found);
+    check(owned->type == type ? PMIX_SUCCESS : PMIX_ERR_TYPE_MISMATCH, step);
+    return owned;
+  }
+
+  [[nodiscard]] unsigned count(const char* key) const {
+    return get(PMIX_RANK_WILDCARD, key, PMIX_UINT32, "read the job's size")->data.uint32;
+  }
+
+  pmix_proc_t self_{};
+  std::mutex mutex_;
+  unsigned exchanges_ = 0;
+};
+
+connection& the_connection() {
+  static connection only;
+  return only;
+}
+
+}  // namespace
+
+job this_job() { return the_connection().describe(); }
+std::vector<std::string> exchange(const std::string& own_address) { return the_connection().exchange(own_address); }
+
+}  // namespace cofab::detail::launcher

@@ -1,0 +1,169 @@
+// The public handle, and where each of its operations enters the mesh.
+#include <filesystem>
+#include <map>
+
+#include "link/interfaces.hpp"
+#include "mesh/launcher.hpp"
+#include "mesh/mesh_core.hpp"
+#include "support/log.hpp"
+#include "support/text.hpp"
+
+namespace cofab {
+namespace {
+
+using detail::mesh_core;
+using detail::raise;
+
+static_assert(mesh::max_value_size == detail::mesh_wire::max_value_size);
+static_assert(mesh::max_size == detail::mesh_wire::max_members);
+
+mesh_core& core_of(const detail::handle& from) { return static_cast<mesh_core&>(from.checked("mesh")); }
+
+void check_rank(unsigned rank, std::size_t size) {
+  if (rank >= size) raise(errc::out_of_range, "there is no rank {}: this mesh has ranks 0 to {}", rank, size - 1);
+}
+
+std::vector<std::string> checked_list(unsigned rank, const std::vector<std::string>& addresses) {
+  if (addresses.empty() || addresses.size() > mesh::max_size) {
+    raise(errc::invalid_argument, "a mesh takes 1 to {} addresses, and was given {}", mesh::max_size, addresses.size());
+  }
+  check_rank(rank, addresses.size());
+  std::vector<std::string> list;
+  std::map<std::string_view, std::size_t> ranks;
+  for (const std::string& given : addresses) {
+    const std::string_view address = detail::trimmed(given);
+    if (detail::split_address(address).port == 0) {
+      raise(errc::invalid_address,
+            "rank {}'s address {:?} has port 0, which nobody can dial: listen first, and list "
+            "listener::address()",
+            list.size(), address);
+    }
+    if (const auto [first, fresh] = ranks.emplace(address, list.size()); !fresh) {
+      raise(errc::invalid_address, "ranks {} and {} both have the address {:?}: give each its own port", first->second,
+            list.size(), address);
+    }
+    list.emplace_back(address);
+  }
+  return list;
+}
+
+/// This host's addresses, likeliest to suit first.
+std::vector<detail::interface_address> own_addresses(bool on_one_host) {
+  std::vector<detail::interface_address> found = detail::interface_addresses();
+  std::erase_if(found, [on_one_host](const detail::interface_address& entry) {
+    const bool link_local = entry.address.text().find('%') != std::string::npos;
+    return link_local || (entry.loopback && !on_one_host);
+  });
+  std::ranges::stable_sort(found, {}, [](const detail::interface_address& entry) {
+    std::error_code unknown;
+    const bool rdma = std::filesystem::exists("/sys/class/net/" + entry.name + "/device/infiniband", unknown);
+    return std::tuple(!rdma, !entry.loopback, entry.address.family());
+  });
+  return found;
+}
+
+listener listen_for_job(const runtime& on, const std::string& host, bool on_one_host) {
+  if (!host.empty()) {
+    const bool bare_v6 = std::ranges::count(host, ':') > 1 && !host.starts_with('[');
+    listener own = on.listen(bare_v6 ? "[" + host + "]:0" : host + ":0");
+    if (!detail::numeric_address(detail::split_address(own.address())).value().is_wildcard()) return own;
+    raise(errc::invalid_address, "the other ranks cannot dial the wildcard {:?}: name one of this host's addresses",
+          host);
+  }
+  for (const detail::interface_address& entry : own_addresses(on_one_host)) {
+    try {
+      return on.listen(entry.address.with_port(0).text());
+    } catch (const error& failure) {
+      // The provider and nics options may rule an address out.
+      if (failure.code() != errc::address_not_available && failure.code() != errc::provider_unavailable) throw;
+    }
+  }
+  raise(errc::address_not_available,
+        "no NIC in use has an address that the other ranks could dial: check the provider and nics options");
+}
+
+void cancel_waiting(detail::operation& op, detail::cancellation /*type*/) {
+  complete(static_cast<detail::mesh_operation&>(op).mesh.as<mesh_core>().owner(), op, detail::cancelled());
+}
+
+/// Null, and the operation ended, if the mesh is closed.
+mesh_core* admit(detail::mesh_operation& op, decltype(op.cancel) cancel = &cancel_waiting) noexcept {
+  auto& core = op.mesh.as<mesh_core>();
+  op.cancel = cancel;
+  if (!core.closed()) return &core;
+  complete(core.owner(), op, errc::closed);
+  return nullptr;
+}
+
+}  // namespace
+
+mesh::mesh(const runtime& on, unsigned rank, const std::vector<std::string>& addresses)
+    : mesh(on, rank, addresses, on.listen(checked_list(rank, addresses)[rank])) {}
+
+mesh::mesh(const runtime& on, unsigned rank, const std::vector<std::string>& addresses, listener own) {
+  if (own.get_executor() != on.get_executor()) {
+    raise(errc::invalid_argument, "the mesh's listener runs on another io_context: make it with the mesh's runtime");
+  }
+  core_ = mesh_core::open(on, rank, checked_list(rank, addresses), std::move(own));
+}
+
+bool mesh::launched() noexcept { return std::getenv("PMIX_NAMESPACE") != nullptr; }
+
+mesh mesh::from_launcher(const runtime& on, const std::string& host) {
+  if (!launched()) {
+    raise(errc::invalid_argument,
+          "no launcher started this process (PMIX_NAMESPACE is unset): run it under mpirun or srun --mpi=pmix, or "
+          "give the mesh a rank and a list of addresses");
+  }
+  const detail::launcher::job job = detail::launcher::this_job();
+  const listener own = listen_for_job(on, host, job.on_one_host);
+  return {on, job.rank, detail::launcher::exchange(own.address()), own};
+}
+
+unsigned mesh::rank() const { return core_of(core_).rank(); }
+unsigned mesh::size() const { return static_cast<unsigned>(core_of(core_).addresses().size()); }
+std::vector<std::string> mesh::addresses() const { return core_of(core_).addresses(); }
+std::string mesh::missing() const { return core_of(core_).missing(); }
+
+session mesh::peer(unsigned rank) const {
+  check_rank(rank, size());
+  return core_of(core_).peer(rank);
+}
+
+void mesh::require_other(unsigned rank) const {
+  check_rank(rank, size());
+  if (rank == this->rank()) raise(errc::out_of_range, "rank {} is this member, which has no session to itself", rank);
+}
+
+void mesh::abort() const noexcept {
+  if (const detail::handle held = core_) held.as<mesh_core>().abort(errc::closed);
+}
+
+void detail::mesh_ready_operation::start() noexcept {
+  if (mesh_core* const core = admit(*this)) core->submit(*this);
+}
+
+void detail::mesh_peer_operation::start() noexcept {
+  if (mesh_core* const core = admit(*this)) core->submit(*this);
+}
+
+void detail::mesh_event_operation::start() noexcept {
+  if (mesh_core* const core = admit(*this)) core->events().submit(*this);
+}
+
+void detail::collective_operation::start() noexcept {
+  const auto withdraw = [](operation& base, cancellation type) {
+    auto& self = static_cast<collective_operation&>(base);
+    self.mesh.as<mesh_core>().rounds().cancel(self, type);
+  };
+  if (mesh_core* const core = admit(*this, withdraw)) core->rounds().submit(*this);
+}
+
+void detail::mesh_close_operation::start() noexcept {
+  cancel = [](operation& base, cancellation type) {
+    if (is_terminal(type)) static_cast<mesh_close_operation&>(base).mesh.as<mesh_core>().abort(cancelled());
+  };
+  mesh.as<mesh_core>().submit(*this);
+}
+
+}  // namespace cofab
