@@ -13,6 +13,7 @@
 #include <cofab/options.hpp>
 #include <cofab/region.hpp>
 #include <cofab/remote_region.hpp>
+#include <cofab/rpc.hpp>
 #include <cofab/runtime.hpp>
 #include <cofab/session.hpp>
 #include <cofab/stats.hpp>

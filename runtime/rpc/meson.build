@@ -1,1 +1,1 @@
-rpc_sources = files()
+rpc_sources = files('client.cpp', 'connection.cpp', 'server.cpp', 'wire.cpp')

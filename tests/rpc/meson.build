@@ -1,0 +1,16 @@
+rpc_test_sources = files('calls.cpp', 'loans.cpp', 'wire.cpp')
+rpc_test_flags = []
+
+protoc = find_program('protoc', required: false)
+protobuf = dependency('protobuf-lite', include_type: 'system', required: false)
+if protoc.found() and protobuf.found()
+  rpc_test_sources += custom_target(
+    input: 'sample.proto',
+    output: ['sample.pb.cc', 'sample.pb.h'],
+    command: [protoc, '--proto_path=@CURRENT_SOURCE_DIR@', '--cpp_out=@OUTDIR@', '@INPUT@'],
+  )
+  rpc_test_flags += '-DCOFAB_TEST_PROTOBUF'
+endif
+
+rpc_tests = executable('rpc_tests', rpc_test_sources, cpp_args: rpc_test_flags, dependencies: [test_dep, protobuf])
+test('rpc', rpc_tests, timeout: 300)

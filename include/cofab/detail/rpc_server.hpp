@@ -1,0 +1,69 @@
+// Joins a typed handler to the compiled server.
+#pragma once
+
+#include <functional>
+
+#include <cofab/rpc/call.hpp>
+
+namespace cofab::rpc::detail {
+
+/// The part of a call that its handler's types bear on.
+struct invocation : counted {
+  using counted::counted;
+
+  std::span<const std::byte> argument;
+  output reply;
+  bool decoded = false;  // Until then, an exception is the argument's fault.
+};
+
+class method {
+ public:
+  virtual ~method() = default;
+  virtual asio::awaitable<void> run(invocation& current) = 0;
+};
+
+template <class Handler, class Function>
+class typed_method;
+
+template <class Handler, class Result, class... Parameters>
+class typed_method<Handler, std::function<asio::awaitable<Result>(Parameters...)>> final : public method {
+  static_assert((0 + ... + !std::same_as<std::decay_t<Parameters>, call>) <= 1,
+                "a handler takes one argument at most, besides an rpc::call");
+
+ public:
+  explicit typed_method(Handler handler) : handler_(std::move(handler)) {}
+
+  asio::awaitable<void> run(invocation& current) override {
+    std::tuple<std::decay_t<Parameters>...> values(parameter<std::decay_t<Parameters>>(current)...);
+    current.decoded = true;
+    asio::awaitable<Result> running =
+        std::apply([this](auto&... value) { return handler_(std::forward<Parameters>(value)...); }, values);
+    if constexpr (std::is_void_v<Result>) {
+      co_await std::move(running);
+    } else {
+      const Result result = co_await std::move(running);
+      codec<Result>::encode(result, current.reply);
+    }
+  }
+
+ private:
+  template <class T>
+  static T parameter(invocation& current) {
+    if constexpr (std::same_as<T, call>) {
+      return call(handle(&current));
+    } else {
+      return codec<T>::decode(current.argument);
+    }
+  }
+
+  Handler handler_;
+};
+
+struct drain_operation : operation {
+  explicit drain_operation(handle of) noexcept : server(std::move(of)) {}
+  void start() noexcept;
+
+  handle server;
+};
+
+}  // namespace cofab::rpc::detail

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cofab/rpc/codec.hpp>
+#include <cofab/session.hpp>
+
+namespace cofab::rpc {
+
+/// One entry of a handler's batch: `local.size()` bytes move to or from lent piece number `piece`, at `offset` in it.
+struct transfer {
+  transfer() = default;
+  transfer(region here, std::size_t number, std::size_t at = 0) noexcept
+      : local(std::move(here)), piece(number), offset(at) {}
+
+  region local;
+  std::size_t piece = 0;
+  std::size_t offset = 0;
+};
+
+namespace detail {
+
+struct loan_operation : operation {
+  loan_operation(handle of, direction which, std::vector<transfer> batch) noexcept
+      : call(std::move(of)), entries(std::move(batch)), way(which) {}
+  void start() noexcept;
+
+  handle call;
+  std::vector<transfer> entries;
+  std::size_t next_entry = 0;
+  std::size_t next_byte = 0;
+  asio::cancellation_signal portion;
+  direction way;
+  bool stopped = false;
+};
+
+}  // namespace detail
+
+/// A handler's view of its call: a shared handle that stays on its runtime's thread. It is the only way to the lent
+/// memory, so that the server knows when that is no longer being touched.
+class call {
+ public:
+  explicit call(detail::handle state) noexcept : state_(std::move(state)) {}
+
+  /// The caller's session, for its address, its statistics and its free lane.
+  [[nodiscard]] session peer() const;
+
+  /// How many pieces the caller lent.
+  [[nodiscard]] std::size_t pieces() const;
+  /// Throws errc::out_of_range.
+  [[nodiscard]] std::size_t piece_size(std::size_t piece) const;
+
+  /// Writes every entry into the caller's memory, in no particular order. Success means that they have landed.
+  ///
+  /// Completes with `(std::error_code)`: asio::error::operation_aborted once the call has been cancelled or its handler
+  /// has returned. Cancelling stops it after the few megabytes that the fabric holds, and never closes the session.
+  template <class Token = detail::default_token>
+  auto async_write_batch(std::vector<transfer> batch, Token&& token = {}) const {
+    return start<Token>(token, detail::direction::write, std::move(batch));
+  }
+
+  /// Reads every entry from the caller's memory; otherwise as `async_write_batch`.
+  template <class Token = detail::default_token>
+  auto async_read_batch(std::vector<transfer> batch, Token&& token = {}) const {
+    return start<Token>(token, detail::direction::read, std::move(batch));
+  }
+
+  /// Writes `from.size()` bytes at `offset` in a piece; otherwise as `async_write_batch`.
+  template <class Token = detail::default_token>
+  auto async_write(region from, std::size_t piece, std::size_t offset, Token&& token = {}) const {
+    return start<Token>(token, detail::direction::write, {transfer(std::move(from), piece, offset)});
+  }
+
+  /// Reads `to.size()` bytes from `offset` in a piece; otherwise as `async_write_batch`.
+  template <class Token = detail::default_token>
+  auto async_read(std::size_t piece, std::size_t offset, region to, Token&& token = {}) const {
+    return start<Token>(token, detail::direction::read, {transfer(std::move(to), piece, offset)});
+  }
+
+ private:
+  template <class Token>
+  auto start(Token& token, detail::direction way, std::vector<transfer> batch) const {
+    return detail::initiate<detail::loan_operation, Token>(state_.checked("rpc::call").owner(), token, state_, way,
+                                                           std::move(batch));
+  }
+
+  detail::handle state_;
+};
+
+}  // namespace cofab::rpc
