@@ -24,7 +24,7 @@ constexpr std::array demands{
     demand{"connected endpoints (FI_EP_MSG)", [](fi_info& hints) { hints.ep_attr->type = FI_EP_UNSPEC; }},
     demand{"messages (FI_MSG)", [](fi_info& hints) { hints.caps &= ~FI_MSG; }},
     demand{"remote memory access (FI_RMA)", [](fi_info& hints) { hints.caps &= ~FI_RMA; }},
-    demand{"ordered sends and writes (FI_ORDER_SAS, SAW, WAW)", [](fi_info& hints) { hints.tx_attr->msg_order = 0; }},
+    demand{"ordered sends and writes (FI_ORDER_SAS/SAW/WAW)", [](fi_info& hints) { hints.tx_attr->msg_order = 0; }},
     demand{"thread safety (FI_THREAD_SAFE)", [](fi_info& hints) { hints.domain_attr->threading = FI_THREAD_UNSPEC; }},
     demand{"manual progress (FI_PROGRESS_MANUAL)",
            [](fi_info& hints) {
@@ -75,19 +75,38 @@ std::vector<std::string_view> unmet_demands(const std::string& provider) {
   return unmet;
 }
 
-bool library_accepts(const std::string& provider) {
+std::optional<candidate> first_candidate(const std::string& provider) {
   settings named;
   named.provider = provider;
   try {
-    return !discover(named).empty();
+    return std::move(discover(named).front());
   } catch (const error& failure) {
     if (failure.code() != errc::provider_unavailable) throw;
-    return false;
+    return std::nullopt;
   }
 }
 
+// No hint asks for this, so a runtime learns of its lack only at its first session.
+std::string why_unable_to_sleep(const candidate& chosen) {
+  try {
+    const nic on(chosen);
+    fi_cq_attr wanted{};
+    wanted.format = FI_CQ_FORMAT_MSG;
+    wanted.wait_obj = FI_WAIT_FD;
+    const auto queue =
+        open<fid_cq>("fi_cq_open", [&](auto out) { return fi_cq_open(on.handle(), &wanted, out, nullptr); });
+    int descriptor = -1;
+    if (fi_control(&queue->fid, FI_GETWAIT, &descriptor) == -FI_ENOSYS) {
+      return "it lacks a descriptor to wait for completions on (FI_WAIT_FD)";
+    }
+  } catch (const error&) {
+    // A shortage is no fault of the provider's, and the other checks report it.
+  }
+  return {};
+}
+
 std::string why_ruled_out(const provider_survey& provider) {
-  if (library_accepts(provider.name)) return {};
+  if (const auto accepted = first_candidate(provider.name)) return why_unable_to_sleep(*accepted);
   if (const std::string_view objection = objection_to(provider.name); !objection.empty()) return std::string(objection);
   if (provider.nics.empty()) {
     const char* const filter = std::getenv("FI_PROVIDER");
@@ -95,7 +114,7 @@ std::string why_ruled_out(const provider_survey& provider) {
                   : "it finds no active NIC";
   }
   const std::vector<std::string_view> unmet = unmet_demands(provider.name);
-  return unmet.empty() ? "none of its NICs has an IP address" : fmt::format("it lacks {}", fmt::join(unmet, " and "));
+  return unmet.empty() ? "none of its NICs has an IP address" : fmt::format("it lacks {}", fmt::join(unmet, ", "));
 }
 
 // verbs reports a limit and then refuses the call, so only an endpoint that opens counts.

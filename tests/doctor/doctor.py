@@ -281,6 +281,11 @@ class OnTcp(Case):
     def test_a_choice_that_cannot_be_met(self) -> None:
         self.assert_finding(self.examine("--provider", "nonesuch")["problems"], "nonesuch", "--provider")
         self.assert_finding(self.examine(COFAB_NICS="nonesuch")["problems"], "nonesuch", "COFAB_NICS")
+        self.assert_finding(self.examine(COFAB_PROVIDER="udp")["problems"], "FI_RMA", "unset COFAB_PROVIDER")
+        self.assert_finding(self.examine(COFAB_PROVIDER="sockets")["problems"], "FI_WAIT_FD", "unset COFAB_PROVIDER")
+        self.assert_finding(
+            self.examine(COFAB_MAX_RECEIVED_BYTES="1MiB")["problems"], "is 1048576", "COFAB_MAX_RECEIVED"
+        )
         report = self.examine(FI_PROVIDER="shm")
         self.assert_finding(report["problems"], "tcp", "unset FI_PROVIDER")
         self.assertIn("FI_PROVIDER", report["providers"]["tcp"]["reason"])
@@ -303,7 +308,7 @@ class OnTcp(Case):
         self.assertIn(b"\033[32mNo problems found.", shown)
 
     def test_the_wrong_peer(self) -> None:
-        self.assert_finding(self.examine("127.0.0.1")["problems"], "malformed address", "HOST:PORT")
+        self.assert_finding(self.examine("127.0.0.1")["problems"], "has no port", "HOST:PORT")
         with server("perf latency") as peer:
             self.assert_finding(self.examine(peer.address, COFAB_PEER_TIMEOUT="1s")["problems"], "greeting", "--listen")
         with tempfile.NamedTemporaryFile("w") as secret:
@@ -398,6 +403,13 @@ class OnDevices(Case):
         report = self.examine(prepare=unprivileged(8 * MIB), COFAB_PROVIDER="")
         self.assert_finding(report["problems"], f"{DEVICES[0]} cannot be opened", "chmod")
         self.assert_finding(report["problems"], "rdma_cm", "chmod")
+
+    def test_a_container_that_was_not_given_the_devices(self) -> None:
+        self.change("mount -t tmpfs none /dev/infiniband", undo="umount /dev/infiniband")
+        report = self.examine(COFAB_PROVIDER="")
+        self.assert_finding(report["problems"], DEVICES[0], "--device /dev/infiniband")
+        self.assert_finding(report["problems"], "rdma_cm", "modprobe rdma_ucm")
+        self.assertEqual([(each["provider"], each["passed"]) for each in report["self_tests"]], [("tcp", True)])
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <fmt/format.h>
+#include <cofab/error.hpp>
 
 #include "cli/doctor/checks.hpp"
 #include "cli/doctor/remedies.hpp"
@@ -38,11 +39,13 @@ std::vector<std::string> own_addresses(const nic_list& nics) {
   return addresses;
 }
 
-std::string remedy_for_test(const test_result& result) {
+std::string remedy_for_test(const test_result& result, bool local) {
   if (result.damaged) {
     return "trust no data on this path: check that both hosts and every switch have the same MTU, look for growing "
            "error counters, and compare with `--provider tcp` to tell the NIC from the network";
   }
+  if (local && result.code == errc::peer_busy) return remedy_for(errc::limit_reached);
+  if (local && result.code == errc::unreachable) return "a host reaches itself through loopback: `ip link set lo up`";
   constexpr std::size_t smallest_mtu = 256;
   const bool stalled = result.code == std::errc::timed_out || result.code == std::errc::connection_reset;
   if (stalled && result.failed_size >= smallest_mtu) {
@@ -52,21 +55,22 @@ std::string remedy_for_test(const test_result& result) {
   return remedy_for(result.code);
 }
 
-void describe(report& out, json& facts, const test_result& result) {
+void describe(report& out, json& facts, const test_result& result, bool local) {
   const bool passed = result.failure.empty();
   facts.push_back({{"address", result.address},
                    {"provider", result.provider.empty() ? json() : json(result.provider)},
                    {"passed", passed},
                    {"sizes", result.sizes}});
   const std::string address = fmt::format("{:?}", result.address.substr(0, 300));
+  const std::string_view label = std::string_view(address).substr(1, address.size() - 2);
   if (!passed) {
-    out.show(address, painted("failed", tone::bad));
+    out.show(label, painted("failed", tone::bad));
     out.add(severity::problem, fmt::format("the self-test with {} failed while {}", address, result.failure),
-            remedy_for_test(result));
+            remedy_for_test(result, local));
     return;
   }
-  out.show(result.address, fmt::format("{} on {}: messages, reads and writes of {} sizes arrived intact",
-                                       painted("passed", tone::good), result.provider, result.sizes.size()));
+  out.show(label, fmt::format("{} on {}: messages, reads and writes of {} sizes arrived intact",
+                              painted("passed", tone::good), result.provider, result.sizes.size()));
 }
 
 }  // namespace
@@ -96,8 +100,8 @@ bool examine(const console& to, const options& given, const std::optional<std::s
             "add lo to COFAB_NICS, or name a peer that runs `cofab doctor --listen HOST:PORT`");
   } else {
     guarded(out, [&] {
-      if (peer) return describe(out, facts, test_against(given, *peer));
-      for (const test_result& result : test_locally(given, addresses)) describe(out, facts, result);
+      if (peer) return describe(out, facts, test_against(given, *peer), false);
+      for (const test_result& result : test_locally(given, addresses)) describe(out, facts, result, true);
     });
     if (facts.empty()) out.show("not run", "a runtime cannot start");
   }

@@ -18,10 +18,16 @@ std::string host_of(const detail::socket_address& address) {
   return text.substr(0, text.rfind(':'));
 }
 
-void describe(report& out, json& facts, const provider_survey& provider, bool chosen) {
+std::string why_not_chosen(const detail::settings& config) {
+  if (!config.provider.empty()) return fmt::format("{:?} was asked for", config.provider);
+  return config.nics.empty() ? "it is used only if COFAB_PROVIDER names it"
+                             : "COFAB_NICS names none of its NICs, or it needs naming in COFAB_PROVIDER";
+}
+
+void describe(report& out, json& facts, const provider_survey& provider, bool chosen, const detail::settings& config) {
   const bool usable = provider.ruled_out.empty();
   const char* const verdict = !usable ? "ruled out" : chosen ? "chosen" : "not chosen";
-  const std::string reason = !usable || chosen ? provider.ruled_out : "COFAB_PROVIDER or COFAB_NICS does not select it";
+  const std::string reason = !usable || chosen ? provider.ruled_out : why_not_chosen(config);
   const auto& scalable = provider.scalable;
   facts[provider.name] = {{"verdict", verdict},
                           {"reason", reason.empty() ? json() : json(reason)},
@@ -65,7 +71,11 @@ void check_providers(report& out, const detail::settings& config) {
   json& facts = out.section("providers", "Providers") = json::object();
   const std::set<std::string> chosen = chosen_providers(config);
   for (const provider_survey& provider : detail::fabric::survey_providers()) {
-    describe(out, facts, provider, chosen.contains(provider.name));
+    describe(out, facts, provider, chosen.contains(provider.name), config);
+    if (provider.name == config.provider && !provider.ruled_out.empty()) {
+      out.add(severity::problem, fmt::format("{} was asked for, but {}", provider.name, provider.ruled_out),
+              remedy_for_choice(config));
+    }
   }
 }
 

@@ -2,11 +2,14 @@
 
 #include <cofab/error.hpp>
 
+#include "link/interfaces.hpp"
+
 namespace cofab::cli::doctor {
 
 std::string remedy_for(std::error_code code) {
-  if (code == std::errc::too_many_files_open) return files_remedy;
-  switch (code.category() == error_category() ? static_cast<errc>(code.value()) : errc::fabric_failure) {
+  if (code.category() != error_category()) code = detail::classify_errno(code.value());
+  switch (static_cast<errc>(code.value())) {
+    case errc::out_of_resources: return files_remedy;
     // A denial is found before any runtime is made, which leaves the ring's locked memory.
     case errc::io_uring_unavailable:
     case errc::registration_failed: return memlock_remedy;

@@ -2,13 +2,14 @@
 
 #include <stdexcept>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "cli/doctor/exchange.hpp"
 #include "cli/doctor/rdma_devices.hpp"
 #include "cli/perf/pattern.hpp"
 #include "cli/run_loop.hpp"
 #include "link/interfaces.hpp"
+#include "support/log.hpp"
 
 namespace cofab::cli::doctor {
 namespace {
@@ -47,6 +48,35 @@ std::vector<std::byte> patterned(std::size_t size, std::uint64_t seed) {
 bool matches(const message& arrived, std::size_t size, std::uint64_t seed) {
   return arrived.size() == size && perf::has_pattern(arrived.bytes(), seed);
 }
+
+/// A failed connect completes with a bare code, and only logs its cause. This keeps those lines while it lives.
+class overheard_log {
+ public:
+  overheard_log() {
+    for (const log_level level : {log_level::warning, log_level::info, log_level::debug}) {
+      if (detail::log_enabled(level)) shown_ = level;
+    }
+    set_log_level(log_level::debug);
+    set_log_sink([this](log_level level, std::string_view line) {
+      if (lines_.size() < most_lines) lines_.emplace_back(line);
+      if (level >= shown_) fmt::print(stderr, "cofab: {}\n", line);
+    });
+  }
+  overheard_log(const overheard_log&) = delete;
+  overheard_log& operator=(const overheard_log&) = delete;
+  ~overheard_log() {
+    set_log_sink({});
+    set_log_level(shown_);
+  }
+
+  [[nodiscard]] std::string text() const { return fmt::format("{}", fmt::join(lines_, "; ")); }
+
+ private:
+  static constexpr std::size_t most_lines = 4;
+
+  log_level shown_ = log_level::off;
+  std::vector<std::string> lines_;
+};
 
 /// Ends by throwing: asio::error::eof when the client is done.
 asio::awaitable<void> answer_requests(runtime fabric, session peer, bool& saw_damage) {
@@ -107,7 +137,8 @@ class client {
 
   asio::awaitable<void> run() {
     try {
-      co_await open();
+      co_await connect();
+      co_await greet();
       for (const std::size_t size : sizes_to_test(link_mtu())) {
         result_.failed_size = size;
         co_await echo(size);
@@ -132,9 +163,17 @@ class client {
   }
 
  private:
-  asio::awaitable<void> open() {
+  asio::awaitable<void> connect() {
     doing_ = "connecting";
-    peer_ = co_await fabric_.async_connect(result_.address);
+    const overheard_log causes;
+    try {
+      peer_ = co_await fabric_.async_connect(result_.address);
+    } catch (const std::system_error& failure) {
+      throw error(failure.code(), causes.text().empty() ? failure.what() : causes.text());
+    }
+  }
+
+  asio::awaitable<void> greet() {
     result_.provider = peer_.provider();
     doing_ = "greeting the server";
     co_await peer_.async_send(greeting, within(limit_));
