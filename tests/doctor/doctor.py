@@ -373,6 +373,7 @@ class OnDevices(Case):
         report = self.examine(FI_MR_CACHE_MAX_COUNT="64")
         self.assertEqual(report["memory"]["mr_cache"], "on")
         self.assert_finding(report["problems"], "registration cache is on", "FI_MR_CACHE_MAX_COUNT")
+        self.assertEqual([each for each in report["warnings"] if "counted errors" not in each["cause"]], [])
         self.assertEqual([device["name"] for device in report["devices"]], DEVICES)
         for index, device in enumerate(report["devices"]):
             (port,) = device["ports"]

@@ -8,7 +8,6 @@
 #include "cli/doctor/checks.hpp"
 #include "cli/doctor/rdma_devices.hpp"
 #include "cli/doctor/remedies.hpp"
-#include "link/interfaces.hpp"
 
 namespace cofab::cli::doctor {
 namespace {
@@ -55,13 +54,6 @@ json describe_port(report& out, const rdma_device& device, const rdma_port& port
           {"error_counters", port.error_counters}};
 }
 
-// The kernel gives every interface a link-local address, which no user would name.
-bool has_address(const std::string& interface) {
-  return std::ranges::any_of(detail::interface_addresses(), [&](const detail::interface_address& entry) {
-    return entry.name == interface && !entry.address.text().starts_with("[fe80:");
-  });
-}
-
 void diagnose_port(report& out, severity level, const std::string& device, const rdma_port& port) {
   const std::string subject = fmt::format("{} port {}", device, port.number);
   if (port.awaits_subnet_manager) {
@@ -74,7 +66,7 @@ void diagnose_port(report& out, severity level, const std::string& device, const
   } else if (port.interface.empty()) {
     out.add(level, subject + " has no network interface here, and cofab connects by IP address",
             "for InfiniBand, `modprobe ib_ipoib` and give the interface an address; under Docker, `--network host`");
-  } else if (!has_address(port.interface)) {
+  } else if (!port.has_address) {
     out.add(level, fmt::format("{} has no IP address on {}, and cofab connects by address", subject, port.interface),
             fmt::format("as root, `ip address add ADDRESS/PREFIX dev {0} && ip link set {0} up`", port.interface));
   }

@@ -8,8 +8,12 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <span>
+
+#include <fmt/ranges.h>
 
 #include "cli/doctor/kernel_files.hpp"
+#include "link/interfaces.hpp"
 #include "support/unique_fd.hpp"
 
 namespace cofab::cli::doctor {
@@ -34,7 +38,17 @@ std::map<std::string, std::uint64_t> error_counters(const fs::path& port) {
   return found;
 }
 
-void read_gids(ibv_context& device, int table_size, rdma_port& port) {
+// An iWARP GID starts with its interface's MAC address, and older kernels give no other link between the two.
+void add_interfaces_with_mac(const ibv_gid& gid, std::vector<std::string>& interfaces) {
+  const std::string mac = fmt::format("{:02x}", fmt::join(std::span(gid.raw).first<6>(), ":"));
+  for (const std::string& name : names_in("/sys/class/net")) {
+    if (name != "lo" && line_of(fs::path("/sys/class/net") / name / "address") == mac) interfaces.push_back(name);
+  }
+}
+
+/// Returns the interfaces that the GIDs belong to.
+std::vector<std::string> read_gids(ibv_context& device, int table_size, rdma_port& port) {
+  std::vector<std::string> interfaces;
   for (int index = 0; index < table_size; ++index) {
     ibv_gid_entry entry{};
     if (ibv_query_gid_ex(&device, port.number, static_cast<std::uint32_t>(index), &entry, 0) != 0) continue;
@@ -44,16 +58,25 @@ void read_gids(ibv_context& device, int table_size, rdma_port& port) {
     const char* const version = entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? " v2" : " v1";
     port.gids.push_back({entry.gid_index, text.data(), port.transport + (roce ? version : "")});
     std::array<char, IF_NAMESIZE> name{};
-    if (port.interface.empty() && ::if_indextoname(entry.ndev_ifindex, name.data())) port.interface = name.data();
+    if (::if_indextoname(entry.ndev_ifindex, name.data())) interfaces.emplace_back(name.data());
+    if (port.transport == "iWARP") add_interfaces_with_mac(entry.gid, interfaces);
   }
+  return interfaces;
 }
 
 // An InfiniBand GID names no interface, and a RoCE port that is down has no GID.
-std::string interface_beside(const fs::path& device, unsigned port) {
+void add_interfaces_beside(const fs::path& device, unsigned port, std::vector<std::string>& interfaces) {
   for (const std::string& name : names_in(device / "device/net")) {
-    if (number_in(device / "device/net" / name / "dev_port") + 1 == port) return name;
+    if (number_in(device / "device/net" / name / "dev_port") + 1 == port) interfaces.push_back(name);
   }
-  return line_of(device / "parent");  // A software device's.
+  if (std::string parent = line_of(device / "parent"); !parent.empty()) interfaces.push_back(std::move(parent));
+}
+
+// The kernel gives every interface a link-local address, which no user would name.
+bool has_address(const std::string& interface) {
+  return std::ranges::any_of(detail::interface_addresses(), [&](const detail::interface_address& entry) {
+    return entry.name == interface && !entry.address.text().starts_with("[fe80:");
+  });
 }
 
 rdma_port describe_port(ibv_context& device, unsigned number, const ibv_port_attr& seen) {
@@ -70,8 +93,12 @@ rdma_port describe_port(ibv_context& device, unsigned number, const ibv_port_att
   port.awaits_subnet_manager = port.transport == "InfiniBand" && seen.state == IBV_PORT_INIT;
   port.mtu = bytes(seen.active_mtu);
   port.max_mtu = bytes(seen.max_mtu);
-  read_gids(device, seen.gid_tbl_len, port);
-  if (port.interface.empty()) port.interface = interface_beside(home, number);
+  std::vector<std::string> interfaces = read_gids(device, seen.gid_tbl_len, port);
+  add_interfaces_beside(home, number, interfaces);
+  // With VLANs there are several, and the address may be on any.
+  const auto addressed = std::ranges::find_if(interfaces, has_address);
+  port.has_address = addressed != interfaces.end();
+  if (!interfaces.empty()) port.interface = port.has_address ? *addressed : interfaces.front();
   port.error_counters = error_counters(home / "ports" / std::to_string(number));
   return port;
 }

@@ -23,6 +23,7 @@ struct rdma_port {
   unsigned mtu = 0;
   unsigned max_mtu = 0;
   std::string interface;  // Empty if it has none.
+  bool has_address = false;
   std::vector<rdma_gid> gids;
   std::map<std::string, std::uint64_t> error_counters;
 };
