@@ -1,5 +1,6 @@
-doctest = dependency('doctest', include_type: 'system', required: false)
-if not doctest.found()
+# One header, for which Debian has no pkg-config file.
+doctest = declare_dependency()
+if not cpp.has_header('doctest/doctest.h')
   message('doctest is missing, so the tests are not built')
   subdir_done()
 endif
@@ -9,16 +10,53 @@ test_support = static_library(
   'test_support',
   'support/environment.cpp',
   'support/main.cpp',
+  'support/pattern.cpp',
   'support/process.cpp',
   'support/stage.cpp',
   dependencies: [cofab_internal_dep, doctest],
 )
+test_flags = ['-O0', '-U_FORTIFY_SOURCE']
 test_dep = declare_dependency(
   link_whole: test_support,
-  compile_args: ['-O0', '-U_FORTIFY_SOURCE'],
+  compile_args: test_flags,
   include_directories: include_directories('.'),
   dependencies: [cofab_internal_dep, doctest],
 )
+
+core_test_support = static_library(
+  'core_test_support',
+  'support/heap_counter.cpp',
+  'support/relay.cpp',
+  'support/tampering.cpp',
+  cpp_args: test_flags,
+  dependencies: [cofab_internal_dep, doctest],
+)
+cofab_tests = executable(
+  'cofab_tests',
+  'core/hostile_test.cpp',
+  'core/messages_test.cpp',
+  'core/operations_test.cpp',
+  'core/processes_test.cpp',
+  'core/protocol_test.cpp',
+  'core/rma_test.cpp',
+  'core/setup_test.cpp',
+  link_with: core_test_support,
+  dependencies: [test_dep, sodium],
+)
+test('core', cofab_tests, timeout: 600, priority: 1)
+
+simulate = executable(
+  'simulate',
+  'simulation/cluster.cpp',
+  'simulation/core_workload.cpp',
+  'simulation/machine.cpp',
+  'simulation/main.cpp',
+  'simulation/simulated_link.cpp',
+  'simulation/world.cpp',
+  'support/pattern.cpp',
+  dependencies: [cofab_internal_dep, sodium, cli11],
+)
+test('simulation', simulate, args: ['--seeds', get_option('b_sanitize') == 'none' ? '2000' : '150'], timeout: 300)
 
 subdir('mesh')
 subdir('rpc')

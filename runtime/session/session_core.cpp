@@ -12,8 +12,6 @@ using blockage = frame_channel::blockage;
 constexpr std::chrono::microseconds first_retry{100};
 constexpr std::chrono::milliseconds slowest_retry{10};
 
-constexpr std::size_t window_of(std::uint8_t lane) noexcept { return lane == 0 ? main_window : side_window; }
-
 }  // namespace
 
 class grace_timer final : public timer {
@@ -141,9 +139,12 @@ void session_core::on_transferred(unsigned slot) {
   pump_later();
 }
 
+session_core::message_lane::message_lane(session_core& session, std::uint8_t index) noexcept
+    : out(session, index, index == 0 ? session.peer_.window : session.peer_.side_window),
+      in(session, index, index == 0 ? main_window : side_window) {}
+
 session_core::message_lane& session_core::make_lane(std::uint8_t index) {
-  lanes_[index].reset(new message_lane{outbox(*this, index, index == 0 ? peer_.window : peer_.side_window),
-                                       inbox(*this, index, window_of(index))});
+  lanes_[index] = std::make_unique<message_lane>(*this, index);
   message_lane& made = *lanes_[index];
   if (closing_) made.in.discard();
   if (refusal_) made.in.finish(refusal_);
@@ -275,12 +276,13 @@ void session_core::end(std::error_code code, std::string reason) noexcept {
   backstop_.stop();
 
   const bool by_us = code == errc::closed;
-  const bool orderly = farewell_.delivered() && code != errc::protocol_violation;
+  const bool violated = code == errc::protocol_violation;
+  const bool orderly = farewell_.delivered() && !violated;
   if (!orderly) {
     close_result_ = code;
     reason_ = std::move(reason);
   }
-  const std::error_code outcome = peer_finished() && !by_us ? end_of_session() : code;
+  const std::error_code outcome = peer_finished() && !by_us && !violated ? end_of_session() : code;
   if (!refusal_) refusal_ = outcome;
   log(orderly || by_us || !established_ ? log_level::debug : log_level::info, "session with {} ended: {}",
       peer_address_.text(), reason_);

@@ -32,6 +32,8 @@ class session_core final : public counted, public list_node, link_events {
   enum class role : std::uint8_t { dialler, acceptor };
 
   struct message_lane {
+    message_lane(session_core& session, std::uint8_t index) noexcept;
+
     outbox out;
     inbox in;
   };

@@ -10,6 +10,8 @@
 #include <system_error>
 #include <vector>
 
+#include "support/pattern.hpp"
+
 /// Ends the test and counts it as skipped. Not for use inside a coroutine.
 #define SKIP_UNLESS(condition, reason) \
   if (!(condition)) return ::test::skip(reason)
@@ -39,12 +41,6 @@ bool sanitized();
 std::size_t scaled(std::size_t full, std::size_t small);
 /// A time limit, lengthened under emulation.
 std::chrono::milliseconds patient(std::chrono::milliseconds limit);
-
-/// Contents that differ with the seed and with the offset.
-void fill(std::span<std::byte> bytes, std::uint64_t seed);
-[[nodiscard]] bool holds(std::span<const std::byte> bytes, std::uint64_t seed);
-std::vector<std::byte> pattern(std::size_t size, std::uint64_t seed);
-[[nodiscard]] bool all_zero(std::span<const std::byte> bytes);
 
 [[nodiscard]] bool contains(std::string_view text, std::string_view part);
 

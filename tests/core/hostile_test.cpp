@@ -1,0 +1,222 @@
+// A peer or a stranger that misbehaves costs only its own connection.
+#include <sys/resource.h>
+
+#include "protocol/records.hpp"
+#include "support/relay.hpp"
+#include "support/tampering.hpp"
+#include "support/unique_fd.hpp"
+
+using namespace test;
+using asio::ip::tcp;
+using cofab::session;
+namespace protocol = cofab::detail::protocol;
+
+namespace {
+
+template <class... Records>
+std::vector<std::byte> records(const Records&... each) {
+  std::vector<std::byte> bytes;
+  const auto add = [&bytes](const auto& record) {
+    bytes.resize(bytes.size() + protocol::encoded_size(record));
+    protocol::encode(record, 0, &bytes[bytes.size() - protocol::encoded_size(record)]);
+  };
+  (add(each), ...);
+  return bytes;
+}
+
+std::vector<std::byte> raw(std::initializer_list<unsigned char> values) {
+  const auto bytes = std::as_bytes(std::span(values));
+  return {bytes.begin(), bytes.end()};
+}
+
+/// What a libfabric client sends first: a header of 32 bytes, and then the connection data that it announces.
+task<std::string> recorded_request(stage& s) {
+  const cofab::listener listener = s.server.listen(any_port());
+  const relay wire(s.io, listener.address());
+  co_await s.client.async_connect(wire.address());
+  co_return wire.transcript().substr(0, 32 + 52);
+}
+
+task<std::vector<tcp::socket>> strangers(stage& s, cofab::listener listener, std::string request) {
+  const std::vector<std::byte> junk = pattern(500, 1);
+  const std::array<asio::const_buffer, 6> openings{asio::buffer(request, 0),  asio::buffer(request, 3),
+                                                   asio::buffer(request, 32), asio::buffer(request, 40),
+                                                   asio::buffer(request),     asio::buffer(junk)};
+  std::vector<tcp::socket> sockets;
+  for (const asio::const_buffer opening : openings) {
+    co_await sockets.emplace_back(s.io).async_connect(endpoint_of(listener.address()), asio::use_awaitable);
+    co_await asio::async_write(sockets.back(), opening, asio::use_awaitable);
+  }
+  co_return sockets;
+}
+
+task<> until_dropped(tcp::socket& socket) {
+  std::array<char, 256> ignored{};
+  while (!co_await error_of(socket.async_read_some(asio::buffer(ignored), asio::use_awaitable))) {
+  }
+}
+
+}  // namespace
+
+TEST_CASE("every broken record ends its own session, with the reason") {
+  using namespace protocol;
+  const std::vector<std::byte> some(8);
+  std::vector<std::byte> many_offers;
+  for (std::uint64_t id = 0; id <= max_unfinished; ++id)
+    std::ranges::copy(records(offer{id, MiB}), std::back_inserter(many_offers));
+  const std::vector<std::pair<std::string, std::vector<std::byte>>> cases{
+      {"cut short", raw({2, 0})},
+      {"cut short", raw({2, 0, 255, 255, 1})},
+      {"unknown type", raw({99, 0, 0, 0})},
+      {"lane", raw({2, 4, 0, 0})},
+      {"longer than", raw({11, 0, 9, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0})},
+      {"hello", records(hello{})},
+      {"larger than agreed", records(offer{0, UINT64_MAX})},
+      {"without an offer", records(announce{0, MiB})},
+      {"overran",
+       records(announce{0, 128 * KiB}, announce{1, 128 * KiB}, announce{2, 128 * KiB}, announce{3, 128 * KiB})},
+      {"out of turn", records(offer{5, MiB})},
+      {"too many", many_offers},
+      {"overfilled", records(announce{0, 7}, piece{0, some})},
+      {"not on its way", records(offer{0, MiB}, piece{0, some})},
+      {"could not", records(announce{0, 100}, landed{0})},
+      {"never began", records(withdraw{0})},
+      {"never made", records(grant{0, 1, 2, 1})},
+      {"never made", records(decline{0})},
+      {"more of a window", records(window{1})},
+      {"fence", records(fenced{1})},
+      {"never asked", records(atomic_result{})},
+      {"unknown kind", records(atomic_request{0, 0, 0, 0, 2})},
+      {"closed out of turn", records(closing{2})},
+      {"unfinished", records(offer{0, MiB}, closing{1})}};
+  tampering controls;
+  stage s;
+  s.run_connected([&](session bystander, session its_peer) -> task<> {
+    const cofab::runtime hostile = tampered_runtime(s.io, controls);
+    const std::vector<std::byte> carrier(300);
+    for (const auto& [reason, bytes] : cases) {
+      CAPTURE(reason);
+      const session_pair ends = co_await connect(hostile, s.server);
+      controls.next_records = bytes;
+      co_await ends.dialled.async_send(carrier);
+      CHECK(co_await error_of(ends.accepted.lane(1).async_receive()) == errc::protocol_violation);
+      CHECK_MESSAGE(contains(ends.accepted.close_reason(), reason), ends.accepted.close_reason());
+      co_await round_trip(bystander, its_peer);
+    }
+  });
+}
+
+TEST_CASE("half a handshake stalls nobody, and is dropped in time") {
+  SKIP_UNLESS(provider() == "tcp", "only tcp listens on a socket that a stranger can write to");
+  stage s({}, {.connect_timeout = 500ms});
+  s.run_connected([&](session a, session b) -> task<> {
+    const cofab::listener listener = s.server.listen(any_port());
+    const pending accepting;
+    listener.async_accept(accepting.token());
+    std::vector<tcp::socket> sockets = co_await strangers(s, listener, co_await recorded_request(s));
+    co_await round_trip(a, b);
+    const session genuine = co_await s.client.async_connect(listener.address());
+    CHECK(co_await accepting.result() == success);
+    co_await round_trip(genuine, accepting.session());
+    accepting.session() = {};
+
+    const std::uint64_t sleeps = s.server.stats().sleeps;
+    for (tcp::socket& socket : sockets) co_await until_dropped(socket);
+    CHECK(s.server.stats().sleeps > sleeps);
+    CHECK(s.server.stats().sleeps < sleeps + 200);
+  });
+}
+
+TEST_CASE("silent clients beyond max_handshakes push out the oldest") {
+  SKIP_UNLESS(provider() == "tcp", "only tcp listens on a socket that a stranger can write to");
+  stage s({}, {.connect_timeout = 1h, .max_handshakes = 4});
+  s.run([&]() -> task<> {
+    const cofab::listener listener = s.server.listen(any_port());
+    std::vector<tcp::socket> sockets;
+    for (int count = 0; count < 20; ++count)
+      co_await sockets.emplace_back(s.io).async_connect(endpoint_of(listener.address()), asio::use_awaitable);
+    for (std::size_t index = 0; index < 16; ++index) co_await until_dropped(sockets[index]);
+    CHECK(co_await error_of(s.client.async_connect(listener.address())) == success);
+  });
+}
+
+TEST_CASE("closing a listener with clients half connected leaks nothing") {
+  stage s;
+  std::size_t descriptors = 0;
+  for (std::size_t round = 0; round < scaled(100, 12); ++round) {
+    if (round == 1) descriptors = open_descriptors();
+    s.run([&]() -> task<> {
+      const cofab::listener listener = s.server.listen(any_port());
+      std::vector<tcp::socket> sockets;
+      if (provider() == "tcp") sockets = co_await strangers(s, listener, co_await recorded_request(s));
+      const std::array<pending, 4> clients;
+      for (const pending& client : clients) s.client.async_connect(listener.address(), client.token());
+      for (std::size_t turn = 0; turn < round % 12; ++turn) co_await s.client.async_sleep(0s);
+      listener.close();
+      for (const pending& client : clients) {
+        if (!co_await client.result()) CHECK(co_await error_of(client.session().async_receive()) == errc::peer_lost);
+      }
+      for (tcp::socket& socket : sockets) co_await until_dropped(socket);
+    });
+  }
+  CHECK(open_descriptors() == descriptors);
+}
+
+TEST_CASE("running out of descriptors neither spins nor sticks") {
+  SKIP_UNLESS(!sanitized(), "the sanitizer needs descriptors of its own");
+  stage s({.spin = 0us});
+  s.run_connected([&](session a, session b) -> task<> {
+    const cofab::listener listener = s.server.listen(any_port());
+    tcp::socket queued(s.io, tcp::v4());
+    rlimit before{};
+    ::getrlimit(RLIMIT_NOFILE, &before);
+    const rlimit low{open_descriptors() + 64, before.rlim_max};
+    ::setrlimit(RLIMIT_NOFILE, &low);
+    std::vector<cofab::detail::unique_fd> hoard;
+    while (hoard.emplace_back(::dup(0))) {
+    }
+
+    CHECK(co_await error_of(s.client.async_connect(listener.address())) == errc::out_of_resources);
+    if (provider() == "tcp") co_await queued.async_connect(endpoint_of(listener.address()), asio::use_awaitable);
+    const auto used = cpu_time();
+    const std::uint64_t sleeps = s.server.stats().sleeps;
+    co_await s.client.async_sleep(300ms);
+    CHECK(cpu_time() - used < 150ms);
+    CHECK(s.server.stats().sleeps < sleeps + 200);
+    co_await round_trip(a, b);
+
+    // Room comes back one descriptor at a time, so that every step of a connection meets the limit.
+    do hoard.pop_back();
+    while (co_await error_of(s.client.async_connect(listener.address(), cofab::within(patient(200ms)))) &&
+           !hoard.empty());
+    hoard.clear();
+    ::setrlimit(RLIMIT_NOFILE, &before);
+    CHECK(co_await error_of(s.client.async_connect(listener.address())) == success);
+  });
+}
+
+TEST_CASE("ten thousand sessions opened and lost leave descriptors and memory level") {
+  stage s;
+  s.run([&]() -> task<> {
+    const cofab::listener listener = s.server.listen(any_port());
+    const session_pair anchor = co_await connect(s.client, s.server);
+    const std::size_t total = scaled(10'000, 60);
+    std::size_t descriptors = 0;
+    std::size_t resident = 0;
+    for (std::size_t count = 0; count < total; ++count) {
+      if (count == total / 10) {
+        descriptors = open_descriptors();
+        resident = resident_bytes();
+      }
+      session one = co_await s.client.async_connect(listener.address());
+      session other = co_await listener.async_accept();
+      if (count % 2 == 0) std::swap(one, other);
+      one.abort();
+      REQUIRE(co_await error_of(other.async_receive()) == errc::peer_lost);
+    }
+    CHECK(open_descriptors() <= descriptors);
+    CHECK(s.server.stats().sessions == 1);
+    CHECK(s.client.stats().sessions_lost + s.server.stats().sessions_lost == total);
+    if (!sanitized()) CHECK(resident_bytes() < resident + (2 * MiB));  // A sanitizer holds freed memory back.
+  });
+}

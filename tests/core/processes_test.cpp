@@ -1,0 +1,361 @@
+// Promises 3 and 4 against real processes: killed, stopped, cut off, forked, and short of locked memory.
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <deque>
+#include <iostream>
+
+#include "support/process.hpp"
+#include "support/tampering.hpp"
+
+using namespace test;
+using cofab::region;
+using cofab::remote_region;
+using cofab::session;
+using cofab::within;
+
+namespace {
+
+constexpr std::uint64_t peer_seed = 7;
+constexpr std::uint64_t canary = 99;
+
+std::size_t exposed_size() { return scaled(16 * MiB, MiB); }
+
+task<> echo(session peer) {
+  for (;;) {
+    const cofab::message next = co_await peer.async_receive();
+    co_await peer.async_send(next.bytes());
+  }
+}
+
+// Lane 1 carries the peer's descriptor out, and perhaps one of ours back, which it then writes to until it fails.
+task<> attend(cofab::runtime runtime, session peer, region memory) {
+  asio::co_spawn(runtime.get_executor(), echo(peer), asio::detached);
+  co_await peer.lane(1).async_send(memory.remote().encode());
+  const auto target = remote_region::decode((co_await peer.lane(1).async_receive()).bytes());
+  const std::vector<cofab::transfer> batch(64, cofab::transfer(memory.slice(0, target.size()), target));
+  for (;;) co_await peer.async_write_batch(batch);
+}
+
+task<> serve(cofab::runtime runtime) {
+  const region memory = runtime.allocate(exposed_size(), access::remote_read_write);
+  fill(memory.bytes(), peer_seed);
+  const cofab::listener listener = runtime.listen(any_port());
+  std::cout << listener.address() << '\n';
+  for (;;)
+    asio::co_spawn(runtime.get_executor(), attend(runtime, co_await listener.async_accept(), memory), asio::detached);
+}
+
+int run_role(const std::function<task<>(cofab::runtime)>& body) {
+  asio::io_context io{1};
+  asio::co_spawn(io, body(cofab::runtime(io)), [](const std::exception_ptr& failure) {
+    if (failure) std::rethrow_exception(failure);
+  });
+  io.run();
+  return 0;
+}
+
+const role peer_role("peer", [](const std::vector<std::string>&) { return run_role(serve); });
+
+// Adds to the first word by fetch-add, and to the second by compare-swap.
+const role contender_role("contender", [](const std::vector<std::string>& arguments) {
+  return run_role([&](cofab::runtime runtime) -> task<> {
+    const session owner = co_await runtime.async_connect(arguments.at(0));
+    const auto words = remote_region::decode((co_await owner.async_receive()).bytes());
+    std::uint64_t guess = 0;
+    for (std::size_t count = 0; count < std::stoul(arguments.at(1)); ++count) {
+      co_await owner.async_fetch_add(words, 1);
+      for (;;) {
+        const std::uint64_t expected = guess;
+        guess = co_await owner.async_compare_swap(words.slice(8, 8), expected, expected + 1);
+        if (guess == expected) break;
+      }
+    }
+    co_await owner.async_close();
+  });
+});
+
+const role unprivileged_role("unprivileged", [](const std::vector<std::string>& arguments) {
+  const rlimit limit{8 * MiB, 8 * MiB};
+  if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0 || (::getuid() == 0 && ::setuid(65534) != 0)) return 2;
+  return run_role([&](cofab::runtime runtime) -> task<> {
+    const std::function<void()> too_much = [&] { (void)runtime.allocate(9 * MiB); };
+    std::cout << refusal_of(too_much).text << '\n';
+    const session peer = co_await runtime.async_connect(arguments.at(0));
+    const std::vector<std::byte> bytes = pattern(64 * MiB, 1);
+    co_await peer.async_send(bytes);
+    std::cout << (holds((co_await peer.async_receive()).bytes(), 2) ? "intact" : "damaged") << '\n';
+  });
+});
+
+const role cached_role("cached", [](const std::vector<std::string>&) {
+  asio::io_context io;
+  const cofab::runtime runtime(io);
+  std::cout << refusal_of([&] { (void)runtime.allocate(4096, access::remote_read); }).text;
+  return runtime.allocate(4096) ? 0 : 1;
+});
+
+struct remote_peer {
+  task<> dial(cofab::runtime from) {
+    link = co_await from.async_connect(address);
+    memory = remote_region::decode((co_await link.lane(1).async_receive()).bytes());
+  }
+
+  process program{process::in_role("peer")};
+  std::string address = program.read_line();
+  session link;
+  remote_region memory;
+};
+
+task<> check_echo(session peer) {
+  co_await peer.async_send("still there?");
+  CHECK((co_await peer.async_receive()).text() == "still there?");
+}
+
+task<> keep_echoing(session peer, const bool& stop) {
+  while (!stop) co_await check_echo(peer);
+}
+
+task<> keep_sending(session peer, std::span<const std::byte> bytes) {
+  for (;;) {
+    co_await peer.async_send(bytes);
+    co_await peer.async_receive();
+  }
+}
+
+task<> keep_flooding(session peer) {
+  const std::vector<std::byte> bytes(1000);
+  for (;;) co_await peer.async_send(bytes);
+}
+
+task<> keep_moving(session peer, region local, remote_region remote, bool reading) {
+  for (;;) {
+    task<> next = reading ? peer.async_read(remote, local) : peer.async_write(local, remote);
+    co_await std::move(next);
+  }
+}
+
+task<> keep_adding(session peer, remote_region word) {
+  for (;;) co_await peer.async_fetch_add(word, 1);
+}
+
+/// Strikes one peer in the middle of every kind of operation, while another carries on.
+void check_loss(const std::function<void(remote_peer&)>& strike) {
+  const auto timeout = patient(1s);
+  remote_peer victim;
+  remote_peer bystander;
+  asio::io_context io{1};
+  const cofab::runtime runtime(io, {.peer_timeout = timeout});
+  run(io, [&]() -> task<> {
+    co_await bystander.dial(runtime);
+    bool stop = false;
+    const pending carrying_on = spawn(runtime, keep_echoing(bystander.link, stop));
+    const region local = runtime.allocate(exposed_size());
+    const region lent = runtime.allocate(exposed_size(), access::remote_write);
+    std::vector<pending> struck(3);
+    co_await victim.dial(runtime);
+    victim.link.async_receive(struck[0].token());
+    co_await victim.link.lane(1).async_send(lent.remote().encode());
+    co_await victim.dial(runtime);
+    victim.link.lane(2).async_send(local.bytes(), struck[1].token());
+    const session closing = victim.link;
+    for (int kind = 0; kind < 5; ++kind) {
+      co_await victim.dial(runtime);
+      if (kind == 0) struck.push_back(spawn(runtime, keep_sending(victim.link, local.bytes())));
+      if (kind == 1) struck.push_back(spawn(runtime, keep_flooding(victim.link)));
+      if (kind == 2 || kind == 3)
+        struck.push_back(spawn(runtime, keep_moving(victim.link, local, victim.memory, kind == 3)));
+      if (kind == 4) struck.push_back(spawn(runtime, keep_adding(victim.link, victim.memory)));
+    }
+    const std::function<bool()> under_way = [&] {
+      return victim.link.stats().frames_sent > 5 && !all_zero(lent.bytes());
+    };
+    co_await until(runtime, under_way);
+
+    strike(victim);
+    const auto began = std::chrono::steady_clock::now();
+    closing.async_close(struck[2].token());
+    co_await lent.async_revoke();
+    for (std::size_t index = 0; index < struck.size(); ++index) {
+      const std::error_code result = co_await struck[index].result();
+      CAPTURE(index);
+      // A close also has a limit of its own, which may come first.
+      CHECK_MESSAGE((result == errc::peer_lost || (result == errc::timed_out && (index == 1 || index == 2))),
+                    result.message());
+    }
+    CHECK(std::chrono::steady_clock::now() - began < 3 * timeout);  // The simulation holds the exact bound.
+    victim.link = {};
+    stop = true;
+    CHECK(co_await carrying_on.result() == success);
+    co_await bystander.link.async_close();
+  });
+}
+
+bool succeeds(const std::vector<std::string>& command) { return run_program(command).status == 0; }
+
+}  // namespace
+
+TEST_CASE("a killed peer ends every operation, and disturbs no other") {
+  check_loss([](remote_peer& victim) { victim.program.signal(SIGKILL); });
+}
+
+TEST_CASE("a stopped peer ends every operation, and disturbs no other") {
+  check_loss([](remote_peer& victim) { victim.program.stop(); });
+}
+
+TEST_CASE("a peer cut off silently ends every operation, and disturbs no other") {
+  // The guest is itself a throw-away network; elsewhere the test runs again in a namespace of its own.
+  if (variable("COFAB_TEST_OWN_NETWORK").empty() && !emulated()) {
+    SKIP_UNLESS(host() == "127.0.0.1", "a new network namespace has only loopback");
+    const scoped_variable tools("PATH", variable("PATH") + ":/usr/sbin:/sbin");
+    std::vector<std::string> command{
+        "unshare", "--map-root-user", "--net", "sh", "-c", R"(ip link set lo up && exec "$@")", "sh"};
+    if (::getuid() == 0) command.erase(command.begin() + 1);
+    std::vector<std::string> trial = command;
+    trial.insert(trial.end(), {"nft", "list", "ruleset"});
+    SKIP_UNLESS(succeeds(trial), "needs ip, nft and the right to make a network namespace");
+    const scoped_variable inside("COFAB_TEST_OWN_NETWORK", "1");
+    command.insert(command.end(), {process::in_role("").front(), "--test-case=a peer cut off silently*"});
+    const outcome inner = run_program(command);
+    CHECK_MESSAGE((inner.status == 0 && contains(inner.output, "1 passed, 0 failed, 0 skipped")), inner.output);
+    return;
+  }
+  bool over_tcp = false;
+  stage probe;
+  probe.run_connected([&](session a, session /*b*/) -> task<> {
+    over_tcp = a.provider() != "verbs" || traits_of(a).write_needs_fence;
+    co_return;
+  });
+  SKIP_UNLESS(over_tcp, "Soft-RoCE loops traffic back before any filter sees it");
+  check_loss([](remote_peer& victim) {
+    const std::string port = victim.address.substr(victim.address.rfind(':') + 1);
+    REQUIRE(succeeds({"nft", "table ip cut { chain in { type filter hook input priority 0; tcp dport " + port +
+                                 " drop; tcp sport " + port + " drop; }; }"}));
+  });
+  CHECK(succeeds({"nft", "delete table ip cut"}));
+}
+
+TEST_CASE("a canary survives a stopped peer that resumes in the middle of a transfer") {
+  enum class ending : std::uint8_t { revoke, abort, close, read_timeout };
+  remote_peer peer;
+  asio::io_context io{1};
+  const cofab::runtime runtime(io, {.peer_timeout = patient(400ms)});
+  for (const ending how : {ending::revoke, ending::abort, ending::close, ending::read_timeout}) {
+    CAPTURE(static_cast<int>(how));
+    run(io, [&]() -> task<> {
+      co_await peer.dial(runtime);
+      const region memory = runtime.allocate(exposed_size(), access::remote_write);
+      const pending reading;
+      if (how == ending::read_timeout) {
+        const std::vector<cofab::transfer> batch(4096, cofab::transfer(memory, peer.memory));
+        peer.link.async_read_batch(batch, reading.token());
+      } else {
+        co_await peer.link.lane(1).async_send(memory.remote().encode());
+      }
+      const std::function<bool()> under_way = [&] { return !all_zero(memory.bytes().last(8)); };
+      co_await until(runtime, under_way);
+      peer.program.stop();
+
+      if (how == ending::revoke) co_await memory.async_revoke();
+      if (how == ending::abort) peer.link.abort();
+      if (how == ending::close) CHECK(co_await error_of(peer.link.async_close(within(10ms))) == errc::timed_out);
+      if (how == ending::read_timeout) {
+        reading.cancel();
+        CHECK(co_await reading.result() == aborted);
+      }
+      fill(memory.bytes(), canary);
+      peer.program.resume();
+
+      // By the time that a new session has moved this much, the old one has had every chance.
+      const session old = peer.link;
+      co_await peer.dial(runtime);
+      const region copy = runtime.allocate(exposed_size());
+      co_await peer.link.async_read(peer.memory, copy);
+      CHECK(holds(copy.bytes(), peer_seed));
+      co_await check_echo(peer.link);
+      CHECK(holds(memory.bytes(), canary));
+      peer.link = {};
+    });
+  }
+}
+
+TEST_CASE("atomics from contending processes lose no update") {
+  stage s;
+  s.run([&]() -> task<> {
+    const std::size_t each = scaled(1000, 100);
+    const region words = s.server.allocate(16, access::remote_read_write);
+    const cofab::listener listener = s.server.listen(any_port());
+    const std::vector<std::string> arguments{listener.address(), std::to_string(each)};
+    std::deque<process> contenders;
+    std::vector<session> peers;
+    for (int count = 0; count < 3; ++count) contenders.emplace_back(process::in_role("contender", arguments));
+    for (int count = 0; count < 3; ++count) peers.push_back(co_await listener.async_accept());
+    for (const session& peer : peers) co_await peer.async_send(words.remote().encode());
+    for (const session& peer : peers) CHECK(co_await error_of(peer.async_receive()) == eof);
+    for (const session& peer : peers) co_await peer.async_close();
+    for (process& contender : contenders) CHECK(contender.wait() == 0);
+    std::array<std::uint64_t, 2> totals{};
+    std::memcpy(totals.data(), words.bytes().data(), words.size());
+    CHECK(totals[0] == 3 * each);
+    CHECK(totals[1] == 3 * each);
+  });
+}
+
+TEST_CASE("a fork during a transfer harms neither it nor the close") {
+  stage s;
+  s.run_connected([&](session a, session b) -> task<> {
+    const region source = s.client.allocate(4 * MiB);
+    const region target = s.server.allocate(source.size(), access::remote_write);
+    fill(source.bytes(), 1);
+    const pending writing;
+    a.async_write(source, target.remote(), writing.token());
+    const pid_t child = ::fork();
+    if (child == 0) {
+      ::alarm(60);
+      ::pause();
+    }
+    CHECK(co_await writing.result() == success);
+    CHECK(holds(target.bytes(), 1));
+    fill(source.bytes(), 2);  // If the pages were now shared with the child, the NIC would keep the old ones.
+    co_await a.async_write(source, target.remote());
+    CHECK(holds(target.bytes(), 2));
+    a.abort();
+    CHECK(co_await error_of(b.async_receive(within(5s))) == errc::peer_lost);
+    ::kill(child, SIGKILL);
+    ::waitpid(child, nullptr, 0);
+  });
+}
+
+TEST_CASE("an unprivileged user with 8 MiB of memlock sends and receives 64 MiB") {
+  stage s;
+  s.run([&]() -> task<> {
+    const cofab::listener listener = s.server.listen(any_port());
+    const std::vector<std::string> arguments(1, listener.address());
+    process user(process::in_role("unprivileged", arguments));
+    const std::string registering = user.read_line();
+    const session peer = co_await listener.async_accept(within(patient(10s)));
+    if (traits_of(peer).registers_local_memory)
+      CHECK_MESSAGE(contains(registering, "memlock limit is 8388608"), registering);
+    const cofab::message got = co_await peer.async_receive();
+    CHECK((got.size() == 64 * MiB && holds(got.bytes(), 1)));
+    const std::vector<std::byte> bytes = pattern(64 * MiB, 2);
+    co_await peer.async_send(bytes);
+    co_await peer.async_close();
+    CHECK(user.read_line() == "intact");
+  });
+}
+
+TEST_CASE("with the registration cache on, memory is not exposed") {
+  SKIP_UNLESS(provider() == "verbs", "only verbs has a registration cache");
+  const scoped_variable cache_on("FI_MR_CACHE_MAX_COUNT", "100");
+  const outcome tried = run_program(process::in_role("cached"));
+  CHECK(tried.status == 0);
+  CHECK_MESSAGE(contains(tried.output, "FI_MR_CACHE_MAX_COUNT=0"), tried.output);
+}
+
+TEST_CASE("a signal ends a program as it would without libfabric") {
+  remote_peer peer;
+  peer.program.signal(SIGTERM);
+  CHECK(peer.program.wait() == 128 + SIGTERM);
+}

@@ -1,0 +1,236 @@
+// The wire format and the state machines, with no I/O.
+#include <sodium.h>
+
+#include <deque>
+#include <random>
+
+#include <cofab/remote_region.hpp>
+
+#include "protocol/credits.hpp"
+#include "protocol/descriptor.hpp"
+#include "protocol/farewell.hpp"
+#include "protocol/handshake.hpp"
+#include "protocol/liveness.hpp"
+#include "protocol/pacing.hpp"
+#include "protocol/records.hpp"
+#include "support/environment.hpp"
+
+using namespace test;
+using namespace cofab::detail::protocol;
+using cofab::errc;
+
+namespace {
+
+std::string hex(std::span<const std::byte> bytes) {
+  std::string text((2 * bytes.size()) + 1, '\0');
+  return sodium_bin2hex(text.data(), text.size(), reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
+}
+
+std::vector<std::byte> unhex(std::string_view text) {
+  std::vector<std::byte> bytes(text.size());
+  std::size_t size = 0;
+  REQUIRE(sodium_hex2bin(reinterpret_cast<unsigned char*>(bytes.data()), bytes.size(), text.data(), text.size(), " ",
+                         &size, nullptr) == 0);
+  bytes.resize(size);
+  return bytes;
+}
+
+template <class Record>
+std::string encoded(const Record& record, std::uint8_t lane) {
+  std::vector<std::byte> bytes(encoded_size(record));
+  encode(record, lane, bytes.data());
+  return hex(bytes);
+}
+
+template <class Record>
+void check_golden(const Record& record, std::uint8_t lane, std::string_view golden) {
+  const std::vector<std::byte> bytes = unhex(golden);
+  CHECK(encoded(record, lane) == hex(bytes));
+  std::string parsed;
+  parse_records(reader(bytes), [&](const auto& found, std::uint8_t on) { parsed += encoded(found, on); });
+  CHECK(parsed == hex(bytes));
+}
+
+constexpr std::string_view descriptor_v1 =
+    "63667272 01 03 02 02 0807060504030201 1817161514131211 0010000000000000 1000000000000000 2000000000000000"
+    "00000000 2827262524232221 0000000000000000 01000000 4433221100000000 0200000000700000 e1f4d2faeadb02d0";
+
+const nonce some_nonce{std::byte{1}, std::byte{2}, std::byte{3}};
+
+}  // namespace
+
+TEST_CASE("version 1 records keep their bytes") {
+  const std::vector<std::byte> payload = unhex("616263");
+  check_golden(hello{0x0102030405060708, 1 << 30, 1, 16384, 12, 524288, 32768, 10000}, 0,
+               "01002800 0807060504030201 0000004000000000 01000000 00400000 0c000000 00000800 00800000 10270000");
+  check_golden(whole{payload}, 1, "02010300 616263");
+  check_golden(announce{1, 2}, 2, "03021000 0100000000000000 0200000000000000");
+  check_golden(offer{1, 2}, 3, "04031000 0100000000000000 0200000000000000");
+  check_golden(grant{1, 2, 3, 1}, 0, "05001900 0100000000000000 0200000000000000 0300000000000000 01");
+  check_golden(piece{1, payload}, 0, "06000b00 0100000000000000 616263");
+  check_golden(landed{1}, 0, "07000800 0100000000000000");
+  check_golden(withdraw{1}, 0, "08000800 0100000000000000");
+  check_golden(decline{1}, 0, "09000800 0100000000000000");
+  check_golden(window{1}, 0, "0a000800 0100000000000000");
+  check_golden(fence{1}, 0, "0b000800 0100000000000000");
+  check_golden(fenced{1}, 0, "0c000800 0100000000000000");
+  check_golden(closing{1}, 0, "0d000800 0100000000000000");
+  check_golden(atomic_request{1, 2, 3, 4, 1}, 0,
+               "0e002100 0100000000000000 0200000000000000 0300000000000000 0400000000000000 01");
+  check_golden(atomic_result{1, 1}, 0, "0f000900 0100000000000000 01");
+}
+
+TEST_CASE("the version 1 handshake keeps its bytes") {
+  const std::string no_proof(88, '0');
+  client_handshake open(std::nullopt, some_nonce);
+  CHECK(hex(open.request()) == "636f666201010100" + no_proof);
+  CHECK(hex(server_handshake(std::nullopt, 7, 5s).judge(open.request(), 9ns).reply) == "636f666205010100" + no_proof);
+  CHECK(hex(server_handshake::refuse(refusal::busy).reply) == "636f666206010103" + no_proof);
+
+  // The proofs were computed apart from this code, with Python's hashlib.blake2b.
+  client_handshake client(derive_key("secret"), some_nonce);
+  server_handshake server(derive_key("secret"), 7, 5s);
+  const std::string challenge =
+      "010203000000000000000000"
+      "0700000000000000"
+      "0900000000000000";
+  const auto challenged = server.judge(client.request(), 9ns);
+  CHECK(hex(challenged.reply) == "636f666203010100" + challenge + "98f97982219af1cd5404e80d91ab3088");
+  CHECK(!client.on_rejected(challenged.reply));
+  CHECK(hex(client.request()) == "636f666204010100" + challenge + "749aa3a95493db2fc7bb2b64547bada2");
+  const auto accepted = server.judge(client.request(), 10ns);
+  CHECK(accepted.admitted);
+  CHECK(hex(accepted.reply) == "636f666205010100" + challenge + "e3c30cf6f48bbb135743f81a6fd3dde2");
+  CHECK(!client.on_accepted(accepted.reply));
+}
+
+TEST_CASE("a version 1 descriptor keeps its bytes") {
+  const std::vector<std::byte> bytes = unhex(descriptor_v1);
+  const descriptor_slice slice = decode_descriptor(bytes);
+  CHECK(slice.whole.incarnation == 0x0102030405060708);
+  CHECK(slice.whole.region == 0x1112131415161718);
+  CHECK(slice.whole.size == 4096);
+  CHECK((slice.whole.readable && slice.whole.writable && !slice.whole.native_atomics));
+  CHECK(slice.whole.misalignment == 2);
+  CHECK(slice.offset == 16);
+  CHECK(slice.whole.key_for(0)->key == 0x2122232425262728);
+  CHECK(slice.whole.key_for(1)->base == 0x700000000002);
+  CHECK(cofab::remote_region::decode(bytes).size() == 32);
+  CHECK(hex(cofab::remote_region::decode(bytes).encode()) == hex(bytes));
+}
+
+TEST_CASE("any damage to a descriptor is refused") {
+  const std::vector<std::byte> good = unhex(descriptor_v1);
+  for (std::size_t bit = 0; bit < 8 * good.size(); ++bit) {
+    std::vector<std::byte> bad = good;
+    bad[bit / 8] ^= std::byte{1} << (bit % 8);
+    CHECK_THROWS_AS(cofab::remote_region::decode(bad), cofab::error);
+    CHECK_THROWS_AS(cofab::remote_region::decode(std::span(good).first(bit / 8)), cofab::error);
+  }
+  std::vector<std::byte> longer = good;
+  longer.emplace_back();
+  CHECK_THROWS_AS(cofab::remote_region::decode(longer), cofab::error);
+  CHECK_THROWS_AS(cofab::remote_region::decode(encode_descriptor(decode_descriptor(good).whole, 4000, 97)),
+                  cofab::error);
+}
+
+TEST_CASE("the handshake settles on a version that both speak, or says that there is none") {
+  server_handshake server(std::nullopt, 1, 5s);
+  const auto newer = server.judge(handshake{.kind = handshake::step::request, .lowest = 1, .highest = 9}.encode(), 0s);
+  CHECK(newer.admitted);
+  CHECK(handshake::decode(newer.reply)->highest == 1);
+  const auto too_new =
+      server.judge(handshake{.kind = handshake::step::request, .lowest = 2, .highest = 9}.encode(), 0s);
+  CHECK(!too_new.admitted);
+  CHECK(client_handshake(std::nullopt, {}).on_rejected(too_new.reply) == errc::incompatible_peer);
+  CHECK(!server.judge(pattern(52, 1), 0s).admitted);
+}
+
+TEST_CASE("a proof is good once, for one listener, for a while") {
+  const auto key = derive_key("secret");
+  server_handshake server(key, 7, 5s);
+  client_handshake client(key, some_nonce);
+  const auto challenge = server.judge(client.request(), 1s).reply;
+  CHECK(client.on_accepted(challenge) == errc::incompatible_peer);
+  CHECK(client_handshake(key, {}).on_rejected(challenge) == errc::not_admitted);
+  CHECK(!server.judge(challenge, 1s).admitted);
+  REQUIRE(!client.on_rejected(challenge));
+
+  CHECK(!server_handshake(key, 8, 5s).judge(client.request(), 2s).admitted);
+  CHECK(!server_handshake(key, 7, 5s).judge(client.request(), 7s).admitted);
+  CHECK(server.judge(client.request(), 2s).admitted);
+  CHECK(!server.judge(client.request(), 2s).admitted);
+  CHECK(!server.judge(client.request(), 20s).admitted);
+
+  const auto unproved = server_handshake(std::nullopt, 7, 5s).judge(client_handshake(std::nullopt, {}).request(), 0s);
+  CHECK(client.on_accepted(unproved.reply) == errc::not_admitted);
+}
+
+TEST_CASE("frame credits never deadlock, and never answer each other for ever") {
+  for (std::uint32_t seed = 0; seed < 200; ++seed) {
+    std::mt19937 random(seed);
+    const std::array<std::uint32_t, 2> receives{4 + (seed % 9), 4 + (seed / 9 % 9)};
+    std::array sides{frame_credits(receives[0]), frame_credits(receives[1])};
+    sides[0].learn_peer_receives(receives[1]);
+    sides[1].learn_peer_receives(receives[0]);
+    std::array<std::deque<std::uint32_t>, 2> wire;
+    std::array to_send{100, 100};
+    for (int step = 0; step < 20'000; ++step) {
+      const std::size_t side = random() % 2;
+      frame_credits& self = sides[side];
+      const bool heartbeat = step < 2000 && random() % 16 == 0;
+      if (random() % 3 == 0 && !wire[1 - side].empty()) {
+        self.frame_arrived(wire[1 - side].front());
+        self.receive_reposted();
+        wire[1 - side].pop_front();
+      } else if (to_send[side] > 0 && self.may_send_records()) {
+        --to_send[side];
+        wire[side].push_back(self.spend());
+      } else if ((self.return_due() || heartbeat) && self.may_send_empty()) {
+        wire[side].push_back(self.spend());
+      }
+    }
+    CHECK((to_send == std::array{0, 0} && wire[0].empty() && wire[1].empty()));
+  }
+}
+
+TEST_CASE("the close goes through its stages in order") {
+  farewell first;
+  CHECK(!first.next(false));
+  CHECK(first.next(true) == 1);
+  CHECK(!first.next(true));
+  first.heard(1);
+  CHECK(first.next(true) == 2);
+  CHECK(!first.delivered());
+  CHECK_THROWS_AS(first.heard(3), violation);
+  first.heard(2);
+  CHECK((first.delivered() && !first.may_disconnect()));
+  CHECK(first.next(true) == 3);
+
+  farewell second;
+  second.heard(1);
+  CHECK_THROWS_AS(second.heard(2), violation);
+}
+
+TEST_CASE("a watchdog waits a whole timeout and less than one tick more") {
+  watchdog silence(10s, heartbeat_interval(10s, 20s));
+  for (int tick = 0; tick < 4; ++tick) CHECK(!silence.tick_and_expired());
+  CHECK(silence.tick_and_expired());
+  silence.feed();
+  CHECK(!silence.tick_and_expired());
+}
+
+TEST_CASE("chunks grow on a fast link and shrink on a slow one") {
+  pacing pace;
+  const auto move_chunks = [&pace](std::chrono::nanoseconds each) {
+    for (int count = 0; count < 10; ++count) {
+      const std::size_t size = pace.chunk();
+      pace.posted(size);
+      pace.completed(size, each, 1s);
+    }
+  };
+  move_chunks(1ms);
+  CHECK(pace.chunk() == pacing::largest_chunk);
+  move_chunks(600ms);
+  CHECK(pace.chunk() == pacing::smallest_chunk);
+}

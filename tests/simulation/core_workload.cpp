@@ -1,0 +1,355 @@
+// Every operation of a session, with cancellation, deadlines, revocation and dropped handles at random points.
+#include <cofab/within.hpp>
+
+#include <set>
+
+#include "simulation/cluster.hpp"
+#include "simulation/handler.hpp"
+#include "simulation/ledger.hpp"
+
+namespace simulation {
+namespace {
+
+using cofab::errc;
+using cofab::region;
+using cofab::session;
+
+constexpr unsigned checked_lanes = 2;
+constexpr unsigned notice_lane = 2;
+
+/// A region that is handed out in slices, each used by one operation only. Its memory outlives the run.
+struct arena {
+  static constexpr std::size_t size = 600'000;
+
+  std::span<std::byte> memory;
+  std::size_t node = 0;
+  region handle;
+  cofab::remote_region descriptor;
+  std::size_t used = 8;  // The first word is for atomics.
+  bool released = false;
+  std::uint64_t adds_begun = 0;
+  std::set<std::uint64_t> adds_seen;
+};
+
+struct side {
+  std::size_t node = 0;
+  session handle;
+  bool close_succeeded = false;
+  bool draining = false;
+  std::size_t receiving = 0;
+  std::array<ledger, checked_lanes> sent;
+  side* other = nullptr;
+};
+
+class core final : public workload {
+ public:
+  core(world& w, cluster& nodes) : w_(w), nodes_(nodes), issue_(w, nodes) {}
+
+  void on_start(std::size_t node) override {
+    listeners_[node] = nodes_.runtime(node).listen(machine::address_of(node));
+    accept(node);
+  }
+
+  void on_stop(std::size_t node) override {
+    std::exchange(listeners_[node], {}).close();
+    for (side* end : held_by(node)) {
+      if (!nodes_.crashing()) close(*end);
+      end->handle = {};
+    }
+    for (arena& each : arenas_) {
+      if (each.node == node) each.handle = {};
+    }
+  }
+
+  void act(std::size_t node) override {
+    const std::vector<side*> held = held_by(node);
+    if (std::ranges::none_of(held, [](side* end) { return end->handle.is_open(); }) || w_.one_in(60))
+      return connect(node, w_.below(node_count));
+    side& end = *held[held.size() - 1 - std::min<std::size_t>(w_.up_to(std::uint64_t{4}), held.size() - 1)];
+    const auto lane = static_cast<unsigned>(w_.below(checked_lanes));
+    const std::uint64_t roll = w_.below(100);
+    if (roll < 28) return send(end, lane, any_size());
+    if (roll < 52) return receive(end, lane);
+    if (roll < 56) return poll(end, lane);
+    if (roll < 80) return move_memory(end, w_.one_in(3));
+    if (roll < 86) return add(end);
+    if (roll < 93) return issue_.cancel_something(node);
+    if (roll < 96) return retire_arena(node);
+    if (roll < 98) return close(end);
+    if (roll < 99) end.handle.abort();
+    end.handle = {};
+  }
+
+  bool recovered() override {
+    issue_.calm = true;
+    if (!std::exchange(probing_, true)) {
+      for (std::size_t node = 0; node < node_count; ++node) connect(node, (node + 1) % node_count);
+    }
+    bool settled = probes_ == node_count;
+    for (auto& [number, ends] : connections_) {
+      for (side& end : ends) {
+        if (!end.handle) continue;
+        if (!std::exchange(end.draining, true)) {
+          for (unsigned lane = 0; lane <= notice_lane; ++lane) receive(end, lane);
+        }
+        for (const ledger& incoming : end.other->sent) settled = settled && incoming.settled();
+      }
+    }
+    return settled && moving_ == 0;
+  }
+
+  void audit() override {
+    for (const auto& [number, ends] : connections_) {
+      for (const side& end : ends) {
+        for (const ledger& outgoing : end.sent) outgoing.audit(end.close_succeeded);
+      }
+    }
+    for (const arena& each : arenas_) {
+      require(each.released, "a region's owner was never released");
+      const std::uint64_t total = *reinterpret_cast<const std::uint64_t*>(each.memory.data());
+      require(total >= each.adds_seen.size() && total <= each.adds_begun, "an atomic was lost or applied twice");
+    }
+  }
+
+ private:
+  std::vector<side*> held_by(std::size_t node) {
+    std::vector<side*> found;
+    for (auto& [number, ends] : connections_) {
+      for (side& end : ends) {
+        if (end.handle && end.node == node) found.push_back(&end);
+      }
+    }
+    return found;
+  }
+
+  side& adopt(std::size_t node, session made, std::size_t which) {
+    const std::string address = made.peer_address();
+    auto& ends = connections_[std::stoul(address.substr(address.find(':') + 1))];
+    ends[which].node = node;
+    ends[which].handle = std::move(made);
+    ends[which].other = &ends[1 - which];
+    ends[1 - which].other = &ends[which];
+    ends[1 - which].node = static_cast<std::size_t>(address.at(address.find(':') - 1) - '1');
+    return ends[which];
+  }
+
+  void accept(std::size_t node) {
+    listeners_[node].async_accept(issue_.plain("accept", node, [this, node](outcome& done) {
+      if (!listeners_[node]) return;
+      require(!done.code || done.code == asio::error::operation_aborted, "an accept failed");
+      if (!done.code) adopt(node, std::move(done.session), 1);
+      accept(node);
+    }));
+  }
+
+  void connect(std::size_t node, std::size_t to) {
+    const bool probe = probing_;
+    issue_(
+        "connect", node,
+        [&](auto token) { nodes_.runtime(node).async_connect(machine::address_of(to), std::move(token)); },
+        [this, node, probe](outcome& done) {
+          require(!probe || !done.code, "a new session failed after the faults stopped");
+          if (done.code || !listeners_[node]) return;
+          side& end = adopt(node, std::move(done.session), 0);
+          if (!probe) return;
+          must_succeed_.insert(&end);
+          send(end, 0, 140'000);
+          move_memory(end, false);
+          move_memory(end, true);
+          ++probes_;
+        });
+  }
+
+  std::size_t any_size() { return w_.one_in(12) ? 100'000 + w_.below(60'000) : w_.up_to(std::uint64_t{40'000}); }
+
+  void check_result(const side& end, std::error_code code) const {
+    if (code && must_succeed_.contains(&end)) fail("an operation failed after the faults stopped:", code.message());
+  }
+
+  void send(side& end, unsigned lane, std::size_t size) {
+    const std::span<std::byte> bytes = take_memory(size);
+    test::fill(bytes, ++last_seed_);
+    ledger::entry& entry = end.sent[lane].add(size, last_seed_);
+    if (w_.one_in(4) && end.handle.lane(lane).try_send(bytes)) {
+      entry.result = std::error_code();
+      return;
+    }
+    // A very short message could be mistaken for its neighbour, so it is never withdrawn.
+    entry.may_be_withdrawn = size >= 8;
+    issue_(
+        "send", end.node, [&](auto token) { end.handle.lane(lane).async_send(bytes, std::move(token)); },
+        [this, &end, &entry, bytes, lane](outcome& done) {
+          check_result(end, done.code);
+          entry.result = done.code;
+          w_.completed.add(bytes);
+          std::ranges::fill(bytes, std::byte{0xee});
+          const std::size_t window = lane == 0 ? 512 << 10 : 32 << 10;
+          const bool reading = end.other->handle.is_open() && !end.other->draining;
+          // Each receive that has completed may be yet to tell the ledger.
+          require(!reading || end.sent[lane].unread(window / 4) <= 2 * window, "unread messages were not bounded");
+        },
+        entry.may_be_withdrawn);
+  }
+
+  void on_message(side& end, unsigned lane, const cofab::message& got) {
+    if (lane != notice_lane) return end.other->sent[lane].on_received(got.bytes());
+    const auto promised = notices_.extract(std::string(got.text()));
+    require(!promised.empty() && promised.mapped()(), "a notice arrived twice, or before its bytes");
+  }
+
+  void receive(side& end, unsigned lane) {
+    if (!end.draining && w_.one_in(6)) lane = notice_lane;
+    issue_(
+        "receive", end.node, [&](auto token) { end.handle.lane(lane).async_receive(std::move(token)); },
+        [this, &end, lane, count = counted(end.receiving)](outcome& done) {
+          if (!done.code) on_message(end, lane, done.message);
+          if (done.code && !done.cancelled() && lane != notice_lane) end.other->sent[lane].on_end(done.code);
+          if (!done.code && end.draining && end.handle) receive(end, lane);
+        });
+  }
+
+  void poll(side& end, unsigned lane) {
+    if (w_.one_in(2)) {
+      return issue_(
+          "wait", end.node, [&](auto token) { end.handle.lane(lane).async_wait_readable(std::move(token)); },
+          [](outcome&) {});
+    }
+    // A receive that has completed and not yet run would reach the ledger after this.
+    if (end.receiving != 0) return;
+    if (const auto got = end.handle.lane(lane).try_receive()) on_message(end, lane, *got);
+  }
+
+  std::span<std::byte> take_memory(std::size_t size) {
+    return {memory_.emplace_back(std::make_unique_for_overwrite<std::byte[]>(size)).get(), size};
+  }
+
+  arena* arena_of(std::size_t node, std::size_t room) {
+    for (arena& each : arenas_) {
+      // A stale descriptor is used now and then, as a careless program would.
+      const bool usable = each.handle && !w_.revoked.overlaps(each.memory) && !revoking_.contains(&each);
+      if (each.node == node && each.used + room <= arena::size && (usable || (w_.faulty && w_.one_in(30))))
+        return &each;
+    }
+    if (!nodes_.awake(node)) return nullptr;
+    arena& made = arenas_.emplace_back();
+    made.memory = take_memory(arena::size);
+    made.node = node;
+    std::ranges::fill(made.memory.first(8), std::byte{});
+    const std::shared_ptr<void> owner(nullptr, [this, &made](void*) {
+      made.released = true;
+      w_.released.add(made.memory);
+    });
+    try {
+      made.handle = nodes_.runtime(node).register_memory(made.memory, cofab::access::remote_read_write, owner);
+    } catch (const cofab::error& failure) {
+      require(w_.faulty && failure.code() == errc::registration_failed, "a registration failed for no reason");
+      made.used = arena::size;
+      return nullptr;
+    }
+    made.descriptor = cofab::remote_region::decode(made.handle.remote().encode());
+    return &made;
+  }
+
+  void retire_arena(std::size_t node) {
+    const auto found =
+        std::ranges::find_if(arenas_, [node](const arena& each) { return each.node == node && each.handle; });
+    if (found == arenas_.end()) return;
+    arena& chosen = *found;
+    if (w_.one_in(2)) {
+      revoking_.insert(&chosen);
+      issue_(
+          "revoke", node, [&](auto token) { chosen.handle.async_revoke(std::move(token)); },
+          [this, &chosen](outcome& done) {
+            require(!done.code, "a revocation failed");
+            w_.revoked.add(chosen.memory);
+          });
+    }
+    if (!revoking_.contains(&chosen) || w_.one_in(2)) chosen.handle = {};
+  }
+
+  void move_memory(side& end, bool reading) {
+    const std::size_t entries = w_.one_in(3) ? 1 + w_.up_to(std::uint64_t{150}) : 1;
+    const std::size_t most = std::max<std::size_t>(entries == 1 && w_.one_in(10) ? 290'000 : any_size() / entries, 1);
+    const std::size_t room = 2 * entries * (most + 1);
+    arena* const here = arena_of(end.node, room);
+    arena* const there = arena_of(end.other->node, room);
+    if (!here || !there || !here->handle) return;
+
+    std::vector<cofab::transfer> batch;
+    std::vector<std::pair<std::span<std::byte>, std::span<std::byte>>> pairs;
+    const std::uint64_t seed = ++last_seed_;
+    for (std::size_t index = 0; index < entries; ++index) {
+      const std::size_t size = w_.below(most + 1);
+      const std::size_t local = std::exchange(here->used, here->used + size + w_.below(2));
+      const std::size_t remote = std::exchange(there->used, there->used + size + w_.below(2));
+      batch.emplace_back(here->handle.slice(local, size), there->descriptor.slice(remote, size));
+      const auto& [ours, theirs] =
+          pairs.emplace_back(here->memory.subspan(local, size), there->memory.subspan(remote, size));
+      test::fill(reading ? theirs : ours, seed);
+      test::fill(reading ? ours : theirs, 0);
+    }
+    const auto arrived = [pairs, reading, seed] {
+      return std::ranges::all_of(
+          pairs, [&](const auto& pair) { return test::holds(reading ? pair.first : pair.second, seed); });
+    };
+    const std::string* notice = !reading && w_.one_in(3) ? &notice_texts_.emplace_back(std::to_string(seed)) : nullptr;
+    if (notice) notices_[*notice] = arrived;
+    const auto start = [&](auto token) {
+      if (reading) return end.handle.async_read_batch(std::move(batch), std::move(token));
+      if (notice)
+        return end.handle.lane(notice_lane).async_write_and_notify(std::move(batch), *notice, std::move(token));
+      end.handle.async_write_batch(std::move(batch), std::move(token));
+    };
+    issue_(reading ? "read" : "write", end.node, start,
+           [this, &end, pairs, arrived, count = counted(moving_)](outcome& done) {
+             check_result(end, done.code);
+             require(done.code || arrived(), "a read or write succeeded without its bytes arriving");
+             for (const auto& pair : pairs) w_.completed.add(pair.first);
+           });
+  }
+
+  /// Counts a handler until it is gone, whether or not it ran.
+  static std::shared_ptr<void> counted(std::size_t& count) {
+    ++count;
+    return {nullptr, [&count](void*) { --count; }};
+  }
+
+  void add(side& end) {
+    arena* const there = arena_of(end.other->node, 0);
+    if (!there) return;
+    ++there->adds_begun;
+    issue_(
+        "add", end.node, [&](auto token) { end.handle.async_fetch_add(there->descriptor, 1, std::move(token)); },
+        [there, count = counted(moving_)](outcome& done) {
+          require(done.code || there->adds_seen.insert(done.number).second, "two atomics saw the same value");
+        });
+  }
+
+  void close(side& end) {
+    issue_(
+        "close", end.node, [&](auto token) { end.handle.async_close(std::move(token)); },
+        [&end](outcome& done) { end.close_succeeded = end.close_succeeded || !done.code; });
+  }
+
+  world& w_;
+  cluster& nodes_;
+  issuer issue_;
+  std::vector<std::unique_ptr<std::byte[]>> memory_;
+  std::array<cofab::listener, node_count> listeners_;
+  std::map<std::size_t, std::array<side, 2>> connections_;
+  std::deque<arena> arenas_;
+  std::set<const arena*> revoking_;
+  std::set<const side*> must_succeed_;
+  std::deque<std::string> notice_texts_;
+  std::map<std::string, std::function<bool()>> notices_;
+  std::uint64_t last_seed_ = 0;
+  std::size_t moving_ = 0;
+  std::size_t probes_ = 0;
+  bool probing_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<workload> core_workload(world& w, cluster& nodes) { return std::make_unique<core>(w, nodes); }
+
+}  // namespace simulation

@@ -1,0 +1,132 @@
+#include "simulation/machine.hpp"
+
+#include "simulation/simulated_link.hpp"
+
+namespace simulation {
+namespace {
+
+namespace detail = cofab::detail;
+
+std::array<std::weak_ptr<machine>, node_count> machines;
+
+template <class Base>
+struct with_cleanup : Base {
+  explicit with_cleanup(std::function<void()> last) : cleanup(std::move(last)) {}
+  ~with_cleanup() override { cleanup(); }
+  std::function<void()> cleanup;
+};
+
+struct listening final : with_cleanup<detail::listening_point> {
+  using with_cleanup::with_cleanup;
+  [[nodiscard]] detail::socket_address address() const noexcept override { return bound; }
+  detail::socket_address bound;
+};
+
+}  // namespace
+
+class machine::transport final : public detail::transport, public detail::poller {
+ public:
+  transport(detail::loop& owner, std::shared_ptr<machine> on) : poller(owner, {}), machine_(std::move(on)) {
+    machine_->attached_ = this;
+  }
+  ~transport() override { machine_->attached_ = nullptr; }
+
+  std::unique_ptr<detail::listening_point> listen(const detail::socket_address& address,
+                                                  detail::request_handler on_request) override {
+    machine_->listeners[address.port()] = std::move(on_request);
+    auto point = std::make_unique<listening>([on = machine_, address] { on->listeners.erase(address.port()); });
+    point->bound = address;
+    return point;
+  }
+
+  std::unique_ptr<detail::link> accept(std::unique_ptr<detail::connection_request>& request) override {
+    return accept_link(std::move(request));
+  }
+
+  std::unique_ptr<detail::link> dial(const detail::socket_address& peer, bool /*isolated*/) override {
+    const auto number = static_cast<std::size_t>(peer.text().at(std::string_view("127.0.0.").size()) - '1');
+    return dial_link(machine_, number, peer.port());
+  }
+
+  std::deque<std::function<void()>> reports;
+
+ private:
+  bool poll() override {
+    const bool found = !reports.empty();
+    for (; !reports.empty(); reports.pop_front()) reports.front()();
+    return found;
+  }
+  bool may_sleep() override { return true; }
+
+  std::shared_ptr<machine> machine_;
+};
+
+machine::machine(std::size_t number) : index(number) { traits_ = current().traits; }
+
+std::string machine::address_of(std::size_t number, std::uint16_t port) {
+  return fmt::format("127.0.0.{}:{}", number + 1, port);
+}
+
+std::shared_ptr<machine> machine::numbered(std::size_t number) {
+  auto found = machines.at(number).lock();
+  return found && found->attached_ ? found : nullptr;
+}
+
+void machine::power_on() { machines.at(index) = weak_from_this(); }
+
+std::unique_ptr<detail::registration> machine::register_memory(std::span<const std::byte> memory,
+                                                               detail::usage purpose) {
+  world& w = current();
+  if (w.faulty && w.one_in(w.registration_failure_odds)) throw std::system_error(ENOMEM, std::generic_category());
+  const std::uint64_t key = ++last_key_;
+  auto made = std::make_unique<with_cleanup<detail::registration>>([self = shared_from_this(), key] {
+    self->keys_.erase(key);
+    --current().open_registrations;
+  });
+  ++w.open_registrations;
+  made->key = key;
+  made->descriptor = reinterpret_cast<void*>(key);
+  made->base = traits_.registers_local_memory ? key << 32U : 0;
+  purpose.remote_write |= purpose.read_sink && traits_.read_sink_is_writable;
+  keys_[key] = {{const_cast<std::byte*>(memory.data()), memory.size()}, purpose, made->base};
+  return made;
+}
+
+std::vector<std::shared_ptr<detail::domain>> machine::domains() const {
+  return {std::const_pointer_cast<machine>(shared_from_this())};
+}
+
+std::unique_ptr<detail::transport> machine::attach(detail::loop& owner, std::size_t /*member*/) {
+  return std::make_unique<transport>(owner, shared_from_this());
+}
+
+std::optional<std::span<std::byte>> machine::resolve(const remote_span& named, bool writing) const {
+  const auto found = keys_.find(named.key);
+  if (found == keys_.end()) return std::nullopt;
+  const registered& entry = found->second;
+  const std::uint64_t offset = named.address - entry.base;
+  require(
+      offset + named.size <= entry.memory.size() && (writing ? entry.purpose.remote_write : entry.purpose.remote_read),
+      "an access that the descriptor forbids was posted");
+  return entry.memory.subspan(offset, named.size);
+}
+
+void machine::use(const local_span& memory, bool detail::usage::* purpose) const {
+  current().touch({memory.data, memory.size}, false);
+  if (!traits_.registers_local_memory) return;
+  const auto found = keys_.find(reinterpret_cast<std::uintptr_t>(memory.descriptor));
+  require(found != keys_.end(), "a registration was closed under a post in flight");
+  const registered& entry = found->second;
+  require(memory.data >= entry.memory.data() &&
+              memory.data + memory.size <= entry.memory.data() + entry.memory.size() &&
+              (!purpose || entry.purpose.*purpose),
+          "a post used the wrong registration");
+}
+
+void machine::report(std::function<void()> event) const {
+  if (!attached_) return;
+  attached_->reports.push_back(std::move(event));
+  attached_->wake();
+}
+
+}  // namespace simulation

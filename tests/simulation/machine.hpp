@@ -1,0 +1,58 @@
+// A simulated host's NIC and its side of the network.
+#pragma once
+
+#include <deque>
+
+#include "link/transport.hpp"
+#include "loop/loop.hpp"
+#include "simulation/world.hpp"
+
+namespace simulation {
+
+using cofab::detail::local_span;
+using cofab::detail::remote_span;
+
+class machine final : public cofab::detail::domain,
+                      public cofab::detail::network,
+                      public std::enable_shared_from_this<machine> {
+ public:
+  explicit machine(std::size_t number);
+
+  /// Where node `number` listens. No packet ever goes there.
+  static std::string address_of(std::size_t number, std::uint16_t port = 1);
+  /// The machine that now has that number, if it is up.
+  static std::shared_ptr<machine> numbered(std::size_t number);
+  void power_on();
+
+  std::unique_ptr<cofab::detail::registration> register_memory(std::span<const std::byte> memory,
+                                                               cofab::detail::usage purpose) override;
+  [[nodiscard]] std::vector<std::shared_ptr<domain>> domains() const override;
+  std::unique_ptr<cofab::detail::transport> attach(cofab::detail::loop& owner, std::size_t member) override;
+
+  /// The memory that a peer names, or nothing if the NIC refuses it.
+  [[nodiscard]] std::optional<std::span<std::byte>> resolve(const remote_span& named, bool writing) const;
+  /// Checks that our own post may use this memory now.
+  void use(const local_span& memory, bool cofab::detail::usage::* purpose) const;
+
+  /// Runs in the loop's next turn, as a completion would be reported.
+  void report(std::function<void()> event) const;
+
+  const std::size_t index;
+  time_point frozen_until;
+  bool vanished = false;  // Its peers are not told that its links have closed.
+  std::map<std::uint16_t, cofab::detail::request_handler> listeners;
+
+ private:
+  class transport;
+  struct registered {
+    std::span<std::byte> memory;
+    cofab::detail::usage purpose;
+    std::uint64_t base;
+  };
+
+  std::map<std::uint64_t, registered> keys_;
+  std::uint64_t last_key_ = 0;
+  transport* attached_ = nullptr;
+};
+
+}  // namespace simulation

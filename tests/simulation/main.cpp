@@ -1,0 +1,56 @@
+// Runs the real session code over a simulated fabric and clock. docs/testing.md says what is checked.
+#include <malloc.h>
+#include <CLI/CLI.hpp>
+
+#include <csignal>
+
+#include "simulation/cluster.hpp"
+
+namespace {
+
+struct summary {
+  std::uint64_t fingerprint;
+  std::uint64_t operations;
+};
+
+summary run_seed(std::uint64_t seed, bool tracing) {
+  simulation::world world(seed, tracing);
+  simulation::cluster nodes(world);
+  const auto work = simulation::core_workload(world, nodes);
+  try {
+    nodes.run(*work);
+  } catch (const std::exception& failure) {
+    simulation::fail("an exception escaped:", failure.what());
+  }
+  return {world.fingerprint(), nodes.operations()};
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  std::uint64_t first = 1;
+  std::uint64_t seeds = 2000;
+  bool tracing = false;
+  CLI::App app("Runs cofab's sessions under simulated faults, one run a seed");
+  app.add_option("--first", first, "The first seed");
+  app.add_option("--seeds", seeds, "How many seeds");
+  app.add_flag("--trace", tracing, "Print every event");
+  CLI11_PARSE(app, argc, argv);
+
+  // Keeps one run's memory for the next, in place of faulting it in again.
+  ::mallopt(M_MMAP_THRESHOLD, 16 << 20);
+  ::mallopt(M_TRIM_THRESHOLD, 512 << 20);
+  for (const int fatal : {SIGSEGV, SIGABRT, SIGFPE})
+    (void)std::signal(fatal, [](int) { simulation::fail("it crashed"); });
+
+  std::uint64_t operations = 0;
+  for (std::uint64_t seed = first; seed < first + seeds; ++seed) {
+    const summary done = run_seed(seed, tracing);
+    operations += done.operations;
+    if (seed % 50 == 0 && run_seed(seed, false).fingerprint != done.fingerprint) {
+      fmt::print("seed {} did not replay exactly\n", seed);
+      return 1;
+    }
+  }
+  fmt::print("{} seeds and {} operations ran clean\n", seeds, operations);
+}

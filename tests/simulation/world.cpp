@@ -1,0 +1,92 @@
+#include "simulation/world.hpp"
+
+#include <sodium.h>
+
+#include <cstdlib>
+
+namespace simulation {
+namespace {
+
+world* running = nullptr;
+std::uint64_t running_seed = 0;
+
+void seeded_bytes(void* const into, const std::size_t size) {
+  for (std::byte& next : std::span(static_cast<std::byte*>(into), size))
+    next = static_cast<std::byte>(running->below(256));
+}
+
+randombytes_implementation seeded_source{[] { return "simulation"; },
+                                         [] { return static_cast<std::uint32_t>(running->below(1ULL << 32U)); },
+                                         nullptr,
+                                         nullptr,
+                                         seeded_bytes,
+                                         nullptr};
+
+cofab::detail::domain_traits provider_like(std::uint64_t which) {
+  cofab::detail::domain_traits traits;
+  traits.provider = "simulated";
+  traits.name = std::array{"tcp", "roce", "iwarp", "unordered"}[which];
+  traits.inject_size = std::array<std::size_t, 4>{128, 256, 2, 0}[which];
+  traits.local_spans = 4;
+  if (which == 0) {
+    traits.remote_spans = 4;
+    traits.needs_target_cpu = traits.revocation_needs_fence = true;
+    return traits;
+  }
+  traits.registers_local_memory = true;
+  traits.max_transfer = 50'000;
+  traits.native_atomics = which == 1;
+  traits.write_needs_fence = traits.read_sink_is_writable = which == 2;
+  traits.ordered = which != 3;
+  return traits;
+}
+
+}  // namespace
+
+world& current() { return *running; }
+
+void fail(std::string_view check, std::string_view detail) {
+  fmt::print("seed {0} ({1}) failed: {2} {3}\nreplay it with: simulate --first {0} --seeds 1 --trace\n", running_seed,
+             running->traits.name, check, detail);
+  (void)std::fflush(stdout);
+  std::_Exit(1);
+}
+
+void range_set::add(std::span<const std::byte> range) {
+  if (!range.empty()) ends_.emplace(range.data(), range.data() + range.size());
+}
+
+bool range_set::overlaps(std::span<const std::byte> range) const {
+  auto before_end = ends_.lower_bound(range.data() + range.size());
+  return !range.empty() && before_end != ends_.begin() && std::less()(range.data(), (--before_end)->second);
+}
+
+world::world(std::uint64_t seed, bool tracing) : random_(seed), tracing_(tracing) {
+  running = this;
+  running_seed = seed;
+  randombytes_set_implementation(&seeded_source);
+  traits = provider_like(below(4));
+}
+
+std::optional<time_point> world::next_event() const {
+  return events_.empty() ? std::nullopt : std::optional(events_.begin()->first);
+}
+
+void world::run_next_event() { events_.extract(events_.begin()).mapped()(); }
+
+void world::note(std::string_view what, std::uint64_t number, std::error_code result) {
+  const auto time = static_cast<std::uint64_t>((now - time_point(1h)).count());
+  for (const std::uint64_t part :
+       {time, number, static_cast<std::uint64_t>(result.value()), std::uint64_t{what.size()}}) {
+    fingerprint_ = (fingerprint_ * 1'000'003) + part;
+  }
+  if (tracing_) fmt::print("{:>12} ns  {} {} {}\n", time, what, number, result ? result.message() : "");
+}
+
+void world::touch(std::span<const std::byte> range, bool remotely) const {
+  require(!released.overlaps(range), "memory was touched after its owner was released");
+  if (remotely) return require(!revoked.overlaps(range), "memory was touched after its revocation");
+  require(!completed.overlaps(range), "memory was touched after its operation completed");
+}
+
+}  // namespace simulation

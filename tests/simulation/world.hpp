@@ -1,0 +1,96 @@
+// One run of the simulation: its clock, its one source of chance, its faults, and what memory is off limits.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <map>
+#include <optional>
+#include <random>
+#include <span>
+
+#include <cofab/detail/timer.hpp>
+#include <cofab/error.hpp>
+
+#include "link/domain.hpp"
+
+namespace simulation {
+
+using namespace std::chrono_literals;
+using cofab::detail::duration;
+using cofab::detail::time_point;
+
+constexpr std::size_t node_count = 3;
+constexpr std::chrono::milliseconds peer_timeout = 400ms;
+
+/// Prints the seed and how to replay it, and ends the program.
+[[noreturn]] void fail(std::string_view check, std::string_view detail = {});
+
+inline void require(bool holds, std::string_view check) {
+  if (!holds) fail(check);
+}
+
+/// Ranges of memory that are kept, and never reused, until the run ends.
+class range_set {
+ public:
+  void add(std::span<const std::byte> range);
+  [[nodiscard]] bool overlaps(std::span<const std::byte> range) const;
+
+ private:
+  std::map<const std::byte*, const std::byte*> ends_;  // By start; they never overlap each other.
+};
+
+class world {
+ public:
+  world(std::uint64_t seed, bool tracing);
+
+  std::uint64_t below(std::uint64_t bound) { return random_() % bound; }
+  bool one_in(std::uint64_t odds) { return odds != 0 && below(odds) == 0; }
+  /// Spread evenly over the orders of magnitude up to `most`.
+  std::uint64_t up_to(std::uint64_t most) {
+    return below((most >> below(static_cast<std::uint64_t>(std::bit_width(most)) + 1)) + 1);
+  }
+  duration up_to(duration most) { return duration(up_to(static_cast<std::uint64_t>(most.count()))); }
+  /// How long one step of the fabric takes.
+  duration latency() { return 1us + up_to(faulty && one_in(50) ? duration(20ms) : duration(100us)); }
+
+  void at(time_point when, std::function<void()> event) { events_.emplace(std::max(when, now), std::move(event)); }
+  void after(duration delay, std::function<void()> event) { at(now + delay, std::move(event)); }
+  [[nodiscard]] std::optional<time_point> next_event() const;
+  void run_next_event();
+
+  /// Adds to the fingerprint by which a replay is known to be exact.
+  void note(std::string_view what, std::uint64_t number, std::error_code result = {});
+  [[nodiscard]] std::uint64_t fingerprint() const { return fingerprint_; }
+
+  /// Called for every byte that the fabric reads or writes.
+  void touch(std::span<const std::byte> range, bool remotely) const;
+
+  time_point now{1h};
+  cofab::detail::domain_traits traits;  // Which provider this run behaves like.
+  bool faulty = false;
+  std::uint64_t eagain_odds = 0;
+  std::uint64_t registration_failure_odds = 0;
+  std::array<std::array<time_point, node_count>, node_count> cut_until{};
+
+  range_set completed;  // Its operation has completed.
+  range_set revoked;
+  range_set released;  // Its owner has been let go.
+
+  std::uint16_t connections = 0;
+  std::size_t open_links = 0;
+  std::size_t open_registrations = 0;
+
+ private:
+  std::mt19937_64 random_;
+  std::multimap<time_point, std::function<void()>> events_;
+  std::uint64_t fingerprint_ = 0;
+  bool tracing_;
+};
+
+/// The run in progress, which also feeds libsodium's random numbers.
+world& current();
+
+}  // namespace simulation

@@ -1,0 +1,33 @@
+#include "support/heap_counter.hpp"
+
+#include <cstddef>
+
+namespace {
+constinit thread_local std::uint64_t count = 0;
+}
+
+std::uint64_t test::heap_allocations() { return count; }
+
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+extern "C" {
+
+void* __libc_malloc(std::size_t size);
+void* __libc_calloc(std::size_t elements, std::size_t size);
+void* __libc_memalign(std::size_t alignment, std::size_t size);
+
+void* malloc(std::size_t size) {
+  ++count;
+  return __libc_malloc(size);
+}
+
+void* calloc(std::size_t elements, std::size_t size) {
+  ++count;
+  return __libc_calloc(elements, size);
+}
+
+void* aligned_alloc(std::size_t alignment, std::size_t size) {
+  ++count;
+  return __libc_memalign(alignment, size);
+}
+}
+#endif

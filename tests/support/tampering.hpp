@@ -1,0 +1,33 @@
+// A runtime on the real provider, with a layer beneath its sessions that a test controls.
+#pragma once
+
+#include "link/domain.hpp"
+#include "support/stage.hpp"
+
+namespace test {
+
+enum class post : std::uint8_t { receive, send, inject, write, read, atomic };
+
+struct tampering {
+  /// Answers EAGAIN in place of the provider.
+  std::function<bool(post)> refuse = [](post) { return false; };
+  /// Makes a registration fail as it does at the memlock limit.
+  std::function<bool(std::size_t size)> fail_registration = [](std::size_t) { return false; };
+  /// Takes the place of the records in the next frame that is too long to inject.
+  std::optional<std::vector<std::byte>> next_records;
+  /// Sees, and may change, what goes to the peer's connection manager.
+  std::function<void(std::vector<std::byte>&)> on_handshake = [](auto&) {};
+  /// Sends nothing at all once connected.
+  bool mute = false;
+};
+
+/// `controls` must outlive the io_context.
+cofab::runtime tampered_runtime(asio::io_context& io, tampering& controls, const cofab::options& settings = {});
+
+/// Of the domain that the session is on.
+const cofab::detail::domain_traits& traits_of(const cofab::session& peer);
+
+/// A descriptor that claims every right and any size, so that only the target can refuse.
+cofab::remote_region forged(const cofab::remote_region& honest, std::size_t size);
+
+}  // namespace test
