@@ -1,0 +1,52 @@
+// How the services start and stop.
+#pragma once
+
+#include <cofab/cofab.hpp>
+
+#include <fmt/format.h>
+
+#include <csignal>
+#include <iostream>
+
+namespace service {
+
+/// Runs `work` and throws what it threw. SIGTERM and SIGINT reach it as cancellation.
+inline void run(asio::io_context& io, asio::awaitable<void> work) {
+  asio::cancellation_signal stop;
+  asio::signal_set signals(io, SIGTERM, SIGINT);
+  signals.async_wait([&stop](std::error_code cancelled, int /*signal*/) {
+    if (!cancelled) stop.emit(asio::cancellation_type::terminal);
+  });
+  std::exception_ptr failure;
+  asio::co_spawn(io, std::move(work), asio::bind_cancellation_slot(stop.slot(), [&](std::exception_ptr thrown) {
+                   failure = std::move(thrown);
+                   signals.cancel();
+                 }));
+  io.run();
+  if (failure) std::rethrow_exception(failure);
+}
+
+/// Serves until cancelled, and then gives the calls that are running five seconds to finish.
+inline asio::awaitable<void> serve(cofab::runtime runtime, cofab::rpc::server server, std::string address) {
+  const cofab::listener listener = runtime.listen(address);
+  server.serve(listener);
+  std::cout << "listening on " << listener.address() << '\n' << std::flush;
+
+  std::error_code ended;
+  auto no_throw = asio::redirect_error(asio::use_awaitable, ended);
+  co_await runtime.async_sleep(std::chrono::hours::max(), no_throw);
+  co_await asio::this_coro::reset_cancellation_state();
+  co_await server.async_drain(cofab::within(std::chrono::seconds(5), no_throw));
+  server.close();
+  std::cout << (ended ? "stopped, cutting off the clients that were left\n" : "drained\n");
+}
+
+inline asio::awaitable<cofab::rpc::client> dial(cofab::runtime runtime, std::string address) {
+  try {
+    co_return cofab::rpc::client(runtime, co_await runtime.async_connect(address));
+  } catch (const std::system_error& failure) {
+    throw std::system_error(failure.code(), fmt::format("cannot connect to {:?}", address));
+  }
+}
+
+}  // namespace service
