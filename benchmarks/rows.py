@@ -46,6 +46,15 @@ def small_messages() -> list[Row]:
     ]
 
 
+def calls() -> list[Row]:
+    many, single = cofab("rpc --size 64 --depth 64"), libfabric("rate --size 64")
+    one, message = cofab("rpc --size 64"), cofab("latency --size 64")
+    return [
+        Row("rpc-rate", "64 B calls, 64 in flight", "per_second", many, "one `fi_send` each", single, at_least=5),
+        Row("rpc-latency", "64 B call, median", "median_us", one, "a message's round trip", message, at_most=1.1),
+    ]
+
+
 STREAMS = {"write": "remote writes", "read": "remote reads", "rate": "messages"}
 
 
@@ -86,7 +95,7 @@ def costs() -> list[Row]:
     return [*rows, Row("idle", "CPU use with 100 idle sessions", "cpu_percent", idle, at_most=0.5)]
 
 
-ROWS = [*round_trips(), *small_messages(), *bulk(), *costs()]
+ROWS = [*round_trips(), *small_messages(), *calls(), *bulk(), *costs()]
 
 # Where the way that bytes travel changes: frames, rendezvous and chunks.
 BOUNDARIES = (16 * KIB, 128 * KIB, MIB)

@@ -19,6 +19,7 @@ cli_library = static_library(
     'cli/perf/plan.cpp',
     'cli/perf/report.cpp',
     'cli/perf/roles.cpp',
+    'cli/perf/rpc_test.cpp',
     'cli/perf/tests.cpp',
   ),
   dependencies: [cofab_dep, measure_dep],

@@ -114,6 +114,10 @@ class Perf(unittest.TestCase):
     def test_atomic(self) -> None:
         self.measure("atomic --local --depth 4", [8])
 
+    def test_rpc(self) -> None:
+        self.measure("rpc --local --size 0,64,200K", [0, 64, 200 << 10])
+        self.measure("rpc --local --depth 64", [64])
+
     def test_verify_finds_a_flipped_bit(self) -> None:
         with server("--provider tcp") as (_, address):
             for test in ("latency", "rate", "write", "read"):
@@ -155,7 +159,7 @@ class Perf(unittest.TestCase):
         with socket.socket() as deaf:
             deaf.bind(("127.0.0.1", 0))
             for arguments, complaint in {
-                "perf": "latency rate write read atomic",
+                "perf": "latency rate write read atomic rpc",
                 "perf sped": "sped",
                 "perf rate": "--listen",
                 "perf rate --local --listen 127.0.0.1:0": "excludes",

@@ -65,7 +65,8 @@ class client {
     const setting given{.fabric = fabric_,
                         .peer = peer_,
                         .wanted = wanted,
-                        .target = offer.region.empty() ? remote_region() : remote_region::decode(offer.region)};
+                        .target = offer.region.empty() ? remote_region() : remote_region::decode(offer.region),
+                        .lasting = &lasting_};
     const std::unique_ptr<client_end> end = find_test(wanted.test).make_client(given);
     if (work_.warm_up.count() > 0) co_await run_round(*end, wanted, "warming up", work_.warm_up);
     co_return co_await run_round(*end, wanted, "measuring", work_.duration);
@@ -103,6 +104,7 @@ class client {
   const agenda& work_;
   session peer_;
   std::vector<session> idle_;
+  std::any lasting_;
 };
 
 /// A share of the memory that a server gives to all its clients together.
@@ -151,7 +153,8 @@ class visit {
     try {
       const plan wanted = decode_plan(request);
       claim_.emplace(claimed_, wanted.memory());
-      end_ = find_test(wanted.test).make_server({.fabric = fabric_, .peer = peer_, .wanted = wanted, .target = {}});
+      end_ = find_test(wanted.test)
+                 .make_server({.fabric = fabric_, .peer = peer_, .wanted = wanted, .target = {}, .lasting = &lasting_});
       const remote_region exposed = end_->exposed();
       return encode(exposed ? reply{.region = exposed.encode()} : reply{});
     } catch (const std::exception& failure) {
@@ -170,6 +173,7 @@ class visit {
   session peer_;
   std::size_t& claimed_;
   std::optional<memory_claim> claim_;
+  std::any lasting_;
   std::unique_ptr<server_end> end_;
 };
 

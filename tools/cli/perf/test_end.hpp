@@ -1,5 +1,6 @@
 #pragma once
 
+#include <any>
 #include <functional>
 
 #include <cofab/cofab.hpp>
@@ -15,6 +16,7 @@ struct setting {
   session peer;
   plan wanted;
   remote_region target;  ///< For a client: what the server exposed.
+  std::any* lasting;     ///< For what a test keeps as long as the session.
 };
 
 /// The client's or the server's half of a test. It keeps its memory from the warm-up round to the measured one.

@@ -57,6 +57,11 @@ constexpr std::array tests{
          .default_size = 8,
          .least_size = 8,
          .greatest_size = 8},
+    test{.name = "rpc",
+         .summary = "Calls to a handler that returns its argument",
+         .make_client = make_rpc_client,
+         .make_server = make_rpc_server,
+         .default_size = 64},
 };
 
 }  // namespace

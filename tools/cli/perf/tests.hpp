@@ -45,5 +45,7 @@ client_maker make_read_client;
 server_maker make_read_server;
 client_maker make_atomic_client;
 server_maker make_atomic_server;
+client_maker make_rpc_client;
+server_maker make_rpc_server;
 
 }  // namespace cofab::cli::perf
