@@ -14,3 +14,10 @@ endif
 
 rpc_tests = executable('rpc_tests', rpc_test_sources, cpp_args: rpc_test_flags, dependencies: [test_dep, protobuf])
 test('rpc', rpc_tests, timeout: 300)
+
+services = find_program('services.py')
+test('rpc_echo', services, args: [rpc_echo_example, 'Echo'])
+test('page_store', services, args: [page_store_example, 'PageStore'], timeout: 300)
+if liburing.found()
+  test('file_server', services, args: [file_server_example, 'FileServer'], timeout: 300)
+endif
