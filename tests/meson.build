@@ -58,6 +58,12 @@ simulate = executable(
 )
 test('simulation', simulate, args: ['--seeds', get_option('b_sanitize') == 'none' ? '2000' : '150'], timeout: 300)
 
+foreach target : ['descriptor', 'frames', 'handshake']
+  if get_option('fuzz')
+    executable('fuzz_' + target, 'fuzz' / target + '.cpp', link_args: '-fsanitize=fuzzer', dependencies: [cofab_internal_dep, sodium])
+  endif
+endforeach
+
 subdir('mesh')
 subdir('rpc')
 subdir('doctor')
