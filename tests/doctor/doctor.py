@@ -414,7 +414,8 @@ class OnDevices(Case):
 
 
 if __name__ == "__main__":
-    result = unittest.main(exit=False).result
+    with contextlib.redirect_stderr(sys.stdout):  # A guest's two streams would interleave within the summary's line.
+        result = unittest.main(exit=False).result
     for test, reason in result.skipped:
         print(f"SKIP {test.id().removeprefix('__main__.')}: {reason}")
     failed = len({getattr(test, "test_case", test) for test, _ in result.failures + result.errors})
