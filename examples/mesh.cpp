@@ -11,26 +11,28 @@
 #include <sys/wait.h>
 #include <CLI/CLI.hpp>
 
+#include <iostream>
+#include <set>
+#include <thread>
+
 using namespace std::chrono_literals;
 
 namespace {
-
-constexpr int echoes = 100;
 
 std::byte pattern(unsigned writer, unsigned target, std::size_t offset) {
   const std::uint64_t mixed = ((offset << 28U) + (writer << 14U) + target + 1) * 0x9e3779b97f4a7c15;
   return static_cast<std::byte>(mixed >> 56U);
 }
 
-asio::awaitable<void> answer_echoes(cofab::session peer) {
-  for (int i = 0; i < echoes; ++i) {
+asio::awaitable<void> answer_echoes(cofab::session peer, unsigned echoes) {
+  for (unsigned i = 0; i < echoes; ++i) {
     const cofab::message message = co_await peer.async_receive();
     co_await peer.async_send(message.bytes());
   }
 }
 
-asio::awaitable<void> ask_echoes(cofab::session peer) {
-  for (int i = 0; i < echoes; ++i) {
+asio::awaitable<void> ask_echoes(cofab::session peer, unsigned echoes) {
+  for (unsigned i = 0; i < echoes; ++i) {
     const std::string text = fmt::format("echo {}", i);
     co_await peer.async_send(text);
     const cofab::message reply = co_await peer.async_receive();
@@ -41,6 +43,7 @@ asio::awaitable<void> ask_echoes(cofab::session peer) {
 asio::awaitable<void> exercise(cofab::runtime runtime, cofab::mesh mesh, std::size_t size) {
   const unsigned self = mesh.rank();
   const unsigned ranks = mesh.size();
+  const unsigned echoes = std::max(200 / ranks, 2U);
 
   // A slot for each rank to write to. This rank's own is what it writes from.
   const cofab::region buffer = runtime.allocate(ranks * size, cofab::access::remote_write);
@@ -55,9 +58,9 @@ asio::awaitable<void> exercise(cofab::runtime runtime, cofab::mesh mesh, std::si
     const unsigned previous = (self + ranks - step) % ranks;
     const cofab::session asking = co_await mesh.async_wait_peer(previous, cofab::within(10s));
     const cofab::session peer = co_await mesh.async_wait_peer(next, cofab::within(10s));
-    asio::co_spawn(mesh.get_executor(), answer_echoes(asking.lane(previous < self ? 0 : 1)), asio::detached);
+    asio::co_spawn(mesh.get_executor(), answer_echoes(asking.lane(previous < self ? 0 : 1), echoes), asio::detached);
     auto began = runtime.now();
-    co_await ask_echoes(peer.lane(self < next ? 0 : 1));
+    co_await ask_echoes(peer.lane(self < next ? 0 : 1), echoes);
     const std::chrono::duration<double, std::micro> round_trip = (runtime.now() - began) / echoes;
 
     const std::span<std::byte> bytes = source.bytes();
@@ -67,8 +70,8 @@ asio::awaitable<void> exercise(cofab::runtime runtime, cofab::mesh mesh, std::si
     const std::chrono::duration<double, std::micro> writing = runtime.now() - began;
     rows[next] = fmt::format("{:>4} {:>10.1f} us {:>9.1f} MB/s", next, round_trip.count(),
                              static_cast<double>(size) / writing.count());
-    co_await mesh.async_barrier();  // After the last, every rank's writes have landed.
   }
+  co_await mesh.async_barrier();  // After it, every rank's writes have landed.
 
   std::string report = fmt::format("rank {} of {}\npeer    round trip      bandwidth  verified\n", self, ranks);
   bool all_right = true;
@@ -80,15 +83,15 @@ asio::awaitable<void> exercise(cofab::runtime runtime, cofab::mesh mesh, std::si
     all_right = all_right && right == size;
     report += fmt::format("{}  {}\n", rows[writer], right == size ? "yes" : fmt::format("NO, at byte {}", right));
   }
-  const cofab::session neighbour = co_await mesh.async_wait_peer((self + 1) % ranks, cofab::within(10s));
+  const cofab::session after = mesh.peer((self + 1) % ranks).lane(2);
   const cofab::runtime_stats stats = runtime.stats();
-  report += fmt::format("provider {}, event loop {}, domains {}, registrations {}\n\n", neighbour.provider(),
+  report += fmt::format("provider {}, event loop {}, domains {}, registrations {}\n\n", after.provider(),
                         stats.event_loop, stats.domains, stats.registrations);
 
-  for (unsigned turn = 0; turn < ranks; ++turn) {
-    if (turn == self) std::cout << report << std::flush;
-    co_await mesh.async_barrier();
-  }
+  if (self != 0) co_await mesh.peer(self - 1).lane(2).async_receive();
+  std::cout << report << std::flush;
+  co_await after.async_send("your turn");
+  co_await mesh.async_barrier();
   co_await mesh.async_close();
   if (!all_right) throw std::runtime_error("some bytes did not arrive as they were written");
 }
@@ -161,6 +164,9 @@ int run_processes(unsigned ranks, const std::string& host, std::size_t size) {
   pthread_barrierattr_init(&shared);
   pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
   pthread_barrier_init(&board.all_written, &shared, ranks);
+
+  // With more ranks than cores, one that spins only delays the one that it waits for.
+  if (ranks > std::thread::hardware_concurrency()) setenv("COFAB_SPIN", "0", 0);
 
   sigset_t signals;
   sigemptyset(&signals);

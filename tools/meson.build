@@ -12,6 +12,7 @@ cli_library = static_library(
   'cli',
   files(
     'cli/console.cpp',
+    'cli/perf/all_to_all.cpp',
     'cli/perf/command.cpp',
     'cli/perf/control.cpp',
     'cli/perf/memory_tests.cpp',

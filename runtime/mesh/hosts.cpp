@@ -88,6 +88,8 @@ class host_reader {
   }
 
   void read_entry() {
+    if (entry_.find(';') != none) refuse("has a semicolon: put a comma between hosts, or # before a comment");
+    if (entry_.find_first_of("\"'") != none) refuse("has a quotation mark: write hosts without them");
     std::string_view rest = entry_;
     const place where = read_place(take_until(rest, " \t"));
     const unsigned slots = read_slots(rest);

@@ -9,13 +9,7 @@
 namespace cofab::detail {
 namespace {
 
-using namespace std::chrono_literals;
-
-constexpr duration shortest_back_off = 20ms;
-constexpr duration longest_back_off = 1s;
 constexpr std::size_t most_named_missing = 8;
-
-duration jittered(duration limit) noexcept { return limit / 2 + limit / 2 * random_value<std::uint16_t>() / 65'535; }
 
 }  // namespace
 
@@ -103,7 +97,8 @@ void mesh_core::submit(mesh_peer_operation& op) {
 
 void mesh_core::accept() {
   listener_.async_accept(callback<session>(*this, {}, [this](std::error_code code, session client) {
-    if (code || closed_) return leave();
+    if (closed_) return;
+    if (code) return let_go();  // The application closed the listener.
     meet(std::move(client), std::nullopt);
     accept();
   }));
@@ -133,8 +128,7 @@ void mesh_core::dial_later(unsigned rank) {
   member& other = members_[rank];
   if (other.dialling || !wants_dial(rank)) return;
   other.dialling = true;
-  other.back_off = std::clamp(other.back_off * 2, shortest_back_off, longest_back_off);
-  runtime_.async_sleep(jittered(other.back_off),
+  runtime_.async_sleep(other.pauses.next(),
                        callback<>(*this, other.stop_dialling.slot(), [this, rank](std::error_code) { dial(rank); }));
 }
 
@@ -294,7 +288,7 @@ void mesh_core::lose(unsigned rank, std::error_code reason, std::string why, boo
   log(log_level::info, "mesh: rank {} is down: {}", rank, why);
   other.trouble = std::move(why);
   // A session that ends as soon as it is made is one more failed attempt.
-  if (runtime_.now() - other.up_since >= longest_back_off) other.back_off = {};
+  if (runtime_.now() - other.up_since >= back_off::longest) other.pauses = {};
   events_.push({.rank = rank, .incarnation = *other.incarnation, .reason = reason});
   rounds_.on_down(rank, settled);
   dial_later(rank);
@@ -333,6 +327,10 @@ void mesh_core::broadcast(const mesh_wire::any& message) {
 
 void mesh_core::on_last_handle() noexcept {
   const std::shared_ptr<mesh_core> alive = std::move(self_);
+  let_go();
+}
+
+void mesh_core::let_go() noexcept {
   leave();
   for (member& other : members_) {
     other.current.reset();

@@ -6,6 +6,7 @@
 
 #include <cofab/mesh.hpp>
 
+#include "mesh/back_off.hpp"
 #include "mesh/collectives.hpp"
 #include "mesh/events.hpp"
 
@@ -48,7 +49,7 @@ class mesh_core final : public counted, public std::enable_shared_from_this<mesh
     std::optional<std::uint64_t> incarnation;
     time_point up_since;
     std::string trouble = "it has not answered yet";
-    duration back_off{};
+    back_off pauses;
     bool dialling = false;  // From the pause before an attempt to the end of its greeting.
     bool doubted = false;   // Another process claims the rank, so see who has the address.
     bool left = false;      // It dials if it comes back.
@@ -85,6 +86,8 @@ class mesh_core final : public counted, public std::enable_shared_from_this<mesh
   void broadcast(const mesh_wire::any& message);
 
   void on_last_handle() noexcept override;
+  /// Each does the next one's work too: drop the sessions, say goodbye, end all activity.
+  void let_go() noexcept;
   void leave() noexcept;
   void stop() noexcept;
   void close_sessions();

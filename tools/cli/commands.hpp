@@ -24,5 +24,6 @@ void add_doctor(CLI::App& app, const console& out);
 
 /// Returns `perf`, which takes further subcommands.
 CLI::App& add_perf(CLI::App& app, const console& out);
+void add_all_to_all(CLI::App& parent, const console& out);
 
 }  // namespace cofab::cli
