@@ -3,6 +3,7 @@ mesh_tests = executable(
   'collectives.cpp',
   'formats.cpp',
   'membership.cpp',
+  'mismatch.cpp',
   'programs.cpp',
   cpp_args: [
     '-DMESH_EXAMPLE="@0@"'.format(mesh_example.full_path()),
@@ -11,11 +12,11 @@ mesh_tests = executable(
   ],
   dependencies: [test_dep, nlohmann_json],
 )
-test('mesh', mesh_tests, args: '--source-file-exclude=*programs.cpp', timeout: 300)
+test('mesh', mesh_tests, args: '--source-file-exclude=*programs.cpp,*mismatch.cpp', timeout: 300)
 test(
   'mesh programs',
   mesh_tests,
-  args: '--source-file=*programs.cpp',
+  args: '--source-file=*programs.cpp,*mismatch.cpp',
   depends: [mesh_example, cofab_tool],
   is_parallel: false,
   timeout: 600,
