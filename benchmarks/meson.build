@@ -6,3 +6,4 @@ harness_dep = declare_dependency(
 executable('libfabric_peer', 'libfabric_peer.cpp', 'raw_connection.cpp', dependencies: [harness_dep, libfabric])
 executable('asio_peer', 'asio_peer.cpp', dependencies: [harness_dep, asio, threads])
 executable('footprint', 'footprint.cpp', dependencies: [harness_dep, cofab_dep])
+executable('overhead', 'overhead.cpp', dependencies: [cofab_internal_dep, cli11])

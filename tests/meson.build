@@ -51,6 +51,7 @@ simulate = executable(
   'simulation/core_workload.cpp',
   'simulation/machine.cpp',
   'simulation/main.cpp',
+  'simulation/services_workload.cpp',
   'simulation/simulated_link.cpp',
   'simulation/world.cpp',
   'support/pattern.cpp',

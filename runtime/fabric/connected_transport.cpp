@@ -29,6 +29,10 @@ info_ptr listening_info(const nic& on, const socket_address& address) {
   return with_addresses(*any, address, {});
 }
 
+[[noreturn]] void refuse_unused_nic() {
+  raise(errc::address_not_available, "the request came in on a NIC that is not in use");
+}
+
 // Fills the kernel's neighbour cache, so that the same call inside fi_endpoint returns at once.
 void resolve_neighbour(socket_address source, socket_address peer) {
   constexpr int timeout_ms = 2000;
@@ -125,18 +129,23 @@ std::unique_ptr<listening_point> connected_transport::listen(const socket_addres
   }
 }
 
-std::unique_ptr<link> connected_transport::accept(std::unique_ptr<connection_request>& request) {
-  auto& asked = static_cast<fabric_request&>(*request);
+connected_transport::station& connected_transport::station_for(const connection_request& request) {
+  const auto& asked = static_cast<const fabric_request&>(request);
   // Two devices can share a fabric's name, so a request is matched by its domain's.
   const bool on_device = asked.listened_on().row().domain_per_device;
   const auto found = std::ranges::find_if(stations_, [&](const station& next) {
     if (next.on->row().domain_per_device != on_device) return false;
     return !on_device || std::strcmp(next.on->info().domain_attr->name, asked.info().domain_attr->name) == 0;
   });
-  const auto refuse = [] { raise(errc::address_not_available, "the request came in on a NIC that is not in use"); };
-  if (found == stations_.end()) refuse();
-  auto made = std::make_unique<connected_link>(place_on(*found, false), asked.info());
-  if (!config_.nics.empty() && !found->on->serves(made->local())) refuse();
+  if (found == stations_.end()) refuse_unused_nic();
+  return *found;
+}
+
+std::unique_ptr<link> connected_transport::accept(std::unique_ptr<connection_request>& request) {
+  station& chosen = station_for(*request);
+  auto made = std::make_unique<connected_link>(place_on(chosen, false), static_cast<fabric_request&>(*request).info());
+  // A request to a wildcard tcp listener does not say where it came in; only its endpoint does.
+  if (!config_.nics.empty() && !chosen.on->serves(made->local())) refuse_unused_nic();
   made->answer(std::move(request));
   return made;
 }

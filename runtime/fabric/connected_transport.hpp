@@ -16,6 +16,7 @@ class connected_transport final : public transport {
   connected_transport(loop& owner, const std::vector<numbered_nic>& nics, settings config);
 
   std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) override;
+  std::uint32_t nic_of(const connection_request& request) override { return station_for(request).index; }
   std::unique_ptr<link> accept(std::unique_ptr<connection_request>& request) override;
   std::function<void()> preparation(const socket_address& peer) override;
   std::unique_ptr<link> dial(const socket_address& peer, bool isolated) override;
@@ -32,6 +33,7 @@ class connected_transport final : public transport {
   };
 
   station& station_for(const socket_address& local);
+  station& station_for(const connection_request& request);
   link_place place_on(station& chosen, bool dialling);
   std::vector<planned_listener> plan_listeners(const socket_address& address);
 

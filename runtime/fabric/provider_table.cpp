@@ -23,7 +23,7 @@ quirks tcp_before_1_18() noexcept {
   return row;
 }
 
-// Tests: "an idle runtime sleeps" and "an idle thread stays asleep", on libfabric 2.
+// Tests: "an idle runtime sleeps" and "with no spin, no wake-up is lost", on libfabric 2.
 quirks tcp_from_1_18() noexcept {
   quirks row = tcp();
   // Every queue of a domain watches all of its sockets, so a second queue would wake for the first one's traffic.
@@ -69,6 +69,7 @@ quirks quirks_of(std::string_view provider, std::uint32_t library, bool iwarp) n
 
 std::string_view objection_to(std::string_view provider) noexcept {
   if (provider == "net") return "its descriptors stay readable while idle, and it can report one read twice";
+  if (provider == "sockets") return "it has no descriptor to sleep on unless it runs threads of its own";
   return {};
 }
 

@@ -33,7 +33,10 @@ class transport {
 
   virtual std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) = 0;
 
-  /// Takes the request over on success.
+  /// The domain that `accept` would put it on.
+  [[nodiscard]] virtual std::uint32_t nic_of(const connection_request& /*request*/) { return 0; }
+
+  /// Takes the request over on success; from then on it can no longer be given a reason.
   virtual std::unique_ptr<link> accept(std::unique_ptr<connection_request>& request) = 0;
 
   /// Work that may block, to be done on another thread before `dial`; empty if there is none.

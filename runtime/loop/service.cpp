@@ -9,8 +9,6 @@
 #include <asio/steady_timer.hpp>
 #include <asio/system_executor.hpp>
 
-#include <thread>
-
 #include "loop/loop.hpp"
 #include "memory/region_state.hpp"
 #include "support/log.hpp"
@@ -135,7 +133,7 @@ loop_service& service_of(loop& owner) {
     rlimit memlock{};
     ::getrlimit(RLIMIT_MEMLOCK, &memlock);
     raise(errc::io_uring_unavailable,
-          "io_uring could not start ({}): each io_context's ring takes 1.6 MiB of the memlock limit, which is {} KiB "
+          "io_uring could not start ({}): some kernels count each ring's 1.6 MiB against memlock, which is {} KiB "
           "for all of this user's processes together; raise it (ulimit -l), or build cofab with -Dio_uring=disabled",
           failure.what(), memlock.rlim_cur / 1024);
   }
@@ -150,14 +148,10 @@ loop_service& service_of(loop& owner) {
 std::shared_ptr<loop> loop_for(asio::io_context& io, const time_point* virtual_clock) {
   asio::execution_context& context = io;
   if (asio::has_service<loop_service>(context)) return asio::use_service<loop_service>(context).hosted();
-  // The kernel frees a closed ring's locked memory a little later, so a shortage may be about to end.
-  for (int patience = 50;; --patience) {
-    try {
-      return asio::make_service<loop_service>(context, io, virtual_clock).hosted();
-    } catch (const std::system_error& failure) {
-      if (failure.code().value() != ENOMEM || patience == 0) explain_start_failure(failure);
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    }
+  try {
+    return asio::make_service<loop_service>(context, io, virtual_clock).hosted();
+  } catch (const std::system_error& failure) {
+    explain_start_failure(failure);
   }
 }
 

@@ -50,12 +50,15 @@ std::unique_ptr<registration> registry::register_with(std::uint32_t nic, std::sp
             "fi_mr_reg of {} bytes on {} failed with {} ({}): check that all of the memory is mapped and writable",
             memory.size(), about.name, -code, failure.code().message());
     }
-    raise(errc::registration_failed,
-          "fi_mr_reg of {} bytes on {} failed with {} ({}): {} other bytes are pinned, each once for every RDMA NIC in "
-          "use, and the memlock limit is {}; raise it with ulimit -l, in /etc/security/limits.conf, with "
-          "LimitMEMLOCK=infinity under systemd, or with --ulimit memlock=-1 under Docker",
-          memory.size(), about.name, -code, failure.code().message(),
-          pinned_.used() - std::min(pinned_.used(), memory.size()), memlock_limit());
+    raise(
+        errc::registration_failed,
+        "fi_mr_reg of {} bytes on {} failed with {} ({}): {} other bytes are pinned and the memlock limit is {}, "
+        "against "
+        "which a region counts once for each RDMA NIC in use ({}); raise it with ulimit -l, in "
+        "/etc/security/limits.conf, with LimitMEMLOCK=infinity under systemd, or with --ulimit memlock=-1 under Docker",
+        memory.size(), about.name, -code, failure.code().message(),
+        pinned_.used() - std::min(pinned_.used(), memory.size()), memlock_limit(),
+        std::ranges::count_if(domains_, [](const auto& next) { return next->traits().registers_local_memory; }));
   }
 }
 

@@ -10,6 +10,11 @@ frame_channel::frame_channel(link& over, frame_pool& pool, std::size_t inject_si
   for (frame_pool::frame& next : receives_) next = pool.take();
 }
 
+void frame_channel::reserve(frame_pool& pool) {
+  std::array<frame_pool::frame, receive_slots + 1> trial;
+  for (frame_pool::frame& next : trial) next = pool.take();
+}
+
 bool frame_channel::post_receives() {
   while (unposted_ != 0) {
     const auto slot = static_cast<unsigned>(std::countr_zero(unposted_));

@@ -21,6 +21,9 @@ class frame_channel {
   /// Throws cofab::error if the frames cannot be had.
   frame_channel(link& over, frame_pool& pool, std::size_t inject_size, session_stats& stats);
 
+  /// Grows the pool by what a channel needs, so that a shortage shows before there is a link. Throws as above.
+  static void reserve(frame_pool& pool);
+
   /// Returns whether every receive is posted.
   bool post_receives();
   /// The frame's records, valid until the next `post_receives`. Throws a violation.

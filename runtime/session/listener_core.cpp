@@ -99,6 +99,7 @@ listener_core::handshake::handshake(listener_core& from, std::unique_ptr<connect
     : timer(from.owner()), listener_(from) {
   runtime_core& runtime = *from.runtime_;
   runtime_core::seat seat = runtime.take_seat();
+  frame_channel::reserve(runtime.frames(runtime.links().nic_of(*request)));
   session_ = session_core::open(from.runtime_, std::move(seat), runtime.links().accept(request),
                                 session_core::role::acceptor, reply, *this);
   expire_after(runtime.config().connect_timeout);

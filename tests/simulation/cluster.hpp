@@ -85,5 +85,6 @@ class cluster {
 };
 
 std::unique_ptr<workload> core_workload(world& w, cluster& nodes);
+std::unique_ptr<workload> services_workload(world& w, cluster& nodes);
 
 }  // namespace simulation

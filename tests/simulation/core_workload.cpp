@@ -52,6 +52,8 @@ class core final : public workload {
 
   void on_stop(std::size_t node) override {
     std::exchange(listeners_[node], {}).close();
+    // Operations keep alive even the sessions whose handles were dropped.
+    if (!nodes_.crashing()) issue_.cancel_everything(node);
     for (side* end : held_by(node)) {
       if (!nodes_.crashing()) close(*end);
       end->handle = {};

@@ -49,6 +49,7 @@ class issuer {
   handler plain(const char* what, std::size_t node, std::function<void(outcome&)> then, bool cancellable = true) {
     handler made{std::make_shared<cluster::ticket>(nodes_, what), std::move(then)};
     if (cancellable) cancellable_[node].push_back(made.ticket);
+    all_[node].push_back(made.ticket);
     return made;
   }
 
@@ -72,12 +73,19 @@ class issuer {
     candidates[candidates.size() - 1 - age].lock()->signal.emit(type);
   }
 
+  void cancel_everything(std::size_t node) {
+    for (const auto& ticket : std::exchange(all_[node], {})) {
+      if (const auto pending = ticket.lock()) pending->signal.emit(asio::cancellation_type::terminal);
+    }
+  }
+
   bool calm = false;
 
  private:
   world& w_;
   cluster& nodes_;
   std::array<std::vector<std::weak_ptr<cluster::ticket>>, node_count> cancellable_;
+  std::array<std::vector<std::weak_ptr<cluster::ticket>>, node_count> all_;
 };
 
 }  // namespace simulation

@@ -4,6 +4,8 @@
 
 #include <csignal>
 
+#include <cofab/log.hpp>
+
 #include "simulation/cluster.hpp"
 
 namespace {
@@ -16,7 +18,7 @@ struct summary {
 summary run_seed(std::uint64_t seed, bool tracing) {
   simulation::world world(seed, tracing);
   simulation::cluster nodes(world);
-  const auto work = simulation::core_workload(world, nodes);
+  const auto work = (seed % 5 == 0 ? simulation::services_workload : simulation::core_workload)(world, nodes);
   try {
     nodes.run(*work);
   } catch (const std::exception& failure) {
@@ -43,11 +45,13 @@ int main(int argc, char** argv) {
   for (const int fatal : {SIGSEGV, SIGABRT, SIGFPE})
     (void)std::signal(fatal, [](int) { simulation::fail("it crashed"); });
 
+  cofab::set_log_level(tracing ? cofab::log_level::debug : cofab::log_level::off);
+
   std::uint64_t operations = 0;
   for (std::uint64_t seed = first; seed < first + seeds; ++seed) {
     const summary done = run_seed(seed, tracing);
     operations += done.operations;
-    if (seed % 50 == 0 && run_seed(seed, false).fingerprint != done.fingerprint) {
+    if (seed % 49 == 0 && run_seed(seed, false).fingerprint != done.fingerprint) {
       fmt::print("seed {} did not replay exactly\n", seed);
       return 1;
     }

@@ -71,6 +71,7 @@ class tampered_transport final : public transport {
   std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) override {
     return real_->listen(address, std::move(on_request));
   }
+  std::uint32_t nic_of(const connection_request& request) override { return real_->nic_of(request); }
   std::unique_ptr<link> accept(std::unique_ptr<connection_request>& request) override {
     return std::make_unique<tampered_link>(real_->accept(request), controls_);
   }

@@ -128,8 +128,9 @@ struct asio::async_result<cofab::detail::within_token<Token>, void(Results...)> 
   template <class Initiation, class Within, class... Args>
   static auto initiate(Initiation&& initiation, Within&& within, Args&&... args) {
     using timed = cofab::detail::deadline_initiation<std::decay_t<Initiation>, std::decay_t<Results>...>;
+    const cofab::detail::time_limit limit = within.limit;
     Token token(std::forward<Within>(within).token);
-    return asio::async_initiate<Token, void(Results...)>(timed{std::forward<Initiation>(initiation), within.limit},
-                                                         token, std::forward<Args>(args)...);
+    return asio::async_initiate<Token, void(Results...)>(timed{std::forward<Initiation>(initiation), limit}, token,
+                                                         std::forward<Args>(args)...);
   }
 };

@@ -1,0 +1,74 @@
+// Repeats one kind of operation over an in-memory link, for callgrind to count: overhead MODE COUNT
+#include <cofab/cofab.hpp>
+
+#include <CLI/CLI.hpp>
+
+#include "loop/service.hpp"
+#include "memory_network.hpp"
+#include "session/runtime_core.hpp"
+#include "support/internals.hpp"
+
+namespace {
+
+using cofab::session;
+
+asio::awaitable<void> receive(session peer, std::size_t count, bool trying, bool echoing) {
+  for (; count > 0; --count) {
+    if (trying && peer.try_receive()) continue;
+    const cofab::message next = co_await peer.async_receive();
+    if (echoing) co_await peer.async_send(next.bytes());
+  }
+}
+
+asio::awaitable<void> repeat(asio::io_context& io, cofab::runtime runtime, std::string mode, std::size_t count) {
+  const cofab::listener listener = runtime.listen("127.0.0.1:1");
+  const session ours = co_await runtime.async_connect("127.0.0.1:1");
+  const session theirs = co_await listener.async_accept();
+  const cofab::region local = runtime.allocate(64);
+  const cofab::region target = runtime.allocate(64, cofab::access::remote_read_write);
+  const cofab::remote_region remote = target.remote();
+  const bool trying = mode == "try";
+  const bool echoing = mode == "round-trip";
+
+  if (mode == "asio") {
+    for (; count > 0; --count) co_await asio::post(io, asio::use_awaitable);
+  } else if (mode == "write") {
+    for (; count > 0; --count) co_await ours.async_write(local, remote);
+  } else if (mode == "read") {
+    for (; count > 0; --count) co_await ours.async_read(remote, local);
+  } else {
+    asio::co_spawn(io, receive(theirs, count, trying, echoing), asio::detached);
+    for (; count > 0; --count) {
+      if (!trying || !ours.try_send(local.bytes())) co_await ours.async_send(local.bytes());
+      if (echoing) co_await ours.async_receive();
+    }
+    while (theirs.stats().messages_received < ours.stats().messages_sent)
+      co_await runtime.async_sleep(std::chrono::seconds(0));
+  }
+  io.stop();
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  std::string mode;
+  std::size_t count = 0;
+  CLI::App app("Repeats an operation over an in-memory link");
+  app.add_option("mode", mode)
+      ->required()
+      ->check(CLI::IsMember({"asio", "await", "try", "round-trip", "write", "read"}));
+  app.add_option("count", count)->required();
+  CLI11_PARSE(app, argc, argv);
+
+  namespace detail = cofab::detail;
+  // A clock that stands still: under callgrind a real one would end each turn a hundred times too early.
+  const detail::time_point clock;
+  asio::io_context io{1};
+  const detail::shared_resources shared(detail::settings(), std::make_shared<cofab::bench::memory_network>());
+  const auto runtime = detail::internals::make<cofab::runtime>(
+      std::make_shared<detail::runtime_core>(detail::loop_for(io, &clock), shared, 0));
+  asio::co_spawn(io, repeat(io, runtime, mode, count), [](const std::exception_ptr& failure) {
+    if (failure) std::rethrow_exception(failure);
+  });
+  io.run();
+}
