@@ -37,6 +37,11 @@ liburing = dependency(
 )
 backend_flags = liburing.found() ? ['-DASIO_HAS_IO_URING', '-DASIO_DISABLE_EPOLL'] : []
 
+if cpp.get_id() == 'clang' and not asio_is_safe_on_io_uring
+  # An old Asio looks for clang's coroutines in a header that is gone.
+  backend_flags += ['-DASIO_HAS_CO_AWAIT', '-DASIO_HAS_STD_COROUTINE']
+endif
+
 threads = dependency('threads')
 libfabric = dependency('libfabric', version: '>= 1.17')
 rdmacm = dependency('librdmacm')

@@ -11,23 +11,13 @@
 namespace cofab::detail::fabric {
 namespace {
 
-/// One address may take several endpoints: a wildcard is served by every provider in use.
+/// A wildcard may take several endpoints.
 struct endpoint_set final : listening_point {
   [[nodiscard]] socket_address address() const noexcept override { return bound; }
 
   socket_address bound;
   std::vector<std::unique_ptr<passive_endpoint>> endpoints;
 };
-
-info_ptr listening_info(const nic& on, const socket_address& address) {
-  if (!address.is_wildcard() || !on.row().domain_per_device) return with_addresses(on.info(), address, {});
-  // Only fi_getinfo makes the kind of info that takes requests from every device.
-  const info_ptr hints = connected_hints(on.traits().provider);
-  hints->caps = on.info().caps;
-  const info_ptr any = query(*hints, address.family() == AF_INET ? "0.0.0.0" : "::", "0", FI_SOURCE);
-  if (!any) raise(errc::address_not_available, "{} offers no wildcard listener: name an address", on.traits().provider);
-  return with_addresses(*any, address, {});
-}
 
 [[noreturn]] void refuse_unused_nic() {
   raise(errc::address_not_available, "the request came in on a NIC that is not in use");
@@ -87,25 +77,23 @@ link_place connected_transport::place_on(station& chosen, bool dialling) {
   return place;
 }
 
+// A wildcard is one endpoint on a software domain, and one for each address of each device: verbs' own wildcard depends
+// on its version, and knows nothing of the nics option.
 std::vector<connected_transport::planned_listener> connected_transport::plan_listeners(const socket_address& address) {
   if (!address.is_wildcard()) return {{station_for(address).on, address}};
-  const auto on_device = [](const station& next) { return next.on->row().domain_per_device; };
+  // A device that holds the port on its own interface leaves a software domain only the other addresses.
+  const bool one_by_one =
+      std::ranges::any_of(stations_, [](const station& next) { return next.on->row().takes_tcp_port; });
   std::vector<planned_listener> plan;
-  if (on_device(stations_.front())) plan.push_back({stations_.front().on, address});
-  if (on_device(stations_.back())) return plan;
-
-  const std::shared_ptr<nic>& software = stations_.back().on;
-  if (std::ranges::none_of(stations_, [](const station& next) { return next.on->row().takes_tcp_port; })) {
-    plan.push_back({software, address});
-    return plan;
-  }
-  // The devices hold the port on their own interfaces, so the rest are listened on one by one.
   for (const interface_address& local : interface_addresses()) {
-    const auto serves = [&](const station& next) { return next.on->serves(local.address); };
-    const auto found = std::ranges::find_if(stations_, serves);
+    const auto found =
+        std::ranges::find_if(stations_, [&](const station& next) { return next.on->serves(local.address); });
     const bool in_family = address.family() == AF_INET6 || local.address.family() == AF_INET;
-    if (in_family && found != stations_.end() && found->on == software) plan.push_back({software, local.address});
+    if (!in_family || found == stations_.end() || local.address.is_link_local()) continue;
+    if (one_by_one || found->on->row().domain_per_device) plan.push_back({found->on, local.address});
   }
+  if (!one_by_one && !stations_.back().on->row().domain_per_device) plan.push_back({stations_.back().on, address});
+  if (plan.empty()) raise(errc::address_not_available, "no NIC in use has an address of that family: run cofab doctor");
   return plan;
 }
 
@@ -118,7 +106,7 @@ std::unique_ptr<listening_point> connected_transport::listen(const socket_addres
       auto made = std::make_unique<endpoint_set>();
       made->bound = address;
       for (const planned_listener& next : plan) {
-        const info_ptr info = listening_info(*next.on, next.address.with_port(made->bound.port()));
+        const info_ptr info = with_addresses(next.on->info(), next.address.with_port(made->bound.port()), {});
         made->endpoints.push_back(std::make_unique<passive_endpoint>(owner_, next.on, *info, config_, on_request));
         made->bound = address.with_port(made->endpoints.front()->address().port());
       }

@@ -102,9 +102,9 @@ info_ptr connected_hints(const std::string& provider) {
   return hints;
 }
 
-info_ptr query(const fi_info& hints, const char* node, const char* service, std::uint64_t flags) {
+info_ptr query(const fi_info& hints, std::uint64_t flags) {
   fi_info* found = nullptr;
-  const int status = fi_getinfo(api_version, node, service, flags, &hints, &found);
+  const int status = fi_getinfo(api_version, nullptr, nullptr, flags, &hints, &found);
   if (status != -FI_ENODATA) check(status, "fi_getinfo");
   return info_ptr(found);
 }

@@ -19,8 +19,7 @@ struct candidate {
 info_ptr connected_hints(const std::string& provider);
 
 /// Null if nothing matches.
-info_ptr query(const fi_info& hints, const char* node = nullptr, const char* service = nullptr,
-               std::uint64_t flags = 0);
+info_ptr query(const fi_info& hints, std::uint64_t flags = 0);
 
 /// Devices come before software domains. Throws errc::provider_unavailable.
 std::vector<candidate> discover(const settings& config);

@@ -69,7 +69,7 @@ quirks quirks_of(std::string_view provider, std::uint32_t library, bool iwarp) n
 
 std::string_view objection_to(std::string_view provider) noexcept {
   if (provider == "net") return "its descriptors stay readable while idle, and it can report one read twice";
-  if (provider == "sockets") return "it has no descriptor to sleep on unless it runs threads of its own";
+  if (provider == "sockets") return "it has no descriptor to sleep on (FI_WAIT_FD) without threads of its own";
   return {};
 }
 

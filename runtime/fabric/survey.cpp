@@ -151,7 +151,7 @@ std::set<std::string> provider_names() {
   std::set<std::string> names{"tcp", "verbs"};
   const info_ptr hints = hints_without({}, all_demands());
   for (const std::uint64_t flags : {std::uint64_t{FI_PROV_ATTR_ONLY}, std::uint64_t{0}}) {
-    const info_ptr all = query(*hints, nullptr, nullptr, flags);
+    const info_ptr all = query(*hints, flags);
     for (const fi_info* info = all.get(); info; info = info->next) {
       // Layers, hooks and offloads carry no traffic by themselves.
       const std::string_view name = info->fabric_attr->prov_name;

@@ -31,6 +31,9 @@ class socket_address {
   [[nodiscard]] std::uint16_t port() const noexcept { return ntohs(storage_.v4.sin_port); }
   [[nodiscard]] socket_address with_port(std::uint16_t port) const noexcept;
   [[nodiscard]] bool is_wildcard() const noexcept;
+  [[nodiscard]] bool is_link_local() const noexcept {
+    return family() == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&storage_.v6.sin6_addr);
+  }
   /// An IPv4 address and its IPv6-mapped form are the same host.
   [[nodiscard]] bool same_host(const socket_address& other) const noexcept;
   bool operator==(const socket_address& other) const noexcept { return same_host(other) && port() == other.port(); }

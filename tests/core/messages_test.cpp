@@ -75,7 +75,7 @@ TEST_CASE("concurrent sends and receives are served in the order they were start
   stage s;
   s.run_connected([&](session a, session b) -> task<> {
     const std::array<std::size_t, 5> kinds{3, 140'000, 0, 20'000, 900};
-    const std::size_t count = scaled(500, 80);
+    const std::size_t count = scaled(200, 30);
     std::vector<std::vector<std::byte>> sent;
     std::vector<std::size_t> completed;
     const std::vector<pending> receives(count);

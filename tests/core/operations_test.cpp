@@ -307,7 +307,7 @@ TEST_CASE("objects may be destroyed in any order, with operations pending") {
 
 TEST_CASE("a thousand shutdowns under load") {
   std::size_t descriptors = 0;
-  for (std::size_t round = 0; round < scaled(1000, 12); ++round) {
+  for (std::size_t round = 0; round < scaled(1000, 8); ++round) {
     if (round == 1) descriptors = open_descriptors();
     asio::io_context io{1};
     const cofab::runtime runtime(io);

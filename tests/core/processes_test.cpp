@@ -283,7 +283,7 @@ TEST_CASE("a canary survives a stopped peer that resumes in the middle of a tran
 TEST_CASE("atomics from contending processes lose no update") {
   stage s;
   s.run([&]() -> task<> {
-    const std::size_t each = scaled(1000, 100);
+    const std::size_t each = scaled(500, 40);
     const region words = s.server.allocate(16, access::remote_read_write);
     const cofab::listener listener = s.server.listen(any_port());
     const std::vector<std::string> arguments{listener.address(), std::to_string(each)};

@@ -6,10 +6,9 @@
 
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
-#include "measure/process.hpp"
 
 int main(int argc, char** argv) try {
-  cofab::measure::restore_default_signals();
+  
   cofab::cli::console out;
 
   CLI::App app{"Measures and checks the fabric that cofab programs run on.", "cofab"};
