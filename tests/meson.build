@@ -23,16 +23,24 @@ test_dep = declare_dependency(
   dependencies: [cofab_internal_dep, doctest],
 )
 
+subdir('docs')
+
 core_test_support = static_library(
   'core_test_support',
   'support/heap_counter.cpp',
+  'support/own_network.cpp',
   'support/relay.cpp',
   'support/tampering.cpp',
   cpp_args: test_flags,
   dependencies: [cofab_internal_dep, doctest],
 )
+programs = configuration_data()
+programs.set_quoted('README_PROGRAM', readme_program.full_path())
+programs.set_quoted('ECHO_EXAMPLE', echo_example.full_path())
+programs.set_quoted('REMOTE_WRITE_EXAMPLE', remote_write_example.full_path())
 cofab_tests = executable(
   'cofab_tests',
+  'core/examples_test.cpp',
   'core/hostile_test.cpp',
   'core/messages_test.cpp',
   'core/operations_test.cpp',
@@ -40,10 +48,11 @@ cofab_tests = executable(
   'core/protocol_test.cpp',
   'core/rma_test.cpp',
   'core/setup_test.cpp',
+  configure_file(output: 'programs.hpp', configuration: programs),
   link_with: core_test_support,
   dependencies: [test_dep, sodium],
 )
-test('core', cofab_tests, timeout: 600, priority: 1)
+test('core', cofab_tests, depends: [readme_program, echo_example, remote_write_example], timeout: 600, priority: 1)
 
 simulate = executable(
   'simulate',

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
+#include <mutex>
 
 #include "link/interfaces.hpp"
 #include "link/link.hpp"
@@ -15,9 +17,30 @@ struct open_registration final : registration {
   owned<fid_mr> region;
 };
 
+// A process has one context for each device, whose offsets are handed out lowest first. So its first queue is made
+// large enough to cover the bad one, and never closed.
+void occupy_first_queue_offsets(const candidate& chosen) {
+  struct anchor {
+    std::unique_ptr<nic> on;
+    owned<fid_cq> queue;
+  };
+  static std::mutex mutex;
+  static auto& anchors = *new std::map<std::string, anchor>;
+  const std::scoped_lock lock(mutex);
+  anchor& held = anchors[chosen.info->domain_attr->name];
+  if (held.queue) return;
+  held.on = std::make_unique<nic>(chosen);
+  fi_cq_attr attributes{};
+  attributes.size = 16'384;
+  attributes.format = FI_CQ_FORMAT_MSG;
+  held.queue =
+      open<fid_cq>("fi_cq_open", [&](auto out) { return fi_cq_open(held.on->handle(), &attributes, out, nullptr); });
+}
+
 }  // namespace
 
 std::shared_ptr<nic> nic::open(const candidate& chosen) {
+  if (chosen.row.has_bad_queue_offset) occupy_first_queue_offsets(chosen);
   auto opened = std::make_shared<nic>(chosen);
   if (chosen.row.caches_registrations && opened->cache_is_on()) {
     opened->traits_.exposure_hazard =

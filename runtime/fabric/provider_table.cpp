@@ -56,6 +56,7 @@ quirks verbs_on_iwarp(std::uint32_t library) noexcept {
   row.native_atomics = false;        // Advertised, but refused with EAGAIN for ever.
   row.event_queue_per_dial = true;   // A refusal is a bare -ECONNREFUSED from fi_eq_read.
   row.takes_tcp_port = true;
+  row.has_bad_queue_offset = true;  // Soft-iWARP's library takes offset 0x90000 for an error, and fi_enable fails.
   return row;
 }
 

@@ -37,6 +37,8 @@ struct quirks {
   bool endpoint_resolves = false;
   /// Listening takes the kernel's TCP port on the device's interface.
   bool takes_tcp_port = false;
+  /// A queue fails to open if the kernel happens to map it at one particular offset, so that offset must be kept taken.
+  bool has_bad_queue_offset = false;
 };
 
 /// `library` is fi_version().

@@ -14,7 +14,7 @@ listener_core::listener_core(std::shared_ptr<runtime_core> runtime)
 
 handle listener_core::open(std::shared_ptr<runtime_core> runtime, const std::string& address) {
   std::vector<socket_address> choices = resolve_address(split_address(address));
-  std::ranges::stable_sort(choices, {}, &socket_address::family);  // IPv4 first: every client has it.
+  std::ranges::sort(choices, {}, &socket_address::family);  // IPv4 first: every client has it.
   handle made(new listener_core(std::move(runtime)));
   auto& self = made.as<listener_core>();
   for (const socket_address& choice : choices) {

@@ -4,8 +4,10 @@
 
 #include <csignal>
 #include <deque>
+#include <filesystem>
 #include <iostream>
 
+#include "support/own_network.hpp"
 #include "support/process.hpp"
 #include "support/tampering.hpp"
 
@@ -47,13 +49,16 @@ task<> serve(cofab::runtime runtime) {
     asio::co_spawn(runtime.get_executor(), attend(runtime, co_await listener.async_accept(), memory), asio::detached);
 }
 
-int run_role(const std::function<task<>(cofab::runtime)>& body) {
+int run_role(const std::function<task<>(cofab::runtime)>& body) try {
   asio::io_context io{1};
   asio::co_spawn(io, body(cofab::runtime(io)), [](const std::exception_ptr& failure) {
     if (failure) std::rethrow_exception(failure);
   });
   io.run();
   return 0;
+} catch (const std::system_error& failure) {
+  std::cerr << failure.what() << '\n';
+  return 1;
 }
 
 const role peer_role("peer", [](const std::vector<std::string>&) { return run_role(serve); });
@@ -205,22 +210,7 @@ TEST_CASE("a stopped peer ends every operation, and disturbs no other") {
 }
 
 TEST_CASE("a peer cut off silently ends every operation, and disturbs no other") {
-  // The guest is itself a throw-away network; elsewhere the test runs again in a namespace of its own.
-  if (variable("COFAB_TEST_OWN_NETWORK").empty() && !emulated()) {
-    SKIP_UNLESS(host() == "127.0.0.1", "a new network namespace has only loopback");
-    const scoped_variable tools("PATH", variable("PATH") + ":/usr/sbin:/sbin");
-    std::vector<std::string> command{
-        "unshare", "--map-root-user", "--net", "sh", "-c", R"(ip link set lo up && exec "$@")", "sh"};
-    if (::getuid() == 0) command.erase(command.begin() + 1);
-    std::vector<std::string> trial = command;
-    trial.insert(trial.end(), {"nft", "list", "ruleset"});
-    SKIP_UNLESS(succeeds(trial), "needs ip, nft and the right to make a network namespace");
-    const scoped_variable inside("COFAB_TEST_OWN_NETWORK", "1");
-    command.insert(command.end(), {process::in_role("").front(), "--test-case=a peer cut off silently*"});
-    const outcome inner = run_program(command);
-    CHECK_MESSAGE((inner.status == 0 && contains(inner.output, "1 passed, 0 failed, 0 skipped")), inner.output);
-    return;
-  }
+  if (!in_own_network()) return;
   bool over_tcp = false;
   stage probe;
   probe.run_connected([&](session a, session /*b*/) -> task<> {
@@ -358,4 +348,37 @@ TEST_CASE("a signal ends a program as it would without libfabric") {
   remote_peer peer;
   peer.program.signal(SIGTERM);
   CHECK(peer.program.wait() == 128 + SIGTERM);
+}
+
+TEST_CASE("a process on another libfabric is talked to, or refused with a reason") {
+  SKIP_UNLESS(std::filesystem::exists(variable("LD_LIBRARY_PATH") + "/libfabric.so.1"),
+              "needs a second libfabric, in LD_LIBRARY_PATH");
+  const scoped_variable system_library("LD_LIBRARY_PATH", "");
+  remote_peer older;
+  for (const bool native : {false, true}) {
+    stage s({.native_atomics = native});
+    s.run([&]() -> task<> {
+      co_await older.dial(s.client);
+      const session link = std::move(older.link);
+      const region local = s.client.allocate(exposed_size());
+      co_await link.async_read(older.memory, local);
+      CHECK(holds(local.bytes(), peer_seed));
+      co_await link.async_write(local, older.memory);
+      co_await link.async_send(local.bytes());
+      CHECK(holds((co_await link.async_receive()).bytes(), peer_seed));
+      co_await link.async_fetch_add(older.memory, 0);
+
+      const cofab::listener listener = s.server.listen(any_port());
+      const std::vector<std::string> arguments{listener.address(), "1"};
+      process contender(process::in_role("contender", arguments), true);
+      const session dialled_us = co_await listener.async_accept();
+      const region words = s.server.allocate(16, access::remote_read_write);
+      co_await dialled_us.async_send(words.remote().encode());
+      co_await error_of(dialled_us.async_receive());
+      co_await error_of(dialled_us.async_close());
+      const bool refused = native && traits_of(dialled_us).native_atomics;
+      CHECK(contains(contender.read_all(), "native_atomics=false") == refused);
+      CHECK(all_zero(words.bytes()) == refused);
+    });
+  }
 }
