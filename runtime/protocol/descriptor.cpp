@@ -1,6 +1,6 @@
 #include "protocol/descriptor.hpp"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 #include <sodium.h>
 
 #include <array>

@@ -1,6 +1,6 @@
 #include "protocol/records.hpp"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include "protocol/credits.hpp"
 
