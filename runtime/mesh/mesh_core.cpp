@@ -1,5 +1,7 @@
 #include "mesh/mesh_core.hpp"
 
+#include <fmt/ranges.h>
+
 #include <cofab/within.hpp>
 
 #include "support/internals.hpp"
