@@ -64,6 +64,7 @@ struct cluster {
   task<> check_gather(std::string label) {
     std::vector<gathering> calls;
     std::vector<std::string> expected;
+    calls.reserve(members.size());
     for (const cofab::mesh& member : members) {
       calls.emplace_back(member, expected.emplace_back(label + std::to_string(member.rank())));
     }
@@ -116,8 +117,8 @@ struct cluster {
 }  // namespace test
 
 /// Awaits first, since doctest's macros cannot hold a co_await.
-#define CHECK_ENDS(operation, expected)               \
-  do {                                                \
-    const std::error_code ended = co_await operation; \
-    CHECK(ended == std::error_code(expected));        \
+#define CHECK_ENDS(operation, expected)                 \
+  do {                                                  \
+    const std::error_code ended = co_await (operation); \
+    CHECK(ended == std::error_code(expected));          \
   } while (false)

@@ -221,19 +221,17 @@ TEST_CASE("a member that breaks the protocol is put out") {
 TEST_CASE("unread events are bounded, still alternate, and keep a restart") {
   cluster all(2);
   all.run([&]() -> task<> {
-    for (int life = 0; life < 12; ++life) {
-      co_await all.form();
-      if (life == 0) {
-        all.members[1].abort();
-        all.members[1] = {};
-      } else {
-        all.members[1].peer(0).abort();
-      }
-      all.members[0].peer(1).abort();
-      co_await all.until_missing(0, "rank 1");
-      if (life != 0) co_await all.until_missing(1, "rank 0");
-    }
     co_await all.form();
+    all.members[1].abort();
+    all.start(1);
+    // The lower rank is up first, so rank 1's events tell how far rank 0 is without reading its own.
+    co_await all.event(1, 0);
+    for (int cut = 0; cut < 8; ++cut) {
+      all.members[1].peer(0).abort();
+      const mesh_event down = co_await all.event(1, 0);
+      const mesh_event up = co_await all.event(1, 0);
+      CHECK((!down.up && up.up));
+    }
     for (int index = 0; index < 15; ++index) {
       const mesh_event event = co_await all.members[0].async_next_event(within(0s));
       CHECK(event.up == (index % 2 == 0));
