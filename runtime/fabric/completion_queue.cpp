@@ -54,7 +54,8 @@ void completion_queue::append(const completion& last) {
 }
 
 void completion_queue::forget(const completion_sink& sink) {
-  drain();
+  retired_ = nic_->row().links_per_queue == 1;
+  if (!retired_) drain();
   for (std::size_t index = next_; index < taken_.size(); ++index) {
     if (taken_[index].of && taken_[index].of->sink == &sink) taken_[index].of = nullptr;
   }
@@ -66,6 +67,7 @@ void completion_queue::on_readable() noexcept {
 }
 
 bool completion_queue::poll() {
+  if (retired_) return false;
   take_batch();
   const bool found = next_ < taken_.size();
   // Being woken for no completion means that a peer's RMA is moving through us, and more of it is likely.
@@ -82,7 +84,7 @@ bool completion_queue::poll() {
 
 bool completion_queue::may_sleep() {
   fid* queue = &queue_->fid;
-  return taken_.empty() && fi_trywait(nic_->fabric(), &queue, 1) != -FI_EAGAIN;
+  return retired_ || (taken_.empty() && fi_trywait(nic_->fabric(), &queue, 1) != -FI_EAGAIN);
 }
 
 }  // namespace cofab::detail::fabric

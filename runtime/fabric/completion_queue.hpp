@@ -57,6 +57,8 @@ class completion_queue final : public poller {
 
   void on_readable() noexcept override;
 
+  [[nodiscard]] bool has_room() const noexcept { return !retired_ && links < nic_->row().links_per_queue; }
+
   std::size_t links = 0;
 
  private:
@@ -71,6 +73,7 @@ class completion_queue final : public poller {
   std::vector<completion> taken_;
   std::size_t next_ = 0;
   bool woken_ = false;
+  bool retired_ = false;
 };
 
 }  // namespace cofab::detail::fabric

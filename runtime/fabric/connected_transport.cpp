@@ -67,7 +67,7 @@ link_place connected_transport::place_on(station& chosen, bool dialling) {
   std::erase_if(chosen.completions, [](const auto& queue) { return queue.expired(); });
   for (const auto& known : chosen.completions) {
     place.completions = known.lock();
-    if (place.completions->links < row.links_per_queue) return place;
+    if (place.completions->has_room()) return place;
   }
   // A device's queue must hold every post of every link, or it overruns. A software queue grows.
   const std::size_t capacity = row.domain_per_device ? row.links_per_queue * (transmit_depth + receive_depth) : 1024;

@@ -48,7 +48,8 @@ quirks verbs(std::uint32_t library) noexcept {
 }
 
 // Tests, in the Soft-iWARP guest: "a refused write never reports success", "a read-only region ...",
-// "connecting to a closed port ...", "a wildcard listener ...".
+// "connecting to a closed port ...", "a wildcard listener ...", "a peer cut off silently ...", "ten thousand sessions
+// ...".
 quirks verbs_on_iwarp(std::uint32_t library) noexcept {
   quirks row = verbs(library);
   row.write_needs_fence = true;      // A write completes once it is handed to TCP, even with a bad key.
@@ -56,6 +57,7 @@ quirks verbs_on_iwarp(std::uint32_t library) noexcept {
   row.native_atomics = false;        // Advertised, but refused with EAGAIN for ever.
   row.event_queue_per_dial = true;   // A refusal is a bare -ECONNREFUSED from fi_eq_read.
   row.takes_tcp_port = true;
+  row.links_per_queue = 1;  // Closing an endpoint in the middle of a send corrupts its queue, and with it the others'.
   row.has_bad_queue_offset = true;  // Soft-iWARP's library takes offset 0x90000 for an error, and fi_enable fails.
   return row;
 }

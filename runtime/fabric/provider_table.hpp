@@ -11,7 +11,7 @@ namespace cofab::detail::fabric {
 struct quirks {
   /// A domain is bound to a device. Otherwise it is only software, and one serves every interface.
   bool domain_per_device = false;
-  /// How many links share a completion queue.
+  /// How many links share a completion queue. With 1, it is never read again once its link has closed.
   std::size_t links_per_queue = 32;
   /// The runtimes of a group may share a domain without disturbing each other.
   bool threads_share_domain = true;
