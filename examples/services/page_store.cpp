@@ -41,6 +41,8 @@ class store {
     check(call, names);
     std::vector<page> fresh;
     std::vector<rpc::transfer> batch;
+    fresh.reserve(names.size());
+    batch.reserve(names.size());
     for (std::size_t index = 0; index < names.size(); ++index) {
       batch.emplace_back(fresh.emplace_back(take_page())->memory, index);
     }

@@ -324,7 +324,7 @@ TEST_CASE("rpc: the io_context may go first or last, with everything pending") {
       server = rpc::server(on.server);
       server.add("quick", [witness]() -> task<> { co_return; });
       server.add("stuck", [&](rpc::call /*call*/) -> task<> {
-        const std::shared_ptr<int> in_frame = witness;
+        const std::shared_ptr<void> in_frame = witness;
         started = true;
         co_await asio::this_coro::reset_cancellation_state(asio::disable_cancellation());
         co_await on.server.async_sleep(1h);

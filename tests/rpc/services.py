@@ -147,7 +147,7 @@ class FileServer(Service):
         (self.root / "up").symlink_to("..")
         os.mkfifo(self.root / "fifo")
         causes = {
-            "outside the served directory": ["../secret", "deep/../../secret", secret, "absolute", "up/secret"],
+            "outside the served directory": ["../secret", "deep/../../secret", str(secret), "absolute", "up/secret"],
             "not a regular file": ["fifo", "deep"],
             "No such file": ["missing"],
         }
