@@ -216,8 +216,8 @@ TEST_CASE("a refused post is retried without spinning, and holds up no other ses
   bool refusing = true;
   tampering controls;
   controls.refuse = [&](post what) { return what == post::write && refusing && ++attempts != 0; };
-  stage s({.spin = 0us});
-  s.client = tampered_runtime(s.io, controls, {.spin = 0us});
+  stage s({.spin = 0us, .peer_timeout = 1h});
+  s.client = tampered_runtime(s.io, controls, s.server.settings());
   s.run_connected([&](session a, session b) -> task<> {
     const session_pair other = co_await connect(s.client, s.server);
     const cofab::region target = s.server.allocate(64, access::remote_write);
@@ -230,9 +230,11 @@ TEST_CASE("a refused post is retried without spinning, and holds up no other ses
     CHECK(co_await error_of(b.async_receive(cofab::within(200ms))) == errc::timed_out);
     CHECK(attempts > 0);
     CHECK(attempts < 200);
-    refusing = false;  // Nothing announces this: only the backstop timer finds it.
+    // Outside the loop's turns, so that only the backstop timer finds it.
+    asio::steady_timer later(s.io, 50ms);
+    later.async_wait([&refusing](std::error_code) { refusing = false; });
+    CHECK((co_await b.async_receive(cofab::within(10s))).text() == "behind the write");
     CHECK(co_await writing.result() == success);
-    CHECK((co_await b.async_receive(cofab::within(patient(1s)))).text() == "behind the write");
   });
 }
 

@@ -157,9 +157,11 @@ void check_loss(const std::function<void(remote_peer&)>& strike) {
     bool stop = false;
     const pending carrying_on = spawn(runtime, keep_echoing(bystander.link, stop));
     const region local = runtime.allocate(exposed_size());
-    const region lent = runtime.allocate(exposed_size(), access::remote_write);
+    // Apart from the others, whose end its revocation would otherwise bring about.
+    const cofab::runtime lender(io, runtime.settings());
+    const region lent = lender.allocate(exposed_size(), access::remote_write);
     std::vector<pending> struck(3);
-    co_await victim.dial(runtime);
+    co_await victim.dial(lender);
     victim.link.async_receive(struck[0].token());
     co_await victim.link.lane(1).async_send(lent.remote().encode());
     co_await victim.dial(runtime);
