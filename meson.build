@@ -42,6 +42,10 @@ if cpp.get_id() == 'clang' and not asio_is_safe_on_io_uring
   backend_flags += ['-DASIO_HAS_CO_AWAIT', '-DASIO_HAS_STD_COROUTINE']
 endif
 
+if cpp.get_id() == 'gcc' and get_option('optimization') == '3'
+  add_project_arguments('-Wno-stringop-overflow', language: 'cpp') # A false alarm inside fmt::join.
+endif
+
 threads = dependency('threads')
 libfabric = dependency('libfabric', version: '>= 1.17')
 rdmacm = dependency('librdmacm')

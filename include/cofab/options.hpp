@@ -34,8 +34,8 @@ struct options {
   /// Bytes received and not yet handed to the application; each session reserves 608 KiB. Default: 32 GiB.
   std::optional<std::size_t> max_received_bytes{};
 
-  /// Only peers that hold the same secret get a session. Unset, it is read from the file that COFAB_SECRET_FILE
-  /// names. Default: none, and everyone is admitted.
+  /// Only peers that hold the same secret get a session. COFAB_SECRET_FILE may name a file that holds it.
+  /// Default: none, and everyone is admitted.
   std::optional<std::string> secret{};
   /// Lets the NIC carry out atomics on this runtime's regions where it does so correctly. Default: true.
   std::optional<bool> native_atomics{};

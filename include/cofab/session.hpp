@@ -24,6 +24,18 @@ struct batch_transfer : transfer_operation {
   std::vector<transfer> all;
 };
 
+template <class T>
+concept owns_its_bytes = std::same_as<T, std::string> || std::same_as<T, std::vector<std::byte>>;
+
+template <owns_its_bytes T>
+struct owning_send : send_operation {
+  owning_send(handle target, unsigned on_lane, T what) noexcept
+      : send_operation(std::move(target), on_lane, {}), kept(std::move(what)) {
+    bytes = std::as_bytes(std::span(kept));
+  }
+  T kept;
+};
+
 /// Anything that a message can be made from, as bytes.
 class byte_source {
  public:
@@ -41,6 +53,11 @@ class byte_source {
     }
   }
   byte_source(const std::byte* data, std::size_t size) noexcept : bytes(data, size) {}
+  template <std::contiguous_iterator Iterator>
+  byte_source(Iterator first, Iterator last) noexcept : bytes(first, last) {}
+  /// It would be taken for text, and end at its first zero: pass `asio::buffer(array)`.
+  template <std::size_t Size>
+  byte_source(char (&array)[Size]) = delete;
   byte_source() = default;
 
   std::span<const std::byte> bytes;
@@ -73,6 +90,12 @@ class session {
   template <class Token = detail::default_token>
   auto async_send(detail::byte_source bytes, Token&& token = {}) const {
     return detail::initiate<detail::send_operation, Token>(owner(), token, core_, lane_, bytes.bytes);
+  }
+
+  /// As above, and keeps a temporary `std::string` or `std::vector<std::byte>` for as long as it is needed.
+  template <detail::owns_its_bytes T, class Token = detail::default_token>
+  auto async_send(T&& bytes, Token&& token = {}) const {
+    return detail::initiate<detail::owning_send<T>, Token>(owner(), token, core_, lane_, std::forward<T>(bytes));
   }
 
   /// Copies and sends a message of up to 16,000 bytes if there is room now. After `false`, use `async_send`, which
@@ -123,7 +146,8 @@ class session {
     return start_batch<Token>(token, detail::direction::write, std::move(batch), std::nullopt);
   }
 
-  /// As `async_write_batch`, and sends `notice` as a message once every byte has landed.
+  /// As `async_write_batch`, and sends `notice` as a message once every byte has landed. Terminal cancellation after
+  /// that withdraws the notice alone, and the session goes on.
   template <class Token = detail::default_token>
   auto async_write_and_notify(std::vector<transfer> batch, detail::byte_source notice, Token&& token = {}) const {
     return start_batch<Token>(token, detail::direction::write, std::move(batch), notice.bytes);

@@ -10,16 +10,20 @@ namespace cofab {
 ///
 /// At the limit the operation gets terminal cancellation, and if that ends it, the result is errc::timed_out. An
 /// operation that finishes anyway keeps its result. Any Asio operation that can be cancelled takes it, on an io_context
-/// that has a runtime.
+/// that has a runtime. To cancel it by a slot of your own as well, bind that to `token`.
 template <class Rep, class Period, class Token = detail::default_token>
 detail::within_token<std::decay_t<Token>> within(std::chrono::duration<Rep, Period> limit, Token&& token = {}) {
   return {detail::clamped(limit), std::forward<Token>(token)};
 }
 
-/// As above, with a deadline.
-template <class Token = detail::default_token>
-detail::within_token<std::decay_t<Token>> within(std::chrono::steady_clock::time_point deadline, Token&& token = {}) {
-  return {deadline, std::forward<Token>(token)};
+/// As above, with a deadline. One on another clock than the steady one counts as the time that is left now.
+template <class Clock, class Unit, class Token = detail::default_token>
+detail::within_token<std::decay_t<Token>> within(std::chrono::time_point<Clock, Unit> deadline, Token&& token = {}) {
+  if constexpr (std::same_as<Clock, std::chrono::steady_clock>) {
+    return {detail::time_point(detail::clamped(deadline.time_since_epoch())), std::forward<Token>(token)};
+  } else {
+    return {detail::clamped(deadline - Clock::now()), std::forward<Token>(token)};
+  }
 }
 
 }  // namespace cofab

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <array>
@@ -12,6 +13,16 @@
 #include "support/log.hpp"
 
 namespace cofab::detail::fabric {
+namespace {
+
+constexpr int provider_header_size = 32;
+
+/// The socket is not readable until it holds that much, or has ended.
+void set_low_water(int socket, int bytes) noexcept {
+  ::setsockopt(socket, SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof bytes);
+}
+
+}  // namespace
 
 accept_guard::accept_guard(int wait_fd, std::size_t most_waiting) : most_waiting_(most_waiting) {
   if (!find_listener(wait_fd, 0)) {
@@ -74,8 +85,15 @@ bool accept_guard::survey(time_point now) {
     any_new = true;
     ::fcntl(next.fd, F_SETFL, O_NONBLOCK);
     ::fcntl(next.fd, F_SETFD, FD_CLOEXEC);
+    // libfabric 2 forgets a socket, without closing it, if it finds a header and nothing after it.
+    set_low_water(next.fd, provider_header_size + 1);
   }
-  waiting_ = std::move(present);
+  for (const auto& [socket, accepted] : std::exchange(waiting_, std::move(present))) {
+    struct stat status{};
+    const bool handed_on =
+        !waiting_.contains(socket) && ::fstat(socket.fd, &status) == 0 && status.st_ino == socket.inode;
+    if (handed_on) set_low_water(socket.fd, 1);
+  }
   if (any_new && waiting_.size() > most_waiting_) {
     ::shutdown(std::ranges::min_element(waiting_, {}, [](const auto& entry) { return entry.second; })->first.fd,
                SHUT_RDWR);

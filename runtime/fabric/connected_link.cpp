@@ -19,6 +19,7 @@ connected_link::connected_link(link_place place, fi_info& info)
     check(fi_ep_bind(endpoint_.get(), &event_queue_->handle()->fid, 0), "fi_ep_bind");
     check(fi_ep_bind(endpoint_.get(), &queue_->handle()->fid, FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION),
           "fi_ep_bind");
+    errno = EIO;  // verbs returns errno, and so reports success for a failure that does not set it.
     check(fi_enable(endpoint_.get()), "fi_enable");
     if (place.events_are_private) event_queue_->set_sole_sink(sink);
   } catch (...) {

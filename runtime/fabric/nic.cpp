@@ -31,7 +31,7 @@ void occupy_first_queue_offsets(const candidate& chosen) {
   if (held.queue) return;
   held.on = std::make_unique<nic>(chosen);
   fi_cq_attr attributes{};
-  attributes.size = 16'384;
+  attributes.size = 32'768;
   attributes.format = FI_CQ_FORMAT_MSG;
   held.queue =
       open<fid_cq>("fi_cq_open", [&](auto out) { return fi_cq_open(held.on->handle(), &attributes, out, nullptr); });

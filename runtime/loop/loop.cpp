@@ -1,12 +1,22 @@
 #include "loop/loop.hpp"
 
+#include <ctime>
+
 namespace cofab::detail {
 namespace {
 
 // Handlers give way to the io_context's timers and sockets after this long, or this many.
 constexpr std::chrono::microseconds handler_time_budget{100};
 constexpr unsigned handler_count_budget = 4096;
-constexpr unsigned handlers_per_clock_read = 16;
+constexpr unsigned handlers_per_clock_read = 32;
+
+// Changes every few milliseconds, and is cheap enough to read after each handler, so that one slow handler ends the
+// turn.
+long kernel_tick() noexcept {
+  timespec coarse{};
+  ::clock_gettime(CLOCK_MONOTONIC_COARSE, &coarse);
+  return coarse.tv_nsec;
+}
 
 /// Takes a list's present members aside for one pass, and hands back any that an exception leaves unvisited.
 template <class T>
@@ -105,10 +115,14 @@ void loop::fire_timers() {
 }
 
 void loop::run_handlers() {
-  for (unsigned count = 1; !ready_.empty() && count <= handler_count_budget; ++count) {
+  if (ready_.empty()) return;
+  const long tick = kernel_tick();
+  for (unsigned count = 1; count <= handler_count_budget; ++count) {
     operation& op = ready_.pop_front();
     op.finish(op, true);
-    if (count % handlers_per_clock_read == 0 && now() - turn_began_ > handler_time_budget) break;
+    if (ready_.empty()) return;
+    const bool look = count % handlers_per_clock_read == 0 || kernel_tick() != tick;
+    if (look && now() - turn_began_ > handler_time_budget) return;
   }
 }
 
@@ -142,6 +156,10 @@ void loop::shut_down() noexcept {
     }
     collect_garbage();
   }
+}
+
+void loop::detach() noexcept {
+  shut_down();
   const std::scoped_lock lock(driver_mutex_);
   driver_ = nullptr;
 }

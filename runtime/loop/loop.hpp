@@ -118,9 +118,11 @@ class loop : public std::enable_shared_from_this<loop> {
   }
 
   void turn();
+  /// Closes everything, and destroys pending handlers. Destructors that the io_context runs after this may still start
+  /// operations, which `detach` destroys in their turn before it lets go of the driver.
   void shut_down() noexcept;
+  void detach() noexcept;
 
-  [[nodiscard]] bool stopped() const noexcept { return stopped_; }
   /// Calls `use(driver&)` from any thread, unless the io_context is gone.
   template <class Use>
   void with_driver(Use use) {
@@ -128,7 +130,7 @@ class loop : public std::enable_shared_from_this<loop> {
     if (driver_) use(*driver_);
   }
   /// For the loop's own thread; null once the io_context is gone.
-  [[nodiscard]] driver* runner() const noexcept { return stopped_ ? nullptr : driver_; }
+  [[nodiscard]] driver* runner() const noexcept { return driver_; }
   [[nodiscard]] std::optional<time_point> next_deadline() const noexcept;
   [[nodiscard]] std::uint64_t sleeps() const noexcept { return sleeps_; }
 

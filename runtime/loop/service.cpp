@@ -5,6 +5,8 @@
 #include <cofab/detail/revoke.hpp>
 
 #include <sys/resource.h>
+#include <asio/experimental/channel_error.hpp>
+#include <asio/multiple_exceptions.hpp>
 #include <asio/posix/stream_descriptor.hpp>
 #include <asio/steady_timer.hpp>
 #include <asio/system_executor.hpp>
@@ -71,6 +73,8 @@ class loop_service final : public asio::execution_context::service, public drive
 
   // asio::use_service needs this to compile, and is only called once the service exists.
   explicit loop_service(asio::execution_context& context) : loop_service(context, no_runtime(), nullptr) {}
+
+  ~loop_service() override { loop_->detach(); }
 
   [[noreturn]] static asio::io_context& no_runtime() {
     raise(errc::invalid_argument, "cofab::within needs a runtime's timers: create a runtime on this io_context first");
@@ -155,6 +159,8 @@ std::shared_ptr<loop> loop_for(asio::io_context& io, const time_point* virtual_c
   }
 }
 
+bool has_loop(asio::execution_context& context) { return asio::has_service<loop_service>(context); }
+
 loop& loop_of(asio::execution_context& context) { return *asio::use_service<loop_service>(context).hosted(); }
 
 const asio::any_io_executor& executor_of(loop& owner) { return service_of(owner).executor(); }
@@ -165,6 +171,10 @@ asio::any_io_executor home_executor(const region_view& region) {
   asio::any_io_executor home = asio::system_executor();
   region.state->home().with_driver([&home](driver& runner) { home = static_cast<loop_service&>(runner).executor(); });
   return home;
+}
+
+void report_timeout(operation& op) noexcept {
+  if (op.result == cancelled()) op.result = errc::timed_out;
 }
 
 std::error_code end_of_session() noexcept { return asio::error::eof; }
@@ -182,11 +192,13 @@ deadline::deadline(loop& on, const time_limit& limit) : timer(on) {
 
 void deadline::on_expiry() {
   expired_ = !cancelled_first_;
-  signal.emit(asio::cancellation_type::terminal);
+  signal.emit(asio::cancellation_type::terminal |
+              static_cast<asio::cancellation_type>(expired_ ? canceller::by_deadline : 0));
 }
 
 void deadline::translate(std::error_code& outcome) const noexcept {
-  if (expired_ && outcome == cancelled()) outcome = errc::timed_out;
+  if (expired_ && (outcome == cancelled() || outcome == asio::experimental::error::channel_cancelled))
+    outcome = errc::timed_out;
 }
 
 void deadline::translate(std::exception_ptr& outcome) const {
@@ -194,7 +206,13 @@ void deadline::translate(std::exception_ptr& outcome) const {
   try {
     std::rethrow_exception(outcome);
   } catch (const std::system_error& failure) {
-    if (failure.code() == cancelled()) outcome = std::make_exception_ptr(std::system_error(errc::timed_out));
+    std::error_code code = failure.code();
+    translate(code);
+    if (code != failure.code()) outcome = std::make_exception_ptr(std::system_error(code));
+  } catch (const asio::multiple_exceptions& several) {
+    std::exception_ptr first = several.first_exception();
+    translate(first);
+    if (first != several.first_exception()) outcome = first;
   } catch (...) {  // NOLINT(bugprone-empty-catch): any other exception is the operation's own result
   }
 }

@@ -12,6 +12,7 @@ constinit budget spare_bytes_in_process(std::size_t{512} << 20U);
 struct large_block : message_block, cached {
   mapping buffer;
   std::weak_ptr<large_buffers> source;
+  budget::ticket share;
 };
 
 // Eight sizes for each doubling: similar messages share a size, and little is wasted.
@@ -28,8 +29,11 @@ void release_message(message_block* block) noexcept {
   release_buffer(*owned);
 }
 
+budget::ticket& share_of(message_block& large) noexcept { return static_cast<large_block&>(large).share; }
+
 void release_buffer(message_block& large) noexcept {
   auto& block = static_cast<large_block&>(large);
+  block.share = {};
   mapping buffer = std::move(block.buffer);
   if (const auto source = std::exchange(block.source, {}).lock()) source->give_back(std::move(buffer));
 }

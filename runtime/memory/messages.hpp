@@ -29,7 +29,10 @@ inline message_ptr allocate_message(std::size_t size) {
 /// A large message that has no memory yet.
 message_ptr allocate_offer(std::size_t size);
 
-/// Takes a large message's memory from it.
+/// What a large message counts against a limit, until it is handed to the application.
+budget::ticket& share_of(message_block& large) noexcept;
+
+/// Takes a large message's memory and its share from it.
 void release_buffer(message_block& large) noexcept;
 
 /// Keeps the buffers of a session's large messages for its next ones, sparing the page faults. A sender could claim to

@@ -54,10 +54,10 @@ std::vector<detail::interface_address> own_addresses(bool on_one_host) {
     const bool link_local = entry.address.text().find('%') != std::string::npos;
     return link_local || (entry.loopback && !on_one_host);
   });
-  std::ranges::stable_sort(found, {}, [](const detail::interface_address& entry) {
+  std::ranges::sort(found, {}, [](const detail::interface_address& entry) {
     std::error_code unknown;
     const bool rdma = std::filesystem::exists("/sys/class/net/" + entry.name + "/device/infiniband", unknown);
-    return std::tuple(!rdma, !entry.loopback, entry.address.family());
+    return std::tuple(!rdma, !entry.loopback, entry.address.family(), entry.name);
   });
   return found;
 }

@@ -22,6 +22,7 @@ void inbox::append(message_ptr block) noexcept {
 message_ptr inbox::pop() {
   message_ptr block(std::exchange(first_, first_->next));
   if (!first_) last_ = &first_;
+  if (block->large) share_of(*block) = {};
   window_.release(block->large ? 0 : block->size);
   if (window_.return_due()) return_window();
   if (!first_ && end_) session_.inbox_emptied();
@@ -47,8 +48,7 @@ void inbox::return_window() {
 message_ptr inbox::try_receive() {
   if (!receivers_.empty()) return nullptr;
   message_ptr block = pop_whole();
-  // If it cannot be granted, async_receive says why.
-  if (!block && first_ && first_->state == progress::offered) (void)grant(*first_);
+  refused_to_poller_ = !block && first_ && first_->state == progress::offered && grant(*first_);
   return block;
 }
 
@@ -80,6 +80,12 @@ void inbox::deliver() {
   }
   while (first_ && (first_->state == progress::dropped || (discarding_ && first_->state == progress::whole))) pop();
   if (!arrivals_.empty()) grant_for_receivers();
+
+  // Otherwise a loop of try_receive and async_wait_readable would spin on a message that cannot be granted.
+  if (!waiters_.empty() && std::exchange(refused_to_poller_, false) && first_ && first_->state == progress::offered) {
+    const std::error_code refusal = grant(*first_);
+    while (refusal && !waiters_.empty()) session_.complete(waiters_.front(), waiters_.front(), refusal);
+  }
 
   const bool over = end_ && (!first_ || discarding_);
   const bool readable = first_ && first_->state != progress::arriving && receivers_.empty();
@@ -116,7 +122,7 @@ std::error_code inbox::grant(message_block& offer) {
   } catch (const error& failure) {
     return failure.code();
   }
-  coming.share = std::move(share);
+  share_of(offer) = std::move(share);
   offer.state = progress::arriving;
   protocol::grant record{.id = coming.id, .key = 0, .address = 0, .writable = 0};
   try {
@@ -145,7 +151,7 @@ void inbox::begin_arrival(std::uint64_t id, message_ptr block) {
   if (id != next_id_++ || block->size == 0)
     throw protocol::violation("it began a message out of turn, or an empty one in pieces");
   if (arrivals_.size() == protocol::max_unfinished) throw protocol::violation("it has too many messages unfinished");
-  arrivals_.push_back({.id = id, .block = block.get(), .exposure = {}, .share = {}});
+  arrivals_.push_back({.id = id, .block = block.get(), .exposure = {}});
   append(std::move(block));
 }
 

@@ -56,7 +56,6 @@ class inbox {
     message_block* block;
     std::size_t filled = 0;
     pinned exposure;  // Set while the peer may write the buffer.
-    budget::ticket share;
   };
   using arrival_list = std::vector<arrival>;
 
@@ -74,6 +73,7 @@ class inbox {
   session_core& session_;
   std::uint8_t lane_;
   bool discarding_ = false;
+  bool refused_to_poller_ = false;
   std::error_code end_;
   protocol::receive_window window_;
   message_block* first_ = nullptr;  // Owned.

@@ -45,8 +45,11 @@ bool outbox::begin(send_operation& op) {
   const std::size_t size = op.bytes.size();
   if (fits_one_frame(size)) {
     op.done = copy_whole(op.bytes);
-    if (op.done) started_.push_back(op);
-    return op.done;
+    if (!op.done) return false;
+    started_.push_back(op);
+    // A notice whose write was cancelled must not wait for earlier sends while its grace runs out.
+    if (op.grace) session_.complete(op, op, {});
+    return true;
   }
   const bool eager = size <= protocol::eager_limit(window_.size());
   const std::size_t charged = eager ? size : 0;
@@ -165,7 +168,11 @@ void outbox::fail(std::error_code reason) {
   ending.splice(started_);
   for (const auto& held : unfinished_) started_.push_back(held->op);
   ending.splice(queued_);
-  while (!ending.empty()) session_.complete(ending.front(), ending.front(), reason);
+  while (!ending.empty()) {
+    send_operation& op = ending.front();
+    // What was sent before an orderly close reaches the peer's runtime, whatever became of the sends ahead of it.
+    session_.complete(op, op, op.done && reason == end_of_session() ? std::error_code() : reason);
+  }
 }
 
 std::size_t outbox::pinned_bytes() const noexcept {
@@ -184,8 +191,10 @@ void outbox::outgoing::on_posted() {
 
 void outbox::outgoing::on_finished(std::error_code result) {
   outbox& box = box_;
-  if (!result) result = box.failure_;
-  if (!result && !box.session_.traits().ordered) box.session_.send_control(protocol::landed{id}, box.lane_);
+  if (!result && !box.session_.traits().ordered) {
+    result = box.failure_;
+    if (!result) box.session_.send_control(protocol::landed{id}, box.lane_);
+  }
   box.finish(*this, result);
   box.complete_finished();
 }

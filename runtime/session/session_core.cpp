@@ -49,7 +49,7 @@ session_core::session_core(std::shared_ptr<runtime_core> runtime, runtime_core::
       role_(side),
       opener_(&opener),
       connection_data_(connection_data.begin(), connection_data.end()),
-      max_message_size_(std::min(config().max_message_size, config().max_received_bytes)),
+      max_message_size_(std::min(config().max_message_size, config().max_received_bytes - all_windows)),
       pump_(*this),
       retry_(*this),
       backstop_(owner(), *this),
@@ -177,7 +177,7 @@ void session_core::pump() {
 
   pump_.unlink();  // Whatever asked for a pump during this one has had it.
   packing_ = std::exchange(wrote_this_turn_, false) && owner().has_ready();
-  if (packing_ || doom_) pump_later();
+  if (transfers_.end_turn() || packing_ || doom_) pump_later();
 
   if (!frames.needs_retry()) {
     retry_delay_ = {};

@@ -45,6 +45,7 @@ unsigned transfers::free_slot() const noexcept { return static_cast<unsigned>(st
 
 bool transfers::has_room(const transfer_job& job) const noexcept {
   if (free_slot() == transfer_slots || posts_in_flight_ == max_transfer_posts) return false;
+  if (copied_this_turn_ >= most_copied_in_a_turn) return false;
   if (unreported_.posts != 0) return true;  // A chunk that has begun must reach its reporting post.
   const bool pause = job.kind_ == kind::read && read_without_pause_ >= chunks_between_pauses * pacing_.chunk();
   return pacing_.has_room() && !pause;
@@ -75,7 +76,8 @@ void transfers::pump() {
 bool transfers::post_part(transfer_job& job) {
   const domain_traits& traits = session_.traits();
   const std::size_t left_in_chunk = pacing_.chunk() - std::min(unreported_.bytes, pacing_.chunk() - 1);
-  const std::size_t most = std::min(left_in_chunk, traits.max_transfer);
+  const bool copies = job.kind_ == kind::write && traits.needs_target_cpu;
+  const std::size_t most = std::min({left_in_chunk, traits.max_transfer, copies ? most_copied_in_a_turn : SIZE_MAX});
   rma_post post;
   post.reading = job.kind_ == kind::read;
   std::size_t bytes = 0;
@@ -97,11 +99,15 @@ bool transfers::post_part(transfer_job& job) {
       index == job.count_ || bytes == left_in_chunk || unreported_.posts + 1 == most_posts_per_chunk;
   if (ends_chunk || post.reading || !traits.ordered) post.slot = free_slot();
   // Promising more is safe only if nothing but a refusal can stop the next post.
-  post.more = post.slot == rma_post::silent && posts_in_flight_ + 1 < max_transfer_posts;
+  post.more = post.slot == rma_post::silent && !copies && posts_in_flight_ + 1 < max_transfer_posts;
   if (!session_.wire().post_rma(post)) return false;
   job.index_ = index;
   job.offset_ = offset;
   if (post.reading && traits.needs_target_cpu) read_without_pause_ += bytes;
+  if (copies) {
+    copied_this_turn_ += bytes;
+    session_.pump_later();
+  }
   note_posted(job, bytes, post.slot);
   return true;
 }

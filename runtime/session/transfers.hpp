@@ -60,6 +60,8 @@ class transfers {
   /// The job has at least one byte to move.
   void submit(transfer_job& job, queue into);
   void pump();
+  /// Returns whether the turn's share of posting ran out, so that there may be more to do in the next.
+  bool end_turn() noexcept { return std::exchange(copied_this_turn_, 0) >= most_copied_in_a_turn; }
   void on_transferred(unsigned slot);
   void on_fenced(std::uint64_t fence);
 
@@ -75,6 +77,9 @@ class transfers {
   [[nodiscard]] bool passed(std::uint64_t mark) const noexcept;
 
  private:
+  /// Where the CPU moves the data, posting a write copies it, and timers must not wait long for that.
+  static constexpr std::size_t most_copied_in_a_turn = std::size_t{256} << 10U;
+
   struct chunk {
     transfer_job* job = nullptr;
     std::size_t bytes = 0;
@@ -101,6 +106,7 @@ class transfers {
   unsigned posts_in_flight_ = 0;
   std::uint64_t chunks_ = 0;
   std::size_t read_without_pause_ = 0;
+  std::size_t copied_this_turn_ = 0;
   protocol::pacing pacing_;
   frame_pool::frame atomic_words_;
   bool halted_ = false;

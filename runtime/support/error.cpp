@@ -34,7 +34,7 @@ constexpr std::array meanings{
             "no NIC in use has or reaches that address: check the provider and nics options, or run cofab doctor"},
     meaning{errc::invalid_option, std_errc::invalid_argument, "an option or a COFAB_* variable has a bad value"},
     meaning{errc::invalid_argument, std_errc::invalid_argument,
-            "invalid argument (async_revoke takes a whole region, not a slice)"},
+            "invalid argument, such as a slice given to async_revoke"},
     meaning{errc::provider_unavailable, std_errc::no_such_device,
             "the provider or NIC is not available: run cofab doctor"},
     meaning{errc::io_uring_unavailable, std_errc::operation_not_permitted,
@@ -109,7 +109,8 @@ const std::error_category& error_category() noexcept {
 std::error_code make_error_code(errc code) noexcept { return {static_cast<int>(code), error_category()}; }
 
 void detail::throw_null_handle(const char* kind) {
-  raise(errc::null_handle, "this {} is null: it was default-constructed or moved from; assign a real one first", kind);
+  raise(errc::null_handle,
+        "this {} is null: it was default-constructed or moved from, or is a mesh's peer that is not up", kind);
 }
 
 }  // namespace cofab

@@ -70,8 +70,14 @@ void parse(const variable& from, milliseconds& into) {
 }
 
 void parse(const variable& from, std::size_t& into) {
-  constexpr std::array units{named{"", 1}, named{"KiB", 1ULL << 10U}, named{"MiB", 1ULL << 20U},
-                             named{"GiB", 1ULL << 30U}, named{"TiB", 1ULL << 40U}};
+  constexpr std::array units{named{"", 1},
+                             named{"KiB", 1ULL << 10U},
+                             named{"MiB", 1ULL << 20U},
+                             named{"GiB", 1ULL << 30U},
+                             named{"TiB", 1ULL << 40U},
+                             named{"K", 1ULL << 10U},
+                             named{"M", 1ULL << 20U},
+                             named{"G", 1ULL << 30U}};
   into = quantity(from, units, "a whole number, which may end in KiB, MiB, GiB or TiB");
 }
 
@@ -123,7 +129,9 @@ std::string choose_secret(const std::optional<std::string>& given) {
     return *given;
   }
   const variable file = environment("secret_file");
-  if (file.value.empty()) return {};
+  const variable direct = environment("secret");
+  if (file.value.empty()) return std::string(direct.value);
+  if (!direct.value.empty()) raise(errc::invalid_option, "both {} and {} are set: unset one", direct.name, file.name);
   std::string secret;
   try {
     secret = trimmed(read_text_file(std::string(file.value), longest_secret));

@@ -13,6 +13,7 @@ using time_limit = std::variant<duration, time_point>;
 
 /// Throws errc::invalid_argument if the context has no runtime.
 loop& loop_of(asio::execution_context& context);
+bool has_loop(asio::execution_context& context);
 
 /// Cancels the operation beneath it when its time comes, and passes on the handler's own cancellation.
 class deadline : public operation, public timer {
@@ -23,6 +24,10 @@ class deadline : public operation, public timer {
   /// Turns a cancellation that this deadline caused into errc::timed_out.
   void translate(std::error_code& outcome) const noexcept;
   void translate(std::exception_ptr& outcome) const;
+  template <class First, class... Rest>
+  void translate(std::tuple<First, Rest...>& outcome) const {
+    translate(std::get<0>(outcome));
+  }
   template <class Other>
   void translate(Other& /*outcome*/) const noexcept {}
 
@@ -89,6 +94,12 @@ struct deadline_initiation {
   Initiation inner;
   time_limit limit;
 
+  [[nodiscard]] auto get_executor() const
+    requires requires(const Initiation& candidate) { candidate.get_executor(); }
+  {
+    return inner.get_executor();
+  }
+
   template <class Handler, class... Args>
   void operator()(Handler&& handler, Args&&... args) {
     using wrapped = handler_operation<deadline_with<Results...>, std::decay_t<Handler>>;
@@ -106,7 +117,13 @@ struct deadline_initiation {
     } else if constexpr (requires { inner.executor_for(handler); }) {
       return loop_of(asio::query(inner.executor_for(handler), asio::execution::context));
     } else if constexpr (requires { inner.get_executor(); }) {
-      return loop_of(asio::query(inner.get_executor(), asio::execution::context));
+      // An operation on a thread pool is timed by its caller's loop.
+      asio::execution_context& own = asio::query(inner.get_executor(), asio::execution::context);
+      if constexpr (requires { asio::query(asio::get_associated_executor(handler), asio::execution::context); }) {
+        if (!has_loop(own))
+          return loop_of(asio::query(asio::get_associated_executor(handler), asio::execution::context));
+      }
+      return loop_of(own);
     } else {
       return loop_of(asio::query(asio::get_associated_executor(handler), asio::execution::context));
     }

@@ -41,27 +41,36 @@ struct operation_with : operation {
   std::tuple<std::error_code, T> take() noexcept { return {result, std::move(value)}; }
 };
 
+/// Turns a result of cancellation into errc::timed_out.
+void report_timeout(operation& op) noexcept;
+
 /// Sits in a handler's cancellation slot. It and its operation may end in either order.
 class canceller {
  public:
+  /// A bit that `within` adds to its cancellation, so that tokens between it and the operation see errc::timed_out.
+  static constexpr unsigned by_deadline = 1U << 8U;
+
   explicit canceller(operation& target) noexcept : target_(&target) { target.in_slot = this; }
   canceller(const canceller&) = delete;
   canceller& operator=(const canceller&) = delete;
   ~canceller() { detach(); }
 
   void detach() noexcept {
+    if (target_ && timed_out_) report_timeout(*target_);
     if (target_) target_->in_slot = nullptr;
     target_ = nullptr;
   }
 
   template <class Type>
-  void operator()(Type type) const {
+  void operator()(Type type) {
+    timed_out_ = timed_out_ || (target_ && target_->cancel && (static_cast<unsigned>(type) & by_deadline) != 0);
     const auto bits = static_cast<std::uint8_t>(static_cast<unsigned>(type) & 7U);
     if (target_ && target_->cancel && bits != 0) target_->cancel(*target_, cancellation{bits});
   }
 
  private:
   operation* target_;
+  bool timed_out_ = false;
 };
 
 /// Takes the operation out of its list and queues its handler, which never runs inside this call.

@@ -23,7 +23,9 @@ class method {
 };
 
 template <class Handler, class Function>
-class typed_method;
+class typed_method : public method {
+  static_assert(sizeof(Handler) == 0, "a handler must be a coroutine that returns asio::awaitable");
+};
 
 template <class Handler, class Result, class... Parameters>
 class typed_method<Handler, std::function<asio::awaitable<Result>(Parameters...)>> final : public method {

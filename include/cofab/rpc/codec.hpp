@@ -12,9 +12,11 @@
 #include <utility>
 #include <vector>
 
+#include <cofab/detail/asio.hpp>
 #include <cofab/detail/block_cache.hpp>
 #include <cofab/error.hpp>
 #include <cofab/message.hpp>
+#include <cofab/remote_region.hpp>
 
 namespace cofab::rpc {
 namespace detail {
@@ -85,7 +87,11 @@ class payload {
 ///     static void encode(const T& value, rpc::output& out);
 ///     static T decode(std::span<const std::byte> bytes);  // Throws if they are not a T.
 template <class T>
-struct codec;
+struct codec {
+  static_assert(sizeof(T) == 0,
+                "rpc::codec is not specialised for this type. If it is a completion token, the call lacks its "
+                "argument: pass \"\" for none");
+};
 
 namespace detail {
 
@@ -100,10 +106,13 @@ concept protobuf_message = requires(T value, const T constant, std::uint8_t* out
   { value.ParseFromArray(out, 0) } -> std::same_as<bool>;
 };
 
-/// Pointers and views are trivially copyable too, but their bytes mean nothing to a peer.
 template <class T>
-concept plain_value =
-    std::is_trivially_copyable_v<T> && !std::is_pointer_v<T> && !std::ranges::view<T> && !text_like<T>;
+concept asio_buffer = std::derived_from<T, asio::const_buffer> || std::derived_from<T, asio::mutable_buffer>;
+
+/// Pointers, views and most completion tokens are trivially copyable too, but their bytes mean nothing to a peer.
+template <class T>
+concept plain_value = std::is_trivially_copyable_v<T> && std::is_default_constructible_v<T> && !std::is_empty_v<T> &&
+                      !std::is_pointer_v<T> && !std::ranges::view<T> && !text_like<T> && !asio_buffer<T>;
 
 /// Not every byte is a bool.
 template <class T>
@@ -159,6 +168,19 @@ struct codec<std::span<T, Extent>> {
   {
     return bytes;
   }
+};
+
+template <detail::asio_buffer T>
+struct codec<T> {
+  static void encode(const T& buffer, output& out) {
+    out.append({static_cast<const std::byte*>(buffer.data()), buffer.size()});
+  }
+};
+
+template <>
+struct codec<remote_region> {
+  static void encode(const remote_region& value, output& out) { out.append(value.encode()); }
+  static remote_region decode(std::span<const std::byte> bytes) { return remote_region::decode(bytes); }
 };
 
 template <>
