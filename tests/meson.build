@@ -74,6 +74,11 @@ foreach target : ['descriptor', 'frames', 'handshake']
   endif
 endforeach
 
+# Seeds that once found a fault.
+foreach seed : ['7700']
+  test('simulation of seed ' + seed, simulate, args: ['--first', seed, '--seeds', '1'])
+endforeach
+
 subdir('mesh')
 subdir('rpc')
 subdir('doctor')

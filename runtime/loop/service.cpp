@@ -85,7 +85,13 @@ class loop_service final : public asio::execution_context::service, public drive
   [[nodiscard]] const asio::any_io_executor& executor() const noexcept { return executor_; }
 
   void schedule_turn() override {
-    asio::post(io_, from_cache([this] { loop_->turn(); }));
+    asio::post(io_, from_cache([this] {
+                 // Asio queues what became ready during a turn behind the next one. After a long turn, let it go first.
+                 if (std::exchange(last_turn_was_long_, false)) return schedule_turn();
+                 const time_point began = loop_->now();
+                 loop_->turn();
+                 last_turn_was_long_ = loop_->now() - began > std::chrono::microseconds(50);
+               }));
   }
 
   void wake_at(std::optional<time_point> when) override {
@@ -119,6 +125,7 @@ class loop_service final : public asio::execution_context::service, public drive
   std::shared_ptr<loop> loop_;
   std::optional<asio::steady_timer> timer_;
   std::optional<time_point> armed_for_;
+  bool last_turn_was_long_ = false;
 };
 
 loop_service& service_of(loop& owner) {

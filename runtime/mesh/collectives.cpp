@@ -6,10 +6,11 @@
 
 namespace cofab::detail {
 
-collectives::collectives(loop& owner, unsigned rank, unsigned size,
+collectives::collectives(loop& owner, unsigned rank, unsigned size, std::uint64_t incarnation,
                          std::function<void(const mesh_wire::any&)> broadcast)
     : owner_(owner), rank_(rank), members_(size), broadcast_(std::move(broadcast)) {
   members_[rank].state = presence::up;
+  members_[rank].incarnation = incarnation;
 }
 
 void collectives::submit(collective_operation& op) {
@@ -30,7 +31,8 @@ void collectives::end_all(std::error_code reason) noexcept {
   while (!queue_.empty()) complete(owner_, queue_.front(), reason);
 }
 
-void collectives::on_up(unsigned rank) {
+void collectives::on_up(unsigned rank, std::uint64_t incarnation) {
+  members_[rank].incarnation = incarnation;
   members_[rank].state = presence::up;
   advance();
 }
@@ -85,6 +87,7 @@ bool collectives::begin_round() {
   if (!counting_) enter(newest_epoch_);
   const collective_operation& op = queue_.front();
   mesh_wire::contribution own{epoch_, op.gathers, op.value};
+  for (const member& each : members_) own.view ^= each.incarnation;
   broadcast_(own);
   members_[rank_].given = std::move(own);
   in_round_ = true;
@@ -95,6 +98,8 @@ bool collectives::begin_round() {
 
 void collectives::take_early(member& from) {
   if (from.given || from.early.empty() || from.early.front().epoch != epoch_) return;
+  // One of us has yet to learn of a restart, and will start a new epoch when it does.
+  if (from.early.front().view != members_[rank_].given->view) return;
   from.given = std::move(from.early.front());
   from.early.erase(from.early.begin());
   --awaited_;

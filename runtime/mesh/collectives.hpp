@@ -17,14 +17,15 @@ namespace cofab::detail {
 class collectives {
  public:
   /// `broadcast` sends to every member that is up.
-  collectives(loop& owner, unsigned rank, unsigned size, std::function<void(const mesh_wire::any&)> broadcast);
+  collectives(loop& owner, unsigned rank, unsigned size, std::uint64_t incarnation,
+              std::function<void(const mesh_wire::any&)> broadcast);
 
   void submit(collective_operation& op);
   void cancel(collective_operation& op, cancellation type);
   /// Ends every operation, and sends nothing.
   void end_all(std::error_code reason) noexcept;
 
-  void on_up(unsigned rank);
+  void on_up(unsigned rank, std::uint64_t incarnation);
   /// A member that left `settled` had finished every round that it began, so the present one may still succeed.
   void on_down(unsigned rank, bool settled);
   /// Throws protocol::violation.
@@ -39,6 +40,7 @@ class collectives {
 
   struct member {
     presence state = presence::awaited;
+    std::uint64_t incarnation = 0;
     std::uint64_t epoch = 0;
     std::vector<mesh_wire::contribution> early;
     std::optional<mesh_wire::contribution> given;  // To the present round.

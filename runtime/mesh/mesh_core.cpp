@@ -55,7 +55,8 @@ mesh_core::mesh_core(const runtime& on, unsigned rank, std::vector<std::string> 
       greeting_limit_(on.settings().connect_timeout.value()),
       members_(hello_.size),
       down_(hello_.size - 1),
-      rounds_(owner(), rank, hello_.size, [this](const mesh_wire::any& message) { broadcast(message); }),
+      rounds_(owner(), rank, hello_.size, hello_.incarnation,
+              [this](const mesh_wire::any& message) { broadcast(message); }),
       events_(owner(), hello_.size) {}
 
 handle mesh_core::open(const runtime& on, unsigned rank, std::vector<std::string> addresses, listener own) {
@@ -249,7 +250,7 @@ void mesh_core::adopt(const contact_ptr& with) {
   while (!other.waiters.empty()) submit(other.waiters.front());
   while (down_ == 0 && !ready_waiters_.empty()) submit(ready_waiters_.front());
   if (rounds_.epoch() != 0) send(with->peer, mesh_wire::new_epoch{rounds_.epoch()});
-  rounds_.on_up(rank);
+  rounds_.on_up(rank, incarnation);
   await_message(with);
 }
 

@@ -24,7 +24,7 @@ void write(writer& out, const hello& m) {
 }
 void write(writer& out, const keep& /*m*/) { out.put(octet(keep_kind)); }
 void write(writer& out, const contribution& m) {
-  out.put(octet(contribution_kind), m.epoch, octet(m.gathers)).put_bytes(m.value);
+  out.put(octet(contribution_kind), m.epoch, m.view, octet(m.gathers)).put_bytes(m.value);
 }
 void write(writer& out, const new_epoch& m) { out.put(octet(new_epoch_kind), m.epoch); }
 void write(writer& out, const goodbye& m) { out.put(octet(goodbye_kind), octet(m.settled)); }
@@ -49,7 +49,7 @@ hello read_hello(reader& in) {
 
 contribution read_contribution(reader& in) {
   contribution m;
-  in.get(m.epoch);
+  in.get(m.epoch, m.view);
   m.gathers = read_flag(in);
   if (in.rest().size() > (m.gathers ? max_value_size : 0)) throw violation("its value is too large");
   const auto value = in.take(in.rest().size());

@@ -35,6 +35,7 @@ struct contribution {
   std::uint64_t epoch = 0;
   bool gathers = false;
   bytes value;
+  std::uint64_t view = 0;  // The exclusive or of every member's incarnation, as the sender knew them.
 };
 
 /// The sender contributes nothing more to earlier epochs.

@@ -11,6 +11,8 @@ namespace {
 using kind = transfer_job::kind;
 
 constexpr unsigned most_posts_per_chunk = 32;
+// Where the CPU moves the data, posting a write copies it, and timers must not wait long for that.
+constexpr std::size_t most_copied_in_a_turn = std::size_t{344} << 10U;  // A third of the largest chunk.
 // tcp sends replies to reads before anything else, so unbroken reading could starve the target's own frames.
 constexpr std::size_t chunks_between_pauses = 16;
 
@@ -72,6 +74,8 @@ void transfers::pump() {
     }
   }
 }
+
+bool transfers::end_turn() noexcept { return std::exchange(copied_this_turn_, 0) >= most_copied_in_a_turn; }
 
 bool transfers::post_part(transfer_job& job) {
   const domain_traits& traits = session_.traits();

@@ -61,7 +61,7 @@ class transfers {
   void submit(transfer_job& job, queue into);
   void pump();
   /// Returns whether the turn's share of posting ran out, so that there may be more to do in the next.
-  bool end_turn() noexcept { return std::exchange(copied_this_turn_, 0) >= most_copied_in_a_turn; }
+  bool end_turn() noexcept;
   void on_transferred(unsigned slot);
   void on_fenced(std::uint64_t fence);
 
@@ -77,9 +77,6 @@ class transfers {
   [[nodiscard]] bool passed(std::uint64_t mark) const noexcept;
 
  private:
-  /// Where the CPU moves the data, posting a write copies it, and timers must not wait long for that.
-  static constexpr std::size_t most_copied_in_a_turn = std::size_t{256} << 10U;
-
   struct chunk {
     transfer_job* job = nullptr;
     std::size_t bytes = 0;

@@ -157,6 +157,7 @@ TEST_CASE("a large message takes no memory until it is received") {
     CHECK(!b.try_receive());
     CHECK(s.server.stats().received_bytes == held + bytes.size());
     co_await b.async_wait_readable();
+    CHECK(s.server.stats().received_bytes == held + bytes.size());
     const std::optional<message> got = b.try_receive();
     REQUIRE(got);
     CHECK(holds(got->bytes(), 1));
@@ -337,5 +338,27 @@ TEST_CASE("once warm, small messages and RMA allocate and register nothing") {
     // A cache can still meet a new peak, such as a heartbeat during a round; that is not a cost per operation.
     CHECK(allocations < rounds / 20);
     CHECK(s.client.stats().internal_registrations + s.server.stats().internal_registrations == registrations);
+  });
+}
+
+TEST_CASE("a temporary is kept until it has been sent, and a char array is not taken for text") {
+  static_assert(!std::convertible_to<char(&)[8], cofab::detail::byte_source>);
+  stage s;
+  s.run_connected([&](session a, session b) -> task<> {
+    a.async_send(pattern(200'000, 1), asio::detached);
+    const std::vector<std::byte> in_its_place = pattern(200'000, 2);
+    CHECK(holds((co_await b.async_receive()).bytes(), 1));
+  });
+}
+
+TEST_CASE("a large send succeeds although its receiver closes at once") {
+  stage s;
+  s.run_connected([&](session a, session b) -> task<> {
+    const std::array<pending, 2> sends;
+    a.async_send(pattern(200'000, 1), sends[0].token());
+    a.async_send("behind it", sends[1].token());
+    co_await b.async_receive();
+    co_await b.async_close();
+    for (const pending& next : sends) CHECK(co_await next.result() == success);
   });
 }

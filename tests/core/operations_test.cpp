@@ -2,6 +2,7 @@
 #include <cofab/cofab.hpp>
 
 #include <asio/experimental/awaitable_operators.hpp>
+#include <asio/experimental/channel.hpp>
 #if ASIO_VERSION < 102400
 #include <asio/experimental/deferred.hpp>
 #endif
@@ -51,6 +52,16 @@ task<> stream_for_ever(session peer, region source, cofab::remote_region target)
     co_await peer.async_write(source.slice(0, size), target);
     co_await peer.async_read(target, source.slice(0, size));
   }
+}
+
+task<> nothing() { co_return; }
+
+constexpr int job_count = 20;
+
+task<> give_jobs(cofab::runtime runtime, std::string address) {
+  const session worker = co_await runtime.async_connect(address);
+  for (int job = 0; job < job_count; ++job) co_await worker.async_send("job");
+  co_await worker.async_receive();
 }
 
 task<> drain_for_ever(session peer) {
@@ -328,4 +339,56 @@ TEST_CASE("a thousand shutdowns under load") {
     REQUIRE(runtime.stats().operations_in_flight + runtime.stats().sessions == 0);
   }
   CHECK(open_descriptors() == descriptors);
+}
+
+TEST_CASE("within gives timed_out inside other tokens, on channels, and for work on another thread") {
+  stage s;
+  asio::thread_pool elsewhere(1);
+  s.run_connected([&](session /*a*/, session b) -> task<> {
+    std::error_code code;
+    co_await b.async_receive(asio::redirect_error(within(1ms), code));
+    CHECK(code == errc::timed_out);
+    CHECK(co_await error_of(b.async_receive(within(std::chrono::system_clock::now()))) == errc::timed_out);
+    asio::experimental::channel<void(std::error_code, int)> silent(s.io);
+    CHECK(co_await error_of(silent.async_receive(within(1ms))) == errc::timed_out);
+    co_await asio::co_spawn(elsewhere.get_executor(), nothing(), within(1h));
+  });
+  elsewhere.join();
+}
+
+TEST_CASE("slow handlers in a row do not hold back heartbeats") {
+  stage s;
+  asio::io_context other_io{1};
+  const cofab::runtime impatient(other_io, {.peer_timeout = patient(600ms)});
+  const cofab::listener listener = s.server.listen(any_port());
+  asio::co_spawn(other_io, give_jobs(impatient, listener.address()), asio::detached);
+  const std::jthread client([&] { other_io.run(); });
+  s.run([&]() -> task<> {
+    const session boss = co_await listener.async_accept();
+    listener.close();
+    for (int job = 0; job < job_count; ++job) {
+      co_await boss.async_receive();
+      std::this_thread::sleep_for(patient(60ms));  // The work.
+    }
+    co_await boss.async_send("done");
+    CHECK(co_await error_of(boss.async_receive()) == eof);
+  });
+}
+
+TEST_CASE("a destructor may start an operation while the io_context is being destroyed") {
+  bool started = false;
+  {
+    stage s;
+    asio::co_spawn(s.io, connect(s.client, s.server), [&](const std::exception_ptr&, session_pair ends) {
+      const std::shared_ptr<void> guard(nullptr, [&started, peer = ends.dialled](void*) {
+        peer.async_close(within(1s, asio::detached));
+        started = true;
+      });
+      ends.accepted.async_receive([guard](std::error_code, const cofab::message&) {});
+      s.io.stop();
+    });
+    s.io.run();
+    CHECK(!started);
+  }
+  CHECK(started);
 }

@@ -302,6 +302,10 @@ TEST_CASE("a large message that does not fit max_received_bytes is refused, and 
     const pending sending;
     a.async_send(bytes, sending.token());
     CHECK(co_await error_of(b.async_receive()) == errc::limit_reached);
+    CHECK(!b.try_receive());
+    CHECK(co_await error_of(b.async_wait_readable()) == errc::limit_reached);
+    const std::vector<std::byte> never_fits((2 * MiB) - 1);
+    CHECK(co_await error_of(a.async_send(never_fits)) == errc::message_too_large);
     other.accepted.abort();
     CHECK(holds((co_await b.async_receive()).bytes(), 1));
     CHECK(co_await sending.result() == success);
@@ -329,6 +333,11 @@ TEST_CASE("only a peer with the same secret gets a session") {
   const captured_log log;
   stage s({}, {.secret = secret});
   const cofab::runtime wrong(s.io, {.secret = "another"});
+  {
+    const scoped_variable direct("COFAB_SECRET", secret);
+    const cofab::runtime from_variable(s.io);
+    s.run([&]() -> task<> { co_await connect(from_variable, s.server); });
+  }
   const temporary_file file("\xef\xbb\xbf" + secret + "\r\n");
   const scoped_variable from_file("COFAB_SECRET_FILE", file.path());
   const cofab::runtime right(s.io);
@@ -336,7 +345,7 @@ TEST_CASE("only a peer with the same secret gets a session") {
     CHECK(co_await error_of(connect(s.client, s.server)) == errc::not_admitted);
     CHECK(co_await error_of(connect(wrong, s.server)) == errc::not_admitted);
     CHECK(co_await error_of(connect(right, s.client)) == errc::not_admitted);
-    CHECK(s.server.stats().pinned_bytes == 0);  // No endpoint was ever made for them.
+    CHECK(s.server.stats().sessions_opened == 1);
     const session_pair ends = co_await connect(right, s.server);
     co_await round_trip(ends.dialled, ends.accepted);
   });

@@ -98,8 +98,8 @@ TEST_CASE("the mesh's messages keep their bytes") {
   const std::initializer_list<std::pair<wire::any, const char*>> golden{
       {greeting, "016d657368010001000300000001000000020000000807060504030201dd1cc172df82727624c8cd87a8048bc4"},
       {wire::keep{}, "02"},
-      {wire::contribution{0x0102, false, {}}, "03020100000000000000"},
-      {wire::contribution{7, true, {std::byte{0xab}, std::byte{0xcd}}}, "03070000000000000001abcd"},
+      {wire::contribution{0x0102, false, {}}, "030201000000000000000000000000000000"},
+      {wire::contribution{7, true, {std::byte{0xab}, std::byte{0xcd}}, 9}, "030700000000000000090000000000000001abcd"},
       {wire::new_epoch{0x0102}, "040201000000000000"},
       {wire::goodbye{true}, "0501"},
   };

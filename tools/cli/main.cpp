@@ -8,7 +8,6 @@
 #include "cli/console.hpp"
 
 int main(int argc, char** argv) try {
-  
   cofab::cli::console out;
 
   CLI::App app{"Measures and checks the fabric that cofab programs run on.", "cofab"};
