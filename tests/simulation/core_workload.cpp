@@ -1,6 +1,7 @@
 // Every operation of a session, with cancellation, deadlines, revocation and dropped handles at random points.
 #include <cofab/within.hpp>
 
+#include <cstring>
 #include <set>
 
 #include "simulation/cluster.hpp"
@@ -184,7 +185,7 @@ class core final : public workload {
           check_result(end, done.code);
           entry.result = done.code;
           w_.completed.add(bytes);
-          std::ranges::fill(bytes, std::byte{0xee});
+          std::memset(bytes.data(), 0xee, bytes.size());
           const std::size_t window = lane == 0 ? 512 << 10 : 32 << 10;
           const bool reading = end.other->handle.is_open() && !end.other->draining;
           // Each receive that has completed may be yet to tell the ledger.

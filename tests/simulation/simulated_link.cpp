@@ -97,7 +97,7 @@ void deliver_frame(endpoint& to, const bytes& frame) {
   to.receives.pop_front();
   require(frame.size() <= buffer.size, "a frame was larger than its receive");
   to.home->use(buffer, &detail::usage::receive);
-  std::ranges::copy(frame, buffer.data);
+  std::memcpy(buffer.data, frame.data(), frame.size());
   to.report([which = slot, size = frame.size()](link_events& events) { events.on_received(which, size); }, true);
 }
 
@@ -151,7 +151,7 @@ void write_fragment(endpoint& from, const std::shared_ptr<transfer>& post, std::
   from.to_peer([=, data = bytes(source.data, source.data + source.size)](endpoint& target) {
     if (!post->admit(target, index, true)) return;
     current().touch(post->parts[index].target, true);
-    std::ranges::copy(data, post->parts[index].target.begin());
+    std::memcpy(post->parts[index].target.data(), data.data(), data.size());
     if (!reports || falsely) return;
     target.transmit([post](endpoint& self) {
       self.to_peer([post](endpoint& origin) { origin.complete(&link_events::on_transferred, post->slot, true); });
@@ -165,7 +165,7 @@ void reply_fragment(endpoint& target, const std::shared_ptr<transfer>& post, std
   current().touch(source, true);
   target.to_peer([=, data = bytes(source.begin(), source.end())](endpoint& origin) {
     origin.home->use(post->parts[index].local, &detail::usage::read_sink);
-    std::ranges::copy(data, post->parts[index].local.data);
+    std::memcpy(post->parts[index].local.data, data.data(), data.size());
     if (index + 1 == post->parts.size()) origin.complete(&link_events::on_transferred, post->slot, true);
   });
 }

@@ -24,8 +24,9 @@ void fill(std::span<std::byte> bytes, std::uint64_t seed) {
 bool holds(std::span<const std::byte> bytes, std::uint64_t seed) {
   std::size_t at = 0;
   for (; at + 8 <= bytes.size(); at += 8) {
-    const std::uint64_t word = word_at(seed, at);
-    if (std::memcmp(&bytes[at], &word, 8) != 0) return false;
+    std::uint64_t found = 0;
+    std::memcpy(&found, &bytes[at], 8);
+    if (found != word_at(seed, at)) return false;
   }
   const std::uint64_t last = word_at(seed, at);
   return at == bytes.size() || std::memcmp(&bytes[at], &last, bytes.size() - at) == 0;
