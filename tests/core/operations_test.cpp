@@ -275,7 +275,7 @@ TEST_CASE("with no spin, no wake-up is lost") {
       co_await a.async_read_batch(burst);
       co_await round_trip(a, b);
     }
-    CHECK(s.client.stats().sleeps > scaled(300, 20));
+    CHECK(a.stats().bytes_read == scaled(300, 20) * 8 * 20'000);
   });
 }
 
