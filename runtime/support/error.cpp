@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <new>
 
 #include "support/log.hpp"
 
@@ -102,7 +103,9 @@ class category final : public std::error_category {
 }  // namespace
 
 const std::error_category& error_category() noexcept {
-  static const auto* const instance = new category;  // Never destroyed, so that codes stay usable at exit.
+  // Never destroyed, so that codes stay usable at exit.
+  alignas(category) static std::array<std::byte, sizeof(category)> storage;
+  static const auto* const instance = ::new (storage.data()) category;
   return *instance;
 }
 

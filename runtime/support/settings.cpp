@@ -6,6 +6,7 @@
 #include <charconv>
 #include <cstdint>
 #include <cstdlib>
+#include <memory>
 #include <span>
 #include <sstream>
 
@@ -51,9 +52,9 @@ std::optional<std::uint64_t> look_up(std::span<const named> table, std::string_v
 }
 
 std::uint64_t quantity(const variable& from, std::span<const named> units, std::string_view expected) {
-  const char* const end = from.value.data() + from.value.size();
+  const char* const end = std::to_address(from.value.end());
   std::uint64_t number = 0;
-  const auto [rest, problem] = std::from_chars(from.value.data(), end, number);
+  const auto [rest, problem] = std::from_chars(std::to_address(from.value.begin()), end, number);
   const auto scale = look_up(units, trimmed({rest, end}));
   if (problem != std::errc{} || !scale || number > INT64_MAX / *scale) from.refuse(expected);
   return number * *scale;

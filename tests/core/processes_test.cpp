@@ -1,5 +1,8 @@
 // Promises 3 and 4 against real processes: killed, stopped, cut off, forked, and short of locked memory.
+#include <linux/capability.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <csignal>
@@ -81,9 +84,17 @@ const role contender_role("contender", [](const std::vector<std::string>& argume
   });
 });
 
+// It keeps only the right to read files, since the libraries under test may be in root's home.
+bool become_nobody() {
+  __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
+  constexpr unsigned kept = 1U << CAP_DAC_READ_SEARCH;
+  std::array<__user_cap_data_struct, 2> rights{{{kept, kept, 0}, {}}};
+  return ::prctl(PR_SET_KEEPCAPS, 1) == 0 && ::setuid(65534) == 0 && ::syscall(SYS_capset, &header, rights.data()) == 0;
+}
+
 const role unprivileged_role("unprivileged", [](const std::vector<std::string>& arguments) {
   const rlimit limit{8 * MiB, 8 * MiB};
-  if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0 || (::getuid() == 0 && ::setuid(65534) != 0)) return 2;
+  if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0 || (::getuid() == 0 && !become_nobody())) return 2;
   return run_role([&](cofab::runtime runtime) -> task<> {
     const std::function<void()> too_much = [&] { (void)runtime.allocate(9 * MiB); };
     std::cout << refusal_of(too_much).text << '\n';
@@ -280,9 +291,9 @@ TEST_CASE("atomics from contending processes lose no update") {
     const cofab::listener listener = s.server.listen(any_port());
     const std::vector<std::string> arguments{listener.address(), std::to_string(each)};
     std::deque<process> contenders;
-    std::vector<session> peers;
+    std::array<session, 3> peers;
     for (int count = 0; count < 3; ++count) contenders.emplace_back(process::in_role("contender", arguments));
-    for (int count = 0; count < 3; ++count) peers.push_back(co_await listener.async_accept());
+    for (session& peer : peers) peer = co_await listener.async_accept();
     for (const session& peer : peers) co_await peer.async_send(words.remote().encode());
     for (const session& peer : peers) CHECK(co_await error_of(peer.async_receive()) == eof);
     for (const session& peer : peers) co_await peer.async_close();

@@ -424,8 +424,8 @@ TEST_CASE("more operations than the queues hold, on many sessions at once") {
     const region source = s.client.allocate(target.size());
     const remote_region remote = target.remote();
     fill(source.bytes(), 1);
-    std::vector<session_pair> ends;
-    for (std::size_t index = 0; index < sessions; ++index) ends.push_back(co_await connect(s.client, s.server));
+    std::vector<session_pair> ends(sessions);
+    for (session_pair& next : ends) next = co_await connect(s.client, s.server);
     std::size_t succeeded = 0;
     const auto count = [&succeeded](std::error_code code) { succeeded += !code; };
     for (std::size_t index = 0; index < sessions * each; ++index) {

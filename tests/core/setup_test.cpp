@@ -73,7 +73,8 @@ TEST_CASE("IPv4, IPv6, host names and wildcards all connect") {
         {"127.0.0.1", "127.0.0.1"}, {"127.0.0.1", "localhost"}, {"localhost", "localhost"}, {"0.0.0.0", "127.0.0.1"},
         {"0.0.0.0", "0.0.0.0"},     {"[::1]", "[::1]"},         {"[::]", "[::1]"},          {"[::]", "127.0.0.1"}};
     for (const auto& [bound, dialled] : cases) {
-      CAPTURE(bound + " " + dialled);
+      CAPTURE(bound);
+      CAPTURE(dialled);
       if (bound.starts_with('[') && !has_ipv6) continue;
       const cofab::listener listener = s.server.listen(bound + ":0");
       CHECK(co_await provider_reaching(s, listener, dialled + port_of(listener)) == expected);

@@ -13,7 +13,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const auto verdict = server_handshake(std::nullopt, 1, 5s).judge(bytes, 1s);
   client_handshake open(std::nullopt, {});
   if (verdict.admitted == static_cast<bool>(open.on_accepted(verdict.reply))) std::abort();
-  (void)open.on_accepted(bytes);
+  if (!open.on_accepted(bytes) && !handshake::decode(bytes)) std::abort();
   if (!open.on_rejected(bytes)) std::abort();
 
   server_handshake server(key, 1, 5s);
