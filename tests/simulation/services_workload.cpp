@@ -63,8 +63,8 @@ class services final : public workload {
 
   void on_start(std::size_t node) override {
     const cofab::runtime& runtime = nodes_.runtime(node);
-    std::vector<std::string> addresses;
-    for (std::size_t rank = 0; rank < node_count; ++rank) addresses.push_back(machine::address_of(rank));
+    std::vector<std::string> addresses(node_count);
+    for (std::size_t rank = 0; rank < node_count; ++rank) addresses[rank] = machine::address_of(rank);
     member& self = *(members_[node] = &lives_.emplace_back());
     self.mesh = cofab::mesh(runtime, static_cast<unsigned>(node), addresses);
     watch_events(self, node);
