@@ -98,7 +98,7 @@ TEST_CASE("a handler's executor and allocator are honoured") {
   std::atomic<int> ran_elsewhere = 0;
   std::array<int, 2> counts{};
   s.run_connected([&](session a, session /*b*/) -> task<> {
-    const auto there = asio::bind_executor(elsewhere, [&](std::error_code) {
+    auto there = asio::bind_executor(elsewhere, [&](std::error_code) {
       ran_elsewhere += elsewhere.get_executor().running_in_this_thread() ? 1 : 0;
     });
     a.async_send("x", there);
@@ -345,9 +345,11 @@ TEST_CASE("within gives timed_out inside other tokens, on channels, and for work
   stage s;
   asio::thread_pool elsewhere(1);
   s.run_connected([&](session /*a*/, session b) -> task<> {
+#if ASIO_VERSION >= 102801  // An older one's adapters do not compile around it.
     std::error_code code;
     co_await b.async_receive(asio::redirect_error(within(1ms), code));
     CHECK(code == errc::timed_out);
+#endif
     CHECK(co_await error_of(b.async_receive(within(std::chrono::system_clock::now()))) == errc::timed_out);
     asio::experimental::channel<void(std::error_code, int)> silent(s.io);
     CHECK(co_await error_of(silent.async_receive(within(1ms))) == errc::timed_out);

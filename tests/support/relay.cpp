@@ -32,7 +32,7 @@ task<> copy(std::shared_ptr<relay::state> shared, std::size_t way) {
   std::vector<char> buffer(64 * KiB);
   asio::steady_timer pause(shared->changed.get_executor(), 0s);
   std::error_code failure;
-  const auto token = asio::redirect_error(asio::use_awaitable, failure);
+  auto token = asio::redirect_error(asio::use_awaitable, failure);
   while (!failure) {
     const std::size_t size = co_await shared->sockets[way].async_read_some(asio::buffer(buffer), token);
     if (shared->transcript.size() < 64 * KiB) shared->transcript.append(buffer.data(), size);
