@@ -230,7 +230,9 @@ class Anywhere(Case):
             self.assert_healthy(report)
 
     def test_too_few_descriptors(self) -> None:
-        for limit in (24,) if IN_GUEST else (5, 8, 24):
+        # A sanitizer needs descriptors of its own.
+        sanitized = os.environ.get("COFAB_TEST_SANITIZERS", "none") != "none"
+        for limit in (24,) if IN_GUEST or sanitized else (5, 8, 24):
             with self.subTest(limit):
 
                 def prepare(files: int = limit) -> None:

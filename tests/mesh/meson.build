@@ -18,6 +18,7 @@ test(
   mesh_tests,
   args: '--source-file=*programs.cpp,*mismatch.cpp',
   depends: [mesh_example, cofab_tool],
+  env: {'LSAN_OPTIONS': 'print_suppressions=0:suppressions=@0@/leaks.supp'.format(meson.current_source_dir())},
   is_parallel: false,
   timeout: 600,
 )

@@ -34,7 +34,7 @@ fmt::text_style style_of(tone which) {
 
 // There is nowhere left to report a failure to write here.
 void write_to_stderr(std::string_view text) noexcept {
-  static_cast<void>(std::fwrite(text.data(), 1, text.size(), stderr));
+  if (!text.empty()) static_cast<void>(std::fwrite(text.data(), 1, text.size(), stderr));
 }
 
 void print_labelled(std::string_view label, tone which, std::string_view text) {
