@@ -207,7 +207,11 @@ class client {
     co_await peer_.async_send(text, within(limit_));
     if (asked.what == step::echo) {
       const std::vector<std::byte> bytes = patterned(asked.size, asked.seed);
-      co_await peer_.async_send(bytes, within(limit_));
+      // A server that refuses the request may have closed already, and its answer says why.
+      std::error_code failure;
+      auto token = within(limit_, asio::redirect_error(asio::use_awaitable, failure));
+      co_await peer_.async_send(bytes, token);
+      if (failure && failure != asio::error::eof) throw std::system_error(failure);
     }
     co_await expect_intact();
   }
