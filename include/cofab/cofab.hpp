@@ -15,6 +15,7 @@
 #include <cofab/remote_region.hpp>
 #include <cofab/rpc.hpp>
 #include <cofab/runtime.hpp>
+#include <cofab/runtime_group.hpp>
 #include <cofab/session.hpp>
 #include <cofab/stats.hpp>
 #include <cofab/within.hpp>

@@ -2,15 +2,24 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace cofab {
 
+/// Which kind of libfabric endpoint carries sessions. Both ends of a session must be connected, or neither.
+enum class endpoint_kind : std::uint8_t {
+  connected,       ///< FI_EP_MSG.
+  connectionless,  ///< FI_EP_RDM.
+  scalable,        ///< One connectionless endpoint for a group, with a transmit and a receive context a thread.
+  scalable_shared_receive,  ///< The same, with one receive context for all the threads.
+};
+
 /// A runtime's settings. A field left unset is read from COFAB_<FIELD>, and otherwise has the default given here.
 struct options {
-  /// A libfabric provider: "tcp", "verbs", ... Default: verbs for an address on an RDMA NIC, else tcp.
+  /// A libfabric provider: "tcp", "verbs", "shm", "efa", ... Default: verbs for an address on an RDMA NIC, else tcp.
   std::optional<std::string> provider{};
   /// RDMA devices or network interfaces to use. Default: every active one.
   std::optional<std::vector<std::string>> nics{};
@@ -39,6 +48,8 @@ struct options {
   std::optional<std::string> secret{};
   /// Lets the NIC carry out atomics on this runtime's regions where it does so correctly. Default: true.
   std::optional<bool> native_atomics{};
+  /// Default: connected where the provider has that, else connectionless.
+  std::optional<endpoint_kind> endpoints{};
 };
 
 }  // namespace cofab

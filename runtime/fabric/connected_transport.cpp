@@ -45,12 +45,7 @@ connected_transport::connected_transport(loop& owner, const std::vector<numbered
 
 connected_transport::station& connected_transport::station_for(const socket_address& local) {
   const auto found = std::ranges::find_if(stations_, [&](const station& next) { return next.on->serves(local); });
-  if (found == stations_.end()) {
-    raise(errc::address_not_available,
-          "the local address {} is on no NIC that this runtime uses: check the provider and nics options (verbs never "
-          "serves loopback), or run cofab doctor",
-          local.text());
-  }
+  if (found == stations_.end()) refuse_local_address(local);
   return *found;
 }
 

@@ -19,35 +19,77 @@ bool contains(const std::vector<std::string>& names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 
-std::vector<candidate> candidates_of(const std::string& provider) {
-  std::vector<candidate> found;
-  const info_ptr hints = connected_hints(provider);
-  info_ptr all;
-  if (quirks_of(provider, fi_version(), false).native_atomics) {
-    hints->caps |= FI_ATOMIC;
-    all = query(*hints);
-    hints->caps &= ~FI_ATOMIC;
-  }
-  if (!all) all = query(*hints);
+info_ptr hints_for(const std::string& provider, fi_ep_type type) {
+  info_ptr hints(fi_allocinfo());
+  if (!hints) throw std::bad_alloc();
+  hints->caps = FI_MSG;
+  hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
+  hints->ep_attr->type = type;
+  hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+  // Regions are registered and revoked from any thread, and the runtimes of a group share a domain.
+  hints->domain_attr->threading = FI_THREAD_SAFE;
+  hints->domain_attr->control_progress = FI_PROGRESS_MANUAL;
+  hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
+  if (!provider.empty()) hints->fabric_attr->prov_name = ::strdup(provider.c_str());
+  return hints;
+}
 
+/// With the capabilities that are used where they are there.
+info_ptr offers_of(const std::string& provider, bool connectionless) {
+  const info_ptr hints = connectionless ? connectionless_hints(provider) : connected_hints(provider);
+  const quirks row =
+      quirks_of(provider, fi_version(), connectionless ? link_form::connectionless : link_form::connected);
+  const std::uint64_t needed = hints->caps;
+  hints->caps |= (row.native_atomics ? FI_ATOMIC : 0) | (row.scalable ? FI_NAMED_RX_CTX : 0);
+  if (info_ptr all = query(*hints)) return all;
+  hints->caps = needed;
+  return query(*hints);
+}
+
+link_form form_of(const fi_info& info) noexcept {
+  if (info.ep_attr->type == FI_EP_RDM) return link_form::connectionless;
+  return info.ep_attr->protocol == FI_PROTO_IWARP ? link_form::iwarp : link_form::connected;
+}
+
+std::vector<candidate> candidates_of(const std::string& provider, bool connectionless) {
+  std::vector<candidate> found;
+  const info_ptr all = offers_of(provider, connectionless);
   for (const fi_info* info = all.get(); info; info = info->next) {
-    const bool is_ip = info->addr_format == FI_SOCKADDR_IN || info->addr_format == FI_SOCKADDR_IN6;
-    if (!is_ip || !info->src_addr || info->ep_attr->protocol == FI_PROTO_RDMA_CM_IB_XRC) continue;
-    const quirks row = quirks_of(info->fabric_attr->prov_name, fi_version(), info->ep_attr->protocol == FI_PROTO_IWARP);
+    const socket_address address = socket_address_of(*info);
+    if (info->ep_attr->protocol == FI_PROTO_RDMA_CM_IB_XRC || (!address.valid() && !connectionless)) continue;
+    // One name can bring several providers, such as tcp and tcp;ofi_rxm. The first is libfabric's choice.
+    const std::string_view name = info->fabric_attr->prov_name;
+    if (!objection_to(name).empty() || (!found.empty() && name != found.front().info->fabric_attr->prov_name)) continue;
+    const quirks row = quirks_of(name, fi_version(), form_of(*info));
+    if (row.unusable_fabric == info->fabric_attr->name || (row.connectionless_only && !connectionless)) continue;
     auto same = std::ranges::find_if(found, [&](const candidate& known) {
       return !row.domain_per_device || std::strcmp(known.info->domain_attr->name, info->domain_attr->name) == 0;
     });
     if (same == found.end()) same = found.insert(same, {duplicate(*info), row, {}, {}});
-    if (row.domain_per_device) same->addresses.emplace_back(info->src_addr);
+    if (row.domain_per_device && address.valid()) same->addresses.push_back(address);
   }
   return found;
 }
 
-[[noreturn]] void explain_missing(const std::string& provider) {
+std::vector<candidate> candidates_for(const settings& config) {
+  const bool connectionless = config.endpoints.value_or(endpoint_kind::connected) != endpoint_kind::connected;
+  std::vector<candidate> found = candidates_of(config.provider.empty() ? "verbs" : config.provider, connectionless);
+  if (config.provider.empty()) std::ranges::move(candidates_of("tcp", connectionless), std::back_inserter(found));
+  if (found.empty() && !config.endpoints && !config.provider.empty()) return candidates_of(config.provider, true);
+  return found;
+}
+
+[[noreturn]] void explain_missing(const std::string& provider, std::optional<endpoint_kind> kind) {
+  if (kind && !candidates_of(provider, kind == endpoint_kind::connected).empty()) {
+    raise(errc::not_supported,
+          "the provider {:?} has no {} endpoints: leave options::endpoints and COFAB_ENDPOINTS unset", provider,
+          detail::name_of(*kind));
+  }
   std::set<std::string> usable;
-  const info_ptr all = query(*connected_hints({}));
-  for (const fi_info* info = all.get(); info; info = info->next) {
-    if (objection_to(info->fabric_attr->prov_name).empty()) usable.emplace(info->fabric_attr->prov_name);
+  for (const info_ptr& all : {query(*connected_hints({})), query(*connectionless_hints({}))}) {
+    for (const fi_info* info = all.get(); info; info = info->next) {
+      if (objection_to(info->fabric_attr->prov_name).empty()) usable.emplace(info->fabric_attr->prov_name);
+    }
   }
   raise(errc::provider_unavailable,
         "the provider {:?} is unknown here, or has no active NIC with an IP address; those available are [{}]. Set "
@@ -81,25 +123,62 @@ void keep_named(std::vector<candidate>& candidates, const std::vector<std::strin
             name, fmt::join(known, ", "));
     }
   }
-  std::erase_if(candidates, [](const candidate& next) { return next.addresses.empty() && next.interfaces.empty(); });
+  std::erase_if(candidates, [&wanted](const candidate& next) {
+    const bool named = next.row.domain_per_device && contains(wanted, next.info->domain_attr->name);
+    return !named && next.addresses.empty() && next.interfaces.empty();
+  });
 }
 
 }  // namespace
 
+bool candidate::serves(const socket_address& local) const {
+  if (!row.domain_per_device) return interfaces.empty() || contains(interfaces, interface_of(local));
+  return addresses.empty() ||
+         std::ranges::any_of(addresses, [&](const socket_address& own) { return own.same_host(local); });
+}
+
+void refuse_local_address(const socket_address& local) {
+  raise(errc::address_not_available,
+        "the local address {} is on no NIC that this runtime uses: check the provider and nics options (verbs never "
+        "serves loopback), or run cofab doctor",
+        local.text());
+}
+
+std::string libfabric_version() { return fmt::format("{}.{}", FI_MAJOR(fi_version()), FI_MINOR(fi_version())); }
+
 info_ptr connected_hints(const std::string& provider) {
-  info_ptr hints(fi_allocinfo());
-  if (!hints) throw std::bad_alloc();
-  hints->caps = FI_MSG | FI_RMA;
-  hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
-  hints->ep_attr->type = FI_EP_MSG;
+  info_ptr hints = hints_for(provider, FI_EP_MSG);
+  hints->caps |= FI_RMA;
   hints->tx_attr->msg_order = FI_ORDER_SAS | FI_ORDER_SAW | FI_ORDER_WAW;
-  hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-  // Regions are registered and revoked from any thread.
-  hints->domain_attr->threading = FI_THREAD_SAFE;
-  hints->domain_attr->control_progress = FI_PROGRESS_MANUAL;
-  hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
-  if (!provider.empty()) hints->fabric_attr->prov_name = ::strdup(provider.c_str());
   return hints;
+}
+
+// Messages only, in any order. A sender does not know how many receives are posted, so the provider must hold back or
+// buffer what finds none.
+info_ptr connectionless_hints(const std::string& provider) {
+  info_ptr hints = hints_for(provider, FI_EP_RDM);
+  hints->domain_attr->mr_mode |= FI_MR_ENDPOINT;
+  hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
+  return hints;
+}
+
+// verbs reports a limit and then refuses the call.
+std::optional<context_limits> scalable_limits(const fi_info& offer) {
+  const context_limits limits{std::min(offer.domain_attr->max_ep_tx_ctx, most_contexts),
+                              std::min(offer.domain_attr->max_ep_rx_ctx, most_contexts)};
+  if (limits.transmit <= 1 && limits.receive <= 1) return std::nullopt;
+  const info_ptr info = duplicate(offer);
+  info->ep_attr->tx_ctx_cnt = info->ep_attr->rx_ctx_cnt = 1;
+  try {
+    const auto fabric =
+        open<fid_fabric>("fi_fabric", [&](auto out) { return fi_fabric(info->fabric_attr, out, nullptr); });
+    const auto on =
+        open<fid_domain>("fi_domain", [&](auto out) { return fi_domain(fabric.get(), info.get(), out, nullptr); });
+    open<fid_ep>("fi_scalable_ep", [&](auto out) { return fi_scalable_ep(on.get(), info.get(), out, nullptr); });
+    return limits;
+  } catch (const error&) {
+    return std::nullopt;
+  }
 }
 
 info_ptr query(const fi_info& hints, std::uint64_t flags) {
@@ -113,9 +192,8 @@ std::vector<candidate> discover(const settings& config) {
   if (const std::string_view reason = objection_to(config.provider); !reason.empty()) {
     raise(errc::provider_unavailable, "the provider {:?} is refused because {}: use tcp", config.provider, reason);
   }
-  std::vector<candidate> found = candidates_of(config.provider.empty() ? "verbs" : config.provider);
-  if (config.provider.empty()) std::ranges::move(candidates_of("tcp"), std::back_inserter(found));
-  if (found.empty()) explain_missing(config.provider.empty() ? "tcp" : config.provider);
+  std::vector<candidate> found = candidates_for(config);
+  if (found.empty()) explain_missing(config.provider.empty() ? "tcp" : config.provider, config.endpoints);
   if (!config.nics.empty()) keep_named(found, config.nics);
   return found;
 }

@@ -1,6 +1,7 @@
 // Which providers and NICs there are, and which of them a runtime's settings select.
 #pragma once
 
+#include "fabric/facts.hpp"
 #include "fabric/handles.hpp"
 #include "fabric/provider_table.hpp"
 #include "support/settings.hpp"
@@ -13,10 +14,24 @@ struct candidate {
   quirks row;
   std::vector<socket_address> addresses;  // A device's own; empty for a software domain, which serves any.
   std::vector<std::string> interfaces;    // Those that a software domain is limited to; empty for all.
+
+  [[nodiscard]] bool connectionless() const noexcept { return info->ep_attr->type == FI_EP_RDM; }
+  /// Whether traffic from this local address belongs on this domain. A device without IP addresses serves any.
+  [[nodiscard]] bool serves(const socket_address& local) const;
 };
 
-/// What cofab asks of a provider with connected endpoints.
+/// Throws errc::address_not_available.
+[[noreturn]] void refuse_local_address(const socket_address& local);
+
+/// What cofab asks of a provider, for each kind of endpoint.
 info_ptr connected_hints(const std::string& provider);
+info_ptr connectionless_hints(const std::string& provider);
+
+/// A session names its context in one byte.
+constexpr std::size_t most_contexts = 256;
+
+/// Nothing unless a scalable endpoint really opens.
+std::optional<context_limits> scalable_limits(const fi_info& offer);
 
 /// Null if nothing matches.
 info_ptr query(const fi_info& hints, std::uint64_t flags = 0);

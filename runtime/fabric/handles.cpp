@@ -51,6 +51,11 @@ socket_address name_of(fid& endpoint) noexcept {
   return fi_getname(&endpoint, &storage, &size) == 0 ? socket_address(&storage) : socket_address();
 }
 
+socket_address socket_address_of(const fi_info& info) noexcept {
+  const bool is_ip = info.addr_format == FI_SOCKADDR_IN || info.addr_format == FI_SOCKADDR_IN6;
+  return socket_address(is_ip ? info.src_addr : nullptr);
+}
+
 int wait_fd_of(fid& queue) {
   int fd = -1;
   check(fi_control(&queue, FI_GETWAIT, &fd), "fi_control(FI_GETWAIT)");

@@ -43,6 +43,9 @@ info_ptr with_addresses(const fi_info& info, const socket_address& source, const
 
 socket_address name_of(fid& endpoint) noexcept;
 
+/// The source address; not valid unless the provider runs over IP.
+socket_address socket_address_of(const fi_info& info) noexcept;
+
 /// The descriptor of a queue that was opened with FI_WAIT_FD.
 int wait_fd_of(fid& queue);
 

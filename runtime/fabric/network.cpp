@@ -1,6 +1,7 @@
 #include "fabric/network.hpp"
 
 #include "fabric/connected_transport.hpp"
+#include "fabric/connectionless_network.hpp"
 #include "fabric/process.hpp"
 #include "support/log.hpp"
 
@@ -9,8 +10,9 @@ namespace {
 
 class connected_network final : public network {
  public:
-  connected_network(const settings& config, std::size_t members) : config_(config), per_member_(members) {
-    for (const candidate& chosen : discover(config)) {
+  connected_network(const settings& config, const std::vector<candidate>& found, std::size_t members)
+      : config_(config), per_member_(members) {
+    for (const candidate& chosen : found) {
       for (std::size_t member = 0; member < members; ++member) {
         if (member == 0 || !chosen.row.threads_share_domain) nics_.push_back(nic::open(chosen));
         per_member_[member].push_back({nics_.back(), static_cast<std::uint32_t>(nics_.size() - 1)});
@@ -36,7 +38,9 @@ class connected_network final : public network {
 
 std::shared_ptr<network> open_network(const settings& config, std::size_t members) {
   prepare_process();
-  return std::make_shared<connected_network>(config, members);
+  std::vector<candidate> found = discover(config);
+  if (found.front().connectionless()) return open_connectionless(config, std::move(found), members);
+  return std::make_shared<connected_network>(config, found, members);
 }
 
 }  // namespace cofab::detail::fabric

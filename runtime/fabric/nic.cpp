@@ -5,8 +5,8 @@
 #include <map>
 #include <mutex>
 
-#include "link/interfaces.hpp"
 #include "link/link.hpp"
+#include "support/log.hpp"
 #include "support/random.hpp"
 
 namespace cofab::detail::fabric {
@@ -105,11 +105,11 @@ bool nic::cache_is_on() {
   }
 }
 
-bool nic::serves(const socket_address& local) const {
-  if (row().domain_per_device) {
-    return std::ranges::any_of(about_.addresses, [&](const socket_address& own) { return own.same_host(local); });
-  }
-  return about_.interfaces.empty() || std::ranges::count(about_.interfaces, interface_of(local)) != 0;
+std::string nic::wire_name() const {
+  const fi_ep_attr& endpoint = *info().ep_attr;
+  const std::string name =
+      fmt::format("{} protocol {}.{}", traits_.provider, endpoint.protocol, endpoint.protocol_version);
+  return row().needs_same_library ? fmt::format("{} of libfabric {}", name, libfabric_version()) : name;
 }
 
 }  // namespace cofab::detail::fabric

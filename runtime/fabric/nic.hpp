@@ -20,8 +20,9 @@ class nic final : public domain, public std::enable_shared_from_this<nic> {
   [[nodiscard]] fid_fabric* fabric() const noexcept { return fabric_.get(); }
   [[nodiscard]] fid_domain* handle() const noexcept { return domain_.get(); }
 
-  /// Whether traffic from this local address belongs on this domain.
-  [[nodiscard]] bool serves(const socket_address& local) const;
+  [[nodiscard]] bool serves(const socket_address& local) const { return about_.serves(local); }
+  /// Equal on two connectionless domains only if they can talk to each other.
+  [[nodiscard]] std::string wire_name() const;
 
  private:
   [[nodiscard]] bool cache_is_on();

@@ -3,11 +3,6 @@
 #include "support/log.hpp"
 
 namespace cofab::detail::fabric {
-namespace {
-
-constexpr std::chrono::milliseconds pause_without_descriptors{50};
-
-}  // namespace
 
 void fabric_request::reject(std::span<const std::byte> data) noexcept {
   if (!std::exchange(answered_, true)) fi_reject(from_->endpoint.get(), info_->handle, data.data(), data.size());

@@ -62,17 +62,68 @@ quirks verbs_on_iwarp(std::uint32_t library) noexcept {
   return row;
 }
 
+// Tests: the suite with COFAB_PROVIDER=shm, above all "a stopped peer ..." and "shm leaves no file ...".
+quirks shm() noexcept {
+  quirks row;
+  row.endpoint_per_session = true;
+  row.needs_same_library = true;
+  return row;
+}
+
+// Tests: the suite with COFAB_ENDPOINTS=connectionless, on both versions.
+quirks tcp_connectionless(bool layered, std::uint32_t library) noexcept {
+  quirks row;
+  row.threads_share_domain = library < FI_VERSION(1, 18);
+  if (!layered) row.packet_size = std::size_t{64} << 10U;
+  return row;
+}
+
+// Tests: the suite with COFAB_PROVIDER="verbs;ofi_rxm", in the Soft-RoCE guest.
+quirks verbs_connectionless() noexcept {
+  quirks row;
+  row.domain_per_device = true;
+  row.remedy_for_enable =
+      "the completion queue is sized for more peers than the device allows; set FI_UNIVERSE_SIZE to the number of "
+      "peers, such as 16";
+  return row;
+}
+
+// Tests: "a scalable endpoint ...".
+quirks sockets() noexcept {
+  quirks row;
+  row.connectionless_only = true;  // It gives a descriptor only with a thread of its own that spins.
+  row.scalable = true;
+  return row;
+}
+
+// From fi_efa(7), fi_cxi(7) and the like, and not tested.
+quirks untested_device(std::string_view provider) noexcept {
+  quirks row;
+  row.domain_per_device = true;
+  row.scalable = provider != "efa" && provider != "cxi";  // cxi names receive contexts, yet allows no bits for them.
+  row.unusable_fabric = "efa-direct";                     // It has no buffers for a message that finds no receive.
+  return row;
+}
+
 }  // namespace
 
-quirks quirks_of(std::string_view provider, std::uint32_t library, bool iwarp) noexcept {
+quirks quirks_of(std::string_view provider, std::uint32_t library, link_form form) noexcept {
+  if (provider == "sockets") return sockets();
+  if (form == link_form::connectionless) {
+    if (provider == "shm") return shm();
+    if (provider.starts_with("tcp")) return tcp_connectionless(provider != "tcp", library);
+    return provider.starts_with("verbs") ? verbs_connectionless() : untested_device(provider);
+  }
   if (provider == "tcp") return library < FI_VERSION(1, 18) ? tcp_before_1_18() : tcp_from_1_18();
-  if (provider == "verbs") return iwarp ? verbs_on_iwarp(library) : verbs(library);
+  if (provider == "verbs") return form == link_form::iwarp ? verbs_on_iwarp(library) : verbs(library);
   return {};
 }
 
 std::string_view objection_to(std::string_view provider) noexcept {
-  if (provider == "net") return "its descriptors stay readable while idle, and it can report one read twice";
-  if (provider == "sockets") return "it has no descriptor to sleep on (FI_WAIT_FD) without threads of its own";
+  if (provider == "net" || provider.starts_with("net;"))
+    return "its descriptors stay readable while idle, and it can report one read twice";
+  if (provider == "udp" || provider.ends_with("ofi_rxd"))
+    return "it resends lost datagrams only while it is polled, so a runtime could never sleep";
   return {};
 }
 

@@ -39,10 +39,29 @@ struct quirks {
   bool takes_tcp_port = false;
   /// A queue fails to open if the kernel happens to map it at one particular offset, so that offset must be kept taken.
   bool has_bad_queue_offset = false;
+
+  // The rest are for connectionless endpoints.
+
+  /// Its connected endpoints cannot be slept on.
+  bool connectionless_only = false;
+  /// Endpoints are cheap, and are files of shared memory that a peer can lock.
+  bool endpoint_per_session = false;
+  /// The largest message that the provider sends without asking the receiver first.
+  std::size_t packet_size = std::size_t{16} << 10U;
+  /// It may have scalable endpoints, so addresses leave room for a receive context.
+  bool scalable = false;
+  /// Its protocol changes from one release to the next without saying so.
+  bool needs_same_library = false;
+  /// A fabric of the provider's that is passed over.
+  std::string_view unusable_fabric;
+  /// What to do if fi_enable says that an argument is invalid.
+  std::string_view remedy_for_enable;
 };
 
+enum class link_form : std::uint8_t { connected, iwarp, connectionless };
+
 /// `library` is fi_version().
-quirks quirks_of(std::string_view provider, std::uint32_t library, bool iwarp) noexcept;
+quirks quirks_of(std::string_view provider, std::uint32_t library, link_form form) noexcept;
 
 /// Why a provider must not be used at all; empty if it may.
 std::string_view objection_to(std::string_view provider) noexcept;

@@ -7,13 +7,14 @@
 
 #include <cofab/error.hpp>
 
-#include "fabric/nic.hpp"
+#include "fabric/discovery.hpp"
+#include "fabric/network.hpp"
 #include "fabric/process.hpp"
 
 namespace cofab::detail::fabric {
 namespace {
 
-/// One of the things that `connected_hints` asks for.
+/// One of the things that `connectionless_hints` asks for, which is the least that cofab can use.
 struct demand {
   std::string_view text;
   void (*relax)(fi_info& hints);
@@ -21,10 +22,10 @@ struct demand {
 
 // The endpoint type is first because a provider's other attributes depend on it.
 constexpr std::array demands{
-    demand{"connected endpoints (FI_EP_MSG)", [](fi_info& hints) { hints.ep_attr->type = FI_EP_UNSPEC; }},
+    demand{"reliable endpoints (FI_EP_RDM)", [](fi_info& hints) { hints.ep_attr->type = FI_EP_UNSPEC; }},
     demand{"messages (FI_MSG)", [](fi_info& hints) { hints.caps &= ~FI_MSG; }},
-    demand{"remote memory access (FI_RMA)", [](fi_info& hints) { hints.caps &= ~FI_RMA; }},
-    demand{"ordered sends and writes (FI_ORDER_SAS/SAW/WAW)", [](fi_info& hints) { hints.tx_attr->msg_order = 0; }},
+    demand{"protection against overruns (FI_RM_ENABLED)",
+           [](fi_info& hints) { hints.domain_attr->resource_mgmt = FI_RM_UNSPEC; }},
     demand{"thread safety (FI_THREAD_SAFE)", [](fi_info& hints) { hints.domain_attr->threading = FI_THREAD_UNSPEC; }},
     demand{"manual progress (FI_PROGRESS_MANUAL)",
            [](fi_info& hints) {
@@ -34,14 +35,14 @@ constexpr std::array demands{
     demand{"a mode that cofab supports", [](fi_info& hints) { hints.mode = ~std::uint64_t{0}; }},
     demand{"a registration mode that cofab supports",
            [](fi_info& hints) {
-             hints.domain_attr->mr_mode |= FI_MR_RAW | FI_MR_MMU_NOTIFY | FI_MR_RMA_EVENT | FI_MR_ENDPOINT | FI_MR_HMEM;
+             hints.domain_attr->mr_mode |= FI_MR_RAW | FI_MR_MMU_NOTIFY | FI_MR_RMA_EVENT | FI_MR_HMEM;
            }},
 };
 
 using demand_set = std::set<const demand*>;
 
 info_ptr hints_without(const std::string& provider, const demand_set& relaxed) {
-  info_ptr hints = connected_hints(provider);
+  info_ptr hints = connectionless_hints(provider);
   for (const demand* next : relaxed) next->relax(*hints);
   return hints;
 }
@@ -75,38 +76,19 @@ std::vector<std::string_view> unmet_demands(const std::string& provider) {
   return unmet;
 }
 
-std::optional<candidate> first_candidate(const std::string& provider) {
+bool is_usable(const std::string& provider) {
   settings named;
   named.provider = provider;
   try {
-    return std::move(discover(named).front());
+    return !discover(named).empty();
   } catch (const error& failure) {
     if (failure.code() != errc::provider_unavailable) throw;
-    return std::nullopt;
+    return false;
   }
-}
-
-// No hint asks for this, so a runtime learns of its lack only at its first session.
-std::string why_unable_to_sleep(const candidate& chosen) {
-  try {
-    const nic on(chosen);
-    fi_cq_attr wanted{};
-    wanted.format = FI_CQ_FORMAT_MSG;
-    wanted.wait_obj = FI_WAIT_FD;
-    const auto queue =
-        open<fid_cq>("fi_cq_open", [&](auto out) { return fi_cq_open(on.handle(), &wanted, out, nullptr); });
-    int descriptor = -1;
-    if (fi_control(&queue->fid, FI_GETWAIT, &descriptor) == -FI_ENOSYS) {
-      return "it lacks a descriptor to wait for completions on (FI_WAIT_FD)";
-    }
-  } catch (const error&) {
-    // A shortage is no fault of the provider's, and the other checks report it.
-  }
-  return {};
 }
 
 std::string why_ruled_out(const provider_survey& provider) {
-  if (const auto accepted = first_candidate(provider.name)) return why_unable_to_sleep(*accepted);
+  if (is_usable(provider.name)) return {};
   if (const std::string_view objection = objection_to(provider.name); !objection.empty()) return std::string(objection);
   if (provider.nics.empty()) {
     const char* const filter = std::getenv("FI_PROVIDER");
@@ -115,23 +97,6 @@ std::string why_ruled_out(const provider_survey& provider) {
   }
   const std::vector<std::string_view> unmet = unmet_demands(provider.name);
   return unmet.empty() ? "none of its NICs has an IP address" : fmt::format("it lacks {}", fmt::join(unmet, ", "));
-}
-
-// verbs reports a limit and then refuses the call, so only an endpoint that opens counts.
-std::optional<context_limits> scalable_limits(fi_info& info) {
-  const context_limits limits{info.domain_attr->max_ep_tx_ctx, info.domain_attr->max_ep_rx_ctx};
-  if (limits.transmit <= 1 && limits.receive <= 1) return std::nullopt;
-  info.ep_attr->tx_ctx_cnt = info.ep_attr->rx_ctx_cnt = 1;
-  try {
-    const auto fabric =
-        open<fid_fabric>("fi_fabric", [&](auto out) { return fi_fabric(info.fabric_attr, out, nullptr); });
-    const auto on =
-        open<fid_domain>("fi_domain", [&](auto out) { return fi_domain(fabric.get(), &info, out, nullptr); });
-    open<fid_ep>("fi_scalable_ep", [&](auto out) { return fi_scalable_ep(on.get(), &info, out, nullptr); });
-    return limits;
-  } catch (const error&) {
-    return std::nullopt;
-  }
 }
 
 provider_survey survey_of(const std::string& name) {
@@ -163,8 +128,6 @@ std::set<std::string> provider_names() {
 
 }  // namespace
 
-std::string libfabric_version() { return fmt::format("{}.{}", FI_MAJOR(fi_version()), FI_MINOR(fi_version())); }
-
 std::vector<provider_survey> survey_providers() {
   prepare_process();
   std::vector<provider_survey> found;
@@ -173,15 +136,14 @@ std::vector<provider_survey> survey_providers() {
 }
 
 std::vector<nic_survey> survey_nics(const settings& config) {
-  prepare_process();
+  const std::vector<std::shared_ptr<domain>> opened = open_network(config, 1)->domains();
   const socket_address loopback = numeric_address({"127.0.0.1"}).value_or(socket_address());
   std::vector<nic_survey> found;
   for (const candidate& chosen : discover(config)) {
-    const std::shared_ptr<nic> opened = nic::open(chosen);
-    found.push_back({.opened = opened,
+    found.push_back({.opened = opened.at(found.size()),
                      .is_device = chosen.row.domain_per_device,
                      .may_cache = chosen.row.caches_registrations,
-                     .serves_loopback = opened->serves(loopback),
+                     .serves_loopback = chosen.serves(loopback),
                      .addresses = chosen.addresses,
                      .interfaces = chosen.interfaces});
   }

@@ -5,17 +5,12 @@
 #include <set>
 #include <vector>
 
+#include "fabric/facts.hpp"
 #include "link/address.hpp"
 #include "link/domain.hpp"
 #include "support/settings.hpp"
 
 namespace cofab::detail::fabric {
-
-/// The most contexts that one scalable endpoint may have.
-struct context_limits {
-  std::size_t transmit = 0;
-  std::size_t receive = 0;
-};
 
 struct provider_survey {
   std::string name;
@@ -34,9 +29,6 @@ struct nic_survey {
   std::vector<socket_address> addresses;  // A device's own.
   std::vector<std::string> interfaces;    // Those that a software domain is limited to; empty for all.
 };
-
-/// Of the library that is loaded, as in "1.17".
-std::string libfabric_version();
 
 /// Every provider that libfabric has, and those that cofab looks for. Throws cofab::error.
 std::vector<provider_survey> survey_providers();

@@ -52,6 +52,12 @@ socket_address socket_address::with_port(std::uint16_t port) const noexcept {
   return copy;
 }
 
+socket_address socket_address::unmapped() const noexcept {
+  if (family() != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&storage_.v6.sin6_addr)) return *this;
+  const sockaddr_in plain{AF_INET, storage_.v6.sin6_port, {storage_.v6.sin6_addr.s6_addr32[3]}, {}};
+  return socket_address(&plain);
+}
+
 in6_addr socket_address::as_v6() const noexcept {
   if (family() != AF_INET) return storage_.v6.sin6_addr;
   in6_addr mapped{};

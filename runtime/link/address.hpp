@@ -30,6 +30,8 @@ class socket_address {
 
   [[nodiscard]] std::uint16_t port() const noexcept { return ntohs(storage_.v4.sin_port); }
   [[nodiscard]] socket_address with_port(std::uint16_t port) const noexcept;
+  /// The IPv4 address, if this is one in its IPv6-mapped form.
+  [[nodiscard]] socket_address unmapped() const noexcept;
   [[nodiscard]] bool is_wildcard() const noexcept;
   [[nodiscard]] bool is_link_local() const noexcept {
     return family() == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&storage_.v6.sin6_addr);

@@ -17,7 +17,6 @@ struct domain_traits {
   std::size_t remote_spans = 1;
 
   bool registers_local_memory = false;  // Every local buffer needs a descriptor.
-  bool ordered = true;                  // A write lands before later writes and frames.
   bool needs_target_cpu = false;        // So an RMA completion shows that the peer's process is alive.
   bool write_needs_fence = false;       // A write's completion does not prove that it landed.
   bool revocation_needs_fence = false;  // Closing a registration does not stop a transfer that has begun.

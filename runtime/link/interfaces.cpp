@@ -9,18 +9,15 @@
 #include "support/unique_fd.hpp"
 
 namespace cofab::detail {
-namespace {
 
-[[noreturn]] void fail(std::string_view what) {
+void raise_errno(std::string_view what) {
   const int code = errno;
   throw error(classify_errno(code), fmt::format("{}: {}", what, std::generic_category().message(code)));
 }
 
-}  // namespace
-
 std::vector<interface_address> interface_addresses() {
   ifaddrs* first = nullptr;
-  if (::getifaddrs(&first) != 0) fail("the network interfaces could not be listed");
+  if (::getifaddrs(&first) != 0) raise_errno("the network interfaces could not be listed");
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owned(first, &::freeifaddrs);
   std::vector<interface_address> found;
   for (const ifaddrs* entry = first; entry; entry = entry->ifa_next) {
@@ -43,7 +40,7 @@ std::string interface_of(const socket_address& address) {
 
 socket_address route_source(const socket_address& peer) {
   const unique_fd probe(::socket(peer.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  if (!probe || ::connect(probe.get(), peer.data(), peer.size()) != 0) fail("no route to " + peer.text());
+  if (!probe || ::connect(probe.get(), peer.data(), peer.size()) != 0) raise_errno("no route to " + peer.text());
   return socket_address::local_of(probe.get()).with_port(0);
 }
 

@@ -24,5 +24,7 @@ socket_address route_source(const socket_address& peer);
 
 /// The code for a system or provider error number.
 std::error_code classify_errno(int code) noexcept;
+/// Throws cofab::error for `errno`.
+[[noreturn]] void raise_errno(std::string_view what);
 
 }  // namespace cofab::detail

@@ -30,7 +30,7 @@ struct remote_span {
 
 struct rma_post {
   static constexpr std::size_t max_spans = 4;
-  /// For a write that reports nothing. Only on an ordered link, where a later write's completion speaks for it.
+  /// For a write that reports nothing: a later write's completion speaks for it.
   static constexpr unsigned silent = transfer_slots;
 
   std::array<local_span, max_spans> local;
@@ -66,8 +66,8 @@ class link_events {
   ~link_events() = default;
 };
 
-/// Frames arrive in order. A post returns false if it was refused and should be tried again; a real failure is also
-/// refused, and then reported as `on_broken`.
+/// Frames and writes arrive in the order they were posted. A post returns false if it was refused and should be tried
+/// again; a real failure is also refused, and then reported as `on_broken`.
 ///
 /// Destroying a link closes it: from then on the fabric touches no memory on its behalf, or its peer's, and nothing
 /// more is reported.

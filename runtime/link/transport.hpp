@@ -1,6 +1,7 @@
 // Where a runtime gets its links.
 #pragma once
 
+#include <chrono>
 #include <functional>
 
 #include "link/link.hpp"
@@ -18,6 +19,9 @@ class connection_request {
 };
 
 using request_handler = std::function<void(std::unique_ptr<connection_request>)>;
+
+/// How long a listener rests when it cannot accept for lack of descriptors.
+constexpr std::chrono::milliseconds pause_without_descriptors{50};
 
 /// Destroying it stops listening.
 class listening_point {

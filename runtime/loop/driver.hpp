@@ -11,6 +11,8 @@ namespace cofab::detail {
 
 class poller;
 
+enum class readiness : std::uint8_t { readable, writable };
+
 /// A one-shot wait for a descriptor that someone else owns. Destroy it before closing the descriptor.
 class descriptor_watch {
  public:
@@ -25,7 +27,7 @@ class driver {
   virtual void schedule_turn() = 0;
   /// Has a turn happen no later than this; nothing cancels that.
   virtual void wake_at(std::optional<time_point> when) = 0;
-  virtual std::unique_ptr<descriptor_watch> watch(int fd, poller& target) = 0;
+  virtual std::unique_ptr<descriptor_watch> watch(int fd, readiness awaited, poller& target) = 0;
   /// The one call that may come from any thread.
   virtual void post(std::function<void()> job) = 0;
 

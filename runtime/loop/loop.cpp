@@ -57,8 +57,8 @@ void poller::join() noexcept {
   owner_.request_turn();
 }
 
-void poller::watch(int fd) {
-  watch_ = owner_.driver_->watch(fd, *this);
+void poller::watch(int fd, readiness awaited) {
+  watch_ = owner_.driver_->watch(fd, awaited, *this);
   wake();
 }
 

@@ -53,7 +53,7 @@ class poller : public list_node {
 
  protected:
   /// While any poller waits on a descriptor, `io_context::run` does not return.
-  void watch(int fd);
+  void watch(int fd, readiness awaited = readiness::readable);
   void unwatch() noexcept { watch_.reset(); }
   [[nodiscard]] bool watching() const noexcept { return watch_ != nullptr; }
 

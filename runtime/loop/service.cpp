@@ -32,18 +32,21 @@ cached_handler<Function> from_cache(Function function) {
 // One-shot on purpose: a multishot poll misses bytes that one progress call leaves in a socket.
 class asio_watch final : public descriptor_watch {
  public:
-  asio_watch(asio::io_context& io, int fd, poller& target)
-      : descriptor_(io, fd), state_(std::make_shared<state>(state{&target})) {}
+  asio_watch(asio::io_context& io, int fd, readiness awaited, poller& target)
+      : descriptor_(io, fd),
+        awaited_(awaited == readiness::readable ? asio::posix::descriptor_base::wait_read
+                                                : asio::posix::descriptor_base::wait_write),
+        state_(std::make_shared<state>(state{&target})) {}
   asio_watch(const asio_watch&) = delete;
   asio_watch& operator=(const asio_watch&) = delete;
   ~asio_watch() override {
     state_->target = nullptr;
-    descriptor_.release();  // The descriptor is libfabric's.
+    descriptor_.release();  // The descriptor is someone else's.
   }
 
   void arm() override {
     if (std::exchange(state_->waiting, true)) return;
-    descriptor_.async_wait(asio::posix::descriptor_base::wait_read, from_cache([seen = state_](std::error_code) {
+    descriptor_.async_wait(awaited_, from_cache([seen = state_](std::error_code) {
                              seen->waiting = false;
                              if (seen->target) seen->target->on_readable();
                            }));
@@ -56,6 +59,7 @@ class asio_watch final : public descriptor_watch {
   };
 
   asio::posix::basic_stream_descriptor<asio::io_context::executor_type> descriptor_;
+  asio::posix::descriptor_base::wait_type awaited_;
   std::shared_ptr<state> state_;
 };
 
@@ -108,8 +112,8 @@ class loop_service final : public asio::execution_context::service, public drive
     }));
   }
 
-  std::unique_ptr<descriptor_watch> watch(int fd, poller& target) override {
-    return std::make_unique<asio_watch>(io_, fd, target);
+  std::unique_ptr<descriptor_watch> watch(int fd, readiness awaited, poller& target) override {
+    return std::make_unique<asio_watch>(io_, fd, awaited, target);
   }
 
   void post(std::function<void()> job) override { asio::post(io_, std::move(job)); }

@@ -2,17 +2,33 @@
 
 #include <bit>
 
+#include "protocol/credits.hpp"
+
 namespace cofab::detail {
+
+namespace {
+
+std::size_t room_for_wide_frames(const registry& books, std::uint32_t nic) noexcept {
+  return books.traits(nic).registers_local_memory ? 0
+                                                  : std::min(std::size_t{32} << 20U, books.most_pinned_bytes() / 16);
+}
+
+}  // namespace
+
+frame_pools::frame_pools(registry& books, std::uint32_t nic) noexcept
+    : usual(books, nic, frame_size, SIZE_MAX),
+      wide(books, nic, protocol::wide_frame_size, room_for_wide_frames(books, nic)) {}
 
 frame_pool::slab::slab(frame_pool& owner)
     : pool(owner),
-      memory(frames_per_slab * frame_size),
+      memory(frames_per_slab * pool.frame_size_),
       pin(pool.books_.pin(pool.nic_, memory.bytes(), {.receive = true})) {}
 
 frame_pool::frame frame_pool::take() {
   if (partial_.empty()) {
     if (unused_.empty()) {
       partial_.push_back(*std::make_unique<slab>(*this).release());
+      ++slab_count_;
     } else {
       partial_.push_back(unused_.front());
       --unused_count_;
@@ -22,11 +38,11 @@ frame_pool::frame frame_pool::take() {
   const auto index = static_cast<unsigned>(std::countr_zero(from.free));
   from.free &= ~(1U << index);
   if (from.free == 0) from.unlink();
-  return {from, from.memory.bytes().data() + (index * frame_size)};
+  return {from, from.memory.bytes().data() + (index * frame_size_)};
 }
 
 frame_pool::frame frame_pool::try_take() noexcept {
-  if (exhausted_ && partial_.empty() && unused_.empty()) return {};
+  if ((exhausted_ || slab_count_ >= most_slabs_) && partial_.empty() && unused_.empty()) return {};
   try {
     return take();
   } catch (const std::exception&) {
@@ -36,7 +52,7 @@ frame_pool::frame frame_pool::try_take() noexcept {
 }
 
 void frame_pool::give_back(slab& from, std::byte* data) noexcept {
-  from.free |= 1U << (static_cast<std::size_t>(data - from.memory.bytes().data()) / frame_size);
+  from.free |= 1U << (static_cast<std::size_t>(data - from.memory.bytes().data()) / frame_size_);
   if (from.free == all_free) {
     unused_.push_back(from);
     ++unused_count_;
@@ -47,7 +63,7 @@ void frame_pool::give_back(slab& from, std::byte* data) noexcept {
 
 void frame_pool::trim(std::size_t keep) noexcept {
   exhausted_ = false;
-  for (; unused_count_ > keep; --unused_count_) std::unique_ptr<slab>(&unused_.front()).reset();
+  for (; unused_count_ > keep; --unused_count_, --slab_count_) std::unique_ptr<slab>(&unused_.front()).reset();
 }
 
 }  // namespace cofab::detail

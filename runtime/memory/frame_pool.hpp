@@ -29,6 +29,7 @@ class frame_pool {
 
     explicit operator bool() const noexcept { return slab_ != nullptr; }
     [[nodiscard]] std::byte* data() const noexcept { return data_; }
+    [[nodiscard]] std::size_t size() const noexcept { return slab_ ? slab_->pool.frame_size_ : 0; }
     [[nodiscard]] void* descriptor() const noexcept { return slab_->pin.descriptor(); }
 
    private:
@@ -39,7 +40,9 @@ class frame_pool {
     std::byte* data_ = nullptr;
   };
 
-  frame_pool(registry& books, std::uint32_t nic) noexcept : books_(books), nic_(nic) {}
+  /// `try_take` gives nothing beyond `most_bytes`.
+  frame_pool(registry& books, std::uint32_t nic, std::size_t size, std::size_t most_bytes) noexcept
+      : books_(books), nic_(nic), frame_size_(size), most_slabs_(most_bytes / (frames_per_slab * size)) {}
   frame_pool(const frame_pool&) = delete;
   frame_pool& operator=(const frame_pool&) = delete;
   ~frame_pool() { trim(0); }
@@ -49,7 +52,7 @@ class frame_pool {
   /// An empty frame in place of an error.
   frame try_take() noexcept;
   /// Frees unused slabs, beyond `keep` of them.
-  void trim(std::size_t keep = 2) noexcept;
+  void trim(std::size_t keep) noexcept;
 
  private:
   static constexpr unsigned frames_per_slab = 16;
@@ -69,10 +72,27 @@ class frame_pool {
 
   registry& books_;
   std::uint32_t nic_;
+  std::size_t frame_size_;
+  std::size_t most_slabs_;
+  std::size_t slab_count_ = 0;
   list<slab> partial_;
   list<slab> unused_;
   std::size_t unused_count_ = 0;
   bool exhausted_ = false;  // Spares `try_take` a failing registration for every frame.
+};
+
+/// Where each frame costs a system call, busy sessions move to wide ones. A NIC needs none, and its locked memory is
+/// scarce.
+struct frame_pools {
+  frame_pools(registry& books, std::uint32_t nic) noexcept;
+
+  void trim() noexcept {
+    usual.trim(2);
+    wide.trim(1);
+  }
+
+  frame_pool usual;
+  frame_pool wide;
 };
 
 }  // namespace cofab::detail

@@ -11,10 +11,22 @@ std::shared_ptr<region_state> region_state::create(std::shared_ptr<registry> boo
                                                    std::shared_ptr<void> owner) {
   auto state = std::make_shared<region_state>(std::move(books), std::move(home), memory, rights, std::move(owner));
   region_state* const raw = state.get();
-  return {raw, [kept = std::move(state)](region_state* /*same*/) mutable {
-            const std::shared_ptr<region_state> last = std::move(kept);
-            if (last->exposed()) revocation::start(std::make_shared<revocation>(last, nullptr));
-          }};
+  std::shared_ptr<region_state> handle(raw, [kept = std::move(state)](region_state* /*same*/) mutable {
+    const std::shared_ptr<region_state> last = std::move(kept);
+    if (last->exposed()) revocation::start(std::make_shared<revocation>(last, nullptr));
+  });
+  raw->handles_ = handle;
+  return handle;
+}
+
+std::shared_ptr<region_state> counted_apart(const std::shared_ptr<region_state>& state) {
+  if (!state) return nullptr;
+  // It holds the first count and not the one that it was copied from, or copies between threads would form a chain.
+  struct holder {
+    std::shared_ptr<region_state> first;
+    std::array<std::byte, 64> padding;  // Keeps the count off its neighbours' cache line.
+  };
+  return {std::allocate_shared<holder>(cached_allocator<holder>(), holder{state->handles_.lock(), {}}), state.get()};
 }
 
 region_state::region_state(std::shared_ptr<registry> books, std::shared_ptr<loop> home, std::span<std::byte> memory,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cofab/detail/region_view.hpp>
 #include <cofab/remote_region.hpp>
 
 #include "memory/registry.hpp"
@@ -35,6 +36,8 @@ class region_state {
   void finish_revocation() noexcept;
 
  private:
+  friend std::shared_ptr<region_state> counted_apart(const std::shared_ptr<region_state>& state);
+
   struct binding {
     std::unique_ptr<registration> published;
     std::unique_ptr<registration> unpublished;
@@ -44,6 +47,7 @@ class region_state {
   };
 
   std::shared_ptr<void> owner_;  // First, so that it is released last.
+  std::weak_ptr<region_state> handles_;
   std::shared_ptr<registry> books_;
   std::shared_ptr<loop> home_;
   std::span<std::byte> memory_;

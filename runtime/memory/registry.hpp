@@ -39,6 +39,7 @@ class registry {
   pinned pin(std::uint32_t nic, std::span<const std::byte> memory, usage purpose);
 
   [[nodiscard]] std::size_t pinned_bytes() const noexcept { return pinned_.used(); }
+  [[nodiscard]] std::size_t most_pinned_bytes() const noexcept { return pinned_.limit(); }
   [[nodiscard]] std::uint64_t region_registrations() const noexcept { return region_registrations_; }
   [[nodiscard]] std::uint64_t internal_registrations() const noexcept { return internal_registrations_; }
 

@@ -3,9 +3,19 @@
 // and comes back as the application reads.
 #pragma once
 
+#include <utility>
+
 #include "protocol/bytes.hpp"
 
 namespace cofab::detail::protocol {
+
+/// A frame's header: how many receives were posted again, and a bit for each, oldest first, that takes a wide frame.
+struct returned_credits {
+  std::uint16_t count = 0;
+  std::uint16_t wide = 0;
+};
+
+constexpr std::size_t wide_frame_size = 65'024;
 
 /// The last credit is kept for a frame that returns credits, so two sides that have run out can always revive each
 /// other; and credits go back unprompted only in bulk, so those frames do not answer each other for ever.
@@ -22,33 +32,41 @@ class frame_credits {
   }
 
   [[nodiscard]] bool may_send_records() const noexcept { return available_ >= 2; }
-  [[nodiscard]] bool may_send_empty() const noexcept { return available_ >= 2 || (available_ == 1 && owed_ > 0); }
-  [[nodiscard]] bool return_due() const noexcept { return owed_ >= own_ / 2; }
+  [[nodiscard]] bool may_send_empty() const noexcept { return available_ >= 2 || (available_ == 1 && owed_.count > 0); }
+  [[nodiscard]] bool return_due() const noexcept { return owed_.count >= own_ / 2; }
+
+  /// Receives are used in the order they were posted, so the sender knows which its next frame will meet.
+  [[nodiscard]] bool next_may_be_wide() const noexcept { return (available_wide_ & 1U) != 0; }
 
   /// Pays for one frame, and gives the credits that its header returns.
-  std::uint32_t spend() noexcept {
-    const std::uint32_t returned = owed_;
+  returned_credits spend() noexcept {
     --available_;
-    lent_ += returned;
-    owed_ = 0;
-    return returned;
+    available_wide_ >>= 1U;
+    lent_ += owed_.count;
+    return std::exchange(owed_, {});
   }
 
-  void frame_arrived(std::uint32_t returned) {
+  void frame_arrived(returned_credits returned) {
     if (lent_ == 0) throw violation("it sent a frame without a credit");
-    if (returned > capacity_ - available_) throw violation("it returned credits that it never had");
+    if (returned.count > capacity_ - available_ || std::cmp_greater(std::bit_width(returned.wide), returned.count))
+      throw violation("it returned credits that it never had");
     --lent_;
-    available_ += returned;
+    if (available_ < 64) available_wide_ |= std::uint64_t{returned.wide} << available_;
+    available_ += returned.count;
   }
 
-  void receive_reposted() noexcept { ++owed_; }
+  void receive_reposted(bool wide = false) noexcept {
+    if (wide && owed_.count < 16) owed_.wide |= static_cast<std::uint16_t>(1U << owed_.count);
+    ++owed_.count;
+  }
 
  private:
   std::uint32_t own_;
   std::uint32_t lent_;
-  std::uint32_t owed_ = 0;
+  returned_credits owed_;
   std::uint32_t capacity_ = fewest_receives;
   std::uint32_t available_ = fewest_receives;
+  std::uint64_t available_wide_ = 0;
 };
 
 /// What a message costs beyond its bytes, so that a window bounds empty messages and offers too.

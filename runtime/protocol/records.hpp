@@ -1,6 +1,7 @@
 // Frames and the records in them. docs/wire-format.md is the reference.
 #pragma once
 
+#include <algorithm>
 #include <tuple>
 
 #include "protocol/bytes.hpp"
@@ -124,9 +125,28 @@ Record decode(reader body) {
   return record;
 }
 
-/// Calls `visit(record, lane)` for each record after a frame's header.
-template <class Visitor>
-void parse_records(reader in, Visitor&& visit) {
+/// With its header, which must be there.
+inline std::size_t first_record_size(std::span<const std::byte> records) {
+  std::uint16_t length = 0;
+  reader(records.subspan(2)).get(length);
+  return record_header_size + length;
+}
+
+/// The size of as many whole records as there are in the first `most` bytes.
+inline std::size_t whole_records(std::span<const std::byte> records, std::size_t most) {
+  records = records.first(std::min(most, records.size()));
+  std::size_t size = 0;
+  while (records.size() - size >= record_header_size) {
+    const std::size_t next = first_record_size(records.subspan(size));
+    if (next > records.size() - size) break;
+    size += next;
+  }
+  return size;
+}
+
+/// Calls `visit(record, lane)` for each record, which must be of one of these types. Put the common ones first.
+template <class... Record>
+void parse_as(reader in, auto&& visit) {
   while (!in.rest().empty()) {
     std::uint8_t type = 0;
     std::uint8_t lane = 0;
@@ -134,13 +154,16 @@ void parse_records(reader in, Visitor&& visit) {
     in.get(type, lane, length);
     const reader body(in.take(length));
     if (lane >= lane_count) throw violation("a record names a lane that does not exist");
-    const bool known =
-        [&]<class... Record>(std::tuple<Record...>* /*types*/) {
-          return ((type == Record::type && (visit(decode<Record>(body), lane), true)) || ...);
-        }(static_cast<std::tuple<whole, piece, window, announce, offer, grant, landed, withdraw, decline, fence, fenced,
-                                 closing, atomic_request, atomic_result, hello>*>(nullptr));
+    const bool known = ((type == Record::type && (visit(decode<Record>(body), lane), true)) || ...);
     if (!known) throw violation("a record has an unknown type");
   }
+}
+
+/// Calls `visit(record, lane)` for each record after a frame's header.
+template <class Visitor>
+void parse_records(reader in, Visitor&& visit) {
+  parse_as<whole, piece, window, announce, offer, grant, landed, withdraw, decline, fence, fenced, closing,
+           atomic_request, atomic_result, hello>(in, visit);
 }
 
 }  // namespace cofab::detail::protocol

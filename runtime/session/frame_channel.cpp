@@ -5,9 +5,9 @@
 
 namespace cofab::detail {
 
-frame_channel::frame_channel(link& over, frame_pool& pool, std::size_t inject_size, session_stats& stats)
-    : link_(over), pool_(pool), stats_(stats), inject_size_(inject_size), spare_(pool.take()) {
-  for (frame_pool::frame& next : receives_) next = pool.take();
+frame_channel::frame_channel(link& over, frame_pools& pools, std::size_t inject_size, session_stats& stats)
+    : link_(over), pools_(pools), stats_(stats), inject_size_(inject_size), spare_(pools.usual.take()) {
+  for (frame_pool::frame& next : receives_) next = pools.usual.take();
 }
 
 void frame_channel::reserve(frame_pool& pool) {
@@ -15,16 +15,25 @@ void frame_channel::reserve(frame_pool& pool) {
   for (frame_pool::frame& next : trial) next = pool.take();
 }
 
+// Receives are wide for as long as full frames keep coming. Heartbeats use up those of a session that has gone quiet.
+void frame_channel::resize(frame_pool::frame& receive) noexcept {
+  const bool wide = wide_receives_wanted_ != 0;
+  if (wide) --wide_receives_wanted_;
+  if (wide == (receive.size() != frame_size)) return;
+  if (frame_pool::frame other = (wide ? pools_.wide : pools_.usual).try_take()) receive = std::move(other);
+}
+
 bool frame_channel::post_receives() {
   while (unposted_ != 0) {
     const auto slot = static_cast<unsigned>(std::countr_zero(unposted_));
     const std::uint32_t bit = 1U << slot;
-    if (!link_.post_receive({receives_[slot].data(), frame_size, receives_[slot].descriptor()}, slot,
-                            unposted_ != bit)) {
+    frame_pool::frame& receive = receives_[slot];
+    resize(receive);
+    if (!link_.post_receive({receive.data(), receive.size(), receive.descriptor()}, slot, unposted_ != bit)) {
       ++stats_.refused_posts;
       return false;
     }
-    if ((never_posted_ & bit) == 0) credits_.receive_reposted();
+    if ((never_posted_ & bit) == 0) credits_.receive_reposted(receive.size() != frame_size);
     unposted_ &= ~bit;
     never_posted_ &= ~bit;
   }
@@ -32,11 +41,12 @@ bool frame_channel::post_receives() {
 }
 
 protocol::reader frame_channel::on_received(unsigned slot, std::size_t size) {
-  if (size > frame_size) throw protocol::violation("it sent a frame larger than agreed");
+  if (size > receives_[slot].size()) throw protocol::violation("it sent a frame larger than agreed");
+  if (size > frame_size / 2) wide_receives_wanted_ = 2 * receive_slots;
   unposted_ |= 1U << slot;
   protocol::reader in({receives_[slot].data(), size});
-  std::uint32_t returned = 0;
-  in.get(returned);
+  protocol::returned_credits returned;
+  in.get(returned.count, returned.wide);
   credits_.frame_arrived(returned);
   if (!in.rest().empty()) link_.stay_awake();
   return in;
@@ -48,7 +58,7 @@ void frame_channel::on_sent(unsigned slot) noexcept {
 }
 
 void frame_channel::recycle(frame_pool::frame used) noexcept {
-  if (!spare_) spare_ = std::move(used);
+  if (!spare_ && used.size() == frame_size) spare_ = std::move(used);
 }
 
 void frame_channel::greet(const protocol::hello& greeting) {
@@ -64,10 +74,12 @@ void frame_channel::learn(const protocol::hello& peer) noexcept {
 
 bool frame_channel::open_frame() noexcept {
   if (!greeted_ || free_sends_ == 0) return false;
-  open_ = spare_ ? std::move(spare_) : pool_.try_take();
+  if (credits_.next_may_be_wide()) open_ = pools_.wide.try_take();
+  const std::size_t size = open_ ? protocol::wide_frame_size : frame_limit_;
+  if (!open_) open_ = spare_ ? std::move(spare_) : pools_.usual.try_take();
   if (!open_) return false;
   cursor_ = open_.data() + protocol::frame_header_size;
-  limit_ = open_.data() + frame_limit_;
+  limit_ = open_.data() + size;
   return true;
 }
 
@@ -76,13 +88,7 @@ bool frame_channel::open_next_frame(std::size_t wanted) {
   do {
     seal();
     if (!post_sealed() || !credits_.may_send_records() || !open_frame()) return false;
-    std::size_t taken = 0;
-    while (taken < backlog_.size()) {
-      std::uint16_t length = 0;
-      protocol::reader(std::span(backlog_).subspan(taken + 2)).get(length);
-      if (taken + protocol::record_header_size + length > room()) break;
-      taken += protocol::record_header_size + length;
-    }
+    const std::size_t taken = protocol::whole_records(backlog_, room());
     cursor_ = std::copy_n(backlog_.begin(), taken, cursor_);
     backlog_.erase(backlog_.begin(), backlog_.begin() + static_cast<std::ptrdiff_t>(taken));
   } while (!backlog_.empty() || room() < wanted);
@@ -93,7 +99,8 @@ void frame_channel::seal() noexcept {
   if (!cursor_) return;
   sealed_size_ = static_cast<std::size_t>(cursor_ - open_.data());
   cursor_ = limit_ = nullptr;
-  protocol::writer(open_.data()).put(credits_.spend());
+  const protocol::returned_credits returned = credits_.spend();
+  protocol::writer(open_.data()).put(returned.count, returned.wide);
 }
 
 bool frame_channel::post_sealed() {
@@ -138,9 +145,11 @@ void frame_channel::note_refusal(blockage by) noexcept {
   ++stats_.refused_posts;
 }
 
-std::size_t frame_channel::frames_held() const noexcept {
-  const auto in_flight = send_slots - static_cast<unsigned>(std::popcount(free_sends_));
-  return receive_slots + in_flight + (spare_ ? 1 : 0) + (open_ ? 1 : 0);
+std::size_t frame_channel::bytes_held() const noexcept {
+  std::size_t total = spare_.size() + open_.size();
+  for (const frame_pool::frame& next : receives_) total += next.size();
+  for (const frame_pool::frame& next : sending_) total += next.size();
+  return total;
 }
 
 }  // namespace cofab::detail

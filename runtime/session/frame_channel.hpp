@@ -19,7 +19,7 @@ class frame_channel {
   enum class blockage : std::uint8_t { none, frame, transfer };
 
   /// Throws cofab::error if the frames cannot be had.
-  frame_channel(link& over, frame_pool& pool, std::size_t inject_size, session_stats& stats);
+  frame_channel(link& over, frame_pools& pools, std::size_t inject_size, session_stats& stats);
 
   /// Grows the pool by what a channel needs, so that a shortage shows before there is a link. Throws as above.
   static void reserve(frame_pool& pool);
@@ -53,7 +53,7 @@ class frame_channel {
   }
 
   [[nodiscard]] std::size_t room() const noexcept { return static_cast<std::size_t>(limit_ - cursor_); }
-  /// The largest record that a frame holds.
+  /// The largest record that every frame holds.
   [[nodiscard]] std::size_t capacity() const noexcept { return frame_limit_ - protocol::frame_header_size; }
   [[nodiscard]] std::size_t backlog() const noexcept { return backlog_.size(); }
 
@@ -61,7 +61,10 @@ class frame_channel {
   void flush();
   /// Sends a frame with no records if the peer needs credits, or a heartbeat is wanted.
   void keep_peer_informed();
-  void on_tick() noexcept { heartbeat_wanted_ = !std::exchange(sent_since_tick_, false); }
+  void on_tick() noexcept {
+    heartbeat_wanted_ = !std::exchange(sent_since_tick_, false);
+    wide_receives_wanted_ = 0;
+  }
 
   [[nodiscard]] blockage blocked() const noexcept { return blocked_; }
   void note_refusal(blockage by) noexcept;
@@ -69,9 +72,10 @@ class frame_channel {
   blockage unblock() noexcept { return std::exchange(blocked_, blockage::none); }
   [[nodiscard]] bool needs_retry() const noexcept { return blocked_ != blockage::none || unposted_ != 0; }
 
-  [[nodiscard]] std::size_t frames_held() const noexcept;
+  [[nodiscard]] std::size_t bytes_held() const noexcept;
 
  private:
+  void resize(frame_pool::frame& receive) noexcept;
   bool open_next_frame(std::size_t wanted);
   bool open_frame() noexcept;
   void seal() noexcept;
@@ -79,7 +83,7 @@ class frame_channel {
   void recycle(frame_pool::frame used) noexcept;
 
   link& link_;
-  frame_pool& pool_;
+  frame_pools& pools_;
   session_stats& stats_;
   std::size_t inject_size_;
   protocol::frame_credits credits_{receive_slots};
@@ -87,6 +91,7 @@ class frame_channel {
   std::array<frame_pool::frame, receive_slots> receives_;
   std::uint32_t unposted_ = (1U << receive_slots) - 1;
   std::uint32_t never_posted_ = unposted_;  // The hello tells of these, so posting them earns the peer no credit.
+  unsigned wide_receives_wanted_ = 0;
 
   std::array<frame_pool::frame, send_slots> sending_;
   std::uint32_t free_sends_ = (1U << send_slots) - 1;

@@ -128,7 +128,7 @@ detail::loop& runtime::owner() const noexcept { return core_->owner(); }
 
 listener runtime::listen(const std::string& address) const {
   listener made;
-  internals::core(made) = detail::listener_core::open(core_, address);
+  internals::core(made) = detail::listener_core::open({&core_, 1}, address).front();
   return made;
 }
 

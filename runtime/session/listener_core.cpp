@@ -1,34 +1,23 @@
 #include "session/listener_core.hpp"
 
 #include "support/log.hpp"
-#include "support/random.hpp"
 
 namespace cofab::detail {
 
-listener_core::listener_core(std::shared_ptr<runtime_core> runtime)
+listener_core::listener_core(std::shared_ptr<runtime_core> runtime, std::shared_ptr<doorway> door)
     : counted(runtime->owner()),
       runtime_(std::move(runtime)),
-      admission_(runtime_->key(), random_value<std::uint64_t>(), runtime_->config().connect_timeout) {
+      door_(std::move(door)),
+      place_(door_->join(owner().shared_from_this(), *this)) {
   runtime_->add(*this);
 }
 
-handle listener_core::open(std::shared_ptr<runtime_core> runtime, const std::string& address) {
-  std::vector<socket_address> choices = resolve_address(split_address(address));
-  std::ranges::sort(choices, {}, &socket_address::family);  // IPv4 first: every client has it.
-  handle made(new listener_core(std::move(runtime)));
-  auto& self = made.as<listener_core>();
-  for (const socket_address& choice : choices) {
-    try {
-      self.point_ =
-          self.runtime_->links().listen(choice, [&self](auto request) { self.on_request(std::move(request)); });
-      break;
-    } catch (const error& failure) {
-      if (failure.code() == errc::address_not_available && &choice != &choices.back()) continue;
-      throw error(failure.code(), fmt::format("cannot listen on {}: {}", choice.text(), failure.what()));
-    }
-  }
-  self.address_ = self.point_->address();
-  log(log_level::debug, "listening on {}", self.address_.text());
+std::vector<handle> listener_core::open(std::span<const std::shared_ptr<runtime_core>> runtimes,
+                                        const std::string& address) {
+  const auto door = std::make_shared<doorway>(*runtimes.front(), address);
+  std::vector<handle> made;
+  made.reserve(runtimes.size());
+  for (const auto& runtime : runtimes) made.emplace_back(new listener_core(runtime, door));
   return made;
 }
 
@@ -41,22 +30,11 @@ void listener_core::on_last_handle() noexcept {
 void listener_core::shut_down() noexcept { close(); }
 
 void listener_core::close() noexcept {
-  closed_ = true;
-  point_.reset();
+  if (std::exchange(closed_, true)) return;
+  door_->leave(place_);
   handshakes_.clear();
   for (const handle& unaccepted : std::exchange(ready_, {})) unaccepted.as<session_core>().abort();
   while (!accepts_.empty()) owner().complete(accepts_.front(), cancelled());
-}
-
-void listener_core::on_request(std::unique_ptr<connection_request> request) {
-  const auto verdict = admission_.judge(request->data(), owner().now().time_since_epoch());
-  if (verdict.admitted) return adopt(std::move(request), verdict.reply);
-  if (verdict.reason != protocol::refusal::none) {
-    log(log_level::info, "refused {}: {}", request->peer().text(),
-        verdict.reason == protocol::refusal::secret ? "it does not prove the same secret"
-                                                    : "it speaks no version of ours");
-  }
-  request->reject(verdict.reply);
 }
 
 void listener_core::adopt(std::unique_ptr<connection_request> request, const protocol::handshake_bytes& reply) {
@@ -99,7 +77,7 @@ listener_core::handshake::handshake(listener_core& from, std::unique_ptr<connect
     : timer(from.owner()), listener_(from) {
   runtime_core& runtime = *from.runtime_;
   runtime_core::seat seat = runtime.take_seat();
-  frame_channel::reserve(runtime.frames(runtime.links().nic_of(*request)));
+  frame_channel::reserve(runtime.frames(runtime.links().nic_of(*request)).usual);
   session_ = session_core::open(from.runtime_, std::move(seat), runtime.links().accept(request),
                                 session_core::role::acceptor, reply, *this);
   expire_after(runtime.config().connect_timeout);

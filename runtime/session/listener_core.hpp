@@ -4,19 +4,20 @@
 
 #include <cofab/detail/connect_operations.hpp>
 
+#include "session/doorway.hpp"
 #include "session/session_core.hpp"
 
 namespace cofab::detail {
 
-/// Admits clients and shakes hands with them in the background, so that `async_accept` sees only finished sessions.
-class listener_core final : public counted, resident {
+/// Shakes hands with admitted clients in the background, so that `async_accept` sees only finished sessions.
+class listener_core final : public counted, resident, doorway::host {
  public:
-  /// Throws cofab::error.
-  static handle open(std::shared_ptr<runtime_core> runtime, const std::string& address);
+  /// A listener for each runtime, on one address. Throws cofab::error.
+  static std::vector<handle> open(std::span<const std::shared_ptr<runtime_core>> runtimes, const std::string& address);
 
   void submit(accept_operation& op);
   void close() noexcept;
-  [[nodiscard]] const socket_address& address() const noexcept { return address_; }
+  [[nodiscard]] const socket_address& address() const noexcept { return door_->address(); }
 
  private:
   class handshake final : timer, session_opener {
@@ -34,19 +35,17 @@ class listener_core final : public counted, resident {
     handle session_;
   };
 
-  explicit listener_core(std::shared_ptr<runtime_core> runtime);
+  listener_core(std::shared_ptr<runtime_core> runtime, std::shared_ptr<doorway> door);
   ~listener_core() override = default;
   void on_last_handle() noexcept override;
   void shut_down() noexcept override;
 
-  void on_request(std::unique_ptr<connection_request> request);
-  void adopt(std::unique_ptr<connection_request> request, const protocol::handshake_bytes& reply);
+  void adopt(std::unique_ptr<connection_request> request, const protocol::handshake_bytes& reply) override;
   void hand_over();
 
   std::shared_ptr<runtime_core> runtime_;
-  protocol::server_handshake admission_;
-  std::unique_ptr<listening_point> point_;
-  socket_address address_;
+  std::shared_ptr<doorway> door_;
+  std::size_t place_;
   std::list<handshake> handshakes_;
   std::deque<handle> ready_;
   list<accept_operation> accepts_;

@@ -162,7 +162,6 @@ void outbox::cancel(operation& base, cancellation type) {
 }
 
 void outbox::fail(std::error_code reason) {
-  failure_ = reason;
   std::erase_if(unfinished_, [](const auto& next) { return !next->started(); });
   list<send_operation> ending;
   ending.splice(started_);
@@ -185,16 +184,11 @@ transfer_job::segment outbox::outgoing::at(std::size_t /*index*/) {
   return {{const_cast<std::byte*>(op.bytes.data()), op.bytes.size(), source.descriptor()}, target.address, target.key};
 }
 
-void outbox::outgoing::on_posted() {
-  if (box_.session_.traits().ordered) box_.session_.send_control(protocol::landed{id}, box_.lane_);
-}
+void outbox::outgoing::on_posted() { box_.session_.send_control(protocol::landed{id}, box_.lane_); }
 
 void outbox::outgoing::on_finished(std::error_code result) {
   outbox& box = box_;
-  if (!result && !box.session_.traits().ordered) {
-    result = box.failure_;
-    if (!result) box.session_.send_control(protocol::landed{id}, box.lane_);
-  }
+
   box.finish(*this, result);
   box.complete_finished();
 }

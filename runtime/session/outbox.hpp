@@ -69,7 +69,7 @@ class outbox {
   session_core& session_;
   std::uint8_t lane_;
   bool stalled_ = false;
-  std::error_code failure_;
+
   protocol::send_window window_;
   list<send_operation> queued_;
   list<send_operation> started_;  // In order, since a send succeeds only after those before it.

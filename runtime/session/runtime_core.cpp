@@ -49,7 +49,16 @@ void runtime_core::shut_down() noexcept {
   transport_.reset();
 }
 
+void runtime_core::close_all(std::function<void()> when_closed) {
+  closing_ = true;
+  while (!openers_.empty()) openers_.pop_front().shut_down();
+  if (open_.empty()) return when_closed();
+  when_closed_ = std::move(when_closed);
+  for (session_core& session : open_) session.begin_closing();
+}
+
 transport& runtime_core::links() {
+  if (closing_) raise(errc::closed, "this runtime's group has been stopped");
   if (!transport_) raise(errc::closed, "the io_context that this runtime ran on has been destroyed");
   return *transport_;
 }
@@ -107,6 +116,7 @@ void runtime_core::link_closed(session_core& session, bool lost) noexcept {
   if (lost) ++totals_.sessions_lost;
   if (open_.empty()) atomic_targets_.clear();  // Revocations pass a runtime by while it has no links.
   --party_->links;
+  if (open_.empty() && when_closed_) std::exchange(when_closed_, nullptr)();
 }
 
 void runtime_core::retire(const session_stats& stats) noexcept { add_counts(totals_, stats); }

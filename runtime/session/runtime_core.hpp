@@ -48,9 +48,9 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, re
   [[nodiscard]] const settings& config() const noexcept { return shared_.config; }
   [[nodiscard]] registry& books() const noexcept { return *shared_.books; }
   [[nodiscard]] const std::optional<protocol::secret_key>& key() const noexcept { return key_; }
-  frame_pool& frames(std::uint32_t nic) noexcept { return pools_[nic]; }
+  frame_pools& frames(std::uint32_t nic) noexcept { return pools_[nic]; }
   budget& received_bytes() noexcept { return received_; }
-  /// Throws errc::closed once the io_context is gone.
+  /// Throws errc::closed once the io_context is gone, or after `close_all`.
   transport& links();
 
   /// Throws errc::limit_reached.
@@ -64,6 +64,9 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, re
 
   /// Listeners and connects in progress, which close before the sessions do.
   void add(resident& opener) noexcept { openers_.push_back(opener); }
+
+  /// Closes listeners and sessions as their own `close` would, and opens no more. Calls `when_closed` once.
+  void close_all(std::function<void()> when_closed);
 
   void link_opened(session_core& session) noexcept;
   void session_established() noexcept { ++totals_.sessions_opened; }
@@ -85,7 +88,7 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, re
   std::shared_ptr<revocation_party> party_;
   budget sessions_;
   budget received_;
-  std::deque<frame_pool> pools_;
+  std::deque<frame_pools> pools_;
   std::unique_ptr<transport> transport_;
   list<resident> openers_;
   list<session_core> open_;
@@ -93,6 +96,8 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, re
   // Spares atomics the registry's lock. A revocation reaches it before the memory can go.
   std::unordered_map<std::uint64_t, std::span<std::byte>> atomic_targets_;
   runtime_stats totals_;
+  bool closing_ = false;
+  std::function<void()> when_closed_;
 };
 
 }  // namespace cofab::detail

@@ -8,10 +8,6 @@ namespace {
 
 using blockage = frame_channel::blockage;
 
-// No wake-up is promised when a refused post would succeed.
-constexpr std::chrono::microseconds first_retry{100};
-constexpr std::chrono::milliseconds slowest_retry{10};
-
 }  // namespace
 
 class grace_timer final : public timer {
@@ -180,14 +176,11 @@ void session_core::pump() {
   if (transfers_.end_turn() || packing_ || doom_) pump_later();
 
   if (!frames.needs_retry()) {
-    retry_delay_ = {};
     retry_.unlink();
     return backstop_.stop();
   }
   owner().after_next_turn(retry_);
-  if (backstop_.pending()) return;
-  retry_delay_ = std::clamp<duration>(retry_delay_ * 2, first_retry, slowest_retry);
-  backstop_.expire_after(retry_delay_);
+  backstop_.keep_trying();
 }
 
 std::uint64_t session_core::request_fence() noexcept {
@@ -325,7 +318,7 @@ std::error_code session_core::conclude(session_part& part, std::error_code resul
 
 session_stats session_core::snapshot() const noexcept {
   session_stats now = stats_;
-  if (channel_) now.pinned_bytes = channel_->frames_held() * frame_size;
+  if (channel_) now.pinned_bytes = channel_->bytes_held();
   each_lane([&now](const message_lane& next) { now.pinned_bytes += next.out.pinned_bytes() + next.in.pinned_bytes(); });
   return now;
 }

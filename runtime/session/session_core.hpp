@@ -1,5 +1,6 @@
 #pragma once
 
+#include "loop/backstop.hpp"
 #include "protocol/farewell.hpp"
 #include "protocol/liveness.hpp"
 #include "session/frame_channel.hpp"
@@ -64,6 +65,7 @@ class session_core final : public counted, public list_node, link_events {
 
   // For the runtime.
 
+  void begin_closing();
   void settle(const std::shared_ptr<revocation>& pending);
   void hurry(const revocation& pending) { settlements_.hurry(pending); }
 
@@ -72,7 +74,7 @@ class session_core final : public counted, public list_node, link_events {
   [[nodiscard]] runtime_core& runtime() const noexcept { return *runtime_; }
   [[nodiscard]] const settings& config() const noexcept { return runtime_->config(); }
   [[nodiscard]] registry& books() const noexcept { return runtime_->books(); }
-  [[nodiscard]] frame_pool& frames() const noexcept { return runtime_->frames(nic_); }
+  [[nodiscard]] frame_pools& frames() const noexcept { return runtime_->frames(nic_); }
   [[nodiscard]] std::uint32_t nic() const noexcept { return nic_; }
   [[nodiscard]] const domain_traits& traits() const noexcept { return traits_; }
   [[nodiscard]] const protocol::hello& peer() const noexcept { return peer_; }
@@ -158,7 +160,7 @@ class session_core final : public counted, public list_node, link_events {
   }
   void pump();
   void exchange_fences();
-  void begin_closing();
+
   void advance_close();
   void on_tick();
   void schedule_tick();
@@ -207,12 +209,12 @@ class session_core final : public counted, public list_node, link_events {
   std::string reason_;
 
   duration heartbeat_{};
-  duration retry_delay_{};
+
   protocol::watchdog silence_;
   protocol::watchdog closing_stall_;
   member_task<session_core, &session_core::pump> pump_;
   member_task<session_core, &session_core::pump> retry_;
-  member_timer<session_core, &session_core::pump_later> backstop_;
+  backstop<session_core, &session_core::pump_later> backstop_;
   member_timer<session_core, &session_core::on_tick> tick_;
 };
 

@@ -101,7 +101,7 @@ bool transfers::post_part(transfer_job& job) {
 
   const bool ends_chunk =
       index == job.count_ || bytes == left_in_chunk || unreported_.posts + 1 == most_posts_per_chunk;
-  if (ends_chunk || post.reading || !traits.ordered) post.slot = free_slot();
+  if (ends_chunk || post.reading) post.slot = free_slot();
   // Promising more is safe only if nothing but a refusal can stop the next post.
   post.more = post.slot == rma_post::silent && !copies && posts_in_flight_ + 1 < max_transfer_posts;
   if (!session_.wire().post_rma(post)) return false;
@@ -117,7 +117,7 @@ bool transfers::post_part(transfer_job& job) {
 }
 
 bool transfers::post_atomic(transfer_job& job) {
-  if (!atomic_words_) atomic_words_ = session_.frames().take();
+  if (!atomic_words_) atomic_words_ = session_.frames().usual.take();
   const transfer_job::segment word = job.at(0);
   const unsigned slot = free_slot();
   const local_span words{atomic_words_.data() + (slot * sizeof job.words_), sizeof job.words_,

@@ -89,6 +89,15 @@ void parse(const variable& from, bool& into) {
   into = *value != 0;
 }
 
+constexpr std::array endpoint_kinds{named{"connected", 0}, named{"connectionless", 1}, named{"scalable", 2},
+                                    named{"scalable_shared_receive", 3}};
+
+void parse(const variable& from, std::optional<endpoint_kind>& into) {
+  const auto value = look_up(endpoint_kinds, from.value);
+  if (!value) from.refuse("connected, connectionless, scalable or scalable_shared_receive");
+  into = static_cast<endpoint_kind>(*value);
+}
+
 void parse(const variable& from, std::string& into) { into = from.value; }
 
 void parse(const variable& from, std::vector<std::string>& into) {
@@ -100,8 +109,7 @@ void parse(const variable& from, std::vector<std::string>& into) {
 }
 
 /// Returns the name to blame for the value.
-template <class T>
-std::string choose(std::string_view field, const std::optional<T>& given, T& into) {
+std::string choose(std::string_view field, const auto& given, auto& into) {
   if (given) {
     into = *given;
     return fmt::format("options::{}", field);
@@ -169,8 +177,13 @@ settings resolve_settings(const options& given) {
   choose_limit("max_pinned_bytes", given.max_pinned_bytes, chosen.max_pinned_bytes);
   choose_limit("max_received_bytes", given.max_received_bytes, chosen.max_received_bytes);
   choose("native_atomics", given.native_atomics, chosen.native_atomics);
+  choose("endpoints", given.endpoints, chosen.endpoints);
   chosen.secret = choose_secret(given.secret);
   return chosen;
+}
+
+std::string_view name_of(endpoint_kind kind) noexcept {
+  return endpoint_kinds[static_cast<std::size_t>(kind) % endpoint_kinds.size()].name;
 }
 
 options as_options(const settings& resolved) {
@@ -183,7 +196,8 @@ options as_options(const settings& resolved) {
               .max_handshakes = resolved.max_handshakes,
               .max_pinned_bytes = resolved.max_pinned_bytes,
               .max_received_bytes = resolved.max_received_bytes,
-              .native_atomics = resolved.native_atomics};
+              .native_atomics = resolved.native_atomics,
+              .endpoints = resolved.endpoints};
   if (!resolved.provider.empty()) out.provider = resolved.provider;
   if (!resolved.nics.empty()) out.nics = resolved.nics;
   return out;

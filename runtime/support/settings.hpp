@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string_view>
+
 #include <cofab/options.hpp>
 
 namespace cofab::detail {
@@ -19,7 +21,15 @@ struct settings {
   std::size_t max_received_bytes = std::size_t{32} << 30U;
   std::string secret;  // Empty: none.
   bool native_atomics = true;
+  std::optional<endpoint_kind> endpoints;  // Empty: whichever the provider has.
 };
+
+/// As COFAB_ENDPOINTS spells it.
+std::string_view name_of(endpoint_kind kind) noexcept;
+
+constexpr bool is_scalable(std::optional<endpoint_kind> kind) noexcept {
+  return kind == endpoint_kind::scalable || kind == endpoint_kind::scalable_shared_receive;
+}
 
 /// Also applies COFAB_LOG. Throws errc::invalid_option.
 settings resolve_settings(const options& given);

@@ -27,5 +27,5 @@ TEST_CASE("the echo example echoes") {
 TEST_CASE("the remote_write example lands its bytes") {
   const outcome done = run_program({REMOTE_WRITE_EXAMPLE, any_port()});
   CHECK(done.status == 0);
-  CHECK(done.output == "1048576 of 1048576 bytes arrived over " + provider() + "\n");
+  CHECK_MESSAGE(done.output.starts_with("1048576 of 1048576 bytes arrived over " + provider()), done.output);
 }

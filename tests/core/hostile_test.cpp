@@ -29,12 +29,13 @@ std::vector<std::byte> raw(std::initializer_list<unsigned char> values) {
   return {bytes.begin(), bytes.end()};
 }
 
-/// What a libfabric client sends first: a header of 32 bytes, and then the connection data that it announces.
+/// What a client sends first: a header, of 32 bytes from libfabric, and then the connection data that it announces.
 task<std::string> recorded_request(stage& s) {
   const cofab::listener listener = s.server.listen(any_port());
   const relay wire(s.io, listener.address());
   co_await s.client.async_connect(wire.address());
-  co_return wire.transcript().substr(0, 32 + 52);
+  const std::string& heard = wire.transcript();
+  co_return heard.substr(0, one_stream() ? 32 + 52 : protocol::first_record_size(std::as_bytes(std::span(heard))));
 }
 
 task<std::vector<tcp::socket>> strangers(stage& s, cofab::listener listener, std::string request) {
@@ -107,7 +108,7 @@ TEST_CASE("every broken record ends its own session, with the reason") {
 }
 
 TEST_CASE("half a handshake stalls nobody, and is dropped in time") {
-  SKIP_UNLESS(provider() == "tcp", "only tcp listens on a socket that a stranger can write to");
+  SKIP_UNLESS(listens_on_tcp(), "verbs listens on no socket that a stranger can write to");
   stage s({}, {.connect_timeout = 500ms});
   s.run_connected([&](session a, session b) -> task<> {
     const cofab::listener listener = s.server.listen(any_port());
@@ -128,7 +129,7 @@ TEST_CASE("half a handshake stalls nobody, and is dropped in time") {
 }
 
 TEST_CASE("silent clients beyond max_handshakes push out the oldest") {
-  SKIP_UNLESS(provider() == "tcp", "only tcp listens on a socket that a stranger can write to");
+  SKIP_UNLESS(listens_on_tcp(), "verbs listens on no socket that a stranger can write to");
   stage s({}, {.connect_timeout = 1h, .max_handshakes = 4});
   s.run([&]() -> task<> {
     const cofab::listener listener = s.server.listen(any_port());
@@ -148,7 +149,7 @@ TEST_CASE("closing a listener with clients half connected leaks nothing") {
     s.run([&]() -> task<> {
       const cofab::listener listener = s.server.listen(any_port());
       std::vector<tcp::socket> sockets;
-      if (provider() == "tcp") sockets = co_await strangers(s, listener, co_await recorded_request(s));
+      if (listens_on_tcp()) sockets = co_await strangers(s, listener, co_await recorded_request(s));
       const std::array<pending, 4> clients;
       for (const pending& client : clients) s.client.async_connect(listener.address(), client.token());
       for (std::size_t turn = 0; turn < round % 12; ++turn) co_await s.client.async_sleep(0s);
@@ -177,7 +178,7 @@ TEST_CASE("running out of descriptors neither spins nor sticks") {
     }
 
     CHECK(co_await error_of(s.client.async_connect(listener.address())) == errc::out_of_resources);
-    if (provider() == "tcp") co_await queued.async_connect(endpoint_of(listener.address()), asio::use_awaitable);
+    if (listens_on_tcp()) co_await queued.async_connect(endpoint_of(listener.address()), asio::use_awaitable);
     const auto used = cpu_time();
     const std::uint64_t sleeps = s.server.stats().sleeps;
     co_await s.client.async_sleep(300ms);

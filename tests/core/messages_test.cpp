@@ -63,7 +63,7 @@ task<> use_everything(cofab::runtime client, cofab::runtime server, session a, s
 TEST_CASE("messages of every boundary size arrive whole and in order") {
   stage s;
   s.run_connected([&](session a, session b) -> task<> {
-    CHECK(a.provider() == provider());
+    CHECK(a.provider().starts_with(provider()));
     co_await exchange(s.client, a, b, boundary_sizes());
     co_await exchange(s.client, b.lane(1), a.lane(1), boundary_sizes());
     const std::vector<std::size_t> huge(1, scaled(100 * MiB, 9 * MiB) + 3);

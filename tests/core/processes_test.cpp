@@ -8,7 +8,9 @@
 #include <csignal>
 #include <deque>
 #include <filesystem>
+#include <fstream>
 #include <iostream>
+#include <set>
 
 #include "support/own_network.hpp"
 #include "support/process.hpp"
@@ -43,10 +45,10 @@ task<> attend(cofab::runtime runtime, session peer, region memory) {
   for (;;) co_await peer.async_write_batch(batch);
 }
 
-task<> serve(cofab::runtime runtime) {
+task<> serve(cofab::runtime runtime, std::string on) {
   const region memory = runtime.allocate(exposed_size(), access::remote_read_write);
   fill(memory.bytes(), peer_seed);
-  const cofab::listener listener = runtime.listen(any_port());
+  const cofab::listener listener = runtime.listen(on + ":0");
   std::cout << listener.address() << '\n';
   for (;;)
     asio::co_spawn(runtime.get_executor(), attend(runtime, co_await listener.async_accept(), memory), asio::detached);
@@ -64,7 +66,9 @@ int run_role(const std::function<task<>(cofab::runtime)>& body) try {
   return 1;
 }
 
-const role peer_role("peer", [](const std::vector<std::string>&) { return run_role(serve); });
+const role peer_role("peer", [](const std::vector<std::string>& arguments) {
+  return run_role([&](const cofab::runtime& runtime) { return serve(runtime, arguments.at(0)); });
+});
 
 // Adds to the first word by fetch-add, and to the second by compare-swap.
 const role contender_role("contender", [](const std::vector<std::string>& arguments) {
@@ -94,7 +98,8 @@ bool become_nobody() {
 
 const role unprivileged_role("unprivileged", [](const std::vector<std::string>& arguments) {
   const rlimit limit{8 * MiB, 8 * MiB};
-  if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0 || (::getuid() == 0 && !become_nobody())) return 2;
+  const bool changes_user = ::getuid() == 0 && provider() != "shm";  // shm joins the processes of one user.
+  if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0 || (changes_user && !become_nobody())) return 2;
   return run_role([&](cofab::runtime runtime) -> task<> {
     const std::function<void()> too_much = [&] { (void)runtime.allocate(9 * MiB); };
     std::cout << refusal_of(too_much).text << '\n';
@@ -113,12 +118,14 @@ const role cached_role("cached", [](const std::vector<std::string>&) {
 });
 
 struct remote_peer {
+  explicit remote_peer(const std::string& on = host()) : program(process::in_role("peer", {on})) {}
+
   task<> dial(cofab::runtime from) {
     link = co_await from.async_connect(address);
     memory = remote_region::decode((co_await link.lane(1).async_receive()).bytes());
   }
 
-  process program{process::in_role("peer")};
+  process program;
   std::string address = program.read_line();
   session link;
   remote_region memory;
@@ -157,9 +164,9 @@ task<> keep_adding(session peer, remote_region word) {
 }
 
 /// Strikes one peer in the middle of every kind of operation, while another carries on.
-void check_loss(const std::function<void(remote_peer&)>& strike) {
+void check_loss(const std::function<void(remote_peer&)>& strike, const std::string& victim_host = host()) {
   const auto timeout = patient(1s);
-  remote_peer victim;
+  remote_peer victim(victim_host);
   remote_peer bystander;
   asio::io_context io{1};
   const cofab::runtime runtime(io, {.peer_timeout = timeout});
@@ -223,19 +230,23 @@ TEST_CASE("a stopped peer ends every operation, and disturbs no other") {
 }
 
 TEST_CASE("a peer cut off silently ends every operation, and disturbs no other") {
+  SKIP_UNLESS(provider() != "shm", "shared memory has no network to cut");
   if (!in_own_network()) return;
   bool over_tcp = false;
   stage probe;
   probe.run_connected([&](session a, session /*b*/) -> task<> {
-    over_tcp = a.provider() != "verbs" || traits_of(a).write_needs_fence;
+    over_tcp = !a.provider().starts_with("verbs") || traits_of(a).write_needs_fence;
     co_return;
   });
   SKIP_UNLESS(over_tcp, "Soft-RoCE loops traffic back before any filter sees it");
-  check_loss([](remote_peer& victim) {
+  // A connectionless endpoint has a port of its own, so there the victim gets an address of its own.
+  const auto cut = [](remote_peer& victim) {
     const std::string port = victim.address.substr(victim.address.rfind(':') + 1);
-    REQUIRE(succeeds({"nft", "table ip cut { chain in { type filter hook input priority 0; tcp dport " + port +
-                                 " drop; tcp sport " + port + " drop; }; }"}));
-  });
+    const std::string rules = connectionless() ? "ip daddr 127.0.0.2 drop; ip saddr 127.0.0.2 drop;"
+                                               : "tcp dport " + port + " drop; tcp sport " + port + " drop;";
+    REQUIRE(succeeds({"nft", "table ip cut { chain in { type filter hook input priority 0; " + rules + " }; }"}));
+  };
+  check_loss(cut, connectionless() ? "127.0.0.2" : host());
   CHECK(succeeds({"nft", "delete table ip cut"}));
 }
 
@@ -331,6 +342,7 @@ TEST_CASE("a fork during a transfer harms neither it nor the close") {
 }
 
 TEST_CASE("an unprivileged user with 8 MiB of memlock sends and receives 64 MiB") {
+  SKIP_UNLESS(provider() != "verbs;ofi_rxm", "rxm itself locks more than that");
   stage s;
   s.run([&]() -> task<> {
     const cofab::listener listener = s.server.listen(any_port());
@@ -357,6 +369,38 @@ TEST_CASE("with the registration cache on, memory is not exposed") {
   CHECK_MESSAGE(contains(tried.output, "FI_MR_CACHE_MAX_COUNT=0"), tried.output);
 }
 
+TEST_CASE("shm leaves no file behind, even when a peer is killed") {
+  SKIP_UNLESS(provider() == "shm", "only shm makes files");
+  const auto files_of = [](pid_t id) {
+    std::ifstream maps("/proc/" + std::to_string(id) + "/maps");
+    std::set<std::string> names;
+    for (std::string word; maps >> word;) {
+      if (word.starts_with("/dev/shm/")) names.insert(word);
+    }
+    return names;
+  };
+  remote_peer peer;
+  stage s;
+  s.run([&]() -> task<> {
+    co_await peer.dial(s.client);
+    std::set<std::string> files = files_of(peer.program.id());
+    CHECK(files.size() == 3);
+    for (const std::string& file : files) CHECK(!std::filesystem::exists(file));
+
+    // A handshake that is never answered keeps its file only until it is given up.
+    peer.program.stop();
+    const pending dialling;
+    s.client.async_connect(peer.address, dialling.token());
+    files = files_of(::getpid());
+    const auto exists = [](const std::string& file) { return std::filesystem::exists(file); };
+    CHECK(std::ranges::count_if(files, exists) == 1);
+    peer.program.signal(SIGKILL);
+    CHECK(co_await dialling.result() != success);
+    CHECK(std::ranges::count_if(files, exists) == 0);
+    peer.link = {};
+  });
+}
+
 TEST_CASE("a signal ends a program as it would without libfabric") {
   remote_peer peer;
   peer.program.signal(SIGTERM);
@@ -368,6 +412,10 @@ TEST_CASE("a process on another libfabric is talked to, or refused with a reason
               "needs a second libfabric, in LD_LIBRARY_PATH");
   const scoped_variable system_library("LD_LIBRARY_PATH", "");
   remote_peer older;
+  if (connectionless() && !contains(provider(), "ofi_rxm")) {
+    stage s;
+    return s.run([&]() -> task<> { CHECK(co_await error_of(older.dial(s.client)) == errc::connection_refused); });
+  }
   for (const bool native : {false, true}) {
     stage s({.native_atomics = native});
     s.run([&]() -> task<> {

@@ -12,7 +12,9 @@
 #include "protocol/handshake.hpp"
 #include "protocol/liveness.hpp"
 #include "protocol/pacing.hpp"
+#include "protocol/packets.hpp"
 #include "protocol/records.hpp"
+#include "protocol/side_channel.hpp"
 #include "support/environment.hpp"
 
 using namespace test;
@@ -42,12 +44,17 @@ std::string encoded(const Record& record, std::uint8_t lane) {
   return hex(bytes);
 }
 
-template <class Record>
+enum class layer : std::uint8_t { frame, packet, side };
+
+template <layer Of = layer::frame, class Record>
 void check_golden(const Record& record, std::uint8_t lane, std::string_view golden) {
   const std::vector<std::byte> bytes = unhex(golden);
   CHECK(encoded(record, lane) == hex(bytes));
   std::string parsed;
-  parse_records(reader(bytes), [&](const auto& found, std::uint8_t on) { parsed += encoded(found, on); });
+  const auto visit = [&](const auto& found, std::uint8_t on) { parsed += encoded(found, on); };
+  if constexpr (Of == layer::frame) parse_records(reader(bytes), visit);
+  if constexpr (Of == layer::packet) parse_packet(reader(bytes), visit);
+  if constexpr (Of == layer::side) parse_side_records(reader(bytes), visit);
   CHECK(parsed == hex(bytes));
 }
 
@@ -78,6 +85,67 @@ TEST_CASE("version 1 records keep their bytes") {
   check_golden(atomic_request{1, 2, 3, 4, 1}, 0,
                "0e002100 0100000000000000 0200000000000000 0300000000000000 0400000000000000 01");
   check_golden(atomic_result{1, 1}, 0, "0f000900 0100000000000000 01");
+}
+
+TEST_CASE("version 1 packets and side records keep their bytes") {
+  const std::vector<std::byte> payload = unhex("616263");
+  check_golden<layer::packet>(frame_part{1, payload}, 0, "01000400 01 616263");
+  check_golden<layer::packet>(write_part{1, 2, 64, payload}, 0, "02001400 0100000000000000 0200000000000000 40 616263");
+  check_golden<layer::packet>(writes_landed{5}, 0, "03000800 0500000000000000");
+  check_golden<layer::packet>(read_request{1, 2, 3}, 0, "04001800 0100000000000000 0200000000000000 0300000000000000");
+  check_golden<layer::packet>(read_part{payload}, 0, "05000300 616263");
+  check_golden<layer::side>(introduce{payload}, 0, "c0000300 616263");
+  check_golden<layer::side>(reject{payload}, 0, "c1000300 616263");
+  check_golden<layer::side>(asleep{7}, 0, "c2000800 0700000000000000");
+  check_golden<layer::side>(ring{}, 0, "c3000000");
+
+  const std::vector<std::byte> golden = unhex("636f6673 0807060504030201 00400000 03 03 02 73686d 2f1d 616263");
+  CHECK(hex(introduction{"shm", 0x0102030405060708, 16384, 3, unhex("2f1d"), payload}.encode()) == hex(golden));
+  CHECK(hex(introduction::decode(golden).encode()) == hex(golden));
+  CHECK_THROWS_AS(introduction::decode(std::span(golden).first(23)), violation);
+}
+
+TEST_CASE("packets are put back in order, within bounds") {
+  resequencer order;
+  CHECK(!order.arrived(2, unhex("02")));
+  CHECK(!order.arrived(1, unhex("01")));
+  CHECK(!order.has_next());
+  CHECK_THROWS_AS(order.arrived(2, {}), violation);
+  CHECK(order.arrived(0, unhex("00")));
+  std::string rest;
+  while (order.has_next()) rest += hex(order.take_next());
+  CHECK(rest == "0102");
+  CHECK_THROWS_AS(order.arrived(1, {}), violation);
+  CHECK_THROWS_AS(order.arrived(4 + resequencer::most_packets, {}), violation);
+  CHECK_THROWS_AS(order.arrived(4, std::vector<std::byte>(resequencer::most_bytes + 1)), violation);
+}
+
+TEST_CASE("a doorbell rings for a packet on either side of the notice, and only once") {
+  doorbell sleeper;
+  doorbell sender;
+  CHECK(!sender.heard(sleeper.before_sleep().value_or(asleep{99})));
+  CHECK(!sleeper.before_sleep());
+  CHECK(sender.packet_sent());
+  CHECK(!sender.packet_sent());
+  sleeper.rung();
+  sleeper.packet_received();
+  CHECK(sender.heard(sleeper.before_sleep().value_or(asleep{2})));
+  CHECK(!sender.packet_sent());
+}
+
+TEST_CASE("a frame is wide only if the receive that it will meet is") {
+  frame_credits sender(4);
+  frame_credits receiver(4);
+  std::string seen;
+  for (const bool wide : {true, false, true, true, false, false, false, false}) {
+    seen += sender.next_may_be_wide() ? 'W' : '-';
+    receiver.frame_arrived(sender.spend());
+    receiver.receive_reposted(wide);
+    sender.frame_arrived(receiver.spend());
+    sender.receive_reposted();
+  }
+  CHECK(seen == "----W-WW");
+  CHECK_THROWS_AS(sender.frame_arrived({.count = 0, .wide = 1}), violation);
 }
 
 TEST_CASE("the version 1 handshake keeps its bytes") {
@@ -173,7 +241,7 @@ TEST_CASE("frame credits never deadlock, and never answer each other for ever") 
     std::array sides{frame_credits(receives[0]), frame_credits(receives[1])};
     sides[0].learn_peer_receives(receives[1]);
     sides[1].learn_peer_receives(receives[0]);
-    std::array<std::deque<std::uint32_t>, 2> wire;
+    std::array<std::deque<returned_credits>, 2> wire;
     std::array to_send{100, 100};
     for (int step = 0; step < 20'000; ++step) {
       const std::size_t side = random() % 2;

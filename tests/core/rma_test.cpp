@@ -229,7 +229,7 @@ TEST_CASE("a revoked region stays usable locally, even by a write in flight") {
 }
 
 TEST_CASE("a write in flight cannot land after async_revoke") {
-  SKIP_UNLESS(provider() == "tcp", "only a TCP stream can be held at an exact byte");
+  SKIP_UNLESS(one_stream(), "only a TCP stream can be held at an exact byte");
   enum class peer : std::uint8_t { resumes, stays_silent, is_hurried };
   for (const peer behaviour : {peer::resumes, peer::stays_silent, peer::is_hurried}) {
     stage s({.peer_timeout = behaviour == peer::stays_silent ? 400ms : 60s});
@@ -259,7 +259,7 @@ TEST_CASE("a write in flight cannot land after async_revoke") {
 }
 
 TEST_CASE("dropping a region releases its owner only once a write in flight has ended") {
-  SKIP_UNLESS(provider() == "tcp", "only a TCP stream can be held at an exact byte");
+  SKIP_UNLESS(one_stream(), "only a TCP stream can be held at an exact byte");
   stage s;
   s.run([&]() -> task<> {
     relayed link(s);
@@ -281,7 +281,7 @@ TEST_CASE("dropping a region releases its owner only once a write in flight has 
 }
 
 TEST_CASE("a read that times out half received leaves memory and queues intact") {
-  SKIP_UNLESS(provider() == "tcp", "only a TCP stream can be held at an exact byte");
+  SKIP_UNLESS(one_stream(), "only a TCP stream can be held at an exact byte");
   stage s;
   s.run_connected([&](session bystander, session its_peer) -> task<> {
     for (int round = 0; round < 3; ++round) {
@@ -314,7 +314,7 @@ TEST_CASE("a read that times out half received leaves memory and queues intact")
 }
 
 TEST_CASE("a healthy session on a slow link is not declared dead") {
-  SKIP_UNLESS(provider() == "tcp", "only a TCP stream can be slowed by a relay");
+  SKIP_UNLESS(one_stream(), "only a TCP stream can be slowed by a relay");
   // Four of the largest chunks take twice the timeout.
   stage s({.peer_timeout = 500ms});
   s.run([&]() -> task<> {

@@ -25,7 +25,7 @@ task<std::string> provider_reaching(stage& s, cofab::listener listener, std::str
   const session accepted = co_await listener.async_accept();
   co_await round_trip(dialled, accepted);
   CHECK(accepted.provider() == dialled.provider());
-  co_return dialled.provider();
+  co_return dialled.provider().substr(0, dialled.provider().find(';'));
 }
 
 refusal runtime_refusal(const cofab::options& settings) {
@@ -64,8 +64,8 @@ const role without_io_uring("without_io_uring", [](const std::vector<std::string
 }  // namespace
 
 TEST_CASE("IPv4, IPv6, host names and wildcards all connect") {
-  const scoped_variable any_provider("COFAB_PROVIDER", provider() == "verbs" ? "" : provider());
-  const std::string expected = variable("COFAB_PROVIDER").empty() ? "tcp" : provider();
+  const scoped_variable any_provider("COFAB_PROVIDER", provider().starts_with("verbs") ? "" : provider());
+  const std::string expected = provider().substr(0, provider().find(';'));
   const bool has_ipv6 = !cofab::detail::interface_of(*cofab::detail::numeric_address({"::1", 0})).empty();
   stage s;
   s.run([&]() -> task<> {
@@ -221,6 +221,7 @@ TEST_CASE("bad options and variables are refused by name") {
                                                         {"COFAB_MAX_SESSIONS", "0"},
                                                         {"COFAB_NICS", ","},
                                                         {"COFAB_LOG", "loud"},
+                                                        {"COFAB_ENDPOINTS", "many"},
                                                         {"COFAB_NATIVE_ATOMICS", "maybe"},
                                                         {"COFAB_SECRET_FILE", blank.path()},
                                                         {"COFAB_SECRET_FILE", blank.path() + "-missing"}}) {
@@ -325,7 +326,7 @@ TEST_CASE("clients that stall in the handshake are limited in number and in time
     co_await until(s.server, begun);
     CHECK(co_await error_of(s.client.async_connect(listener.address())) == errc::peer_busy);
     CHECK(co_await stalled.result() == errc::peer_lost);
-    CHECK(co_await provider_reaching(s, listener, listener.address()) == provider());
+    CHECK(co_await provider_reaching(s, listener, listener.address()) == provider().substr(0, provider().find(';')));
   });
 }
 

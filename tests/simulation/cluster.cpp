@@ -1,6 +1,7 @@
 #include "simulation/cluster.hpp"
 
 #include "loop/service.hpp"
+#include "protocol/credits.hpp"
 #include "session/runtime_core.hpp"
 #include "support/internals.hpp"
 
@@ -125,10 +126,12 @@ void cluster::run(workload& work) {
   require(!advance(world_.now + 4 * peer_timeout), "something was still running at the end");
   require(pending_ == 0, "an operation never completed");
   work.audit();
+  world_.check_untouched();
   for (node& each : nodes_) {
     const cofab::runtime_stats left = each.runtime->stats();
     require(left.sessions + left.operations_in_flight + left.received_bytes == 0, "a session was left at the end");
-    require(left.pinned_bytes <= 32 * detail::frame_size, "memory was left pinned at the end");
+    require(left.pinned_bytes <= 16 * (2 * detail::frame_size + detail::protocol::wide_frame_size),
+            "memory was left pinned at the end");
     each.runtime.reset();
   }
   require(world_.open_links + world_.open_registrations == 0, "a link or a registration was left at the end");

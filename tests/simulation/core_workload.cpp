@@ -184,8 +184,8 @@ class core final : public workload {
         [this, &end, &entry, bytes, lane](outcome& done) {
           check_result(end, done.code);
           entry.result = done.code;
-          w_.completed.add(bytes);
           std::memset(bytes.data(), 0xee, bytes.size());
+          w_.completed.add(bytes);
           const std::size_t window = lane == 0 ? 512 << 10 : 32 << 10;
           const bool reading = end.other->handle.is_open() && !end.other->draining;
           // Each receive that has completed may be yet to tell the ledger.

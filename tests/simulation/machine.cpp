@@ -1,11 +1,10 @@
 #include "simulation/machine.hpp"
 
 #include "simulation/simulated_link.hpp"
+#include "staging/staged_link.hpp"
 
 namespace simulation {
 namespace {
-
-namespace detail = cofab::detail;
 
 std::array<std::weak_ptr<machine>, node_count> machines;
 
@@ -40,17 +39,22 @@ class machine::transport final : public detail::transport, public detail::poller
   }
 
   std::unique_ptr<detail::link> accept(std::unique_ptr<detail::connection_request>& request) override {
-    return accept_link(std::move(request));
+    return open(std::make_unique<connection>(std::move(request)));
   }
 
   std::unique_ptr<detail::link> dial(const detail::socket_address& peer, bool /*isolated*/) override {
     const auto number = static_cast<std::size_t>(peer.text().at(std::string_view("127.0.0.").size()) - '1');
-    return dial_link(machine_, number, peer.port());
+    return open(std::make_unique<connection>(machine_, number, peer.port()));
   }
 
   std::deque<std::function<void()>> reports;
 
  private:
+  std::unique_ptr<detail::link> open(std::unique_ptr<connection> made) {
+    if (!machine_->staged_) return link_over(std::move(made));
+    return std::make_unique<detail::staged_link>(owner(), path_over(std::move(made)), machine_->staged_);
+  }
+
   bool poll() override {
     const bool found = !reports.empty();
     for (; !reports.empty(); reports.pop_front()) reports.front()();
@@ -61,7 +65,10 @@ class machine::transport final : public detail::transport, public detail::poller
   std::shared_ptr<machine> machine_;
 };
 
-machine::machine(std::size_t number) : index(number) { traits_ = current().traits; }
+machine::machine(std::size_t number) : index(number) {
+  traits_ = current().traits;
+  if (current().connectionless) staged_ = std::make_shared<detail::staged_domain>(traits_.provider, traits_.name);
+}
 
 std::string machine::address_of(std::size_t number, std::uint16_t port) {
   return fmt::format("127.0.0.{}:{}", number + 1, port);
@@ -93,6 +100,7 @@ std::unique_ptr<detail::registration> machine::register_memory(std::span<const s
 }
 
 std::vector<std::shared_ptr<detail::domain>> machine::domains() const {
+  if (staged_) return {staged_};
   return {std::const_pointer_cast<machine>(shared_from_this())};
 }
 

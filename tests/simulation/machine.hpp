@@ -6,6 +6,7 @@
 #include "link/transport.hpp"
 #include "loop/loop.hpp"
 #include "simulation/world.hpp"
+#include "staging/staged_domain.hpp"
 
 namespace simulation {
 
@@ -52,6 +53,7 @@ class machine final : public cofab::detail::domain,
 
   std::map<std::uint64_t, registered> keys_;
   std::uint64_t last_key_ = 0;
+  std::shared_ptr<cofab::detail::staged_domain> staged_;  // Takes our place as the domain, if connectionless.
   transport* attached_ = nullptr;
 };
 

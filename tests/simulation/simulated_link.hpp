@@ -1,12 +1,15 @@
-// A link that moves real bytes, in fragments and late, and behaves as badly as real providers do.
-// Its peer's port is a number that both ends of a connection share.
+// Links that move real bytes, late, and behave as badly as real providers do.
 #pragma once
 
-#include "simulation/machine.hpp"
+#include "link/packet_path.hpp"
+#include "simulation/connection.hpp"
 
 namespace simulation {
 
-std::unique_ptr<cofab::detail::link> dial_link(std::shared_ptr<machine> from, std::size_t node, std::uint16_t port);
-std::unique_ptr<cofab::detail::link> accept_link(std::unique_ptr<cofab::detail::connection_request> incoming);
+/// A connected provider: in order, and in fragments.
+std::unique_ptr<detail::link> link_over(std::unique_ptr<connection> made);
+
+/// A connectionless one that, like EFA, delivers packets in any order.
+std::shared_ptr<detail::packet_path> path_over(std::unique_ptr<connection> made);
 
 }  // namespace simulation

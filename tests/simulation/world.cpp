@@ -22,22 +22,28 @@ randombytes_implementation seeded_source{[] { return "simulation"; },
                                          seeded_bytes,
                                          nullptr};
 
+std::size_t hash_of(std::span<const std::byte> range) {
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(range.data()), range.size()});
+}
+
 cofab::detail::domain_traits provider_like(std::uint64_t which) {
   cofab::detail::domain_traits traits;
   traits.provider = "simulated";
-  traits.name = std::array{"tcp", "roce", "iwarp", "unordered"}[which];
-  traits.inject_size = std::array<std::size_t, 4>{128, 256, 2, 0}[which];
+  traits.name = std::array{"tcp", "roce", "iwarp", "connectionless"}[which];
+  traits.needs_target_cpu = which == 0 || which == 3;
+  if (which == 3) return traits;
+  traits.inject_size = std::array<std::size_t, 3>{128, 256, 2}[which];
   traits.local_spans = 4;
   if (which == 0) {
     traits.remote_spans = 4;
-    traits.needs_target_cpu = traits.revocation_needs_fence = true;
+    traits.revocation_needs_fence = true;
     return traits;
   }
   traits.registers_local_memory = true;
   traits.max_transfer = 50'000;
   traits.native_atomics = which == 1;
   traits.write_needs_fence = traits.read_sink_is_writable = which == 2;
-  traits.ordered = which != 3;
+
   return traits;
 }
 
@@ -53,7 +59,13 @@ void fail(std::string_view check, std::string_view detail) {
 }
 
 void range_set::add(std::span<const std::byte> range) {
-  if (!range.empty()) ends_.emplace(range.data(), range.data() + range.size());
+  if (range.empty()) return;
+  ends_.emplace(range.data(), range.data() + range.size());
+  if (current().connectionless) contents_.emplace_back(range, hash_of(range));
+}
+
+bool range_set::unchanged() const {
+  return std::ranges::all_of(contents_, [](const auto& kept) { return hash_of(kept.first) == kept.second; });
 }
 
 bool range_set::overlaps(std::span<const std::byte> range) const {
@@ -65,7 +77,9 @@ world::world(std::uint64_t seed, bool tracing) : random_(seed), tracing_(tracing
   running = this;
   running_seed = seed;
   randombytes_set_implementation(&seeded_source);
-  traits = provider_like(below(4));
+  const std::uint64_t which = below(4);
+  traits = provider_like(which);
+  connectionless = which == 3;
 }
 
 std::optional<time_point> world::next_event() const {
@@ -81,6 +95,12 @@ void world::note(std::string_view what, std::uint64_t number, std::error_code re
     fingerprint_ = (fingerprint_ * 1'000'003) + part;
   }
   if (tracing_) fmt::print("{:>12} ns  {} {} {}\n", time, what, number, result ? result.message() : "");
+}
+
+void world::check_untouched() const {
+  require(released.unchanged(), "memory was written after its owner was released");
+  require(revoked.unchanged(), "memory was written after its revocation");
+  require(completed.unchanged(), "memory was written after its operation completed");
 }
 
 void world::touch(std::span<const std::byte> range, bool remotely) const {

@@ -37,9 +37,11 @@ class range_set {
  public:
   void add(std::span<const std::byte> range);
   [[nodiscard]] bool overlaps(std::span<const std::byte> range) const;
+  [[nodiscard]] bool unchanged() const;
 
  private:
   std::map<const std::byte*, const std::byte*> ends_;  // By start; they never overlap each other.
+  std::vector<std::pair<std::span<const std::byte>, std::size_t>> contents_;
 };
 
 class world {
@@ -67,9 +69,12 @@ class world {
 
   /// Called for every byte that the fabric reads or writes.
   void touch(std::span<const std::byte> range, bool remotely) const;
+  /// A staged link copies without calling `touch`, so its runs compare contents at the end.
+  void check_untouched() const;
 
   time_point now{1h};
   cofab::detail::domain_traits traits;  // Which provider this run behaves like.
+  bool connectionless = false;
   bool faulty = false;
   std::uint64_t eagain_odds = 0;
   std::uint64_t registration_failure_odds = 0;

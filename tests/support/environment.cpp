@@ -18,6 +18,14 @@ std::string variable(const char* name) {
 std::string host() { return variable("COFAB_TEST_HOST").empty() ? "127.0.0.1" : variable("COFAB_TEST_HOST"); }
 std::string any_port() { return host() + ":0"; }
 std::string provider() { return variable("COFAB_PROVIDER").empty() ? "tcp" : variable("COFAB_PROVIDER"); }
+bool one_stream() { return provider() == "tcp" && !connectionless(); }
+bool listens_on_tcp() { return provider() == "tcp" || connectionless(); }
+
+bool connectionless() {
+  const std::string kind = variable("COFAB_ENDPOINTS");
+  return kind.empty() ? provider() != "tcp" && provider() != "verbs" : kind != "connected";
+}
+
 bool emulated() { return variable("COFAB_TEST_EMULATED") == "1"; }
 
 bool sanitized() {

@@ -33,6 +33,11 @@ std::string host();
 std::string any_port();
 /// The provider that a session on `host()` gets.
 std::string provider();
+/// Whether sessions are on connectionless endpoints; and whether each is one TCP stream, which a relay can carry.
+bool connectionless();
+bool one_stream();
+/// Whether a stranger can open a TCP connection to a listener.
+bool listens_on_tcp();
 /// Whether the machine is emulated, and so slow.
 bool emulated();
 bool sanitized();

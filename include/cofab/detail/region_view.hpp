@@ -5,13 +5,31 @@
 #include <memory>
 #include <span>
 
+#include <cofab/detail/block_cache.hpp>
+
 namespace cofab::detail {
 
 class region_state;
 
+/// Another pointer to the same state, with a reference count of its own.
+std::shared_ptr<region_state> counted_apart(const std::shared_ptr<region_state>& state);
+
+/// A copy that is made on another thread gets its own count, which later copies there share. So threads that use one
+/// region do not write to one cache line for every operation.
 struct region_view {
+  region_view() = default;
+  region_view(std::shared_ptr<region_state> of, std::span<std::byte> part) noexcept
+      : state(std::move(of)), bytes(part) {}
+  region_view(const region_view& other)
+      : state(other.thread == &thread_blocks ? other.state : counted_apart(other.state)), bytes(other.bytes) {}
+  region_view(region_view&&) noexcept = default;
+  region_view& operator=(const region_view& other) { return *this = region_view(other); }
+  region_view& operator=(region_view&&) noexcept = default;
+  ~region_view() = default;
+
   std::shared_ptr<region_state> state;
   std::span<std::byte> bytes;
+  const void* thread = &thread_blocks;  // Whose count it is.
 };
 
 }  // namespace cofab::detail

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include <cofab/runtime.hpp>
+
+namespace cofab {
+
+enum class pinning : std::uint8_t {
+  none,
+  one_cpu_each,  ///< Thread n stays on the nth CPU that the creating thread may use; `taskset` chooses which those are.
+};
+
+/// Several runtimes, each with an io_context and a thread of its own. They share their NICs and their regions: one that
+/// any of them allocates may be used by all, and its descriptor is good on a session with any of them.
+class runtime_group {
+ public:
+  /// Opens the NICs, and starts no thread yet. Throws cofab::error as a runtime does, for no threads, and for more than
+  /// there are CPUs to pin them to or contexts in a scalable endpoint.
+  explicit runtime_group(std::size_t threads, const options& settings = {}, pinning placement = pinning::none);
+  runtime_group(const runtime_group&) = delete;
+  runtime_group& operator=(const runtime_group&) = delete;
+  ~runtime_group();
+
+  [[nodiscard]] std::size_t size() const noexcept;
+
+  /// During `run`, other threads may call only its `allocate`, `register_memory`, `settings` and `get_executor`. Throws
+  /// errc::out_of_range.
+  [[nodiscard]] const runtime& operator[](std::size_t index) const;
+
+  /// Listens on one address, with a listener for each runtime. Those that are open get the clients in turn. Call it
+  /// before `run`. Throws cofab::error.
+  [[nodiscard]] std::vector<listener> listen(const std::string& address);
+
+  /// Runs `body(index)` on every thread, and blocks. Once all have returned, one has thrown, or `stop` is called, the
+  /// threads shut down together: the bodies are cancelled and waited for, listeners close, and sessions deliver what
+  /// was sent and close. Other coroutines then have `cancel_grace` to finish.
+  ///
+  /// Rethrows the first exception of a body or a handler, other than a std::system_error that the shutdown caused. A
+  /// group runs once.
+  void run(const std::function<asio::awaitable<void>(std::size_t index)>& body);
+
+  /// Begins the shutdown. Any thread may call it, but not a signal handler: use an asio::signal_set.
+  void stop() const;
+
+ private:
+  class core;
+  std::unique_ptr<core> core_;
+};
+
+}  // namespace cofab

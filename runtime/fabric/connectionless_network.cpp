@@ -1,0 +1,192 @@
+#include "fabric/connectionless_network.hpp"
+
+#include "fabric/packet_port.hpp"
+#include "fabric/shm_path.hpp"
+#include "link/interfaces.hpp"
+#include "staging/staged_link.hpp"
+#include "support/log.hpp"
+
+namespace cofab::detail::fabric {
+namespace {
+
+// libfabric lets too many contexts through on some providers, and fails much later.
+void check_scalable(const candidate& chosen, const endpoint_shape& shape) {
+  const std::string_view provider = chosen.info->fabric_attr->prov_name;
+  const std::optional<context_limits> limits = scalable_limits(*chosen.info);
+  if (!limits) {
+    raise(errc::not_supported,
+          "the provider {:?} has no scalable endpoints: leave options::endpoints and COFAB_ENDPOINTS unset for the "
+          "default, in which each thread has endpoints of its own",
+          provider);
+  }
+  const bool transmit = shape.senders > limits->transmit;
+  if (!transmit && shape.receivers <= limits->receive) return;
+  raise(errc::limit_reached,
+        "{0} {1} contexts were asked for, and a scalable endpoint of the provider {2:?} has at most {3}: run at most "
+        "{3} threads, or leave options::endpoints and COFAB_ENDPOINTS unset",
+        shape.senders, transmit ? "transmit" : "receive", provider, transmit ? limits->transmit : limits->receive);
+}
+
+/// Where on a NIC a session's packets leave from. The address is valid only for a provider that runs over IP.
+struct origin {
+  std::uint32_t nic;
+  socket_address local;
+
+  [[nodiscard]] std::pair<std::uint32_t, std::string> key() const { return {nic, local.text()}; }
+};
+
+/// Domains and endpoints are opened when a session first needs them, since over IP they depend on the local address.
+class connectionless_network final : public network, public std::enable_shared_from_this<connectionless_network> {
+ public:
+  connectionless_network(const settings& chosen, std::vector<candidate> found, std::size_t members)
+      : config(chosen), candidates(std::move(found)) {
+    if (is_scalable(config.endpoints)) {
+      shape_ = {true, members, config.endpoints == endpoint_kind::scalable ? members : 1};
+    }
+    for (const candidate& next : candidates) {
+      if (shape_.scalable) check_scalable(next, shape_);
+      const char* const provider = next.info->fabric_attr->prov_name;
+      keys.push_back(std::make_shared<staged_domain>(
+          provider, next.row.domain_per_device ? next.info->domain_attr->name : provider));
+    }
+  }
+
+  [[nodiscard]] std::vector<std::shared_ptr<domain>> domains() const override { return {keys.begin(), keys.end()}; }
+  std::unique_ptr<transport> attach(loop& owner, std::size_t member) override;
+
+  std::shared_ptr<nic> nic_at(const origin& from, std::size_t member) {
+    const std::scoped_lock lock(mutex_);
+    return open_nic(*info_at(from), from, member);
+  }
+
+  std::shared_ptr<packet_port> open_port(loop& owner, const origin& from, std::size_t member) {
+    const std::scoped_lock lock(mutex_);
+    std::shared_ptr<shared_endpoint> endpoint = shape_.scalable ? scalable_[from.key()] : nullptr;
+    if (!endpoint) {
+      const info_ptr info = info_at(from);
+      endpoint = std::make_shared<shared_endpoint>(open_nic(*info, from, member), *info, shape_);
+    }
+    if (!shape_.scalable) return std::make_shared<packet_port>(owner, config.spin, endpoint, 0);
+    scalable_[from.key()] = endpoint;
+    auto port = std::make_shared<packet_port>(owner, config.spin, endpoint, member);
+    endpoint->set_home(member, owner.shared_from_this(), port);
+    return port;
+  }
+
+  const settings config;
+  const std::vector<candidate> candidates;
+  std::vector<std::shared_ptr<staged_domain>> keys;  // One for each candidate.
+
+ private:
+  [[nodiscard]] info_ptr info_at(const origin& from) const {
+    const fi_info& general = *candidates[from.nic].info;
+    if (!from.local.valid()) return duplicate(general);
+    const info_ptr hints = with_addresses(*connectionless_hints(general.fabric_attr->prov_name), from.local, {});
+    hints->caps = general.caps;
+    const info_ptr all = query(*hints);
+    for (const fi_info* info = all.get(); info; info = info->next) {
+      if (std::string_view(info->fabric_attr->prov_name) == general.fabric_attr->prov_name)
+        return with_addresses(*info, from.local, {});
+    }
+    refuse_local_address(from.local);
+  }
+
+  std::shared_ptr<nic> open_nic(const fi_info& info, const origin& from, std::size_t member) {
+    const quirks& row = candidates[from.nic].row;
+    const std::size_t user = row.threads_share_domain || shape_.scalable ? 0 : member;
+    std::shared_ptr<nic>& known = nics_[{from.nic, info.domain_attr->name, from.local.family(), user}];
+    if (!known) known = std::make_shared<nic>(candidate{duplicate(info), row, {}, {}});
+    return known;
+  }
+
+  endpoint_shape shape_;
+  std::mutex mutex_;
+  std::map<std::tuple<std::uint32_t, std::string, int, std::size_t>, std::shared_ptr<nic>> nics_;
+  std::map<std::pair<std::uint32_t, std::string>, std::shared_ptr<shared_endpoint>> scalable_;
+};
+
+class connectionless_transport final : public transport {
+ public:
+  connectionless_transport(loop& owner, std::shared_ptr<connectionless_network> nics, std::size_t member)
+      : owner_(owner), network_(std::move(nics)), member_(member), turn_(member) {}
+
+  std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) override {
+    auto made = std::make_unique<side_listener>(owner_, address, network_->config, std::move(on_request));
+    if (address.is_wildcard()) return made;
+    // Opened now, so that a failure is this call's and not some client's.
+    if (const origin from = origin_for(address); !row_of(from).endpoint_per_session) port_at(from);
+    return made;
+  }
+
+  std::uint32_t nic_of(const connection_request& request) override { return origin_for(local_of(request)).nic; }
+
+  std::unique_ptr<link> accept(std::unique_ptr<connection_request>& request) override {
+    const std::shared_ptr<socket_path> path = open_path(local_of(*request), request->peer());
+    path->answer(static_cast<side_request&>(*request));
+    request.reset();
+    return link_over(path);
+  }
+
+  std::unique_ptr<link> dial(const socket_address& peer, bool isolated) override {
+    const socket_address plain = peer.unmapped();
+    return link_over(isolated ? make_isolated_path(owner_, plain) : open_path(route_source(plain), plain));
+  }
+
+ private:
+  static socket_address local_of(const connection_request& request) {
+    return socket_address::local_of(static_cast<const side_request&>(request).socket.get()).unmapped();
+  }
+
+  [[nodiscard]] const quirks& row_of(const origin& from) const { return network_->candidates[from.nic].row; }
+
+  // NICs that have no IP address take sessions in turn.
+  [[nodiscard]] origin origin_for(const socket_address& local) const {
+    const std::vector<candidate>& all = network_->candidates;
+    const bool over_ip = socket_address_of(*all.front().info).valid();
+    for (std::size_t step = 0; step < all.size(); ++step) {
+      const auto index = static_cast<std::uint32_t>((over_ip ? step : turn_ + step) % all.size());
+      if (all[index].serves(local)) return {index, over_ip ? local.with_port(0) : socket_address()};
+    }
+    refuse_local_address(local);
+  }
+
+  const std::shared_ptr<packet_port>& port_at(const origin& from) {
+    std::shared_ptr<packet_port>& port = ports_[from.key()];
+    const bool replaceable = !is_scalable(network_->config.endpoints);
+    if (port && port->clogged() && replaceable) owner_.release_later(std::move(port));
+    if (!port) port = network_->open_port(owner_, from, member_);
+    return port;
+  }
+
+  std::shared_ptr<socket_path> open_path(const socket_address& local, const socket_address& peer) {
+    const origin from = origin_for(local);
+    ++turn_;
+    if (!row_of(from).endpoint_per_session)
+      return std::make_shared<shared_path>(port_at(from), from.nic, peer.unmapped());
+    return make_shm_path(owner_, network_->config.spin, network_->nic_at(from, member_), from.nic, peer.unmapped());
+  }
+
+  std::unique_ptr<link> link_over(std::shared_ptr<packet_path> path) {
+    const std::uint32_t index = path->nic();
+    return std::make_unique<staged_link>(owner_, std::move(path), network_->keys[index]);
+  }
+
+  loop& owner_;
+  std::shared_ptr<connectionless_network> network_;
+  std::size_t member_;
+  std::size_t turn_;
+  std::map<std::pair<std::uint32_t, std::string>, std::shared_ptr<packet_port>> ports_;
+};
+
+std::unique_ptr<transport> connectionless_network::attach(loop& owner, std::size_t member) {
+  return std::make_unique<connectionless_transport>(owner, shared_from_this(), member);
+}
+
+}  // namespace
+
+std::shared_ptr<network> open_connectionless(const settings& config, std::vector<candidate> found,
+                                             std::size_t members) {
+  return std::make_shared<connectionless_network>(config, std::move(found), members);
+}
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,17 @@
+// What is said about libfabric outside this directory. It includes nothing of libfabric.
+#pragma once
+
+#include <string>
+
+namespace cofab::detail::fabric {
+
+/// The most contexts that one scalable endpoint may have.
+struct context_limits {
+  std::size_t transmit = 0;
+  std::size_t receive = 0;
+};
+
+/// Of the library that is loaded, as in "1.17".
+std::string libfabric_version();
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,201 @@
+#include "fabric/packet_port.hpp"
+
+#include "support/log.hpp"
+#include "support/random.hpp"
+
+namespace cofab::detail::fabric {
+namespace {
+
+constexpr std::size_t token_size = sizeof(std::uint64_t);
+constexpr std::uint64_t member_mask = 0xff;  // A token's low bits say which runtime's it is.
+// What a frozen peer can hold of the provider's queue.
+constexpr std::size_t most_in_flight = 16;
+constexpr std::size_t buffers_per_slab = 32;
+
+}  // namespace
+
+shared_path::shared_path(std::shared_ptr<packet_port> port, std::uint32_t nic, const socket_address& peer)
+    : socket_path(port->owner(), nic, peer), port_(std::move(port)) {
+  ours_.fabric = port_->endpoint_->on().wire_name();
+  ours_.packet_size = static_cast<std::uint32_t>(port_->endpoint_->buffer_size() - token_size);
+  ours_.receive_context = port_->seat_.receive_context;
+  ours_.address = port_->endpoint_->address();
+  ours_.token = port_->join(*this);
+}
+
+void shared_path::meet(const protocol::introduction& other, bool /*dialled*/) {
+  if (other.packet_size < small_packet) raise(errc::incompatible_peer, "its packets are too small");
+  peer_token_ = other.token;
+  packet_size_ = std::min(other.packet_size, ours_.packet_size);
+  peer_ = port_->endpoint_->insert(other.address, peer());
+  destination_ = port_->endpoint_->destination(peer_, other.receive_context);
+}
+
+void shared_path::stay_awake() noexcept { port_->stay_awake(); }
+
+void shared_path::wake_fabric() noexcept {
+  port_->stirring_.push_back(*this);
+  port_->wake();
+}
+
+void shared_path::leave_fabric() noexcept {
+  for (; !in_flight_.empty(); ++port_->abandoned_) in_flight_.pop_front().sender = nullptr;
+  if (next_) port_->free_.push_back(next_);
+  if (peer_ != FI_ADDR_NOTAVAIL) port_->endpoint_->release(peer_);
+  port_->leave(*this);
+}
+
+std::span<std::byte> shared_path::begin_packet(std::size_t /*wanted*/) {
+  wants_room_ = next_ != nullptr || in_flight_count_ == most_in_flight;
+  if (wants_room_) return {};
+  try {
+    next_ = &port_->take_buffer();
+  } catch (const error& failure) {
+    fail(failure.code(), failure.what());
+    return {};
+  }
+  return {protocol::writer(next_->data).put(peer_token_).position(), packet_size_};
+}
+
+void shared_path::send_packet(std::size_t size) {
+  next_->size = token_size + size;
+  post();
+  note_sent();
+}
+
+void shared_path::post() {
+  const iovec bytes{next_->data, next_->size};
+  const fi_msg message{&bytes, &next_->descriptor, 1, destination_, &next_->context, 0};
+  const ssize_t status = fi_sendmsg(port_->seat_.transmit, &message, FI_COMPLETION);
+  port_->wake();  // A post can leave the provider with work that its descriptor does not announce.
+  if (status == -FI_EAGAIN) return wake_fabric();
+  if (status != 0) {
+    port_->free_.push_back(std::exchange(next_, nullptr));
+    return fail(errc::peer_lost,
+                fmt::format("fi_sendmsg failed with {} ({})", status, fi_strerror(static_cast<int>(-status))));
+  }
+  next_->sender = this;
+  in_flight_.push_back(*std::exchange(next_, nullptr));
+  ++in_flight_count_;
+  ++port_->in_flight_;
+}
+
+void shared_path::retry() {
+  if (next_) post();
+  if (!next_ && in_flight_count_ < most_in_flight && std::exchange(wants_room_, false)) report_room();
+}
+
+packet_port::packet_port(loop& owner, duration spin, std::shared_ptr<shared_endpoint> endpoint, std::size_t member)
+    : poller(owner, spin),
+      endpoint_(std::move(endpoint)),
+      member_(member),
+      seat_(endpoint_->seat_of(member)),
+      backstop_(owner, *this) {}
+
+// The endpoint stays open between sessions, since opening one is slow, but then it does not keep run() going.
+std::uint64_t packet_port::join(shared_path& path) {
+  if (paths_.empty() && seat_.wait_fd >= 0) watch(seat_.wait_fd);
+  const std::uint64_t token = (random_value<std::uint64_t>() & ~member_mask) | member_;
+  paths_.emplace(token, &path);
+  return token;
+}
+
+void packet_port::leave(shared_path& path) noexcept {
+  path.unlink();
+  paths_.erase(path.ours_.token);
+  if (!paths_.empty()) return;
+  unwatch();
+  backstop_.stop();
+}
+
+packet_buffer& packet_port::take_buffer() {
+  if (free_.empty()) {
+    free_.reserve(free_.capacity() + buffers_per_slab);  // So that giving one back never allocates.
+    for (packet_buffer& fresh : endpoint_->add_buffers(buffers_per_slab)) free_.push_back(&fresh);
+  }
+  packet_buffer& taken = *free_.back();
+  free_.pop_back();
+  return taken;
+}
+
+void packet_port::take_forwarded(std::vector<std::byte> packet) {
+  forwarded_.push_back(std::move(packet));
+  wake();
+}
+
+bool packet_port::poll() {
+  bool found = read(seat_.queue);
+  if (seat_.shared_queue) found = read(seat_.shared_queue) || found;
+  for (const std::vector<std::byte>& packet : std::exchange(forwarded_, {})) dispatch(packet);
+  std::erase_if(unposted_, [this](packet_buffer* buffer) {
+    return shared_endpoint::post_receive(seat_.receive, *buffer, endpoint_->buffer_size());
+  });
+  list<shared_path> visiting;
+  for (visiting.splice(stirring_); !visiting.empty();) {
+    shared_path& path = visiting.front();
+    stirring_.push_back(path);
+    path.retry();
+  }
+  if (found) backstop_.stop();
+  return found;
+}
+
+bool packet_port::read(fid_cq* queue) {
+  std::array<fi_cq_msg_entry, 32> entries;  // NOLINT(*-member-init): filled by the read
+  const ssize_t count = fi_cq_read(queue, entries.data(), entries.size());
+  for (const fi_cq_msg_entry& entry : std::span(entries).first(static_cast<std::size_t>(std::max<ssize_t>(count, 0))))
+    on_completion(entry.op_context, entry.len, 0);
+  if (count != -FI_EAVAIL) return count > 0;
+  for (fi_cq_err_entry failed{}; fi_cq_readerr(queue, &failed, 0) > 0; failed = {})
+    on_completion(failed.op_context, 0, failed.err != 0 ? std::abs(failed.err) : FI_EOTHER);
+  return true;
+}
+
+void packet_port::on_completion(void* context, std::size_t size, int error) {
+  if (!context) return;
+  packet_buffer& buffer = *static_cast<packet_buffer::posted*>(context)->of;
+  if (!buffer.receives) return on_sent(buffer, error);
+  // A failed receive names no sender. If it was a session's packet, that session's silence ends it.
+  unposted_.push_back(&buffer);
+  if (error == 0 && size <= endpoint_->buffer_size()) dispatch({buffer.data, size});
+}
+
+void packet_port::on_sent(packet_buffer& buffer, int error) {
+  --in_flight_;
+  buffer.unlink();
+  free_.push_back(&buffer);
+  shared_path* const path = buffer.sender;
+  if (!path) return (void)--abandoned_;
+  --path->in_flight_count_;
+  if (error != 0) return path->fail(errc::peer_lost, fmt::format("the provider reported {}", fi_strerror(error)));
+  if (path->wants_room_) stirring_.push_back(*path);
+}
+
+void packet_port::dispatch(std::span<const std::byte> packet) {
+  if (packet.size() < token_size) return;
+  std::uint64_t token = 0;
+  protocol::reader(packet).get(token);
+  if (const auto found = paths_.find(token); found != paths_.end()) {
+    found->second->deliver(packet.subspan(token_size));
+  } else if (seat_.shared_queue && (token & member_mask) != member_) {
+    endpoint_->forward(token & member_mask, packet);
+  }
+}
+
+bool packet_port::may_sleep() {
+  if (paths_.empty()) return true;
+  const bool has_descriptor = seat_.wait_fd >= 0;
+  fid* queue = &seat_.queue->fid;
+  if (has_descriptor && fi_trywait(endpoint_->on().fabric(), &queue, 1) == -FI_EAGAIN) return false;
+  for (auto next = stirring_.begin(); next != stirring_.end();) {
+    shared_path& path = *next;
+    ++next;
+    if (!has_descriptor) path.ask_to_be_woken();
+    if (!path.next_) path.unlink();
+  }
+  const bool awaits_completions = !has_descriptor && in_flight_ > abandoned_;
+  !stirring_.empty() || !unposted_.empty() || awaits_completions ? backstop_.keep_trying() : backstop_.stop();
+  return true;
+}
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "fabric/shared_endpoint.hpp"
+#include "loop/backstop.hpp"
+#include "staging/socket_path.hpp"
+
+namespace cofab::detail::fabric {
+
+/// One session's packets on an endpoint that it shares. Each starts with the token of the end that it is for, so one
+/// for a session that has ended finds nobody.
+class shared_path final : public socket_path, public list_node {
+ public:
+  /// Throws cofab::error.
+  shared_path(std::shared_ptr<packet_port> port, std::uint32_t nic, const socket_address& peer);
+  ~shared_path() override { close(); }
+
+  std::span<std::byte> begin_packet(std::size_t wanted) override;
+  void send_packet(std::size_t size) override;
+  void stay_awake() noexcept override;
+
+ private:
+  friend class packet_port;
+
+  [[nodiscard]] protocol::introduction introduce() const override { return ours_; }
+  void meet(const protocol::introduction& other, bool dialled) override;
+  void wake_fabric() noexcept override;
+  void leave_fabric() noexcept override;
+
+  void post();
+  void retry();
+
+  std::shared_ptr<packet_port> port_;
+  protocol::introduction ours_;
+  std::uint64_t peer_token_ = 0;
+  std::size_t packet_size_ = 0;
+  fi_addr_t peer_ = FI_ADDR_NOTAVAIL;
+  fi_addr_t destination_ = FI_ADDR_NOTAVAIL;
+  packet_buffer* next_ = nullptr;  // Being filled or, with a size, refused by the provider.
+  list<packet_buffer> in_flight_;
+  std::size_t in_flight_count_ = 0;
+  bool wants_room_ = false;
+};
+
+/// One runtime's side of a shared endpoint.
+class packet_port final : public poller {
+ public:
+  packet_port(loop& owner, duration spin, std::shared_ptr<shared_endpoint> endpoint, std::size_t member);
+  ~packet_port() override { unwatch(); }
+
+  /// Sends to a dead peer may never complete. Once they hold half of the provider's queue, new sessions go elsewhere.
+  [[nodiscard]] bool clogged() const noexcept { return abandoned_ > endpoint_->transmit_size() / 2; }
+  void take_forwarded(std::vector<std::byte> packet);
+
+ private:
+  friend class shared_path;
+
+  bool poll() override;
+  bool may_sleep() override;
+  bool read(fid_cq* queue);
+  void on_completion(void* context, std::size_t size, int error);
+  void on_sent(packet_buffer& buffer, int error);
+  void dispatch(std::span<const std::byte> packet);
+  void look_again() { wake(); }
+
+  std::uint64_t join(shared_path& path);
+  void leave(shared_path& path) noexcept;
+  packet_buffer& take_buffer();
+
+  std::shared_ptr<shared_endpoint> endpoint_;
+  std::size_t member_;
+  shared_endpoint::seat seat_;
+  std::unordered_map<std::uint64_t, shared_path*> paths_;
+  list<shared_path> stirring_;  // Those that have a post to retry, or may have to ask to be woken.
+  std::vector<packet_buffer*> free_;
+  std::vector<packet_buffer*> unposted_;
+  std::vector<std::vector<std::byte>> forwarded_;
+  std::size_t in_flight_ = 0;
+  std::size_t abandoned_ = 0;
+  backstop<packet_port, &packet_port::look_again> backstop_;
+};
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,216 @@
+#include "fabric/shared_endpoint.hpp"
+
+#include "fabric/packet_port.hpp"
+#include "support/log.hpp"
+#include "support/random.hpp"
+
+namespace cofab::detail::fabric {
+namespace {
+
+constexpr std::size_t receives_per_context = 128;
+constexpr std::size_t most_transmits = 2048;
+// Removing an address drops the provider's connection to it, and with that the first packets of a session that the
+// peer is just then opening. So only those that have been idle longest go.
+constexpr std::size_t most_idle_addresses = 1024;
+constexpr int scalable_context_bits = 8;
+
+bool is_ip(const fi_info& info) noexcept { return socket_address_of(info).valid(); }
+
+}  // namespace
+
+shared_endpoint::shared_endpoint(std::shared_ptr<nic> on, fi_info& info, endpoint_shape shape)
+    : nic_(std::move(on)),
+      shape_(shape),
+      buffer_size_(std::min(nic_->row().packet_size, info.ep_attr->max_msg_size)),
+      transmit_size_(std::min(info.tx_attr->size, most_transmits)),
+      // A plain endpoint needs them too, to reach a peer's scalable one.
+      context_bits_(nic_->row().scalable && info.domain_attr->max_ep_rx_ctx > 1 ? scalable_context_bits : 0),
+      homes_(shape.senders) {
+  fi_av_attr attributes{};
+  attributes.type = FI_AV_TABLE;
+  attributes.rx_ctx_bits = context_bits_;
+  addresses_ =
+      open<fid_av>("fi_av_open", [&](auto out) { return fi_av_open(nic_->handle(), &attributes, out, nullptr); });
+  info.tx_attr->size = transmit_size_;
+  info.ep_attr->tx_ctx_cnt = shape.senders;
+  info.ep_attr->rx_ctx_cnt = shape.receivers;
+  shape.scalable ? open_scalable(info) : open_plain(info);
+
+  for (std::size_t member = 0; member < shape.receivers; ++member) {
+    for (packet_buffer& buffer : add_buffers(std::min(receives_per_context, info.rx_attr->size))) {
+      buffer.receives = true;
+      if (!post_receive(seat_of(member).receive, buffer, buffer_size_)) check(-FI_ENOBUFS, "fi_recvmsg");
+    }
+  }
+}
+
+shared_endpoint::~shared_endpoint() {
+  if ((nic_->info().domain_attr->mr_mode & FI_MR_ENDPOINT) == 0) return;
+  for (slab& next : slabs_) next.region.reset();  // They are bound to the endpoint, and would keep it open.
+}
+
+fid_cq* shared_endpoint::open_queue(bool may_wait) {
+  fi_cq_attr attributes{};
+  attributes.size = transmit_size_ + receives_per_context;
+  attributes.format = FI_CQ_FORMAT_MSG;
+  attributes.wait_obj = FI_WAIT_FD;
+  fid_cq* raw = nullptr;
+  int fd = -1;
+  owned<fid_cq> queue(may_wait && fi_cq_open(nic_->handle(), &attributes, &raw, nullptr) == 0 ? raw : nullptr);
+  if (!queue || fi_control(&queue->fid, FI_GETWAIT, &fd) != 0) {
+    fd = -1;
+    attributes.wait_obj = FI_WAIT_NONE;
+    queue = open<fid_cq>("fi_cq_open", [&](auto out) { return fi_cq_open(nic_->handle(), &attributes, out, nullptr); });
+  }
+  wait_fds_.push_back(fd);
+  return queues_.emplace_back(std::move(queue)).get();
+}
+
+void shared_endpoint::open_plain(fi_info& info) {
+  fid_cq* const queue = open_queue(true);
+  endpoint_ = open<fid_ep>("fi_endpoint", [&](auto out) { return fi_endpoint(nic_->handle(), &info, out, nullptr); });
+  check(fi_ep_bind(endpoint_.get(), &addresses_->fid, 0), "fi_ep_bind");
+  check(fi_ep_bind(endpoint_.get(), &queue->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
+  const int status = fi_enable(endpoint_.get());
+  if (status == -FI_EINVAL && !nic_->row().remedy_for_enable.empty()) {
+    raise(errc::fabric_failure, "fi_enable failed with {} ({}): {}", status, fi_strerror(-status),
+          nic_->row().remedy_for_enable);
+  }
+  check(status, "fi_enable");
+}
+
+void shared_endpoint::open_scalable(fi_info& info) {
+  endpoint_ =
+      open<fid_ep>("fi_scalable_ep", [&](auto out) { return fi_scalable_ep(nic_->handle(), &info, out, nullptr); });
+  check(fi_scalable_ep_bind(endpoint_.get(), &addresses_->fid, 0), "fi_scalable_ep_bind");
+  // On a shared queue's descriptor, every runtime would wake for each one's packets.
+  const bool shares = shape_.receivers != shape_.senders;
+  for (int index = 0; std::cmp_less(index, shape_.senders); ++index) {
+    fid_cq* const queue = open_queue(!shares);
+    transmit_.push_back(open<fid_ep>(
+        "fi_tx_context", [&](auto out) { return fi_tx_context(endpoint_.get(), index, nullptr, out, nullptr); }));
+    check(fi_ep_bind(transmit_.back().get(), &queue->fid, FI_TRANSMIT), "fi_ep_bind");
+    check(fi_enable(transmit_.back().get()), "fi_enable");
+  }
+  for (int index = 0; std::cmp_less(index, shape_.receivers); ++index) {
+    fid_cq* const queue = shares ? open_queue(false) : queues_[receive_.size()].get();
+    receive_.push_back(open<fid_ep>(
+        "fi_rx_context", [&](auto out) { return fi_rx_context(endpoint_.get(), index, nullptr, out, nullptr); }));
+    check(fi_ep_bind(receive_.back().get(), &queue->fid, FI_RECV), "fi_ep_bind");
+    check(fi_enable(receive_.back().get()), "fi_enable");
+  }
+  check(fi_enable(endpoint_.get()), "fi_enable");
+}
+
+shared_endpoint::seat shared_endpoint::seat_of(std::size_t member) const noexcept {
+  if (!shape_.scalable) return {endpoint_.get(), endpoint_.get(), queues_[0].get(), nullptr, wait_fds_[0], 0};
+  const bool shares = shape_.receivers != shape_.senders;
+  const std::size_t receiver = shares ? 0 : member;
+  return {transmit_[member].get(), receive_[receiver].get(),
+          queues_[member].get(),   shares ? queues_.back().get() : nullptr,
+          wait_fds_[member],       static_cast<std::uint8_t>(receiver)};
+}
+
+std::span<packet_buffer> shared_endpoint::add_buffers(std::size_t count) {
+  slab made{mapping(count * buffer_size_), std::vector<packet_buffer>(count), nullptr};
+  const std::span<std::byte> memory = made.memory.bytes();
+  const int modes = nic_->info().domain_attr->mr_mode;
+  if ((modes & FI_MR_LOCAL) != 0) {
+    made.region = open<fid_mr>("fi_mr_reg", [&](auto out) {
+      return fi_mr_reg(nic_->handle(), memory.data(), memory.size(), FI_SEND | FI_RECV, 0,
+                       random_value<std::uint32_t>(), 0, out, nullptr);
+    });
+    if ((modes & FI_MR_ENDPOINT) != 0) {
+      check(fi_mr_bind(made.region.get(), &endpoint_->fid, 0), "fi_mr_bind");
+      check(fi_mr_enable(made.region.get()), "fi_mr_enable");
+    }
+  }
+  for (std::size_t index = 0; index < count; ++index) {
+    packet_buffer& buffer = made.buffers[index];
+    buffer.context.of = &buffer;
+    buffer.data = memory.data() + (index * buffer_size_);
+    buffer.descriptor = made.region ? fi_mr_desc(made.region.get()) : nullptr;
+  }
+  const std::scoped_lock lock(mutex_);
+  return slabs_.emplace_back(std::move(made)).buffers;
+}
+
+bool shared_endpoint::post_receive(fid_ep* context, packet_buffer& buffer, std::size_t size) noexcept {
+  const iovec room{buffer.data, size};
+  const fi_msg message{&room, &buffer.descriptor, 1, FI_ADDR_UNSPEC, &buffer.context, 0};
+  return fi_recvmsg(context, &message, FI_COMPLETION) == 0;
+}
+
+std::vector<std::byte> shared_endpoint::name() const {
+  std::vector<std::byte> bytes(UINT8_MAX);
+  std::size_t size = bytes.size();
+  check(fi_getname(&endpoint_->fid, bytes.data(), &size), "fi_getname");
+  bytes.resize(size);
+  return bytes;
+}
+
+// On IP only the port is told, so that a peer cannot send our packets to a third host.
+std::vector<std::byte> shared_endpoint::address() const {
+  if (!is_ip(nic_->info())) return name();
+  std::vector<std::byte> port(2);
+  protocol::writer(port.data()).put(name_of(endpoint_->fid).port());
+  return port;
+}
+
+fi_addr_t shared_endpoint::insert(std::span<const std::byte> address, const socket_address& host) {
+  if (address.size() != this->address().size()) raise(errc::incompatible_peer, "its fabric address has the wrong size");
+  std::vector<std::byte> native(address.begin(), address.end());
+  if (is_ip(nic_->info())) {
+    std::uint16_t port = 0;
+    protocol::reader(address).get(port);
+    const socket_address whole = host.with_port(port);
+    const auto* const first = reinterpret_cast<const std::byte*>(whole.data());
+    native.assign(first, first + whole.size());
+  }
+
+  const std::scoped_lock lock(mutex_);
+  if (const auto known = by_address_.find(native); known != by_address_.end()) {
+    known_peer& peer = peers_[known->second];
+    if (peer.users++ == 0) idle_.erase(peer.idle_place);
+    return known->second;
+  }
+  fi_addr_t made = FI_ADDR_NOTAVAIL;
+  const int count = fi_av_insert(addresses_.get(), native.data(), 1, &made, 0, nullptr);
+  check(count == 0 ? -FI_EADDRNOTAVAIL : count, "fi_av_insert");
+  by_address_.emplace(native, made);
+  known_peer& peer = peers_[made];
+  peer.address = std::move(native);
+  ++peer.users;
+  return made;
+}
+
+void shared_endpoint::release(fi_addr_t peer) noexcept {
+  const std::scoped_lock lock(mutex_);
+  known_peer& known = peers_.find(peer)->second;
+  if (--known.users != 0) return;
+  known.idle_place = idle_.insert(idle_.end(), peer);
+  if (idle_.size() <= most_idle_addresses) return;
+  by_address_.erase(peers_.extract(idle_.front()).mapped().address);
+  fi_av_remove(addresses_.get(), &idle_.front(), 1, 0);
+  idle_.pop_front();
+}
+
+fi_addr_t shared_endpoint::destination(fi_addr_t peer, std::uint8_t receive_context) const noexcept {
+  return context_bits_ == 0 ? peer : fi_rx_addr(peer, receive_context, context_bits_);
+}
+
+void shared_endpoint::set_home(std::size_t member, std::shared_ptr<loop> owner, std::weak_ptr<packet_port> port) {
+  const std::scoped_lock lock(mutex_);
+  homes_[member] = {std::move(owner), std::move(port)};
+}
+
+void shared_endpoint::forward(std::size_t member, std::span<const std::byte> packet) {
+  const std::scoped_lock lock(mutex_);
+  if (member >= homes_.size() || !homes_[member].first) return;
+  homes_[member].first->post(
+      [port = homes_[member].second, copy = std::vector(packet.begin(), packet.end())]() mutable {
+        if (const auto alive = port.lock()) alive->take_forwarded(std::move(copy));
+      });
+}
+
+}  // namespace cofab::detail::fabric

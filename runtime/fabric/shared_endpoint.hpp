@@ -1,0 +1,123 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <mutex>
+
+#include <cofab/detail/list.hpp>
+
+#include "fabric/nic.hpp"
+#include "memory/mapping.hpp"
+
+namespace cofab::detail {
+class loop;
+}
+
+namespace cofab::detail::fabric {
+
+class packet_port;
+class shared_path;
+
+/// Memory for one packet. The provider may hold it until the endpoint closes, so the endpoint owns it.
+struct packet_buffer : list_node {
+  /// What a post gives the provider, and gets back with its completion.
+  struct posted {
+    fi_context2 scratch{};  // The provider's, and first, as FI_CONTEXT2 requires.
+    packet_buffer* of = nullptr;
+  } context;
+
+  std::byte* data = nullptr;
+  void* descriptor = nullptr;
+  std::size_t size = 0;
+  shared_path* sender = nullptr;  // Null once its session has ended.
+  bool receives = false;
+};
+
+/// How many runtimes an endpoint serves. More than one takes a scalable endpoint.
+struct endpoint_shape {
+  bool scalable = false;
+  std::size_t senders = 1;
+  std::size_t receivers = 1;  // As many, or one that they all read.
+};
+
+/// A connectionless endpoint that many sessions use. It only sends and receives: no key of it is ever given out.
+/// Any thread may call it.
+class shared_endpoint {
+ public:
+  /// What one runtime posts to and reads.
+  struct seat {
+    fid_ep* transmit;
+    fid_ep* receive;
+    fid_cq* queue;
+    fid_cq* shared_queue;  // Null unless all the runtimes receive through one context.
+    int wait_fd;           // Negative if it cannot sleep on the provider.
+    std::uint8_t receive_context;
+  };
+
+  /// Throws cofab::error.
+  shared_endpoint(std::shared_ptr<nic> on, fi_info& info, endpoint_shape shape);
+  shared_endpoint(const shared_endpoint&) = delete;
+  shared_endpoint& operator=(const shared_endpoint&) = delete;
+  ~shared_endpoint();
+
+  [[nodiscard]] const nic& on() const noexcept { return *nic_; }
+  [[nodiscard]] seat seat_of(std::size_t member) const noexcept;
+  /// With the token that each packet starts with.
+  [[nodiscard]] std::size_t buffer_size() const noexcept { return buffer_size_; }
+  [[nodiscard]] std::size_t transmit_size() const noexcept { return transmit_size_; }
+
+  /// These three throw cofab::error.
+  std::span<packet_buffer> add_buffers(std::size_t count);
+  [[nodiscard]] std::vector<std::byte> address() const;
+  /// `address` is the peer's `address()`, and `host` where its socket is. Undo it with `release`.
+  fi_addr_t insert(std::span<const std::byte> address, const socket_address& host);
+  void release(fi_addr_t peer) noexcept;
+  [[nodiscard]] fi_addr_t destination(fi_addr_t peer, std::uint8_t receive_context) const noexcept;
+
+  /// Returns whether the provider took it.
+  static bool post_receive(fid_ep* context, packet_buffer& buffer, std::size_t size) noexcept;
+
+  /// Where a runtime that reads the shared context sends the packets of another.
+  void set_home(std::size_t member, std::shared_ptr<loop> owner, std::weak_ptr<packet_port> port);
+  void forward(std::size_t member, std::span<const std::byte> packet);
+
+ private:
+  struct slab {
+    mapping memory;
+    std::vector<packet_buffer> buffers;
+    owned<fid_mr> region;
+  };
+  struct known_peer {
+    std::vector<std::byte> address;
+    std::size_t users = 0;
+    std::list<fi_addr_t>::iterator idle_place;
+  };
+
+  fid_cq* open_queue(bool may_wait);
+  void open_plain(fi_info& info);
+  void open_scalable(fi_info& info);
+  [[nodiscard]] std::vector<std::byte> name() const;
+
+  std::shared_ptr<nic> nic_;
+  endpoint_shape shape_;
+  std::size_t buffer_size_;
+  std::size_t transmit_size_;
+  int context_bits_;
+
+  // Closed from the last to the first.
+  std::list<slab> slabs_;
+  owned<fid_av> addresses_;
+  std::vector<owned<fid_cq>> queues_;
+  std::vector<int> wait_fds_;
+  owned<fid_ep> endpoint_;
+  std::vector<owned<fid_ep>> transmit_;
+  std::vector<owned<fid_ep>> receive_;
+
+  std::mutex mutex_;
+  std::map<std::vector<std::byte>, fi_addr_t> by_address_;
+  std::map<fi_addr_t, known_peer> peers_;
+  std::list<fi_addr_t> idle_;  // Oldest first.
+  std::vector<std::pair<std::shared_ptr<loop>, std::weak_ptr<packet_port>>> homes_;
+};
+
+}  // namespace cofab::detail::fabric

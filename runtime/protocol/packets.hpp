@@ -1,0 +1,86 @@
+// What a connectionless link puts in its packets. docs/wire-format.md is the reference.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include <cofab/detail/block_cache.hpp>
+
+#include "protocol/records.hpp"
+
+namespace cofab::detail::protocol {
+
+constexpr std::size_t packet_header_size = 4;  // Its number.
+
+struct frame_part {
+  static constexpr std::uint8_t type = 1;
+  std::uint8_t last;
+  std::span<const std::byte> payload;
+  auto fields() { return std::tie(last); }
+};
+
+struct write_part {
+  static constexpr std::uint8_t type = 2;
+  std::uint64_t key, address;
+  std::uint8_t slot;  // To confirm once this has landed; 64 for none.
+  std::span<const std::byte> payload;
+  auto fields() { return std::tie(key, address, slot); }
+};
+
+using writes_landed = numbered<3>;  // A bit for each slot.
+
+struct read_request {
+  static constexpr std::uint8_t type = 4;
+  std::uint64_t key, address, size;
+  auto fields() { return std::tie(key, address, size); }
+};
+
+/// The next bytes of the oldest read.
+struct read_part {
+  static constexpr std::uint8_t type = 5;
+  std::span<const std::byte> payload;
+  static auto fields() { return std::tie(); }
+};
+
+/// Calls `visit(record, lane)` for each record after a packet's header.
+template <class Visitor>
+void parse_packet(reader in, Visitor&& visit) {
+  parse_as<frame_part, write_part, read_part, writes_landed, read_request>(in, visit);
+}
+
+/// Puts packets back in the order in which they were numbered.
+class resequencer {
+ public:
+  using packet = std::vector<std::byte, cached_allocator<std::byte>>;
+
+  /// Several times what credits and pacing let a peer have on its way.
+  static constexpr std::size_t most_packets = 8192;
+  static constexpr std::size_t most_bytes = std::size_t{32} << 20U;
+
+  /// Returns whether this is the next packet. Otherwise it is kept for `take_next`. Throws a violation.
+  bool arrived(std::uint32_t number, std::span<const std::byte> body) {
+    if (number == next_) {
+      ++next_;
+      return true;
+    }
+    bytes_ += body.size();
+    if (number - next_ > most_packets || bytes_ > most_bytes) throw violation("it sent a packet far out of turn");
+    if (!early_.try_emplace(number, body.begin(), body.end()).second) throw violation("it sent a packet twice");
+    return false;
+  }
+
+  [[nodiscard]] bool has_next() const { return !early_.empty() && early_.contains(next_); }
+
+  packet take_next() {
+    packet body = std::move(early_.extract(next_++).mapped());
+    bytes_ -= body.size();
+    return body;
+  }
+
+ private:
+  std::uint32_t next_ = 0;
+  std::size_t bytes_ = 0;
+  std::map<std::uint32_t, packet, std::less<>, cached_allocator<std::pair<const std::uint32_t, packet>>> early_;
+};
+
+}  // namespace cofab::detail::protocol

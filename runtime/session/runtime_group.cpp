@@ -1,0 +1,202 @@
+#include <cofab/runtime_group.hpp>
+
+#include <sched.h>
+#include <asio/bind_cancellation_slot.hpp>
+#include <asio/co_spawn.hpp>
+
+#include <deque>
+#include <thread>
+
+#include "link/interfaces.hpp"
+#include "loop/service.hpp"
+#include "session/listener_core.hpp"
+#include "support/internals.hpp"
+#include "support/log.hpp"
+
+namespace cofab {
+namespace {
+
+using detail::internals;
+using detail::raise;
+
+constexpr std::size_t most_threads = 1024;
+
+std::vector<std::size_t> cpus_for(std::size_t threads) {
+  cpu_set_t allowed;
+  if (::sched_getaffinity(0, sizeof allowed, &allowed) != 0) detail::raise_errno("the CPUs could not be listed");
+  std::vector<std::size_t> cpus;
+  for (std::size_t cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &allowed)) cpus.push_back(cpu);
+  }
+  if (threads > cpus.size()) {
+    raise(errc::invalid_argument,
+          "{} threads cannot have a CPU each, since only {} may be used: run fewer, or unpinned", threads, cpus.size());
+  }
+  return cpus;
+}
+
+void pin_this_thread(std::size_t cpu) {
+  cpu_set_t only;
+  CPU_ZERO(&only);
+  CPU_SET(cpu, &only);
+  if (::sched_setaffinity(0, sizeof only, &only) != 0) detail::raise_errno(fmt::format("CPU {} cannot be used", cpu));
+}
+
+bool is_system_error(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const std::system_error&) {
+    return true;
+  } catch (...) {
+    return false;
+  }
+}
+
+}  // namespace
+
+class runtime_group::core {
+ public:
+  using body_type = std::function<asio::awaitable<void>(std::size_t)>;
+
+  struct member {
+    member(const detail::shared_resources& shared, std::size_t place)
+        : index(place),
+          handle(
+              internals::make<runtime>(std::make_shared<detail::runtime_core>(detail::loop_for(io), shared, place))) {}
+
+    std::size_t index;
+    asio::cancellation_signal cancel_body;
+    asio::io_context io{1};
+    runtime handle;
+    bool shutting_down = false;
+  };
+
+  core(std::size_t threads, const detail::settings& config, pinning placement) {
+    if (placement == pinning::one_cpu_each) cpus_ = cpus_for(threads);
+    const detail::shared_resources shared(config, threads);
+    for (std::size_t index = 0; index < threads; ++index) members.emplace_back(shared, index);
+  }
+
+  void require_not_run(std::string_view call) const {
+    if (has_run_)
+      raise(errc::closed, "runtime_group::{} was called after run: a group runs once, and listens before", call);
+  }
+
+  void run(const body_type& body) {
+    require_not_run("run");
+    has_run_ = true;
+    bodies_left_ = members.size();
+    waits_left_ = 2 * members.size();  // For each, its body and its sessions.
+    {
+      std::vector<std::jthread> threads;
+      threads.reserve(members.size());
+      try {
+        for (member& next : members) threads.emplace_back([this, &next, &body] { work(next, body); });
+      } catch (const std::system_error& failure) {
+        fail(std::make_exception_ptr(
+            error(errc::out_of_resources, fmt::format("no thread could be started: {}", failure.what()))));
+        count_down(2 * (members.size() - threads.size()));
+      }
+    }
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+  void stop() {
+    if (stopping_.exchange(true)) return;
+    for (member& next : members) asio::post(next.io, [this, &next] { shut_down(next); });
+  }
+
+  std::deque<member> members;
+
+ private:
+  void work(member& self, const body_type& body) {
+    asio::co_spawn(
+        self.io, run_body(self, body),
+        asio::bind_cancellation_slot(self.cancel_body.slot(), [this, &self](const std::exception_ptr& failure) {
+          if (failure && !(self.shutting_down && is_system_error(failure))) fail(failure);
+          if (--bodies_left_ == 0) stop();
+          count_down(1);
+        }));
+    // A thread with nothing of its own must stay for the others, whose revocations and clients pass through it.
+    auto stay = asio::make_work_guard(self.io);
+    while (!self.io.stopped()) guarded([&self] { self.io.run(); });
+    stay.reset();
+    all_stopped_.wait(false);
+    self.io.restart();
+    guarded([&self] { self.io.run_for(internals::core(self.handle)->config().cancel_grace); });
+  }
+
+  asio::awaitable<void> run_body(const member& self, const body_type& body) const {
+    if (!cpus_.empty()) pin_this_thread(cpus_[self.index]);
+    if (!self.shutting_down) co_await body(self.index);
+  }
+
+  void shut_down(member& self) {
+    self.shutting_down = true;
+    self.cancel_body.emit(asio::cancellation_type::terminal);
+    internals::core(self.handle)->close_all([this] { count_down(1); });
+  }
+
+  void count_down(std::size_t by) {
+    if ((waits_left_ -= by) != 0) return;
+    for (member& next : members) next.io.stop();
+    all_stopped_ = true;
+    all_stopped_.notify_all();
+  }
+
+  void guarded(const std::function<void()>& step) {
+    try {
+      step();
+    } catch (...) {
+      fail(std::current_exception());
+    }
+  }
+
+  void fail(const std::exception_ptr& failure) {
+    if (!failed_.exchange(true)) failure_ = failure;
+    stop();
+  }
+
+  std::vector<std::size_t> cpus_;
+  std::atomic<bool> has_run_ = false;
+  std::atomic<bool> stopping_ = false;
+  std::atomic<bool> all_stopped_ = false;
+  std::atomic<bool> failed_ = false;
+  std::atomic<std::size_t> bodies_left_ = 0;
+  std::atomic<std::size_t> waits_left_ = 0;
+  std::exception_ptr failure_;
+};
+
+runtime_group::runtime_group(std::size_t threads, const options& settings, pinning placement) {
+  if (threads == 0 || threads > most_threads) {
+    raise(errc::invalid_argument, "a runtime_group cannot have {} threads: give it from 1 to {}", threads,
+          most_threads);
+  }
+  core_ = std::make_unique<core>(threads, detail::resolve_settings(settings), placement);
+}
+
+runtime_group::~runtime_group() = default;
+
+std::size_t runtime_group::size() const noexcept { return core_->members.size(); }
+
+const runtime& runtime_group::operator[](std::size_t index) const {
+  if (index >= size()) raise(errc::out_of_range, "there is no runtime {}: this group has 0 to {}", index, size() - 1);
+  return core_->members[index].handle;
+}
+
+std::vector<listener> runtime_group::listen(const std::string& address) {
+  core_->require_not_run("listen");
+  std::vector<std::shared_ptr<detail::runtime_core>> runtimes;
+  runtimes.reserve(size());
+  for (core::member& next : core_->members) runtimes.push_back(internals::core(next.handle));
+  std::vector<listener> made;
+  for (detail::handle& next : detail::listener_core::open(runtimes, address))
+    internals::core(made.emplace_back()) = std::move(next);
+  return made;
+}
+
+void runtime_group::run(const std::function<asio::awaitable<void>(std::size_t)>& body) { core_->run(body); }
+
+void runtime_group::stop() const { core_->stop(); }
+
+}  // namespace cofab

@@ -1,0 +1,110 @@
+// What both kinds of simulated link stand on: connecting, closing, and a network that is slow and gets cut.
+#pragma once
+
+#include <cofab/error.hpp>
+
+#include "simulation/machine.hpp"
+
+namespace simulation {
+
+namespace detail = cofab::detail;
+using detail::link_events;
+using bytes = std::vector<std::byte>;
+
+/// One end of a connection. It outlives its link, as packets on the wire do.
+struct endpoint : std::enable_shared_from_this<endpoint> {
+  using step = std::function<void(endpoint&)>;
+
+  endpoint(std::shared_ptr<machine> on, std::size_t other, std::uint16_t id)
+      : home(std::move(on)), peer_index(other), number(id) {}
+
+  /// Does something at this end, in order, when the NIC gets to it.
+  void transmit(step work) { enqueue(&endpoint::outgoing, std::move(work)); }
+
+  /// Does something at the other end, in order, once it has crossed the network.
+  void to_peer(step work) const {
+    if (const auto other = peer.lock()) other->enqueue(&endpoint::incoming, std::move(work));
+  }
+
+  void enqueue(std::deque<step> endpoint::* queue, step work) {
+    if (dead) return;
+    (this->*queue).push_back(std::move(work));
+    if ((this->*queue).size() == 1) advance_at(current().now, queue);
+  }
+
+  void advance_at(time_point when, std::deque<step> endpoint::* queue) {
+    current().at(when + current().latency(), [self = shared_from_this(), queue] {
+      if (self->dead) return;
+      const world& w = current();
+      const time_point held = std::max(w.cut_until[self->home->index][self->peer_index],
+                                       w.traits.needs_target_cpu ? self->home->frozen_until : time_point());
+      if (held > w.now) return self->advance_at(held, queue);
+      std::deque<step>& steps = (*self).*queue;
+      steps.front()(*self);
+      steps.pop_front();
+      if (!steps.empty()) self->advance_at(w.now, queue);
+    });
+  }
+
+  void report(std::function<void(link_events&)> event, bool shows_life = false) {
+    home->report([self = shared_from_this(), event = std::move(event), shows_life] {
+      if (shows_life) self->last_heard = current().now;
+      if (self->events) event(*self->events);
+    });
+  }
+
+  /// Completions of posts come late, and overtake each other.
+  void complete(void (link_events::*event)(unsigned), unsigned slot, bool shows_life) {
+    current().after(current().latency(), [self = shared_from_this(), event, slot, shows_life] {
+      if (self->dead) return;
+      self->report([event, slot](link_events& to) { (to.*event)(slot); },
+                   shows_life && current().traits.needs_target_cpu);
+    });
+  }
+
+  void collapse() {
+    dead = true;
+    report([](link_events& to) { to.on_broken(cofab::errc::peer_lost, "the connection ended"); });
+  }
+
+  /// What a NIC does about a bad key.
+  void refuse_access() {
+    to_peer(&endpoint::collapse);
+    collapse();
+  }
+
+  std::shared_ptr<machine> home;
+  std::size_t peer_index;
+  std::uint16_t number;
+  std::weak_ptr<endpoint> peer;
+  link_events* events = nullptr;
+  bool dead = false;
+  std::deque<step> outgoing;
+  std::deque<step> incoming;
+  std::deque<std::pair<local_span, unsigned>> receives;
+  time_point last_heard = current().now;
+};
+
+/// A link's hold on its end. Destroying it closes that. A peer's port is a number that both ends share.
+class connection {
+ public:
+  /// Dials, and accepts.
+  connection(std::shared_ptr<machine> from, std::size_t node, std::uint16_t port);
+  explicit connection(std::unique_ptr<detail::connection_request> incoming);
+  connection(const connection&) = delete;
+  connection& operator=(const connection&) = delete;
+  ~connection();
+
+  [[nodiscard]] detail::socket_address peer() const;
+  void start(link_events& events, std::span<const std::byte> given) const;
+  /// Whether a post gets EAGAIN, as all do until `refuse_until`.
+  bool refuses();
+
+  const std::shared_ptr<endpoint> end;
+  time_point refuse_until;
+
+ private:
+  std::optional<std::uint16_t> port_;
+};
+
+}  // namespace simulation
