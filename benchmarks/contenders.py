@@ -127,8 +127,8 @@ def cofab(arguments: str, duration_scale: float = 1, provider: str = "tcp") -> P
     return Program("tools/cofab", f"perf {arguments} --local --provider {provider} --json", duration_scale)
 
 
-def libfabric(arguments: str, duration_scale: float = 1) -> Program:
-    return Program("benchmarks/libfabric_peer", arguments, duration_scale)
+def libfabric(arguments: str, duration_scale: float = 1, provider: str = "tcp") -> Program:
+    return Program("benchmarks/libfabric_peer", f"{arguments} --provider {provider}", duration_scale)
 
 
 def asio(arguments: str) -> Program:

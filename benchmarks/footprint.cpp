@@ -148,7 +148,7 @@ class experiment {
 
 void serve(const arguments& given, const measure::announce& listening) {
   asio::io_context io{1};
-  const runtime fabric(io, {.provider = "tcp"});
+  const runtime fabric(io, {.provider = given.provider});
   const listener door = fabric.listen("127.0.0.1:0");
   listening(door.address());
   asio::co_spawn(io, accept_all(door, given), rethrow);
@@ -158,7 +158,7 @@ void serve(const arguments& given, const measure::announce& listening) {
 std::vector<figures> run(const arguments& given) {
   measure::local_server server([&given](const measure::announce& listening) { serve(given, listening); });
   asio::io_context io{1};
-  experiment trial(runtime(io, {.provider = "tcp"}), given, server);
+  experiment trial(runtime(io, {.provider = given.provider}), given, server);
   std::vector<figures> results;
   asio::co_spawn(io, trial.run(), [&](const std::exception_ptr& failure, figures found) {
     rethrow(failure);

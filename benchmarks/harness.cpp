@@ -34,6 +34,7 @@ int run_program(int argc, char** argv, const std::string& summary, const std::ve
   double duration = given.duration.count();
   CLI::App app{summary};
   app.add_option("mode", given.mode)->required()->check(CLI::IsMember(modes));
+  app.add_option("--provider", given.provider)->check(CLI::IsMember({"tcp", "shm"}));
   app.add_option("--size", given.sizes, "Bytes; a list with commas")->delimiter(',')->check(CLI::Range(1, 1 << 30));
   app.add_option("--depth", given.depth, "Operations in flight")->check(CLI::Range(1, 4096));
   app.add_option("--batch", given.batch, "Messages packed in a send, or scattered writes")

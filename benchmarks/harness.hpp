@@ -14,6 +14,7 @@ namespace cofab::bench {
 /// The options of every program. Each uses those that its modes need.
 struct arguments {
   std::string mode;
+  std::string provider = "tcp";
   std::vector<std::size_t> sizes{64};
   std::size_t depth = 0;  ///< 0 leaves it to the program.
   std::size_t batch = 1;

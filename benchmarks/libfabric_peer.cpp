@@ -1,4 +1,4 @@
-// The baseline: what a careful programmer gets from libfabric's tcp provider by hand, with both ends spinning.
+// The baseline: what a careful programmer gets from libfabric by hand, with both ends spinning.
 //
 // It takes every short cut that cofab cannot. Transfers reuse one buffer, a write completes as soon as its source is
 // free, and there are no credits or heartbeats. An empty message ends each round; since it is ordered behind the sends
@@ -17,7 +17,6 @@
 namespace cofab::bench {
 namespace {
 
-constexpr std::uint64_t memory_key = 1;
 constexpr std::size_t page_size = 4096;
 constexpr std::size_t packed_depth = 32;
 
@@ -52,9 +51,9 @@ std::size_t memory_size(const arguments& given) {
 /// Injects what is small enough, which saves a completion.
 void send(raw_connection& link, const void* bytes, std::size_t size) {
   if (size <= link.inject_size()) {
-    check(fi_inject(link.endpoint(), bytes, size, 0), "fi_inject");
+    link.post("fi_inject", [&] { return fi_inject(link.endpoint(), bytes, size, 0); });
   } else {
-    check(fi_send(link.endpoint(), bytes, size, nullptr, 0, nullptr), "fi_send");
+    link.post("fi_send", [&] { return fi_send(link.endpoint(), bytes, size, nullptr, 0, nullptr); });
   }
 }
 
@@ -64,8 +63,7 @@ void post_receive(raw_connection& link, void* into, std::size_t room) {
 
 [[noreturn]] void serve(const arguments& given, const measure::announce& listening) {
   const buffer memory(memory_size(given));
-  raw_connection link(listening);
-  link.expose(memory.bytes(), memory_key);
+  raw_connection link(given.provider, memory.bytes(), listening);
 
   const bool echoes = given.mode == "latency";
   const bool unpacks = packs(given);
@@ -95,7 +93,8 @@ void post_receive(raw_connection& link, void* into, std::size_t room) {
 
 class client {
  public:
-  client(const arguments& given, const std::string& port) : given_(given), memory_(memory_size(given)), link_(port) {}
+  client(const arguments& given, const std::string& server)
+      : given_(given), memory_(memory_size(given)), link_(given.provider, server) {}
 
   std::uint64_t run_round(std::size_t size, measure::meter& pace) {
     if (given_.mode == "latency") return round_trips(size, pace);
@@ -116,8 +115,13 @@ class client {
     return end_round(pace.admitted());
   }
 
-  // Not injected: tcp queues injected sends without limit, and it is the completions that hold the sender back.
+  // Not injected on tcp, which queues injected sends without limit: there it is the completions that hold the sender
+  // back.
   std::uint64_t sends(std::size_t size, measure::meter& pace) {
+    if (given_.provider == "shm" && size <= link_.inject_size()) {
+      while (pace.admit()) send(link_, memory_.at(0), size);
+      return end_round(pace.admitted());
+    }
     stream(depth_for(size), pace, [&] { return fi_send(link_.endpoint(), memory_.at(0), size, nullptr, 0, nullptr); });
     return end_round(pace.admitted());
   }
@@ -141,9 +145,9 @@ class client {
     stream(depth_for(size), pace, [&] {
       const std::size_t entry = pace.admitted() % layout.entries;
       std::byte* const here = memory_.at(layout.client_offset(entry));
-      const std::size_t there = layout.server_offset(entry);
-      return writes ? fi_write(link_.endpoint(), here, size, nullptr, 0, there, memory_key, nullptr)
-                    : fi_read(link_.endpoint(), here, size, nullptr, 0, there, memory_key, nullptr);
+      const std::size_t there = link_.memory_address() + layout.server_offset(entry);
+      return writes ? fi_write(link_.endpoint(), here, size, nullptr, 0, there, raw_connection::memory_key, nullptr)
+                    : fi_read(link_.endpoint(), here, size, nullptr, 0, there, raw_connection::memory_key, nullptr);
     });
     end_round(0);
     return pace.admitted();
@@ -157,7 +161,7 @@ class client {
   void stream(std::size_t depth, measure::meter& pace, auto post) {
     std::size_t in_flight = 0;
     while (pace.admit()) {
-      check(post(), "posting");
+      link_.post("posting", post);
       for (++in_flight; in_flight == depth;) in_flight -= link_.poll().size();
     }
     while (in_flight != 0) in_flight -= link_.poll().size();

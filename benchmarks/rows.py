@@ -75,6 +75,23 @@ def bulk() -> list[Row]:
     ]
 
 
+def shared_memory() -> list[Row]:
+    def row(name: str, work: str, figure: str, arguments: str, extra: str = "", **target: float) -> Row:
+        ours, by_hand = cofab(f"{arguments} {extra}", provider="shm"), libfabric(arguments, provider="shm")
+        return Row(f"shm-{name}", f"shm: {work}", figure, ours, "hand-written", by_hand, **target)
+
+    idle = footprint("idle --sessions 100 --provider shm", duration_scale=10)
+    return [
+        row("latency", "64 B round trip, median", "median_us", "latency --size 64", at_most=1.25),
+        row("rate-try", "64 B messages, `try_send`", "per_second", "rate --size 64", "--try", at_least=3),
+        *(
+            row(test, f"1 MiB {what}", "bytes_per_second", f"{test} --size {MIB}", at_least=0.9)
+            for test, what in STREAMS.items()
+        ),
+        Row("shm-idle", "shm: CPU use with 100 idle sessions", "cpu_percent", idle, at_most=0.5),
+    ]
+
+
 def costs() -> list[Row]:
     few, many = footprint("open --sessions 100"), footprint("open --sessions 1000")
     memory = "Resident memory a session, of 1,000"
@@ -95,7 +112,7 @@ def costs() -> list[Row]:
     return [*rows, Row("idle", "CPU use with 100 idle sessions", "cpu_percent", idle, at_most=0.5)]
 
 
-ROWS = [*round_trips(), *small_messages(), *calls(), *bulk(), *costs()]
+ROWS = [*round_trips(), *small_messages(), *calls(), *bulk(), *costs(), *shared_memory()]
 
 # Where the way that bytes travel changes: frames, rendezvous and chunks.
 BOUNDARIES = (16 * KIB, 128 * KIB, MIB)

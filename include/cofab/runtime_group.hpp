@@ -34,9 +34,9 @@ class runtime_group {
   /// before `run`. Throws cofab::error.
   [[nodiscard]] std::vector<listener> listen(const std::string& address);
 
-  /// Runs `body(index)` on every thread, and blocks. Once all have returned, one has thrown, or `stop` is called, the
-  /// threads shut down together: the bodies are cancelled and waited for, listeners close, and sessions deliver what
-  /// was sent and close. Other coroutines then have `cancel_grace` to finish.
+  /// Runs `body(index)` on every thread, of which the caller's is number 0. Once all have returned, one has thrown, or
+  /// `stop` is called, the threads shut down together: the bodies are cancelled and waited for, listeners close, and
+  /// sessions deliver what was sent and close. Other coroutines then have `cancel_grace` to finish.
   ///
   /// Rethrows the first exception of a body or a handler, other than a std::system_error that the shutdown caused. A
   /// group runs once.

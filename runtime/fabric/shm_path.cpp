@@ -1,5 +1,6 @@
 #include "fabric/shm_path.hpp"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 
 #include "fabric/shm_bridge.hpp"
@@ -20,6 +21,19 @@ constexpr std::uint8_t in_message = shm_bridge::slot_count;
 // Files are named after tokens, so no text of a peer's ever becomes a path.
 std::string endpoint_name(std::uint64_t token) { return fmt::format("cofab-{:016x}", token); }
 std::string bridge_name(std::uint64_t token) { return endpoint_name(token) + "-bridge"; }
+
+// The provider pads its file to a power of two by writing 7 MiB of zeros. A hole reads the same, and takes no memory.
+void drop_padding(const std::string& name) noexcept {
+  const unique_fd file(::shm_open(name.c_str(), O_RDWR, 0));
+  const off_t end = ::lseek(file.get(), 0, SEEK_END);
+  static constexpr std::array<std::byte, 32 << 10> zeros{};
+  std::array<std::byte, zeros.size()> block{};
+  off_t first = end;
+  while (::pread(file.get(), block.data(), block.size(), first - std::ssize(block)) == std::ssize(block) &&
+         std::memcmp(block.data(), zeros.data(), block.size()) == 0)
+    first -= std::ssize(block);
+  ::fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, first, end - first);
+}
 
 class shm_path final : public socket_path, poller {
  public:
@@ -97,6 +111,7 @@ shm_path::shm_path(loop& owner, duration spin, std::shared_ptr<fabric::nic> on, 
   check(fi_ep_bind(endpoint_.get(), &addresses_->fid, 0), "fi_ep_bind");
   check(fi_ep_bind(endpoint_.get(), &queue_->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
   check(fi_enable(endpoint_.get()), "fi_enable");
+  drop_padding(name);
   for (receive& buffer : receives_) post_receive(buffer);
 }
 

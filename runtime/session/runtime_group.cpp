@@ -21,9 +21,14 @@ using detail::raise;
 
 constexpr std::size_t most_threads = 1024;
 
-std::vector<std::size_t> cpus_for(std::size_t threads) {
+cpu_set_t allowed_cpus() {
   cpu_set_t allowed;
   if (::sched_getaffinity(0, sizeof allowed, &allowed) != 0) detail::raise_errno("the CPUs could not be listed");
+  return allowed;
+}
+
+std::vector<std::size_t> cpus_for(std::size_t threads) {
+  const cpu_set_t allowed = allowed_cpus();
   std::vector<std::size_t> cpus;
   for (std::size_t cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (CPU_ISSET(cpu, &allowed)) cpus.push_back(cpu);
@@ -87,17 +92,20 @@ class runtime_group::core {
     has_run_ = true;
     bodies_left_ = members.size();
     waits_left_ = 2 * members.size();  // For each, its body and its sessions.
-    {
-      std::vector<std::jthread> threads;
-      threads.reserve(members.size());
-      try {
-        for (member& next : members) threads.emplace_back([this, &next, &body] { work(next, body); });
-      } catch (const std::system_error& failure) {
-        fail(std::make_exception_ptr(
-            error(errc::out_of_resources, fmt::format("no thread could be started: {}", failure.what()))));
-        count_down(2 * (members.size() - threads.size()));
-      }
+    const std::optional<cpu_set_t> before = cpus_.empty() ? std::nullopt : std::optional(allowed_cpus());
+    std::vector<std::jthread> others;
+    others.reserve(members.size());
+    try {
+      for (std::size_t index = 1; index < members.size(); ++index)
+        others.emplace_back([this, index, &body] { work(members[index], body); });
+    } catch (const std::system_error& failure) {
+      fail(std::make_exception_ptr(
+          error(errc::out_of_resources, fmt::format("no thread could be started: {}", failure.what()))));
+      count_down(2 * (members.size() - 1 - others.size()));
     }
+    work(members.front(), body);
+    others.clear();
+    if (before) ::sched_setaffinity(0, sizeof *before, &*before);
     if (failure_) std::rethrow_exception(failure_);
   }
 

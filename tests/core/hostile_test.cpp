@@ -144,7 +144,7 @@ TEST_CASE("silent clients beyond max_handshakes push out the oldest") {
 TEST_CASE("closing a listener with clients half connected leaks nothing") {
   stage s;
   std::size_t descriptors = 0;
-  for (std::size_t round = 0; round < scaled(100, 12); ++round) {
+  for (std::size_t round = 0; round < openings(100, 12); ++round) {
     if (round == 1) descriptors = open_descriptors();
     s.run([&]() -> task<> {
       const cofab::listener listener = s.server.listen(any_port());
@@ -201,7 +201,7 @@ TEST_CASE("ten thousand sessions opened and lost leave descriptors and memory le
   s.run([&]() -> task<> {
     const cofab::listener listener = s.server.listen(any_port());
     const session_pair anchor = co_await connect(s.client, s.server);
-    const std::size_t total = scaled(10'000, 60);
+    const std::size_t total = openings(10'000, 60);
     std::size_t descriptors = 0;
     std::size_t resident = 0;
     for (std::size_t count = 0; count < total; ++count) {

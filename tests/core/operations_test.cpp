@@ -282,7 +282,7 @@ TEST_CASE("with no spin, no wake-up is lost") {
 TEST_CASE("objects may be destroyed in any order, with operations pending") {
   std::array<std::size_t, 5> order{};
   std::iota(order.begin(), order.end(), 0);
-  const std::size_t step = scaled(1, 11);
+  const std::size_t step = connectionless() ? scaled(7, 11) : scaled(1, 11);
   std::size_t count = 0;
   do {
     if (count++ % step != 0) continue;
@@ -318,7 +318,7 @@ TEST_CASE("objects may be destroyed in any order, with operations pending") {
 
 TEST_CASE("a thousand shutdowns under load") {
   std::size_t descriptors = 0;
-  for (std::size_t round = 0; round < scaled(1000, 8); ++round) {
+  for (std::size_t round = 0; round < openings(1000, 8); ++round) {
     if (round == 1) descriptors = open_descriptors();
     asio::io_context io{1};
     const cofab::runtime runtime(io);

@@ -126,7 +126,7 @@ void cluster::run(workload& work) {
   require(!advance(world_.now + 4 * peer_timeout), "something was still running at the end");
   require(pending_ == 0, "an operation never completed");
   work.audit();
-  world_.check_untouched();
+  world_.check_frozen();
   for (node& each : nodes_) {
     const cofab::runtime_stats left = each.runtime->stats();
     require(left.sessions + left.operations_in_flight + left.received_bytes == 0, "a session was left at the end");

@@ -28,6 +28,8 @@ struct arena {
   cofab::remote_region descriptor;
   std::size_t used = 8;  // The first word is for atomics.
   bool released = false;
+  bool closed_to_peers = false;
+  std::vector<std::span<std::byte>> targets;  // Of peers' reads and writes.
   std::uint64_t adds_begun = 0;
   std::set<std::uint64_t> adds_seen;
 };
@@ -241,6 +243,7 @@ class core final : public workload {
     const std::shared_ptr<void> owner(nullptr, [this, &made](void*) {
       made.released = true;
       w_.released.add(made.memory);
+      close_to_peers(made);
     });
     try {
       made.handle = nodes_.runtime(node).register_memory(made.memory, cofab::access::remote_read_write, owner);
@@ -265,9 +268,15 @@ class core final : public workload {
           [this, &chosen](outcome& done) {
             require(!done.code, "a revocation failed");
             w_.revoked.add(chosen.memory);
+            close_to_peers(chosen);
           });
     }
     if (!revoking_.contains(&chosen) || w_.one_in(2)) chosen.handle = {};
+  }
+
+  void close_to_peers(arena& which) {
+    which.closed_to_peers = true;
+    for (const std::span<std::byte> target : std::exchange(which.targets, {})) w_.freeze(target);
   }
 
   void move_memory(side& end, bool reading) {
@@ -290,6 +299,8 @@ class core final : public workload {
           pairs.emplace_back(here->memory.subspan(local, size), there->memory.subspan(remote, size));
       test::fill(reading ? theirs : ours, seed);
       test::fill(reading ? ours : theirs, 0);
+      there->targets.push_back(theirs);
+      if (there->closed_to_peers) close_to_peers(*there);
     }
     const auto arrived = [pairs, reading, seed] {
       return std::ranges::all_of(
@@ -307,7 +318,10 @@ class core final : public workload {
            [this, &end, pairs, arrived, count = counted(moving_)](outcome& done) {
              check_result(end, done.code);
              require(done.code || arrived(), "a read or write succeeded without its bytes arriving");
-             for (const auto& pair : pairs) w_.completed.add(pair.first);
+             for (const auto& pair : pairs) {
+               w_.completed.add(pair.first);
+               w_.freeze(pair.first);
+             }
            });
   }
 

@@ -192,6 +192,7 @@ class services final : public workload {
       require(done.code || (done.number == wanted.seed + 1 && test::holds(page, wanted.seed)),
               "a call got another call's answer");
       w_.revoked.add(page);
+      w_.freeze(page);
       w_.after(peer_timeout, [lent] {});
     });
     const rpc::loan loan = lent ? rpc::loan(lent) : rpc::loan();

@@ -59,13 +59,7 @@ void fail(std::string_view check, std::string_view detail) {
 }
 
 void range_set::add(std::span<const std::byte> range) {
-  if (range.empty()) return;
-  ends_.emplace(range.data(), range.data() + range.size());
-  if (current().connectionless) contents_.emplace_back(range, hash_of(range));
-}
-
-bool range_set::unchanged() const {
-  return std::ranges::all_of(contents_, [](const auto& kept) { return hash_of(kept.first) == kept.second; });
+  if (!range.empty()) ends_.emplace(range.data(), range.data() + range.size());
 }
 
 bool range_set::overlaps(std::span<const std::byte> range) const {
@@ -97,10 +91,13 @@ void world::note(std::string_view what, std::uint64_t number, std::error_code re
   if (tracing_) fmt::print("{:>12} ns  {} {} {}\n", time, what, number, result ? result.message() : "");
 }
 
-void world::check_untouched() const {
-  require(released.unchanged(), "memory was written after its owner was released");
-  require(revoked.unchanged(), "memory was written after its revocation");
-  require(completed.unchanged(), "memory was written after its operation completed");
+void world::freeze(std::span<const std::byte> range) {
+  if (connectionless) frozen_.emplace_back(range, hash_of(range));
+}
+
+void world::check_frozen() const {
+  for (const auto& [range, hash] : frozen_)
+    require(hash_of(range) == hash, "memory was written after its completion, revocation or release");
 }
 
 void world::touch(std::span<const std::byte> range, bool remotely) const {

@@ -37,11 +37,9 @@ class range_set {
  public:
   void add(std::span<const std::byte> range);
   [[nodiscard]] bool overlaps(std::span<const std::byte> range) const;
-  [[nodiscard]] bool unchanged() const;
 
  private:
   std::map<const std::byte*, const std::byte*> ends_;  // By start; they never overlap each other.
-  std::vector<std::pair<std::span<const std::byte>, std::size_t>> contents_;
 };
 
 class world {
@@ -69,8 +67,9 @@ class world {
 
   /// Called for every byte that the fabric reads or writes.
   void touch(std::span<const std::byte> range, bool remotely) const;
-  /// A staged link copies without calling `touch`, so its runs compare contents at the end.
-  void check_untouched() const;
+  /// A staged link copies without calling `touch`, so its runs check at the end that these ranges have not changed.
+  void freeze(std::span<const std::byte> range);
+  void check_frozen() const;
 
   time_point now{1h};
   cofab::detail::domain_traits traits;  // Which provider this run behaves like.
@@ -91,6 +90,7 @@ class world {
  private:
   std::mt19937_64 random_;
   std::multimap<time_point, std::function<void()>> events_;
+  std::vector<std::pair<std::span<const std::byte>, std::size_t>> frozen_;
   std::uint64_t fingerprint_ = 0;
   bool tracing_;
 };

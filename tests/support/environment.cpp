@@ -37,6 +37,9 @@ bool sanitized() {
 }
 
 std::size_t scaled(std::size_t full, std::size_t small) { return emulated() ? small : full; }
+std::size_t openings(std::size_t full, std::size_t small) {
+  return scaled(connectionless() ? std::max(full / 25, small) : full, small);
+}
 std::chrono::milliseconds patient(std::chrono::milliseconds limit) { return emulated() ? 4 * limit : limit; }
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }

@@ -44,6 +44,8 @@ bool sanitized();
 
 /// `full` on a real machine and `small` under emulation.
 std::size_t scaled(std::size_t full, std::size_t small);
+/// The same for a number of sessions or runtimes to open, which takes milliseconds on some connectionless providers.
+std::size_t openings(std::size_t full, std::size_t small);
 /// A time limit, lengthened under emulation.
 std::chrono::milliseconds patient(std::chrono::milliseconds limit);
 

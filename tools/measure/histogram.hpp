@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 namespace cofab::measure {
@@ -17,6 +18,11 @@ class histogram {
     const auto shift = static_cast<std::uint64_t>(std::bit_width(value >> (precision_bits + 1)));
     ++buckets_[(shift << precision_bits) + (value >> shift)];
     ++count_;
+  }
+
+  void merge(const histogram& other) noexcept {
+    std::ranges::transform(buckets_, other.buckets_, buckets_.begin(), std::plus());
+    count_ += other.count_;
   }
 
   [[nodiscard]] bool empty() const noexcept { return count_ == 0; }

@@ -15,6 +15,8 @@
 #include <ctime>
 #include <fstream>
 #include <memory>
+#include <set>
+#include <span>
 #include <stdexcept>
 #include <system_error>
 #include <utility>
@@ -37,6 +39,12 @@ void require(bool succeeded, const char* what) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), what);
 }
 
+cpu_set_t allowed_cpus() {
+  cpu_set_t mask;
+  require(sched_getaffinity(0, sizeof mask, &mask) == 0, "cannot list the allowed cores");
+  return mask;
+}
+
 std::string hardware_threads_beside(int cpu) {
   std::string list;
   std::ifstream(fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu)) >> list;
@@ -44,26 +52,25 @@ std::string hardware_threads_beside(int cpu) {
 }
 
 /// Two hardware threads of one core are the last resort.
-std::vector<int> choose_cores() {
-  cpu_set_t mask;
-  require(sched_getaffinity(0, sizeof mask, &mask) == 0, "cannot list the allowed cores");
-  std::vector<int> allowed;
+std::vector<int> choose_cores(std::size_t count) {
+  const cpu_set_t mask = allowed_cpus();
+  std::set<std::string> cores_seen;
+  std::vector<int> chosen;
+  std::vector<int> siblings;
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (CPU_ISSET(cpu, &mask)) allowed.push_back(cpu);
+    if (CPU_ISSET(cpu, &mask))
+      (cores_seen.insert(hardware_threads_beside(cpu)).second ? chosen : siblings).push_back(cpu);
   }
-  if (allowed.size() < 2) return {};
-  const std::string first_core = hardware_threads_beside(allowed[0]);
-  for (const int cpu : allowed) {
-    if (hardware_threads_beside(cpu) != first_core) return {allowed[0], cpu};
-  }
-  return {allowed[0], allowed[1]};
+  chosen.insert(chosen.end(), siblings.begin(), siblings.end());
+  chosen.resize(chosen.size() < count ? 0 : count);
+  return chosen;
 }
 
-void pin_to(int cpu) {
+void pin_to(std::span<const int> cpus) {
   cpu_set_t mask;
   CPU_ZERO(&mask);
-  CPU_SET(cpu, &mask);
-  require(sched_setaffinity(0, sizeof mask, &mask) == 0, "cannot pin the process to a core");
+  for (const int cpu : cpus) CPU_SET(cpu, &mask);
+  require(cpus.empty() || sched_setaffinity(0, sizeof mask, &mask) == 0, "cannot pin the process to its cores");
 }
 
 [[noreturn]] void be_child(const std::function<void(const announce&)>& serve, file to_parent, pid_t parent,
@@ -77,7 +84,7 @@ void pin_to(int cpu) {
     require(std::signal(SIGINT, SIG_IGN) != SIG_ERR, "cannot ignore SIGINT");
     require(prctl(PR_SET_PDEATHSIG, SIGTERM) == 0, "cannot tie the server to the client");
     if (getppid() != parent) std::_Exit(EXIT_FAILURE);
-    if (!cores.empty()) pin_to(cores[1]);
+    pin_to(std::span(cores).last(cores.size() / 2));
     serve([&report](const std::string& address) { report(listening_mark, address); });
     std::_Exit(EXIT_SUCCESS);
   } catch (const std::exception& failure) {
@@ -105,6 +112,11 @@ void allow_many_files() noexcept {
   setrlimit(RLIMIT_NOFILE, &files);
 }
 
+std::size_t cores_allowed() {
+  const cpu_set_t mask = allowed_cpus();
+  return static_cast<std::size_t>(CPU_COUNT(&mask));
+}
+
 double cpu_seconds(pid_t process) {
   clockid_t clock{};
   timespec used{};
@@ -113,8 +125,9 @@ double cpu_seconds(pid_t process) {
   return static_cast<double>(used.tv_sec) + (static_cast<double>(used.tv_nsec) * 1e-9);
 }
 
-local_server::local_server(const std::function<void(const announce&)>& serve) : cores_(choose_cores()) {
-  if (!cores_.empty()) pin_to(cores_[0]);
+local_server::local_server(const std::function<void(const announce&)>& serve, std::size_t threads)
+    : cores_(choose_cores(2 * threads)) {
+  pin_to(std::span(cores_).first(cores_.size() / 2));
   std::array<int, 2> ends{};
   require(pipe2(ends.data(), O_CLOEXEC) == 0, "cannot make a pipe");
   const file from_child(fdopen(ends[0], "r"));

@@ -118,6 +118,20 @@ class Perf(unittest.TestCase):
         self.measure("rpc --local --size 0,64,200K", [0, 64, 200 << 10])
         self.measure("rpc --local --depth 64", [64])
 
+    def test_shared_memory(self) -> None:
+        for test in ("latency", "rate", "write", "read"):
+            with self.subTest(test):
+                report = self.measure(f"{test} --local --provider shm --size 64,1M", [64, 1 << 20])
+                self.assertEqual(report["provider"], "shm")
+
+    def test_threads(self) -> None:
+        self.assertEqual(self.measure("write --local --threads 3 --size 64,200K", [64, 200 << 10])["threads"], 3)
+        with server("--threads 2") as (_, address):
+            self.measure(f"rpc {address} --threads 3", [64])
+        for kind in ("--scalable", "--scalable=shared"):
+            with self.subTest(kind):
+                self.measure(f"atomic --local --threads 2 --provider sockets {kind}", [8])
+
     def test_verify_finds_a_flipped_bit(self) -> None:
         with server("--provider tcp") as (_, address):
             for test in ("latency", "rate", "write", "read"):
@@ -171,6 +185,10 @@ class Perf(unittest.TestCase):
                 "perf rate --local --duration nan": "--duration",
                 "perf atomic --local --size 16": "not 16",
                 "perf rate --local --provider nonesuch": "nonesuch",
+                "perf rate --local --threads 0": "--threads",
+                "perf rate --local --scalable": "no scalable endpoints",
+                "perf rate --local --scalable=some": "shared",
+                "perf rate --local --scalable --provider sockets --threads 17": "17 transmit contexts",
                 f"perf rate 127.0.0.1:{deaf.getsockname()[1]}": "cannot connect",
             }.items():
                 with self.subTest(arguments):

@@ -15,13 +15,15 @@ namespace perf {
 namespace {
 
 constexpr double longest_round = 86'400;
+constexpr std::size_t max_threads = 1024;
 constexpr std::size_t max_idle_sessions = 16'000;
 
 struct arguments {
   std::optional<std::string> address;
   std::optional<std::string> listen;
   bool local = false;
-  options settings;
+  layout how;
+  std::optional<std::string> scalable;
   plan common;
   std::string sizes;
   std::optional<std::size_t> depth;
@@ -55,7 +57,7 @@ agenda make_agenda(const test& kind, const arguments& given) {
 
 void measure_against(const std::string& address, const arguments& given, const agenda& work, report results) {
   try {
-    run_client(given.settings, address, work, results);
+    run_client(given.how, address, work, results);
   } catch (const interrupted&) {
     results.finish();
     throw;
@@ -63,19 +65,26 @@ void measure_against(const std::string& address, const arguments& given, const a
   results.finish();
 }
 
-void run(const test& kind, const arguments& given, const console& out) {
+void run(const test& kind, arguments given, const console& out) {
+  if (given.scalable) {
+    given.how.settings.endpoints =
+        given.scalable == "shared" ? endpoint_kind::scalable_shared_receive : endpoint_kind::scalable;
+  }
   measure::allow_many_files();
   if (given.listen) {
-    run_server(given.settings, *given.listen, [&out](const std::string& bound) { print_listening(out, bound); },
+    run_server(given.how, *given.listen, [&out](const std::string& bound) { print_listening(out, bound); },
                {SIGINT, SIGTERM});
     return;
   }
   const agenda work = make_agenda(kind, given);
   if (given.local) {
-    measure::local_server server([&given](const measure::announce& listening) {
-      run_server(given.settings, given.address.value_or("127.0.0.1:0"), listening, {SIGTERM});
-    });
-    if (server.cores().empty()) print_warning("only one core is allowed, so the client and the server share it");
+    given.how.pinned = measure::cores_allowed() >= 2 * given.how.threads;
+    const auto serve = [&given](const measure::announce& listening) {
+      run_server(given.how, given.address.value_or("127.0.0.1:0"), listening, {SIGTERM});
+    };
+    measure::local_server server(serve, given.how.threads);
+    if (!given.how.pinned)
+      print_warning(fmt::format("fewer than {} cores are allowed, so the two ends share them", 2 * given.how.threads));
     measure_against(server.address(), given, work, report(out, server.cores()));
     server.stop();
   } else if (given.address) {
@@ -121,8 +130,17 @@ void add_test(CLI::App& parent, const test& kind, const console& out) {
                       ->type_name("HOST:PORT"));
   listen.excludes(
       command.add_flag("--local", given->local, "Start the server too, and pin the two to different cores"));
-  command.add_option("--provider", given->settings.provider, "The libfabric provider, such as tcp or verbs")
+  command.add_option("--provider", given->how.settings.provider, "The libfabric provider, such as tcp, verbs or shm")
       ->type_name("NAME");
+  command
+      .add_option("--threads", given->how.threads,
+                  "Runtimes at this end, one a thread; each of a client's has a session")
+      ->check(CLI::Range(std::size_t{1}, max_threads));
+  command.add_flag("--pin", given->how.pinned, "Keep each thread on a core of its own, as --local does");
+  command
+      .add_flag("--scalable{separate}", given->scalable,
+                "Put the threads on one scalable endpoint, with a receive context each or, with =shared, one for all")
+      ->check(CLI::IsMember({"separate", "shared"}));
   add_client_options(command, kind, *given);
   command.footer("With --json, the results are printed as one JSON object.");
   command.callback([&kind, given, &out] { run(kind, *given, out); });

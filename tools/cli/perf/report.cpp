@@ -23,20 +23,19 @@ double percent_of_core(double cpu_seconds, const result& measured) {
 }
 
 std::string row_of(const result& measured) {
-  const auto latency = [&](double percentiles::* which) {
-    return measured.latency ? fmt::format("{:.2f}", (*measured.latency).*which) : "-";
+  const auto latency = [&times = measured.latencies](double fraction) {
+    return times.empty() ? "-" : fmt::format("{:.2f}", times.quantile_us(fraction));
   };
   const auto cpu = [&](double used) { return fmt::format("{:.0f}%", percent_of_core(used, measured)); };
-  return fmt::format(row_format, size_text(measured.wanted.size), measured.wanted.depth,
-                     latency(&percentiles::median_us), latency(&percentiles::p99_us), latency(&percentiles::p999_us),
-                     fmt::format("{:.0f}", per_second(measured)),
+  return fmt::format(row_format, size_text(measured.wanted.size), measured.wanted.depth, latency(0.5), latency(0.99),
+                     latency(0.999), fmt::format("{:.0f}", per_second(measured)),
                      fmt::format("{:.2f}", bytes_per_second(measured) / 1e6), cpu(measured.client_cpu_seconds),
                      cpu(measured.server_cpu_seconds));
 }
 
 json object_of(const result& measured) {
-  const auto latency = [&](double percentiles::* which) {
-    return measured.latency ? json((*measured.latency).*which) : json();
+  const auto latency = [&times = measured.latencies](double fraction) {
+    return times.empty() ? json() : json(times.quantile_us(fraction));
   };
   return {{"test", measured.wanted.test},
           {"size", measured.wanted.size},
@@ -48,14 +47,23 @@ json object_of(const result& measured) {
           {"seconds", measured.elapsed.count()},
           {"per_second", per_second(measured)},
           {"bytes_per_second", bytes_per_second(measured)},
-          {"median_us", latency(&percentiles::median_us)},
-          {"p99_us", latency(&percentiles::p99_us)},
-          {"p999_us", latency(&percentiles::p999_us)},
+          {"median_us", latency(0.5)},
+          {"p99_us", latency(0.99)},
+          {"p999_us", latency(0.999)},
           {"client_cpu_percent", percent_of_core(measured.client_cpu_seconds, measured)},
           {"server_cpu_percent", percent_of_core(measured.server_cpu_seconds, measured)}};
 }
 
 }  // namespace
+
+void result::merge(const result& other) {
+  operations += other.operations;
+  elapsed = std::max(elapsed, other.elapsed);
+  latencies.merge(other.latencies);
+  // Each thread has read its whole process's.
+  client_cpu_seconds = std::max(client_cpu_seconds, other.client_cpu_seconds);
+  server_cpu_seconds = std::max(server_cpu_seconds, other.server_cpu_seconds);
+}
 
 void report::add(const result& measured) {
   if (!json_) {
@@ -68,6 +76,7 @@ void report::add(const result& measured) {
 void report::print_heading(const plan& wanted) const {
   std::string line =
       fmt::format("{} with {} on {}, {}", wanted.test, where_.address, where_.provider, where_.event_loop);
+  if (where_.threads != 1) line += fmt::format(", {} threads", where_.threads);
   if (!cores_.empty()) line += fmt::format(", cores {}", fmt::join(cores_, " and "));
   if (wanted.batch != 0) line += fmt::format(", batches of {}", wanted.batch);
   if (wanted.use_try) line += ", try_send and try_receive";
@@ -82,7 +91,8 @@ void report::print_heading(const plan& wanted) const {
 void report::finish() const {
   if (!json_) return;
   json all{{"address", where_.address}, {"provider", where_.provider},           {"event_loop", where_.event_loop},
-           {"cores", cores_},           {"idle_sessions", where_.idle_sessions}, {"results", json::array()}};
+           {"cores", cores_},           {"idle_sessions", where_.idle_sessions}, {"threads", where_.threads},
+           {"results", json::array()}};
   for (const result& measured : results_) all["results"].push_back(object_of(measured));
   print_line(all.dump(2, ' ', true, json::error_handler_t::replace));
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
+
 #include <string>
 #include <vector>
 
@@ -17,21 +17,19 @@ struct venue {
   std::string provider;
   std::string event_loop;
   std::size_t idle_sessions = 0;
-};
-
-struct percentiles {
-  double median_us;
-  double p99_us;
-  double p999_us;
+  std::size_t threads = 1;
 };
 
 struct result {
   plan wanted;
   std::uint64_t operations = 0;  ///< Each entry of a batch is one.
   measure::seconds elapsed{};
-  std::optional<percentiles> latency{};
+  measure::histogram latencies{};
   double client_cpu_seconds = 0;
   double server_cpu_seconds = 0;
+
+  /// Adds another thread's part of the same round.
+  void merge(const result& other);
 };
 
 /// Shows results as a table, a row as each comes, or as one JSON object at the end.

@@ -1,12 +1,14 @@
 #include "cli/perf/roles.hpp"
 
+#include <atomic>
+#include <csignal>
+#include <mutex>
 #include <stdexcept>
 
 #include <fmt/format.h>
 
 #include "cli/perf/test_end.hpp"
 #include "cli/perf/tests.hpp"
-#include "cli/run_loop.hpp"
 
 namespace cofab::cli::perf {
 namespace {
@@ -19,21 +21,56 @@ std::string describe(const std::system_error& failure, const session& peer) {
   return reason.empty() ? failure.what() : fmt::format("{} ({})", failure.what(), reason);
 }
 
+/// Has the client's threads start each round together, and adds up their results.
+class team {
+ public:
+  team(std::size_t threads, report& results) : threads_(threads), results_(results) {}
+
+  void begin(venue where) {
+    const std::scoped_lock lock(mutex_);
+    where.threads = threads_;
+    results_.begin(std::move(where));
+  }
+
+  /// Returns the round that the caller is about to start.
+  std::size_t arrive() { return arrivals_++ / threads_; }
+  [[nodiscard]] bool all_reached(std::size_t round) const { return arrivals_ / threads_ > round; }
+
+  void add(const result& part) {
+    const std::scoped_lock lock(mutex_);
+    if (parts_++ % threads_ == 0) {
+      total_ = part;
+    } else {
+      total_.merge(part);
+    }
+    if (parts_ % threads_ == 0) results_.add(total_);
+  }
+
+ private:
+  std::size_t threads_;
+  report& results_;
+  std::atomic<std::size_t> arrivals_ = 0;
+  std::mutex mutex_;
+  std::size_t parts_ = 0;
+  result total_;
+};
+
 class client {
  public:
-  client(const runtime& fabric, const agenda& work) : fabric_(fabric), work_(work) {}
+  client(const runtime& fabric, const agenda& work, team& all, bool leads)
+      : fabric_(fabric), work_(work), team_(all), leads_(leads) {}
 
-  asio::awaitable<void> run(std::string address, report& results) {
+  asio::awaitable<void> run(std::string address) {
     const char* step = "cannot connect to";
     try {
       peer_ = co_await fabric_.async_connect(address);
       step = "cannot open the idle sessions to";
       while (idle_.size() < work_.idle_sessions) idle_.push_back(co_await fabric_.async_connect(address));
       step = "the test failed with";
-      results.begin(describe_venue());
+      if (leads_) team_.begin(describe_venue());
       for (const plan& wanted : work_.plans) {
         const result measured = co_await run_plan(wanted);
-        results.add(measured);
+        team_.add(measured);
       }
       for (const session& spare : idle_) co_await spare.async_close();
       co_await peer_.async_close();
@@ -75,8 +112,10 @@ class client {
   /// The clock stops at the server's reply, so whatever is counted has been delivered.
   asio::awaitable<result> run_round(client_end& end, const plan& wanted, const char* phase, measure::seconds length) {
     const session control = peer_.lane(control_lane);
+    const std::size_t round = team_.arrive();
+    while (!team_.all_reached(round)) co_await fabric_.async_sleep(std::chrono::microseconds(100));
     co_await control.async_send(start_round);
-    measure::meter pace(length, progress_display(wanted, phase, length));
+    measure::meter pace(length, leads_ ? progress_display(wanted, phase, length) : nullptr);
     const double cpu_before = measure::cpu_seconds();
     const tally ours = co_await end.run_round(pace);
     const message answer = co_await control.async_receive();
@@ -86,9 +125,7 @@ class client {
     measured.client_cpu_seconds = measure::cpu_seconds() - cpu_before;
     const reply theirs = decode_reply(answer.text());
     measured.server_cpu_seconds = theirs.cpu_seconds;
-    if (const measure::histogram& times = pace.latencies(); !times.empty()) {
-      measured.latency = {times.quantile_us(0.5), times.quantile_us(0.99), times.quantile_us(0.999)};
-    }
+    measured.latencies = pace.latencies();
     require_intact(measured, ours.corrupt + theirs.seen.corrupt, theirs.seen.delivered.value_or(measured.operations));
     co_return measured;
   }
@@ -102,6 +139,8 @@ class client {
 
   runtime fabric_;
   const agenda& work_;
+  team& team_;
+  bool leads_;
   session peer_;
   std::vector<session> idle_;
   std::any lasting_;
@@ -110,26 +149,26 @@ class client {
 /// A share of the memory that a server gives to all its clients together.
 class memory_claim {
  public:
-  memory_claim(std::size_t& claimed, std::size_t amount) : claimed_(claimed), amount_(amount) {
-    if (amount > max_memory - claimed) {
-      throw std::runtime_error(fmt::format("other clients hold {} of its {} of memory, and this takes {}",
-                                           size_text(claimed), size_text(max_memory), size_text(amount)));
-    }
-    claimed_ += amount_;
+  memory_claim(std::atomic<std::size_t>& claimed, std::size_t amount) : claimed_(claimed), amount_(amount) {
+    const std::size_t others = claimed_.fetch_add(amount);
+    if (others + amount <= max_memory) return;
+    claimed_ -= amount;
+    throw std::runtime_error(fmt::format("other clients hold {} of its {} of memory, and this takes {}",
+                                         size_text(others), size_text(max_memory), size_text(amount)));
   }
   memory_claim(const memory_claim&) = delete;
   memory_claim& operator=(const memory_claim&) = delete;
   ~memory_claim() { claimed_ -= amount_; }
 
  private:
-  std::size_t& claimed_;
+  std::atomic<std::size_t>& claimed_;
   std::size_t amount_;
 };
 
 /// The server's side of one session.
 class visit {
  public:
-  visit(const runtime& fabric, session peer, std::size_t& claimed)
+  visit(const runtime& fabric, session peer, std::atomic<std::size_t>& claimed)
       : fabric_(fabric), peer_(std::move(peer)), claimed_(claimed) {}
 
   asio::awaitable<void> run() {
@@ -171,35 +210,55 @@ class visit {
 
   runtime fabric_;
   session peer_;
-  std::size_t& claimed_;
+  std::atomic<std::size_t>& claimed_;
   std::optional<memory_claim> claim_;
   std::any lasting_;
   std::unique_ptr<server_end> end_;
 };
 
-asio::awaitable<void> serve_one(runtime fabric, session peer, std::size_t& claimed) {
+asio::awaitable<void> serve_one(runtime fabric, session peer, std::atomic<std::size_t>& claimed) {
   const std::string address = peer.peer_address();
   try {
     visit guest(fabric, peer, claimed);
     co_await guest.run();
   } catch (const std::system_error& failure) {
     // A client that left, in whatever way, is its own user's business.
-    if (failure.code() == asio::error::eof || failure.code() == errc::peer_lost) co_return;
+    if (failure.code() == asio::error::eof || failure.code() == errc::peer_lost || failure.code() == errc::closed)
+      co_return;
     print_warning(fmt::format("dropped {}: {}", address, describe(failure, peer)));
   } catch (const std::exception& failure) {
     print_warning(fmt::format("dropped {}: {}", address, failure.what()));
   }
 }
 
-asio::awaitable<void> serve_all(runtime fabric, std::string address, const measure::announce& listening,
-                                std::size_t& claimed) {
-  const listener door = fabric.listen(address);
-  listening(door.address());
+asio::awaitable<void> serve_all(runtime fabric, listener door, std::atomic<std::size_t>& claimed) {
   for (;;) {
     session peer = co_await door.async_accept();
     asio::co_spawn(fabric.get_executor(), serve_one(fabric, std::move(peer), claimed), asio::detached);
   }
 }
+
+/// Stops a group at one of the signals.
+class stopper {
+ public:
+  stopper(const runtime_group& group, std::initializer_list<int> signals) : requests_(group[0].get_executor()) {
+    for (const int signal : signals) requests_.add(signal);
+    requests_.async_wait([this, &group](std::error_code error, int signal) {
+      if (error) return;
+      signal_ = signal;
+      group.stop();
+    });
+  }
+
+  /// Zero if there was none.
+  [[nodiscard]] int signal() const noexcept { return signal_; }
+
+ private:
+  asio::signal_set requests_;
+  int signal_ = 0;
+};
+
+pinning pinning_of(const layout& how) { return how.pinned ? pinning::one_cpu_each : pinning::none; }
 
 }  // namespace
 
@@ -217,25 +276,38 @@ asio::awaitable<void> test_end::run_workers(const std::function<asio::awaitable<
     });
   }
   std::error_code cancelled;
-  if (running != 0) co_await all_done.async_wait(asio::redirect_error(asio::use_awaitable, cancelled));
+  // Not cancellable, since the workers use this frame. A shutdown ends them by closing the session.
+  auto regardless =
+      asio::bind_cancellation_slot(asio::cancellation_slot(), asio::redirect_error(asio::use_awaitable, cancelled));
+  if (running != 0) co_await all_done.async_wait(regardless);
   if (first_failure) std::rethrow_exception(first_failure);
 }
 
-void run_client(const options& settings, const std::string& address, const agenda& work, report& results) {
-  asio::io_context io{1};
-  client tester(runtime(io, settings), work);
-  run_loop(io, tester.run(address, results));
+void run_client(const layout& how, const std::string& address, const agenda& work, report& results) {
+  team all(how.threads, results);
+  runtime_group group(how.threads, how.settings, pinning_of(how));
+  const stopper stop(group, {SIGINT, SIGTERM});
+  try {
+    group.run([&](std::size_t index) -> asio::awaitable<void> {
+      client tester(group[index], work, all, index == 0);
+      co_await tester.run(address);
+    });
+  } catch (const std::runtime_error&) {
+    if (stop.signal() == 0) throw;
+  }
+  if (stop.signal() == 0) return;
+  show_status({});
+  throw interrupted(stop.signal());
 }
 
-void run_server(const options& settings, const std::string& address, const measure::announce& listening,
+void run_server(const layout& how, const std::string& address, const measure::announce& listening,
                 std::initializer_list<int> signals) {
-  std::size_t claimed = 0;  // Outlives the coroutines that the io_context destroys.
-  asio::io_context io{1};
-  try {
-    run_loop(io, serve_all(runtime(io, settings), address, listening, claimed), signals);
-  } catch (const interrupted&) {
-    return;
-  }
+  std::atomic<std::size_t> claimed = 0;  // Outlives the coroutines that the group destroys.
+  runtime_group group(how.threads, how.settings, pinning_of(how));
+  const stopper stop(group, signals);
+  const std::vector<listener> doors = group.listen(address);
+  listening(doors.front().address());
+  group.run([&](std::size_t index) { return serve_all(group[index], doors[index], claimed); });
 }
 
 }  // namespace cofab::cli::perf

@@ -1,4 +1,4 @@
-// The client and the server of `cofab perf`, each with a loop and a runtime of its own.
+// The client and the server of `cofab perf`, each a group of runtimes. Every thread of the client has a session.
 #pragma once
 
 #include <initializer_list>
@@ -13,6 +13,13 @@
 
 namespace cofab::cli::perf {
 
+/// How one end runs.
+struct layout {
+  options settings;
+  std::size_t threads = 1;
+  bool pinned = false;
+};
+
 struct agenda {
   std::vector<plan> plans;
   measure::seconds warm_up{};
@@ -21,10 +28,10 @@ struct agenda {
 };
 
 /// Throws `interrupted` on SIGINT or SIGTERM.
-void run_client(const options& settings, const std::string& address, const agenda& work, report& results);
+void run_client(const layout& how, const std::string& address, const agenda& work, report& results);
 
 /// Serves every test, to any number of clients, and returns on one of `signals`.
-void run_server(const options& settings, const std::string& address, const measure::announce& listening,
+void run_server(const layout& how, const std::string& address, const measure::announce& listening,
                 std::initializer_list<int> signals);
 
 }  // namespace cofab::cli::perf
