@@ -16,6 +16,7 @@ cofab_library = library(
     'fabric/nic.cpp',
     'fabric/packet_port.cpp',
     'fabric/passive_endpoint.cpp',
+    'fabric/poll_list.cpp',
     'fabric/posting.cpp',
     'fabric/process.cpp',
     'fabric/provider_table.cpp',

@@ -71,11 +71,20 @@ simulate = executable(
 )
 test('simulation', simulate, args: ['--seeds', get_option('b_sanitize') == 'none' ? '2000' : '150'], timeout: 300)
 
-foreach target : ['descriptor', 'frames', 'handshake']
-  if get_option('fuzz')
-    executable('fuzz_' + target, 'fuzz' / target + '.cpp', link_args: '-fsanitize=fuzzer', dependencies: [cofab_internal_dep, sodium])
-  endif
-endforeach
+executable('thread_tests', 'core/threads_test.cpp', dependencies: test_dep, build_by_default: false)
+
+if get_option('fuzz')
+  fuzzers = []
+  foreach target : ['descriptor', 'frames', 'handshake', 'packets']
+    fuzzers += executable(
+      'fuzz_' + target,
+      'fuzz' / target + '.cpp',
+      link_args: '-fsanitize=fuzzer',
+      dependencies: [cofab_internal_dep, sodium],
+    )
+  endforeach
+  alias_target('fuzzers', fuzzers)
+endif
 
 # Seeds that once found a fault.
 foreach seed : ['7700']

@@ -15,16 +15,19 @@ context* context_from(void* given) noexcept {
 
 }  // namespace
 
-completion_queue::completion_queue(loop& owner, duration spin, std::shared_ptr<nic> on, std::size_t capacity,
+completion_queue::completion_queue(loop& owner, duration spin, std::shared_ptr<nic> on, bool first,
                                    std::shared_ptr<event_queue> events)
     : poller(owner, spin), nic_(std::move(on)), events_(std::move(events)) {
   fi_cq_attr attributes{};
-  attributes.size = capacity;
+  const quirks& row = nic_->row();
+  // A device's queue must hold every post of every link, or it overruns. A software queue grows.
+  attributes.size = row.domain_per_device ? row.links_per_queue * (transmit_depth + receive_depth) : 1024;
   attributes.format = FI_CQ_FORMAT_MSG;
-  attributes.wait_obj = FI_WAIT_FD;
+  if (first && row.links_without_epoll != 0) list_.emplace();
+  attributes.wait_obj = list_ ? FI_WAIT_POLLFD : FI_WAIT_FD;
   queue_ = open<fid_cq>("fi_cq_open", [&](auto out) { return fi_cq_open(nic_->handle(), &attributes, out, nullptr); });
   taken_.reserve(batch_size);
-  watch(wait_fd_of(queue_->fid));
+  watch(list_ ? list_->descriptor() : wait_fd_of(queue_->fid));
 }
 
 bool completion_queue::take_batch() {
@@ -53,7 +56,9 @@ void completion_queue::append(const completion& last) {
   taken_.push_back(last);
 }
 
-void completion_queue::forget(const completion_sink& sink) {
+void completion_queue::close(owned<fid_ep> endpoint, const completion_sink& sink) {
+  if (list_) list_->clear();
+  endpoint.reset();
   retired_ = nic_->row().links_per_queue == 1;
   if (!retired_) drain();
   for (std::size_t index = next_; index < taken_.size(); ++index) {
@@ -84,7 +89,8 @@ bool completion_queue::poll() {
 
 bool completion_queue::may_sleep() {
   fid* queue = &queue_->fid;
-  return retired_ || (taken_.empty() && fi_trywait(nic_->fabric(), &queue, 1) != -FI_EAGAIN);
+  if (retired_) return true;
+  return taken_.empty() && fi_trywait(nic_->fabric(), &queue, 1) != -FI_EAGAIN && (!list_ || list_->follow(*queue));
 }
 
 }  // namespace cofab::detail::fabric

@@ -1,8 +1,14 @@
 #pragma once
 
 #include "fabric/event_queue.hpp"
+#include "fabric/poll_list.hpp"
+#include "link/link.hpp"
 
 namespace cofab::detail::fabric {
+
+/// The most that one link has posted at once, each way.
+constexpr std::size_t transmit_depth = send_slots + max_transfer_posts + 16;  // The rest is for injected frames.
+constexpr std::size_t receive_depth = receive_slots;
 
 class completion_sink;
 
@@ -35,7 +41,7 @@ class completion_sink {
 class completion_queue final : public poller {
  public:
   /// If `events` is given, this queue's descriptor speaks for both.
-  completion_queue(loop& owner, duration spin, std::shared_ptr<nic> on, std::size_t capacity,
+  completion_queue(loop& owner, duration spin, std::shared_ptr<nic> on, bool first,
                    std::shared_ptr<event_queue> events);
   ~completion_queue() override { unwatch(); }
 
@@ -52,12 +58,14 @@ class completion_queue final : public poller {
   }
   /// Reports a completion of our own making, after all that the provider has now.
   void append(const completion& last);
-  /// Call after closing an endpoint: its contexts may be freed on return.
-  void forget(const completion_sink& sink);
+  /// Closes an endpoint and forgets its completions, so that its contexts may be freed on return.
+  void close(owned<fid_ep> endpoint, const completion_sink& sink);
 
   void on_readable() noexcept override;
 
-  [[nodiscard]] bool has_room() const noexcept { return !retired_ && links < nic_->row().links_per_queue; }
+  [[nodiscard]] bool has_room() const noexcept {
+    return !retired_ && links < (list_ ? nic_->row().links_without_epoll : nic_->row().links_per_queue);
+  }
 
   std::size_t links = 0;
 
@@ -70,6 +78,7 @@ class completion_queue final : public poller {
   std::shared_ptr<nic> nic_;
   std::shared_ptr<event_queue> events_;
   owned<fid_cq> queue_;
+  std::optional<poll_list> list_;
   std::vector<completion> taken_;
   std::size_t next_ = 0;
   bool woken_ = false;

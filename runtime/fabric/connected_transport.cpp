@@ -64,9 +64,7 @@ link_place connected_transport::place_on(station& chosen, bool dialling) {
     place.completions = known.lock();
     if (place.completions->has_room()) return place;
   }
-  // A device's queue must hold every post of every link, or it overruns. A software queue grows.
-  const std::size_t capacity = row.domain_per_device ? row.links_per_queue * (transmit_depth + receive_depth) : 1024;
-  place.completions = std::make_shared<completion_queue>(owner_, config_.spin, chosen.on, capacity,
+  place.completions = std::make_shared<completion_queue>(owner_, config_.spin, chosen.on, chosen.completions.empty(),
                                                          row.events_follow_data ? place.events : nullptr);
   chosen.completions.emplace_back(place.completions);
   return place;

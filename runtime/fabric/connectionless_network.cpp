@@ -54,9 +54,12 @@ class connectionless_network final : public network, public std::enable_shared_f
   [[nodiscard]] std::vector<std::shared_ptr<domain>> domains() const override { return {keys.begin(), keys.end()}; }
   std::unique_ptr<transport> attach(loop& owner, std::size_t member) override;
 
+  /// For endpoints that each serve one session.
   std::shared_ptr<nic> nic_at(const origin& from, std::size_t member) {
     const std::scoped_lock lock(mutex_);
-    return open_nic(*info_at(from), from, member);
+    const info_ptr info = info_at(from);
+    info->domain_attr->threading = FI_THREAD_COMPLETION;  // Each endpoint has its own queue, and so needs no lock.
+    return open_nic(*info, from, member);
   }
 
   std::shared_ptr<packet_port> open_port(loop& owner, const origin& from, std::size_t member) {

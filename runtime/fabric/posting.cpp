@@ -31,9 +31,7 @@ posting_link::~posting_link() {
 }
 
 void posting_link::close_endpoint() {
-  if (!endpoint_) return;
-  endpoint_.reset();
-  queue_->forget(*this);
+  if (endpoint_) queue_->close(std::move(endpoint_), *this);
 }
 
 void posting_link::fail(std::error_code code, std::string reason) {

@@ -6,10 +6,6 @@
 
 namespace cofab::detail::fabric {
 
-/// The most that one link has posted at once, each way.
-constexpr std::size_t transmit_depth = send_slots + max_transfer_posts + 16;  // The rest is for injected frames.
-constexpr std::size_t receive_depth = receive_slots;
-
 /// The half of a link that is the same whatever kind of endpoint it has.
 class posting_link : public link, protected completion_sink {
  public:

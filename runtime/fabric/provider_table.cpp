@@ -14,11 +14,12 @@ quirks tcp() noexcept {
   return row;
 }
 
-// Test: "a read that times out half received leaves memory and queues intact".
+// Tests: "a read that times out half received leaves memory and queues intact", "with no spin, no wake-up is lost".
 quirks tcp_before_1_18() noexcept {
   quirks row = tcp();
   // Each read visits every endpoint of the queue, and each queue costs 400 KiB.
   row.links_per_queue = 32;
+  row.links_without_epoll = 4;           // epoll adds a fifth to a round trip, and poll() as much for every 30 sockets.
   row.break_socket_before_close = true;  // Otherwise the reply's record is freed twice, which corrupts the queue.
   return row;
 }

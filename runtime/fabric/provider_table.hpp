@@ -25,6 +25,8 @@ struct quirks {
   /// A registration cache may be on, which would defeat revocation and access rights.
   bool caches_registrations = false;
 
+  /// A runtime's first queue takes this many links and is opened with FI_WAIT_POLLFD, so that it is read with poll().
+  std::size_t links_without_epoll = 0;
   /// Connections arrive on a kernel socket that the provider reads with blocking calls and never times out.
   bool guard_accepts = false;
   /// An endpoint must not be closed in the middle of a read's reply.

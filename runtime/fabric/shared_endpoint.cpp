@@ -159,13 +159,12 @@ std::vector<std::byte> shared_endpoint::address() const {
 
 fi_addr_t shared_endpoint::insert(std::span<const std::byte> address, const socket_address& host) {
   if (address.size() != this->address().size()) raise(errc::incompatible_peer, "its fabric address has the wrong size");
-  std::vector<std::byte> native(address.begin(), address.end());
+  std::string native(reinterpret_cast<const char*>(address.data()), address.size());
   if (is_ip(nic_->info())) {
     std::uint16_t port = 0;
     protocol::reader(address).get(port);
     const socket_address whole = host.with_port(port);
-    const auto* const first = reinterpret_cast<const std::byte*>(whole.data());
-    native.assign(first, first + whole.size());
+    native.assign(reinterpret_cast<const char*>(whole.data()), whole.size());
   }
 
   const std::scoped_lock lock(mutex_);

@@ -88,7 +88,7 @@ class shared_endpoint {
     owned<fid_mr> region;
   };
   struct known_peer {
-    std::vector<std::byte> address;
+    std::string address;
     std::size_t users = 0;
     std::list<fi_addr_t>::iterator idle_place;
   };
@@ -114,7 +114,7 @@ class shared_endpoint {
   std::vector<owned<fid_ep>> receive_;
 
   std::mutex mutex_;
-  std::map<std::vector<std::byte>, fi_addr_t> by_address_;
+  std::map<std::string, fi_addr_t> by_address_;
   std::map<fi_addr_t, known_peer> peers_;
   std::list<fi_addr_t> idle_;  // Oldest first.
   std::vector<std::pair<std::shared_ptr<loop>, std::weak_ptr<packet_port>>> homes_;

@@ -16,14 +16,18 @@
 namespace cofab::detail::fabric {
 namespace {
 
-enum gate_state : std::uint8_t { quiet, knocked_at, held };
+/// What a side tells its peer after each visit to the peer's endpoint, in one store.
+struct knocking {
+  std::uint32_t knocks;
+  std::uint32_t answered;
+};
 
 // A gate is held for about as long as a few cache misses take.
 constexpr int most_tries = 2000;
 
-bool try_to_hold(std::atomic<std::uint32_t>& gate) noexcept {
-  for (int tries = 0; gate.exchange(held) == held;) {
-    while (gate.load(std::memory_order_relaxed) == held) {
+bool try_to_hold(std::atomic<bool>& gate) noexcept {
+  for (int tries = 0; gate.exchange(true);) {
+    while (gate.load(std::memory_order_relaxed)) {
       if (++tries == most_tries) return false;
     }
   }
@@ -48,7 +52,8 @@ struct shm_bridge::layout {
   static constexpr std::size_t apart = 128;  // Cache lines are fetched in pairs.
 
   struct side {
-    alignas(apart) std::atomic<std::uint32_t> gate;
+    alignas(apart) std::atomic<bool> gate;
+    alignas(apart) std::atomic<knocking> news;
     alignas(apart) std::atomic<std::uint32_t> left;
     std::atomic<std::uint64_t> process;
     alignas(apart) std::atomic<std::uint32_t> reposted;
@@ -61,7 +66,8 @@ struct shm_bridge::layout {
 
 void shm_bridge::unmapper::operator()(layout* shared) const noexcept { ::munmap(shared, sizeof(layout)); }
 
-shm_bridge::shm_bridge(std::string name, bool create) : name_(std::move(name)), side_(create ? 0 : 1) {
+shm_bridge::shm_bridge(std::string name, bool create)
+    : name_(std::move(name)), side_(create ? 0 : 1), process_(this_process()) {
   const unique_fd file(::shm_open(name_.c_str(), create ? O_RDWR | O_CREAT | O_EXCL : O_RDWR, S_IRUSR | S_IWUSR));
   if (!file && !create && (errno == ENOENT || errno == EACCES)) {
     raise(errc::unreachable, "shm reaches only processes of the same user that share /dev/shm with this one");
@@ -81,7 +87,7 @@ shm_bridge::shm_bridge(std::string name, bool create) : name_(std::move(name)), 
     ::shm_unlink(name_.c_str());
     throw;
   }
-  shared_->sides[side_].process = this_process();
+  shared_->sides[side_].process = process_;
   if (!create) ::shm_unlink(name_.c_str());
 }
 
@@ -90,24 +96,41 @@ shm_bridge::~shm_bridge() = default;
 void shm_bridge::leave() noexcept {
   ::shm_unlink(name_.c_str());
   shared_->sides[side_].left = 1;
-  if (shared_->sides[1 - side_].process != this_process()) return;
+  if (shared_->sides[1 - side_].process != process_) return;
   for (const layout::side& next : shared_->sides) {
-    while (next.gate == held) std::this_thread::yield();
+    while (next.gate) std::this_thread::yield();
   }
 }
 
 bool shm_bridge::knocked() const noexcept {
-  return shared_->sides[side_].gate.load(std::memory_order_relaxed) != quiet;
+  return shared_->sides[1 - side_].news.load(std::memory_order_relaxed).knocks != answered_;
 }
 
 shm_bridge::passage shm_bridge::enter_ours() noexcept {
-  std::atomic<std::uint32_t>& gate = shared_->sides[side_].gate;
-  return try_to_hold(gate) ? passage(gate, quiet) : passage();
+  return {try_to_hold(shared_->sides[side_].gate) ? this : nullptr, &shm_bridge::leave_ours};
 }
 
+void shm_bridge::leave_ours() noexcept {
+  answered_ = shared_->sides[1 - side_].news.load(std::memory_order_acquire).knocks;
+  shared_->sides[side_].gate.store(false, std::memory_order_release);
+}
+
+// A peer that has answered every knock stays away from its endpoint until the next, so a reply needs no gate. That
+// saves moving the gate's cache line there and back. A peer in this process relies on the gate when it leaves.
 shm_bridge::passage shm_bridge::enter_theirs() noexcept {
-  std::atomic<std::uint32_t>& gate = shared_->sides[1 - side_].gate;
-  return try_to_hold(gate) ? passage(gate, knocked_at) : passage();
+  layout::side& theirs = shared_->sides[1 - side_];
+  const bool stays_away = theirs.news.load(std::memory_order_acquire).answered == knocks_;
+  if (stays_away && theirs.process != process_) return {this, &shm_bridge::knock};
+  return {try_to_hold(theirs.gate) ? this : nullptr, &shm_bridge::leave_theirs};
+}
+
+void shm_bridge::knock() noexcept {
+  shared_->sides[side_].news.store({++knocks_, answered_}, std::memory_order_release);
+}
+
+void shm_bridge::leave_theirs() noexcept {
+  knock();
+  shared_->sides[1 - side_].gate.store(false, std::memory_order_release);
 }
 
 bool shm_bridge::peer_left() const noexcept { return shared_->sides[1 - side_].left != 0; }

@@ -21,21 +21,21 @@ class shm_bridge {
   static constexpr unsigned slot_count = 8;
   static constexpr std::size_t slot_size = std::size_t{64} << 10U;
 
-  /// Holds a gate, if it could be had.
+  /// Lets the provider be called for as long as it lives, if it is true.
   class passage {
    public:
-    passage() = default;
-    passage(std::atomic<std::uint32_t>& gate, std::uint32_t leave_as) noexcept : gate_(&gate, opener{leave_as}) {}
-    explicit operator bool() const noexcept { return gate_ != nullptr; }
+    explicit operator bool() const noexcept { return bridge_ != nullptr; }
 
    private:
-    struct opener {
-      std::uint32_t leave_as;
-      void operator()(std::atomic<std::uint32_t>* gate) const noexcept {
-        gate->store(leave_as, std::memory_order_release);
-      }
+    friend class shm_bridge;
+    struct leaver {
+      void (shm_bridge::*leave)() noexcept;
+      void operator()(shm_bridge* bridge) const noexcept { (bridge->*leave)(); }
     };
-    std::unique_ptr<std::atomic<std::uint32_t>, opener> gate_;
+
+    passage(shm_bridge* through, void (shm_bridge::*leave)() noexcept) noexcept : bridge_(through, leaver{leave}) {}
+
+    std::unique_ptr<shm_bridge, leaver> bridge_;
   };
 
   /// The acceptor creates it, and the dialler opens it and removes its name. Throws cofab::error.
@@ -71,11 +71,17 @@ class shm_bridge {
     void operator()(layout* shared) const noexcept;
   };
 
+  void leave_ours() noexcept;
+  void leave_theirs() noexcept;
+  void knock() noexcept;
   [[nodiscard]] std::span<std::byte> slot(unsigned side, unsigned index) const noexcept;
 
   std::string name_;
   unsigned side_;
   std::unique_ptr<layout, unmapper> shared_;
+  std::uint32_t knocks_ = 0;
+  std::uint32_t answered_ = 0;  // Of the peer's knocks.
+  std::uint64_t process_;
   std::uint32_t taken_ = 0;  // A slot's bit flips here when it is taken, and in the peer's word when it is given back.
   std::uint32_t peer_gave_back_ = 0;
   std::uint32_t given_back_ = 0;

@@ -43,6 +43,7 @@ class shm_path final : public socket_path, poller {
 
   std::span<std::byte> begin_packet(std::size_t wanted) override;
   void send_packet(std::size_t size) override;
+  [[nodiscard]] bool shares_memory() const noexcept override { return true; }
   void stay_awake() noexcept override { poller::stay_awake(); }
 
  private:

@@ -43,6 +43,8 @@ class packet_path {
   /// At least `small_packet` bytes, and as near to `wanted` as the path allows. If empty, `on_room` follows.
   virtual std::span<std::byte> begin_packet(std::size_t wanted) = 0;
   virtual void send_packet(std::size_t size) = 0;
+  /// Whether the peer's core reads a packet from the very memory that it was built in.
+  [[nodiscard]] virtual bool shares_memory() const noexcept { return false; }
 
   virtual void stay_awake() noexcept = 0;
 };

@@ -9,6 +9,7 @@ namespace {
 constexpr std::chrono::microseconds handler_time_budget{100};
 constexpr unsigned handler_count_budget = 4096;
 constexpr unsigned handlers_per_clock_read = 32;
+constexpr std::chrono::microseconds polling_slice{2};
 
 // Changes every few milliseconds, and is cheap enough to read after each handler, so that one slow handler ends the
 // turn.
@@ -74,13 +75,13 @@ std::optional<time_point> loop::next_deadline() const noexcept {
   return timers_.empty() ? std::nullopt : std::optional(timers_.first().deadline_);
 }
 
-void loop::turn() {
+duration loop::turn() {
   scheduled_ = false;
   turning_ = true;
   turn_began_ = now();
   try {
     deferred_.splice(waiting_);
-    poll_awake();
+    poll_briefly();
     fire_timers();
     run_handlers();
     for (one_pass<task> tasks(deferred_); !tasks.left.empty();) tasks.left.pop_front().run();
@@ -92,18 +93,35 @@ void loop::turn() {
     throw;
   }
   end_turn();
+  return now() - turn_began_;
 }
 
-void loop::poll_awake() {
+// A trip through Asio takes longer than a poll of memory, so once turns find nothing each polls several times.
+void loop::poll_briefly() {
+  const time_point limit = turn_began_ + (empty_turns_ >= 1 && !virtual_clock_ ? polling_slice : duration::zero());
+  for (;;) {
+    if (poll_awake() || !ready_.empty() || !deferred_.empty()) {
+      empty_turns_ = 0;
+      return;
+    }
+    if (awake_.empty() || (turn_began_ = now()) >= limit) break;
+  }
+  ++empty_turns_;
+}
+
+bool loop::poll_awake() {
+  bool any = false;
   for (one_pass<poller> pollers(awake_); !pollers.left.empty();) {
     poller& next = pollers.left.front();
     awake_.push_back(next);
     const bool found = next.poll();
+    any = any || found;
     if (std::exchange(next.busy_, false)) next.spin_until_ = turn_began_ + next.spin_;
     if (found || turn_began_ < next.spin_until_ || !next.may_sleep()) continue;
     next.unlink();
     if (next.watch_) next.watch_->arm();
   }
+  return any;
 }
 
 void loop::fire_timers() {

@@ -117,7 +117,8 @@ class loop : public std::enable_shared_from_this<loop> {
     driver_->schedule_turn();
   }
 
-  void turn();
+  /// Returns how long it took.
+  duration turn();
   /// Closes everything, and destroys pending handlers. Destructors that the io_context runs after this may still start
   /// operations, which `detach` destroys in their turn before it lets go of the driver.
   void shut_down() noexcept;
@@ -138,7 +139,8 @@ class loop : public std::enable_shared_from_this<loop> {
   friend class poller;
   friend class timer;
 
-  void poll_awake();
+  bool poll_awake();
+  void poll_briefly();
   void fire_timers();
   void run_handlers();
   void collect_garbage() noexcept;
@@ -155,6 +157,7 @@ class loop : public std::enable_shared_from_this<loop> {
   std::vector<std::shared_ptr<void>> garbage_;
   time_point turn_began_;
   std::uint64_t sleeps_ = 0;
+  unsigned empty_turns_ = 0;  // In a row.
   bool turning_ = false;
   bool scheduled_ = false;
   bool stopped_ = false;

@@ -18,6 +18,11 @@
 namespace cofab::detail {
 namespace {
 
+// Asio queues what became ready during a turn behind the next one, and so too what that handler starts: a timer set
+// there would only begin to run a turn later.
+constexpr std::chrono::microseconds long_turn{50};
+constexpr int yields_after_long_turn = 3;
+
 template <class Function>
 struct cached_handler : Function {
   using allocator_type = cached_allocator<void>;
@@ -90,11 +95,11 @@ class loop_service final : public asio::execution_context::service, public drive
 
   void schedule_turn() override {
     asio::post(io_, from_cache([this] {
-                 // Asio queues what became ready during a turn behind the next one. After a long turn, let it go first.
-                 if (std::exchange(last_turn_was_long_, false)) return schedule_turn();
-                 const time_point began = loop_->now();
-                 loop_->turn();
-                 last_turn_was_long_ = loop_->now() - began > std::chrono::microseconds(50);
+                 if (yields_owed_ > 0) {
+                   --yields_owed_;
+                   return schedule_turn();
+                 }
+                 if (loop_->turn() > long_turn) yields_owed_ = yields_after_long_turn;
                }));
   }
 
@@ -129,7 +134,7 @@ class loop_service final : public asio::execution_context::service, public drive
   std::shared_ptr<loop> loop_;
   std::optional<asio::steady_timer> timer_;
   std::optional<time_point> armed_for_;
-  bool last_turn_was_long_ = false;
+  int yields_owed_ = 0;
 };
 
 loop_service& service_of(loop& owner) {

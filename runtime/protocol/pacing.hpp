@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
+#include <utility>
 
 namespace cofab::detail::protocol {
 
@@ -33,6 +34,65 @@ class pacing {
  private:
   std::size_t chunk_ = first_chunk;
   std::size_t in_flight_ = 0;
+};
+
+/// Where posting a write copies it, sizes what one turn of the loop posts. Large posts are cheaper, and make timers
+/// wait.
+class turn_share {
+ public:
+  static constexpr std::size_t smallest = std::size_t{64} << 10U;
+  static constexpr std::chrono::microseconds longest_turn{400};
+
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  /// Half is enough: the next post may be a whole share.
+  [[nodiscard]] bool used_up() const noexcept { return 2 * used_ >= size_; }
+  void use(std::size_t bytes) noexcept { used_ += bytes; }
+
+  /// `took` is called only if the share was used up, which is also the result.
+  bool end_turn(auto took) noexcept {
+    const std::size_t used = std::exchange(used_, 0);
+    if (2 * used < size_) return false;
+    const std::chrono::nanoseconds length = took();
+    if (length > longest_turn)
+      size_ = std::max(size_ / 2, smallest);
+    else if (length < longest_turn / 2 && used >= size_)
+      size_ = std::min(size_ * 2, pacing::largest_chunk);
+    return true;
+  }
+
+ private:
+  std::size_t size_ = 4 * smallest;
+  std::size_t used_ = 0;
+};
+
+/// When written messages leave, short of a full frame or the end of the loop's turn.
+///
+/// The first of a burst leaves at once, and those behind it share frames until the loop runs out of handlers. But a
+/// burst that has just arrived is likely to be answered by one, and there a frame for the first alone would only hold
+/// up the rest. Those answers leave in two halves, so that both ends have work.
+class packing {
+ public:
+  static constexpr std::size_t smallest_half = 24;
+
+  void message_arrived() noexcept { ++arrived_; }
+
+  /// Returns whether to send now.
+  [[nodiscard]] bool message_written() noexcept {
+    ++written_;
+    if (arrived_ <= 1) return written_ == 1 && !in_burst_;
+    return written_ == arrived_ / 2 && written_ >= smallest_half;
+  }
+
+  /// Returns whether the burst goes on.
+  bool end_turn(bool handlers_are_ready) noexcept {
+    arrived_ = 0;
+    return in_burst_ = std::exchange(written_, 0) != 0 && handlers_are_ready;
+  }
+
+ private:
+  std::size_t arrived_ = 0;
+  std::size_t written_ = 0;
+  bool in_burst_ = false;
 };
 
 }  // namespace cofab::detail::protocol

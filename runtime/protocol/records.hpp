@@ -104,12 +104,19 @@ std::size_t encoded_size(Record record) noexcept {
   return size;
 }
 
-/// Writes `encoded_size(record)` bytes.
+/// Writes all but the payload, and returns where that goes.
 template <class Record>
-void encode(Record record, std::uint8_t lane, std::byte* into) noexcept {
+std::byte* encode_fields(Record record, std::uint8_t lane, std::byte* into) noexcept {
   writer out(into);
   out.put(Record::type, lane, static_cast<std::uint16_t>(encoded_size(record) - record_header_size));
   std::apply([&out](auto&... field) { out.put(field...); }, record.fields());
+  return out.position();
+}
+
+/// Writes `encoded_size(record)` bytes.
+template <class Record>
+void encode(const Record& record, std::uint8_t lane, std::byte* into) noexcept {
+  writer out(encode_fields(record, lane, into));
   if constexpr (with_payload<Record>) out.put_bytes(record.payload);
 }
 

@@ -172,8 +172,8 @@ void session_core::pump() {
   settlements_.release_settled();
 
   pump_.unlink();  // Whatever asked for a pump during this one has had it.
-  packing_ = std::exchange(wrote_this_turn_, false) && owner().has_ready();
-  if (transfers_.end_turn() || packing_ || doom_) pump_later();
+  const bool in_burst = packing_.end_turn(owner().has_ready());
+  if (transfers_.end_turn() || in_burst || doom_) pump_later();
 
   if (!frames.needs_retry()) {
     retry_.unlink();

@@ -104,11 +104,9 @@ class session_core final : public counted, public list_node, link_events {
     pump_later();
   }
 
-  /// The first message of a burst leaves at once; those behind it share frames until the loop runs out of handlers.
   void message_written() {
-    wrote_this_turn_ = true;
     pump_later();
-    if (!std::exchange(packing_, true)) channel().flush();
+    if (packing_.message_written()) channel().flush();
   }
 
   void count_sent(std::size_t bytes) noexcept {
@@ -193,8 +191,7 @@ class session_core final : public counted, public list_node, link_events {
   protocol::hello peer_{};
   std::size_t max_message_size_;
 
-  bool packing_ = false;
-  bool wrote_this_turn_ = false;
+  protocol::packing packing_;
   bool fence_wanted_ = false;
   std::uint64_t fences_sent_ = 0;
   std::uint64_t fences_answered_ = 0;

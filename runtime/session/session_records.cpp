@@ -23,6 +23,7 @@ void session_core::on_record(const Record& record, std::uint8_t on_lane) {
   if constexpr (is_one_of<Record, whole, announce, offer, piece, landed, withdraw>) {
     // Its answer to our close may cut short a message, and nothing of that is still to come.
     if (peer_finished()) throw violation("it sent a message after closing");
+    if constexpr (std::same_as<Record, whole>) packing_.message_arrived();
     lane(on_lane).in.on_record(record);
   } else if constexpr (is_one_of<Record, grant, decline, window>) {
     lane(on_lane).out.on_record(record);

@@ -11,8 +11,6 @@ namespace {
 using kind = transfer_job::kind;
 
 constexpr unsigned most_posts_per_chunk = 32;
-// Where the CPU moves the data, posting a write copies it, and timers must not wait long for that.
-constexpr std::size_t most_copied_in_a_turn = std::size_t{344} << 10U;  // A third of the largest chunk.
 // tcp sends replies to reads before anything else, so unbroken reading could starve the target's own frames.
 constexpr std::size_t chunks_between_pauses = 16;
 
@@ -47,7 +45,7 @@ unsigned transfers::free_slot() const noexcept { return static_cast<unsigned>(st
 
 bool transfers::has_room(const transfer_job& job) const noexcept {
   if (free_slot() == transfer_slots || posts_in_flight_ == max_transfer_posts) return false;
-  if (copied_this_turn_ >= most_copied_in_a_turn) return false;
+  if (share_.used_up()) return false;
   if (unreported_.posts != 0) return true;  // A chunk that has begun must reach its reporting post.
   const bool pause = job.kind_ == kind::read && read_without_pause_ >= chunks_between_pauses * pacing_.chunk();
   return pacing_.has_room() && !pause;
@@ -75,13 +73,15 @@ void transfers::pump() {
   }
 }
 
-bool transfers::end_turn() noexcept { return std::exchange(copied_this_turn_, 0) >= most_copied_in_a_turn; }
+bool transfers::end_turn() noexcept {
+  return share_.end_turn([&owner = session_.owner()] { return owner.now() - owner.recently(); });
+}
 
 bool transfers::post_part(transfer_job& job) {
   const domain_traits& traits = session_.traits();
   const std::size_t left_in_chunk = pacing_.chunk() - std::min(unreported_.bytes, pacing_.chunk() - 1);
   const bool copies = job.kind_ == kind::write && traits.needs_target_cpu;
-  const std::size_t most = std::min({left_in_chunk, traits.max_transfer, copies ? most_copied_in_a_turn : SIZE_MAX});
+  const std::size_t most = std::min({left_in_chunk, traits.max_transfer, copies ? share_.size() : SIZE_MAX});
   rma_post post;
   post.reading = job.kind_ == kind::read;
   std::size_t bytes = 0;
@@ -109,7 +109,7 @@ bool transfers::post_part(transfer_job& job) {
   job.offset_ = offset;
   if (post.reading && traits.needs_target_cpu) read_without_pause_ += bytes;
   if (copies) {
-    copied_this_turn_ += bytes;
+    share_.use(bytes);
     session_.pump_later();
   }
   note_posted(job, bytes, post.slot);

@@ -103,7 +103,7 @@ class transfers {
   unsigned posts_in_flight_ = 0;
   std::uint64_t chunks_ = 0;
   std::size_t read_without_pause_ = 0;
-  std::size_t copied_this_turn_ = 0;
+  protocol::turn_share share_;
   protocol::pacing pacing_;
   frame_pool::frame atomic_words_;
   bool halted_ = false;

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "support/log.hpp"
+#include "support/streaming_copy.hpp"
 
 namespace cofab::detail {
 namespace {
@@ -32,7 +33,8 @@ class survival {
 
 class staged_link::packet_writer {
  public:
-  packet_writer(std::span<std::byte> room, std::uint32_t number) noexcept : room_(room) {
+  packet_writer(std::span<std::byte> room, std::uint32_t number, bool shared = false) noexcept
+      : room_(room), shared_(shared) {
     protocol::writer(room.data()).put(number);
   }
 
@@ -45,9 +47,14 @@ class staged_link::packet_writer {
     return std::min(payload, room_.size() - size_ - protocol::encoded_size(Record{}));
   }
 
-  void put(const auto& record) noexcept {
-    protocol::encode(record, 0, room_.data() + size_);
+  template <class Record>
+  void put(const Record& record) noexcept {
+    std::byte* const payload = protocol::encode_fields(record, 0, room_.data() + size_);
     size_ += protocol::encoded_size(record);
+    if constexpr (protocol::with_payload<Record>) {
+      if (shared_ && record.payload.size() >= smallest_streamed) return streaming_copy(payload, record.payload);
+      protocol::writer(payload).put_bytes(record.payload);
+    }
   }
 
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
@@ -55,7 +62,10 @@ class staged_link::packet_writer {
   static constexpr std::size_t longest_header = 28;
 
  private:
+  static constexpr std::size_t smallest_streamed = 8192;
+
   std::span<std::byte> room_;
+  bool shared_;
   std::size_t size_ = protocol::packet_header_size;
 };
 
@@ -158,7 +168,7 @@ void staged_link::send_queued() {
     if (copied >= most_copied_in_a_turn) return owner_.defer(progress_);
     const std::span<std::byte> room = path_->begin_packet(wanted_room());
     if (room.empty()) return;
-    packet_writer out(room, next_packet_++);
+    packet_writer out(room, next_packet_++, path_->shares_memory());
     if (landed_ != 0) out.put(protocol::writes_landed{std::exchange(landed_, 0)});
     // They take turns to go first, so that the peer's reads cannot starve our frames.
     const bool replies_first = next_packet_ % 2 == 0;

@@ -288,6 +288,23 @@ TEST_CASE("a watchdog waits a whole timeout and less than one tick more") {
   CHECK(!silence.tick_and_expired());
 }
 
+TEST_CASE("a turn's share of copying follows how long turns take") {
+  turn_share share;
+  const auto fill_turns = [&share](std::chrono::microseconds each) {
+    for (int count = 0; count < 10; ++count) {
+      share.use(share.size());
+      CHECK(share.end_turn([each] { return each; }));
+    }
+    return share.size();
+  };
+  CHECK(fill_turns(100us) == pacing::largest_chunk);
+  CHECK(fill_turns(200us) == pacing::largest_chunk);
+  share.use(100);
+  CHECK(!share.end_turn([] { return 1s; }));
+  CHECK(share.size() == pacing::largest_chunk);
+  CHECK(fill_turns(500us) == turn_share::smallest);
+}
+
 TEST_CASE("chunks grow on a fast link and shrink on a slow one") {
   pacing pace;
   const auto move_chunks = [&pace](std::chrono::nanoseconds each) {

@@ -197,7 +197,7 @@ class Anywhere(Case):
         providers = report["providers"]
         self.assertEqual(providers["tcp"]["verdict"], "chosen")
         self.assertEqual(providers["verbs"]["verdict"], "chosen" if DEVICES else "ruled out")
-        self.assertIn("FI_EP_MSG", providers["shm"]["reason"])
+        self.assertEqual(providers["shm"]["verdict"], "not chosen")
         for name, provider in providers.items():
             self.assertEqual(provider["reason"] is None, provider["verdict"] == "chosen", name)
         self.assertEqual(providers["sockets"]["scalable_contexts"], {"transmit": 16, "receive": 16})
@@ -280,11 +280,15 @@ class OnTcp(Case):
         self.assertEqual(report["providers"]["tcp"]["verdict"], "chosen")
         self.assertEqual(report["self_tests"], [])
 
+    def test_connectionless_providers_pass(self) -> None:
+        self.assert_healthy(self.examine(COFAB_PROVIDER="shm"))
+        self.assert_healthy(self.examine(COFAB_PROVIDER="tcp", COFAB_ENDPOINTS="connectionless"))
+
     def test_a_choice_that_cannot_be_met(self) -> None:
         self.assert_finding(self.examine("--provider", "nonesuch")["problems"], "nonesuch", "--provider")
         self.assert_finding(self.examine(COFAB_NICS="nonesuch")["problems"], "nonesuch", "COFAB_NICS")
-        self.assert_finding(self.examine(COFAB_PROVIDER="udp")["problems"], "FI_RMA", "unset COFAB_PROVIDER")
-        self.assert_finding(self.examine(COFAB_PROVIDER="sockets")["problems"], "FI_WAIT_FD", "unset COFAB_PROVIDER")
+        self.assert_finding(self.examine(COFAB_PROVIDER="udp")["problems"], "lost datagrams", "unset COFAB_PROVIDER")
+        self.assert_finding(self.examine(COFAB_ENDPOINTS="scalable")["problems"], "no scalable", "COFAB_ENDPOINTS")
         self.assert_finding(
             self.examine(COFAB_MAX_RECEIVED_BYTES="1MiB")["problems"], "is 1048576", "COFAB_MAX_RECEIVED"
         )

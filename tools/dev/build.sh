@@ -1,6 +1,11 @@
 # shellcheck shell=bash
 # Configures, builds and installs the build named `build_name`.
 
+use_build() {
+  build_name=$1
+  build_dir=$root/build/$1
+}
+
 # Adds the build's Meson options to the caller's `options`, and may set its `compiler`.
 describe_build() {
   local sanitizers=('-Db_sanitize=address,undefined' -Db_lundef=false)
@@ -16,6 +21,11 @@ describe_build() {
       need_packages libasio-dev
       options+=(-Dbuildtype=plain '-Dcpp_args=-fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS' -Dwerror=true
         "${sanitizers[@]}" -Dio_uring=disabled -Dpkg_config_path=)
+      ;;
+    threads)
+      # ThreadSanitizer cannot follow the fences in Asio's reference counts, and g++ warns of each.
+      options+=(-Dbuildtype=plain '-Dcpp_args=-g1 -Wno-tsan' -Db_sanitize=thread -Db_lundef=false)
+      choose_event_loop preferred
       ;;
     fuzz)
       need_packages clang-19 libclang-rt-19-dev libasio-dev

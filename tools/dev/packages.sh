@@ -15,10 +15,17 @@ missing_packages() {
   done
 }
 
+# apt waits for only one of its locks, and commands may run side by side.
+apt_get() {
+  mkdir -p "$cache"
+  as_root flock "$cache/apt.lock" env DEBIAN_FRONTEND=noninteractive \
+    apt-get -qq -o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=0 "$@"
+}
+
 refresh_package_lists() {
   [[ -z ${lists_refreshed-} ]] || return 0
   lists_refreshed=1
-  as_root apt-get -qq update >&2 || say "could not refresh apt's package lists; trying with the old ones"
+  apt_get update >&2 || say "could not refresh apt's package lists; trying with the old ones"
 }
 
 need_packages() {
@@ -32,8 +39,7 @@ need_packages() {
   ((EUID == 0)) || have sudo || fail "packages are missing and there is no sudo; $remedy"
   say "installing ${missing[*]}"
   refresh_package_lists
-  as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=0 \
-    install --no-install-recommends "${missing[@]}" >/dev/null || fail "could not install the packages; $remedy"
+  apt_get install --no-install-recommends "${missing[@]}" >/dev/null || fail "could not install the packages; $remedy"
 }
 
 # conda_package NAME VERSION: prints the prefix that holds it; fails if it is not there and cannot be had.

@@ -58,6 +58,41 @@ dev_verbs() {
   report_counted
 }
 
+# suites_without_connections [VARIABLE=VALUE...]
+suites_without_connections() {
+  local form program
+  for form in COFAB_PROVIDER=shm COFAB_ENDPOINTS=connectionless; do
+    for program in cofab_tests rpc/rpc_tests; do
+      counted "$program with $form" env "$@" "$form" "$build_dir/tests/$program"
+    done
+    counted "mesh_tests with $form" env "$@" "$form" "$build_dir/tests/mesh/mesh_tests" \
+      '--source-file-exclude=*programs.cpp,*mismatch.cpp'
+  done
+}
+
+dev_connectionless() {
+  (($# == 0)) || misuse "connectionless takes no arguments"
+  need_guest rxe
+  build_suite
+  suites_without_connections
+  # Soft-RoCE's completion queues are too small for rxm's default of 1,024 peers.
+  suite_in_guest rxe 'COFAB_PROVIDER=verbs;ofi_rxm' FI_UNIVERSE_SIZE=16
+  report_counted
+}
+
+dev_threads() {
+  (($# == 0)) || misuse "threads takes no arguments"
+  use_build threads
+  build tests/thread_tests
+  local form
+  for form in COFAB_PROVIDER=tcp COFAB_PROVIDER=shm COFAB_ENDPOINTS=connectionless; do
+    # Without address randomisation, which on some kernels puts memory where the sanitizer cannot follow it.
+    counted "the thread tests with $form" env "$form" "TSAN_OPTIONS=suppressions=$root/tests/core/threads.supp" \
+      setarch --addr-no-randomize "$build_dir/tests/thread_tests"
+  done
+  report_counted
+}
+
 dev_libfabric2() {
   (($# == 0)) || misuse "libfabric2 takes no arguments"
   local prefix library_path
@@ -69,6 +104,7 @@ dev_libfabric2() {
     fail "the suite does not load the libfabric in $prefix"
 
   counted "the suite on tcp" env "$library_path" COFAB_PROVIDER=tcp "$build_dir/tests/cofab_tests"
+  suites_without_connections "$library_path"
   suite_in_guest rxe "$library_path"
   report_counted
 }
@@ -76,13 +112,11 @@ dev_libfabric2() {
 dev_fuzz() {
   local seconds=${1:-60} programs program name
   [[ $# -le 1 && $seconds =~ ^[1-9][0-9]*$ ]] || misuse "fuzz takes a number of seconds"
-  build_name=fuzz
-  build_dir=$root/build/fuzz
-  configure
+  use_build fuzz
+  build fuzzers
   mapfile -t programs < <(programs_matching 'tests/fuzz_[^/]*')
   ((${#programs[@]})) || fail "there are no fuzz targets"
-  build "${programs[@]}"
-
+  
   make_scratch
   for program in "${programs[@]}"; do
     name=${program##*/}

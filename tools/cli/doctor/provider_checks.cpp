@@ -47,6 +47,7 @@ void describe(report& out, json& facts, const provider_survey& provider, bool ch
 std::string remedy_for_choice(const detail::settings& config) {
   std::vector<std::string> steps;
   if (std::getenv("FI_PROVIDER")) steps.emplace_back("`unset FI_PROVIDER`, which hides providers from cofab");
+  if (config.endpoints) steps.emplace_back("`unset COFAB_ENDPOINTS`");
   if (!config.nics.empty()) steps.emplace_back("name only available NICs in COFAB_NICS, or `unset COFAB_NICS`");
   if (!config.provider.empty()) {
     steps.emplace_back("name a provider that is not ruled out, or leave out --provider and `unset COFAB_PROVIDER`");
@@ -86,7 +87,8 @@ nic_list check_nics(report& out, const detail::settings& config) {
     nics = detail::fabric::survey_nics(config);
   } catch (const error& failure) {
     out.show("none", "a runtime cannot start");
-    if (failure.code() != errc::provider_unavailable) throw;
+    const bool of_endpoints = config.endpoints && failure.code() == errc::not_supported;
+    if (failure.code() != errc::provider_unavailable && !of_endpoints) throw;
     out.add(severity::problem, failure.what(), remedy_for_choice(config));
   }
   for (const nic_survey& nic : nics) {

@@ -1,0 +1,49 @@
+#include "fabric/poll_list.hpp"
+
+#include <sys/epoll.h>
+
+#include <algorithm>
+#include <span>
+
+#include "link/interfaces.hpp"
+
+namespace cofab::detail::fabric {
+
+poll_list::poll_list() : set_(::epoll_create1(EPOLL_CLOEXEC)) {
+  if (!set_) raise_errno("no epoll set could be made");
+}
+
+bool poll_list::follow(fid& queue) {
+  fi_wait_pollfd list{0, wanted_.size(), wanted_.data()};
+  while (const int status = fi_control(&queue, FI_GETWAIT, &list)) {
+    if (status != -FI_ETOOSMALL) return false;
+    wanted_.resize(list.nfds);
+    list.fd = wanted_.data();
+  }
+  // The first tells other threads that the list has changed, and only a blocking read would quieten it.
+  const auto wanted = std::span(wanted_).first(list.nfds).subspan(1);
+  const auto same = [](const pollfd& a, const pollfd& b) { return a.fd == b.fd && a.events == b.events; };
+  if (std::ranges::equal(members_, wanted, same)) return true;
+
+  const auto holds = [&same](const auto& range, const pollfd& one) {
+    return std::ranges::any_of(range, [&](const pollfd& other) { return same(one, other); });
+  };
+  for (const pollfd& old : members_) {
+    if (!holds(wanted, old)) ::epoll_ctl(set_.get(), EPOLL_CTL_DEL, old.fd, nullptr);
+  }
+  bool complete = true;
+  for (const pollfd& next : wanted) {
+    epoll_event events{static_cast<std::uint32_t>(next.events), {}};  // The two calls give each event the same bit.
+    if (!holds(members_, next) && ::epoll_ctl(set_.get(), EPOLL_CTL_ADD, next.fd, &events) != 0) complete = false;
+  }
+  members_.assign(wanted.begin(), wanted.end());
+  if (!complete) clear();
+  return complete;
+}
+
+void poll_list::clear() noexcept {
+  for (const pollfd& old : members_) ::epoll_ctl(set_.get(), EPOLL_CTL_DEL, old.fd, nullptr);
+  members_.clear();
+}
+
+}  // namespace cofab::detail::fabric

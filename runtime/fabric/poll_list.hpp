@@ -1,0 +1,31 @@
+#pragma once
+
+#include <poll.h>
+
+#include <vector>
+
+#include "fabric/handles.hpp"
+#include "support/unique_fd.hpp"
+
+namespace cofab::detail::fabric {
+
+/// One descriptor to sleep on, for a queue that was opened with FI_WAIT_POLLFD and so has a list of them.
+class poll_list {
+ public:
+  /// Throws cofab::error.
+  poll_list();
+
+  [[nodiscard]] int descriptor() const noexcept { return set_.get(); }
+
+  /// Call before each sleep. Returns whether the descriptor now speaks for all of the queue's.
+  bool follow(fid& queue);
+  /// Call before the provider closes any of them, since its number may come back as another socket's.
+  void clear() noexcept;
+
+ private:
+  unique_fd set_;
+  std::vector<pollfd> members_;
+  std::vector<pollfd> wanted_;
+};
+
+}  // namespace cofab::detail::fabric
