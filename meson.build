@@ -46,6 +46,10 @@ if cpp.get_id() == 'gcc' and get_option('optimization') == '3'
   add_project_arguments('-Wno-stringop-overflow', language: 'cpp') # A false alarm inside fmt::join.
 endif
 
+if cpp.get_id() == 'gcc' and get_option('unity') != 'off'
+  add_project_arguments('-Wno-subobject-linkage', language: 'cpp') # It takes every file for a header.
+endif
+
 threads = dependency('threads')
 libfabric = dependency('libfabric', version: '>= 1.17')
 rdmacm = dependency('librdmacm')

@@ -8,8 +8,8 @@ endif
 # Optimised, unlike the tests themselves: it fills and checks every byte that they move.
 test_support = static_library(
   'test_support',
+  'support/main.cpp',  # First, so that doctest is implemented even when these are compiled together.
   'support/environment.cpp',
-  'support/main.cpp',
   'support/pattern.cpp',
   'support/process.cpp',
   'support/stage.cpp',
@@ -45,7 +45,7 @@ cofab_tests = executable(
   'core/messages_test.cpp',
   'core/operations_test.cpp',
   'core/processes_test.cpp',
-  'core/protocol_test.cpp',
+  
   'core/rma_test.cpp',
   'core/setup_test.cpp',
   'core/threads_test.cpp',
@@ -54,6 +54,8 @@ cofab_tests = executable(
   dependencies: [test_dep, sodium],
 )
 test('core', cofab_tests, depends: [readme_program, echo_example, remote_write_example], timeout: 600, priority: 1)
+
+test('protocol', executable('protocol_tests', 'core/protocol_test.cpp', dependencies: [test_dep, sodium]))
 
 simulate = executable(
   'simulate',

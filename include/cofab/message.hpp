@@ -9,6 +9,8 @@
 namespace cofab {
 namespace detail {
 
+struct internals;
+
 /// A message's header. A small message's bytes follow it in the same allocation.
 struct message_block {
   enum class progress : std::uint8_t { whole, arriving, offered, dropped };
@@ -29,7 +31,7 @@ message_block* copy_message(std::span<const std::byte> bytes);
 class message {
  public:
   message() = default;
-  explicit message(detail::message_block* block) noexcept : block_(block) {}
+
   message(const message& other) : block_(other.block_ ? detail::copy_message(other.bytes()) : nullptr) {}
   message(message&& other) noexcept : block_(std::exchange(other.block_, nullptr)) {}
   message& operator=(message other) noexcept {
@@ -48,6 +50,9 @@ class message {
   }
 
  private:
+  friend struct detail::internals;
+  explicit message(detail::message_block* block) noexcept : block_(block) {}
+
   detail::message_block* block_ = nullptr;
 };
 

@@ -157,7 +157,14 @@ class connectionless_transport final : public transport {
     std::shared_ptr<packet_port>& port = ports_[from.key()];
     const bool replaceable = !is_scalable(network_->config.endpoints);
     if (port && port->clogged() && replaceable) owner_.release_later(std::move(port));
-    if (!port) port = network_->open_port(owner_, from, member_);
+    try {
+      if (!port) port = network_->open_port(owner_, from, member_);
+    } catch (const error& failure) {
+      // An operation gets only the code, and these two mean nothing without their text.
+      if (failure.code() == errc::fabric_failure || failure.code() == errc::not_supported)
+        log(log_level::warning, "{}", failure.what());
+      throw;
+    }
     return port;
   }
 

@@ -8,7 +8,7 @@ namespace {
 
 constexpr std::size_t token_size = sizeof(std::uint64_t);
 constexpr std::uint64_t member_mask = 0xff;  // A token's low bits say which runtime's it is.
-// What a frozen peer can hold of the provider's queue.
+
 constexpr std::size_t most_in_flight = 16;
 constexpr std::size_t buffers_per_slab = 32;
 
@@ -45,8 +45,14 @@ void shared_path::leave_fabric() noexcept {
   port_->leave(*this);
 }
 
+// Half of the provider's queue is kept for sessions that have nothing in flight, whatever frozen peers hold.
+bool shared_path::has_room() const noexcept {
+  const bool crowded = port_->in_flight_ >= port_->endpoint_->transmit_size() / 2;
+  return !next_ && in_flight_count_ < (crowded ? 1 : most_in_flight);
+}
+
 std::span<std::byte> shared_path::begin_packet(std::size_t /*wanted*/) {
-  wants_room_ = next_ != nullptr || in_flight_count_ == most_in_flight;
+  wants_room_ = !has_room();
   if (wants_room_) return {};
   try {
     next_ = &port_->take_buffer();
@@ -82,7 +88,7 @@ void shared_path::post() {
 
 void shared_path::retry() {
   if (next_) post();
-  if (!next_ && in_flight_count_ < most_in_flight && std::exchange(wants_room_, false)) report_room();
+  if (has_room() && std::exchange(wants_room_, false)) report_room();
 }
 
 packet_port::packet_port(loop& owner, duration spin, std::shared_ptr<shared_endpoint> endpoint, std::size_t member)

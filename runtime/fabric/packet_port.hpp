@@ -28,6 +28,7 @@ class shared_path final : public socket_path, public list_node {
   void wake_fabric() noexcept override;
   void leave_fabric() noexcept override;
 
+  [[nodiscard]] bool has_room() const noexcept;
   void post();
   void retry();
 
@@ -49,8 +50,9 @@ class packet_port final : public poller {
   packet_port(loop& owner, duration spin, std::shared_ptr<shared_endpoint> endpoint, std::size_t member);
   ~packet_port() override { unwatch(); }
 
-  /// Sends to a dead peer may never complete. Once they hold half of the provider's queue, new sessions go elsewhere.
-  [[nodiscard]] bool clogged() const noexcept { return abandoned_ > endpoint_->transmit_size() / 2; }
+  /// Sends to a dead peer may never complete. Once they hold a quarter of the provider's queue, new sessions go
+  /// elsewhere.
+  [[nodiscard]] bool clogged() const noexcept { return abandoned_ > endpoint_->transmit_size() / 4; }
   void take_forwarded(std::vector<std::byte> packet);
 
  private:

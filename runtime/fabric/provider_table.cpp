@@ -102,7 +102,8 @@ quirks untested_device(std::string_view provider) noexcept {
   quirks row;
   row.domain_per_device = true;
   row.scalable = provider != "efa" && provider != "cxi";  // cxi names receive contexts, yet allows no bits for them.
-  row.unusable_fabric = "efa-direct";                     // It has no buffers for a message that finds no receive.
+  if (provider == "efa") row.shm_switch = "FI_EFA_ENABLE_SHM_TRANSFER";
+  row.unusable_fabric = "efa-direct";  // It has no buffers for a message that finds no receive.
   return row;
 }
 

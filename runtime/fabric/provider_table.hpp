@@ -54,6 +54,8 @@ struct quirks {
   bool scalable = false;
   /// Its protocol changes from one release to the next without saying so.
   bool needs_same_library = false;
+  /// It reaches peers on this host through shm, where one that stops can hang us, unless this variable is 0.
+  const char* shm_switch = nullptr;
   /// A fabric of the provider's that is passed over.
   std::string_view unusable_fabric;
   /// What to do if fi_enable says that an argument is invalid.

@@ -16,6 +16,18 @@ constexpr int scalable_context_bits = 8;
 
 bool is_ip(const fi_info& info) noexcept { return socket_address_of(info).valid(); }
 
+void keep_off_shm(fid_ep& endpoint, const char* variable) {
+  constexpr int shared_memory_permitted = 11;  // FI_OPT_SHARED_MEMORY_PERMITTED, which 1.17's headers lack.
+  const bool permitted = false;
+  if (fi_setopt(&endpoint.fid, FI_OPT_ENDPOINT, shared_memory_permitted, &permitted, sizeof permitted) == 0) return;
+  const char* const value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): only read
+  if (value && std::string_view(value) == "0") return;
+  raise(errc::not_supported,
+        "this provider reaches peers on the same host through shm, where one that stops can hang this process: start "
+        "it with {}=0",
+        variable);
+}
+
 }  // namespace
 
 shared_endpoint::shared_endpoint(std::shared_ptr<nic> on, fi_info& info, endpoint_shape shape)
@@ -69,6 +81,7 @@ fid_cq* shared_endpoint::open_queue(bool may_wait) {
 void shared_endpoint::open_plain(fi_info& info) {
   fid_cq* const queue = open_queue(true);
   endpoint_ = open<fid_ep>("fi_endpoint", [&](auto out) { return fi_endpoint(nic_->handle(), &info, out, nullptr); });
+  if (const char* const variable = nic_->row().shm_switch) keep_off_shm(*endpoint_, variable);
   check(fi_ep_bind(endpoint_.get(), &addresses_->fid, 0), "fi_ep_bind");
   check(fi_ep_bind(endpoint_.get(), &queue->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
   const int status = fi_enable(endpoint_.get());

@@ -10,6 +10,7 @@
 
 #include "memory/budget.hpp"
 #include "memory/mapping.hpp"
+#include "support/internals.hpp"
 
 namespace cofab::detail {
 
@@ -25,6 +26,8 @@ inline message_ptr allocate_message(std::size_t size) {
   block->size = size;
   return message_ptr(block);
 }
+
+inline message hand_over(message_ptr block) noexcept { return internals::make<message>(block.release()); }
 
 /// A large message that has no memory yet.
 message_ptr allocate_offer(std::size_t size);

@@ -3,7 +3,7 @@
 namespace cofab::detail::protocol {
 namespace {
 
-constexpr std::uint32_t magic = 0x73666f63;  // "cofs"
+constexpr std::uint32_t introduction_magic = 0x73666f63;  // "cofs"
 constexpr std::size_t fixed_size = 19;
 
 }  // namespace
@@ -11,7 +11,7 @@ constexpr std::size_t fixed_size = 19;
 std::vector<std::byte> introduction::encode() const {
   std::vector<std::byte> bytes(fixed_size + fabric.size() + address.size() + data.size());
   writer(bytes.data())
-      .put(magic, token, packet_size, receive_context, static_cast<std::uint8_t>(fabric.size()),
+      .put(introduction_magic, token, packet_size, receive_context, static_cast<std::uint8_t>(fabric.size()),
            static_cast<std::uint8_t>(address.size()))
       .put_bytes(std::as_bytes(std::span(fabric)))
       .put_bytes(address)
@@ -26,7 +26,7 @@ introduction introduction::decode(std::span<const std::byte> bytes) {
   std::uint8_t fabric_size = 0;
   std::uint8_t address_size = 0;
   in.get(found_magic, found.token, found.packet_size, found.receive_context, fabric_size, address_size);
-  if (found_magic != magic) throw violation("it is not cofab");
+  if (found_magic != introduction_magic) throw violation("it is not cofab");
   found.fabric.assign(reinterpret_cast<const char*>(in.take(fabric_size).data()), fabric_size);
   const auto address = in.take(address_size);
   found.address.assign(address.begin(), address.end());

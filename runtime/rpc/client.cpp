@@ -7,6 +7,7 @@
 
 #include "rpc/continuation.hpp"
 #include "rpc/wire.hpp"
+#include "support/internals.hpp"
 #include "support/log.hpp"
 
 namespace cofab::rpc {
@@ -182,7 +183,7 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
     const wire::reply header = wire::parse_reply(received.bytes());
     call_operation* const op = find_answered(header.id);
     if (!op) return;
-    payload body(std::move(received), wire::header_size);
+    auto body = internals::make<payload>(std::move(received), wire::header_size);
     if (header.outcome != wire::status::ok) {
       return conclude(*op, std::make_exception_ptr(wire::error_of(header.outcome, body.text())));
     }

@@ -87,7 +87,7 @@ bool session::try_send(detail::byte_source bytes) const {
 
 std::optional<message> session::try_receive() const {
   detail::message_ptr block = core_of(core_).lane(static_cast<std::uint8_t>(lane_)).in.try_receive();
-  return block ? std::optional<message>(std::in_place, block.release()) : std::nullopt;
+  return block ? std::optional(detail::hand_over(std::move(block))) : std::nullopt;
 }
 
 void session::abort() const noexcept {

@@ -55,7 +55,7 @@ message_ptr inbox::try_receive() {
 void inbox::submit(receive_operation& op) {
   if (receivers_.empty()) {
     if (message_ptr block = pop_whole()) {
-      op.value = message(block.release());
+      op.value = hand_over(std::move(block));
       return session_.complete(op, op, {});
     }
   }
@@ -75,7 +75,7 @@ void inbox::deliver() {
     message_ptr block = pop_whole();
     if (!block) break;
     receive_operation& op = receivers_.front();
-    op.value = message(block.release());
+    op.value = hand_over(std::move(block));
     session_.complete(op, op, {});
   }
   while (first_ && (first_->state == progress::dropped || (discarding_ && first_->state == progress::whole))) pop();

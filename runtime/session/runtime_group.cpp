@@ -127,7 +127,11 @@ class runtime_group::core {
         }));
     // A thread with nothing of its own must stay for the others, whose revocations and clients pass through it.
     auto stay = asio::make_work_guard(self.io);
-    while (!self.io.stopped()) guarded([&self] { self.io.run(); });
+    while (waits_left_ != 0) {
+      guarded([&self] { self.io.run(); });
+      stop();  // In case it was the program that stopped this io_context.
+      self.io.restart();
+    }
     stay.reset();
     all_stopped_.wait(false);
     self.io.restart();

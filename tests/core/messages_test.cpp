@@ -250,6 +250,31 @@ TEST_CASE("a post that is refused for ever fails with its session") {
   });
 }
 
+TEST_CASE("traffic from an earlier session never enters a later one") {
+  stage s;
+  s.run([&]() -> task<> {
+    const cofab::region target = s.server.allocate(MiB, access::remote_write);
+    const cofab::region source = s.client.allocate(target.size());
+    fill(source.bytes(), 1);
+    for (std::size_t round = 0; round < scaled(20, 4); ++round) {
+      const session_pair ends = co_await connect(s.client, s.server);
+      co_await ends.dialled.async_send(std::to_string(round));
+      CHECK((co_await ends.accepted.async_receive()).text() == std::to_string(round));
+      CHECK(all_zero(target.bytes()));
+
+      // The server's loop has no turn between these and the abort, so they are all still on their way.
+      const pending writing;
+      ends.dialled.async_write(source, target.remote(), writing.token());
+      while (ends.dialled.try_send(source.bytes().first(1000))) {
+      }
+      ends.accepted.abort();
+      std::ranges::fill(target.bytes(), std::byte{});
+      if (round % 2 == 0) ends.dialled.abort();
+      co_await writing.result();
+    }
+  });
+}
+
 TEST_CASE("closing delivers what was sent, and the peer then sees the end") {
   stage s;
   s.run_connected([&](session a, session b) -> task<> {

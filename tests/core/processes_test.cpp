@@ -25,7 +25,6 @@ using cofab::within;
 namespace {
 
 constexpr std::uint64_t peer_seed = 7;
-constexpr std::uint64_t canary = 99;
 
 std::size_t exposed_size() { return scaled(16 * MiB, MiB); }
 
@@ -248,6 +247,34 @@ TEST_CASE("a peer cut off silently ends every operation, and disturbs no other")
   };
   check_loss(cut, connectionless() ? "127.0.0.2" : host());
   CHECK(succeeds({"nft", "delete table ip cut"}));
+}
+
+TEST_CASE("many sessions stuck on a stopped peer hold up no other, then or afterwards") {
+  remote_peer victim;
+  remote_peer bystander;
+  stage s({.peer_timeout = 1h});
+  s.run([&]() -> task<> {
+    co_await bystander.dial(s.client);
+    const region local = s.client.allocate(exposed_size());
+    std::vector<session> stuck(scaled(140, 4));  // Enough to fill a shared endpoint's queue.
+    for (session& next : stuck) {
+      co_await victim.dial(s.client);
+      next = std::move(victim.link);
+    }
+    victim.program.stop();
+    const std::vector<pending> writes(stuck.size());
+    for (std::size_t index = 0; index < stuck.size(); ++index)
+      stuck[index].async_write(local, victim.memory, writes[index].token());
+    for (int round = 0; round < 3; ++round)
+      co_await bystander.link.async_write(local, bystander.memory, within(patient(20s)));
+
+    for (const session& next : stuck) next.abort();
+    for (const pending& write : writes) CHECK(co_await write.result() == errc::closed);
+    co_await check_echo(bystander.link);
+    co_await bystander.dial(s.client);
+    co_await bystander.link.async_write(local, bystander.memory, within(patient(20s)));
+    bystander.link = {};
+  });
 }
 
 TEST_CASE("a canary survives a stopped peer that resumes in the middle of a transfer") {

@@ -305,6 +305,23 @@ TEST_CASE("a turn's share of copying follows how long turns take") {
   CHECK(fill_turns(500us) == turn_share::smallest);
 }
 
+TEST_CASE("a burst's first message leaves at once, unless it answers a burst") {
+  packing policy;
+  const auto sent_at = [&policy](int arrived, int written, bool goes_on) {
+    while (arrived-- > 0) policy.message_arrived();
+    std::string places;
+    for (int count = 1; count <= written; ++count)
+      places += policy.message_written() ? std::to_string(count) + " " : "";
+    CHECK(policy.end_turn(goes_on) == goes_on);
+    return places;
+  };
+  CHECK(sent_at(1, 5, true) == "1 ");
+  CHECK(sent_at(0, 5, false).empty());
+  CHECK(sent_at(0, 5, false) == "1 ");
+  CHECK(sent_at(10, 10, false).empty());
+  CHECK(sent_at(64, 64, false) == "32 ");
+}
+
 TEST_CASE("chunks grow on a fast link and shrink on a slow one") {
   pacing pace;
   const auto move_chunks = [&pace](std::chrono::nanoseconds each) {

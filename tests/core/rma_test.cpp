@@ -15,8 +15,6 @@ using cofab::session;
 
 namespace {
 
-constexpr std::uint64_t canary = 99;
-
 remote_region sent_over(const region& memory) { return remote_region::decode(memory.remote().encode()); }
 
 /// A session whose bytes pass through a relay.

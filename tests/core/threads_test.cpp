@@ -245,6 +245,18 @@ TEST_CASE("threads: an exception stops every thread, and comes out of run") {
   }
 }
 
+TEST_CASE("threads: stopping one io_context shuts the group down") {
+  runtime_group group(threads);
+  std::latch begun(threads);
+  std::atomic<std::size_t> cancelled = 0;
+  group.run([&](std::size_t index) -> task<> {
+    begun.arrive_and_wait();
+    if (index == 1) group[index].get_executor().context().stop();
+    cancelled += co_await error_of(group[index].async_sleep(1h)) == aborted ? 1 : 0;
+  });
+  CHECK(cancelled == threads);
+}
+
 TEST_CASE("threads: pinning gives each a CPU of its own, and what cannot be had is refused") {
   cpu_set_t allowed;
   REQUIRE(::sched_getaffinity(0, sizeof allowed, &allowed) == 0);

@@ -15,17 +15,17 @@ void* __libc_malloc(std::size_t size);
 void* __libc_calloc(std::size_t elements, std::size_t size);
 void* __libc_memalign(std::size_t alignment, std::size_t size);
 
-void* malloc(std::size_t size) {
+void* malloc(std::size_t size) noexcept {
   ++count;
   return __libc_malloc(size);
 }
 
-void* calloc(std::size_t elements, std::size_t size) {
+void* calloc(std::size_t elements, std::size_t size) noexcept {
   ++count;
   return __libc_calloc(elements, size);
 }
 
-void* aligned_alloc(std::size_t alignment, std::size_t size) {
+void* aligned_alloc(std::size_t alignment, std::size_t size) noexcept {
   ++count;
   return __libc_memalign(alignment, size);
 }

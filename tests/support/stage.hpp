@@ -101,6 +101,9 @@ task<> until(cofab::runtime on, const std::function<bool()>& condition);
 /// Returns once each end has handled all that the other had sent. It uses lane 1.
 task<> round_trip(cofab::session a, cofab::session b);
 
+/// A seed for memory that nothing may touch.
+constexpr std::uint64_t canary = 99;
+
 inline const std::error_code success;
 inline const std::error_code eof = asio::error::eof;
 inline const std::error_code aborted = asio::error::operation_aborted;

@@ -4,13 +4,14 @@
 use_build() {
   build_name=$1
   build_dir=$root/build/$1
+  export CCACHE_BASEDIR=$root # Lets a copy of the tree use what this one compiled.
 }
 
 # Adds the build's Meson options to the caller's `options`, and may set its `compiler`.
 describe_build() {
   local sanitizers=('-Db_sanitize=address,undefined' -Db_lundef=false)
   case $build_name in
-    release)
+    release | lint)
       choose_event_loop preferred
       ;;
     checked)
@@ -44,6 +45,8 @@ configure() {
 
   # The installed files find each other by relative paths, so `install` can put them under any prefix.
   local options=(--prefix=/ --libdir=lib --wrap-mode=nodownload) compiler=${CXX:-g++} recipe
+  # Compiling files together saves much of the time that Asio's headers take. The lint checks that each compiles alone.
+  [[ $build_name == lint ]] || options+=(-Dunity=on -Dunity_size=16)
   describe_build
   if have ccache; then compiler="ccache $compiler"; fi
   recipe="PKG_CONFIG_PATH=${PKG_CONFIG_PATH-} $compiler ${options[*]}"

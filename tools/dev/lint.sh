@@ -44,6 +44,7 @@ find_ruff() {
 
 check_cpp_units() {
   need_packages clang-tidy-19 "${build_packages[@]}" "${optional_packages[@]}"
+  use_build lint
   configure
   local generated
   mapfile -t generated < <(targets_made_by CUSTOM_COMMAND '[^:]*\.(h|hpp)')

@@ -18,6 +18,9 @@ struct transfer {
 
 namespace detail {
 
+template <class Handler, class Function>
+class typed_method;
+
 struct loan_operation : operation {
   loan_operation(handle of, direction which, std::vector<transfer> batch) noexcept
       : call(std::move(of)), entries(std::move(batch)), way(which) {}
@@ -38,8 +41,6 @@ struct loan_operation : operation {
 /// memory, so that the server knows when that is no longer being touched.
 class call {
  public:
-  explicit call(detail::handle state) noexcept : state_(std::move(state)) {}
-
   /// The caller's session, for its address, its statistics and its free lane.
   [[nodiscard]] session peer() const;
 
@@ -76,6 +77,10 @@ class call {
   }
 
  private:
+  template <class, class>
+  friend class detail::typed_method;
+  explicit call(detail::handle state) noexcept : state_(std::move(state)) {}
+
   template <class Token>
   auto start(Token& token, detail::direction way, std::vector<transfer> batch) const {
     return detail::initiate<detail::loan_operation, Token>(state_.checked("rpc::call").owner(), token, state_, way,

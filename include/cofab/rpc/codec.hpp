@@ -66,8 +66,6 @@ class output {
 class payload {
  public:
   payload() = default;
-  /// The bytes of `whole` after its first `skipped`.
-  payload(message whole, std::size_t skipped) noexcept : whole_(std::move(whole)), skipped_(skipped) {}
 
   [[nodiscard]] std::size_t size() const noexcept { return bytes().size(); }
   [[nodiscard]] std::span<const std::byte> bytes() const noexcept {
@@ -78,6 +76,10 @@ class payload {
   }
 
  private:
+  friend struct cofab::detail::internals;
+  /// The bytes of `whole` after its first `skipped`.
+  payload(message whole, std::size_t skipped) noexcept : whole_(std::move(whole)), skipped_(skipped) {}
+
   message whole_;
   std::size_t skipped_ = 0;
 };

@@ -25,7 +25,7 @@ constexpr unsigned ready_lane = 0;
 constexpr unsigned landed_lane = 1;
 constexpr unsigned result_lane = 2;
 
-struct arguments {
+struct job_arguments {
   options settings;
   std::optional<std::string> hosts;
   std::optional<std::string> host_file;
@@ -194,7 +194,7 @@ void print_table(const json& result) {
                          megabytes(result["slowest"]["bytes_per_second"])));
 }
 
-mesh join_mesh(const runtime& on, const arguments& given) {
+mesh join_mesh(const runtime& on, const job_arguments& given) {
   if (given.hosts || given.host_file) {
     if (!given.rank) throw std::invalid_argument("say with --rank which of the hosts this is, counting from 0");
     return {on, *given.rank, given.hosts ? parse_hosts(*given.hosts) : read_host_file(*given.host_file)};
@@ -207,7 +207,7 @@ asio::awaitable<void> run_into(rank_run& job, std::chrono::seconds patience, std
   rows = co_await job.run(patience);
 }
 
-void run(const arguments& given, const console& out) {
+void run(const job_arguments& given, const console& out) {
   const std::vector<std::size_t> sizes = parse_sizes(given.size);
   if (sizes.size() != 1 || sizes[0] == 0) throw std::invalid_argument("all-to-all takes one --size, of 1 byte or more");
   const workload work{sizes[0], given.count, given.verify};
@@ -246,7 +246,7 @@ void run(const arguments& given, const console& out) {
 
 void add_all_to_all(CLI::App& parent, const console& out) {
   CLI::App& command = *parent.add_subcommand("all-to-all", "Every rank of a job writes to every other");
-  const auto given = std::make_shared<perf::arguments>();
+  const auto given = std::make_shared<perf::job_arguments>();
   CLI::Option* const hosts =
       command.add_option("--hosts", given->hosts, "Every rank's address, with commas between")->type_name("LIST");
   CLI::Option* const file =

@@ -8,7 +8,7 @@
 namespace cofab::cli::perf {
 namespace {
 
-using nlohmann::json;
+using json = nlohmann::ordered_json;
 
 constexpr int version = 1;
 constexpr std::size_t longest_text = std::size_t{64} * 1024;
