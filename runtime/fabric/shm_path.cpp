@@ -2,8 +2,10 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/statvfs.h>
 
 #include "fabric/shm_bridge.hpp"
+#include "link/interfaces.hpp"
 #include "loop/backstop.hpp"
 #include "support/log.hpp"
 #include "support/random.hpp"
@@ -21,6 +23,20 @@ constexpr std::uint8_t in_message = shm_bridge::slot_count;
 // Files are named after tokens, so no text of a peer's ever becomes a path.
 std::string endpoint_name(std::uint64_t token) { return fmt::format("cofab-{:016x}", token); }
 std::string bridge_name(std::uint64_t token) { return endpoint_name(token) + "-bridge"; }
+
+// The provider crashes if it cannot make its file (2.6), or cannot fill it.
+void require_room_for_file(const std::string& name) {
+  constexpr std::size_t file_size = std::size_t{16} << 20U;
+  const unique_fd trial(::shm_open(name.c_str(), O_RDWR | O_CREAT | O_EXCL, S_IRUSR | S_IWUSR));
+  if (!trial) raise_errno("no file could be made in /dev/shm");
+  ::shm_unlink(name.c_str());
+  struct statvfs space{};
+  if (::fstatvfs(trial.get(), &space) != 0 || space.f_blocks == 0 || space.f_bavail * space.f_frsize >= file_size)
+    return;
+  raise(errc::out_of_resources,
+        "opening a session takes {} bytes of /dev/shm, and {} are free: enlarge it (under Docker, with --shm-size)",
+        file_size, space.f_bavail * space.f_frsize);
+}
 
 // The provider pads its file to a power of two by writing 7 MiB of zeros. A hole reads the same, and takes no memory.
 void drop_padding(const std::string& name) noexcept {
@@ -111,6 +127,7 @@ shm_path::shm_path(loop& owner, duration spin, std::shared_ptr<fabric::nic> on, 
   check(fi_setname(&endpoint_->fid, name.data(), name.size() + 1), "fi_setname");
   check(fi_ep_bind(endpoint_.get(), &addresses_->fid, 0), "fi_ep_bind");
   check(fi_ep_bind(endpoint_.get(), &queue_->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
+  require_room_for_file(name);
   check(fi_enable(endpoint_.get()), "fi_enable");
   drop_padding(name);
   for (receive& buffer : receives_) post_receive(buffer);

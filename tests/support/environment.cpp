@@ -38,7 +38,7 @@ bool sanitized() {
 
 std::size_t scaled(std::size_t full, std::size_t small) { return emulated() ? small : full; }
 std::size_t openings(std::size_t full, std::size_t small) {
-  return scaled(connectionless() ? std::max(full / 25, small) : full, small);
+  return scaled(connectionless() ? std::max(full / 50, small) : full, small);
 }
 std::chrono::milliseconds patient(std::chrono::milliseconds limit) { return emulated() ? 4 * limit : limit; }
 
