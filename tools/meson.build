@@ -23,7 +23,7 @@ cli_library = static_library(
     'cli/perf/rpc_test.cpp',
     'cli/perf/tests.cpp',
   ),
-  dependencies: [cofab_dep, measure_dep],
+  dependencies: [cofab_internal_dep, measure_dep],
 )
 cli_dep = declare_dependency(link_with: cli_library, dependencies: [cofab_dep, measure_dep])
 

@@ -9,7 +9,8 @@
 
 namespace cofab {
 
-/// Which kind of libfabric endpoint carries sessions. Both ends of a session must be connected, or neither.
+/// Which kind of libfabric endpoint carries sessions. `connected` talks only to `connected`, and the other three to
+/// each other.
 enum class endpoint_kind : std::uint8_t {
   connected,       ///< FI_EP_MSG.
   connectionless,  ///< FI_EP_RDM.
@@ -23,6 +24,8 @@ struct options {
   std::optional<std::string> provider{};
   /// RDMA devices or network interfaces to use. Default: every active one.
   std::optional<std::vector<std::string>> nics{};
+  /// Default: connected where cofab can use that, else connectionless.
+  std::optional<endpoint_kind> endpoints{};
   /// How long to poll after activity before sleeping; 0 never spins. Default: 250 us.
   std::optional<std::chrono::microseconds> spin{};
   /// Bounds name resolution, connection and handshake together. Default: 5 s.
@@ -48,8 +51,6 @@ struct options {
   std::optional<std::string> secret{};
   /// Lets the NIC carry out atomics on this runtime's regions where it does so correctly. Default: true.
   std::optional<bool> native_atomics{};
-  /// Default: connected where the provider has that, else connectionless.
-  std::optional<endpoint_kind> endpoints{};
 };
 
 }  // namespace cofab

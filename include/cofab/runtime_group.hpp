@@ -8,8 +8,8 @@
 
 namespace cofab {
 
-enum class pinning : std::uint8_t {
-  none,
+enum class affinity : std::uint8_t {
+  any_cpu,
   one_cpu_each,  ///< Thread n stays on the nth CPU that the creating thread may use; `taskset` chooses which those are.
 };
 
@@ -17,9 +17,10 @@ enum class pinning : std::uint8_t {
 /// any of them allocates may be used by all, and its descriptor is good on a session with any of them.
 class runtime_group {
  public:
-  /// Opens the NICs, and starts no thread yet. Throws cofab::error as a runtime does, for no threads, and for more than
-  /// there are CPUs to pin them to or contexts in a scalable endpoint.
-  explicit runtime_group(std::size_t threads, const options& settings = {}, pinning placement = pinning::none);
+  /// Opens the NICs, and starts no thread yet. `max_pinned_bytes` is for the whole group, and the other limits for each
+  /// runtime. Throws cofab::error as a runtime does; for fewer threads than 1 or more than 1,024; and for more than
+  /// there are CPUs to keep them on, or contexts in a scalable endpoint.
+  explicit runtime_group(std::size_t threads, const options& settings = {}, affinity placement = affinity::any_cpu);
   runtime_group(const runtime_group&) = delete;
   runtime_group& operator=(const runtime_group&) = delete;
   ~runtime_group();
@@ -34,15 +35,15 @@ class runtime_group {
   /// before `run`. Throws cofab::error.
   [[nodiscard]] std::vector<listener> listen(const std::string& address);
 
-  /// Runs `body(index)` on every thread, of which the caller's is number 0. Once all have returned, one has thrown, or
-  /// `stop` is called, the threads shut down together: the bodies are cancelled and waited for, listeners close, and
-  /// sessions deliver what was sent and close. Other coroutines then have `cancel_grace` to finish.
+  /// Calls `body(index)` on every thread at once, of which the caller's is number 0, and runs the coroutines. If one
+  /// throws, or `stop` is called, the others are cancelled. Once all have returned, listeners close, and sessions
+  /// deliver what was sent and close. Other coroutines then have `cancel_grace` to finish.
   ///
-  /// Rethrows the first exception of a body or a handler, other than a std::system_error that the shutdown caused. A
-  /// group runs once.
+  /// Rethrows the first exception to leave a body or a completion handler, other than a std::system_error from a body
+  /// after the stop. A group runs once.
   void run(const std::function<asio::awaitable<void>(std::size_t index)>& body);
 
-  /// Begins the shutdown. Any thread may call it, but not a signal handler: use an asio::signal_set.
+  /// Cancels the bodies. Any thread may call it, but not a signal handler: use an asio::signal_set.
   void stop() const;
 
  private:

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <filesystem>
 
 #include "link/interfaces.hpp"
 #include "support/log.hpp"
@@ -112,6 +113,19 @@ void accept_guard::stop_listening() const noexcept { ::shutdown(listener_, SHUT_
 bool accept_guard::client_is_queued() const noexcept {
   pollfd query{listener_, POLLIN, 0};
   return ::poll(&query, 1, 0) > 0 && (query.revents & POLLIN) != 0;
+}
+
+// Accepted sockets inherit the limit. The provider does not give out its socket, so that is found by its address.
+void limit_blocking_reads(const socket_address& listening_on) {
+  std::error_code unreadable;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", unreadable)) {
+    const int fd = std::stoi(entry.path().filename());
+    if (socket_address::local_of(fd) != listening_on) continue;
+    const timeval limit{0, 1000};
+    ::setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+  }
+  if (unreadable)
+    raise(errc::out_of_resources, "/proc/self/fd cannot be read ({}), and tcp needs it", unreadable.message());
 }
 
 }  // namespace cofab::detail::fabric

@@ -5,6 +5,7 @@
 
 #include <cofab/detail/timer.hpp>
 
+#include "link/address.hpp"
 #include "support/unique_fd.hpp"
 
 namespace cofab::detail::fabric {
@@ -44,5 +45,9 @@ class accept_guard {
   std::map<member, time_point> waiting_;
   std::size_t most_waiting_;
 };
+
+/// For a listener whose accepted sockets cannot be told from its established ones: has a read of any of them give up
+/// after a millisecond. Throws cofab::error.
+void limit_blocking_reads(const socket_address& listening_on);
 
 }  // namespace cofab::detail::fabric

@@ -15,15 +15,15 @@ void check_scalable(const candidate& chosen, const endpoint_shape& shape) {
   const std::optional<context_limits> limits = scalable_limits(*chosen.info);
   if (!limits) {
     raise(errc::not_supported,
-          "the provider {:?} has no scalable endpoints: leave options::endpoints and COFAB_ENDPOINTS unset for the "
-          "default, in which each thread has endpoints of its own",
+          "the provider {:?} has no scalable endpoints: use the default, in which each thread has endpoints of its own "
+          "(no options::endpoints, COFAB_ENDPOINTS or --scalable), or a provider that cofab doctor shows them for",
           provider);
   }
   const bool transmit = shape.senders > limits->transmit;
   if (!transmit && shape.receivers <= limits->receive) return;
   raise(errc::limit_reached,
         "{0} {1} contexts were asked for, and a scalable endpoint of the provider {2:?} has at most {3}: run at most "
-        "{3} threads, or leave options::endpoints and COFAB_ENDPOINTS unset",
+        "{3} threads, or use the default endpoints",
         shape.senders, transmit ? "transmit" : "receive", provider, transmit ? limits->transmit : limits->receive);
 }
 

@@ -9,7 +9,6 @@ namespace {
 constexpr std::size_t token_size = sizeof(std::uint64_t);
 constexpr std::uint64_t member_mask = 0xff;  // A token's low bits say which runtime's it is.
 
-constexpr std::size_t most_in_flight = 16;
 constexpr std::size_t buffers_per_slab = 32;
 
 }  // namespace
@@ -29,6 +28,7 @@ void shared_path::meet(const protocol::introduction& other, bool /*dialled*/) {
   packet_size_ = std::min(other.packet_size, ours_.packet_size);
   peer_ = port_->endpoint_->insert(other.address, peer());
   destination_ = port_->endpoint_->destination(peer_, other.receive_context);
+  line_ = &port_->lines_[destination_];
 }
 
 void shared_path::stay_awake() noexcept { port_->stay_awake(); }
@@ -41,18 +41,22 @@ void shared_path::wake_fabric() noexcept {
 void shared_path::leave_fabric() noexcept {
   for (; !in_flight_.empty(); ++port_->abandoned_) in_flight_.pop_front().sender = nullptr;
   if (next_) port_->free_.push_back(next_);
+  if (in_line_) std::erase(line_->waiting, this);
+  if (has_place_) packet_port::give_up_place(*line_);
   if (peer_ != FI_ADDR_NOTAVAIL) port_->endpoint_->release(peer_);
   port_->leave(*this);
 }
 
-// Half of the provider's queue is kept for sessions that have nothing in flight, whatever frozen peers hold.
-bool shared_path::has_room() const noexcept {
-  const bool crowded = port_->in_flight_ >= port_->endpoint_->transmit_size() / 2;
-  return !next_ && in_flight_count_ < (crowded ? 1 : most_in_flight);
+bool shared_path::take_place() {
+  if (has_place_ || in_line_) return has_place_;
+  has_place_ = line_->in_flight < port_->endpoint_->sends_per_peer();
+  in_line_ = !has_place_;
+  has_place_ ? (void)++line_->in_flight : line_->waiting.push_back(this);
+  return has_place_;
 }
 
 std::span<std::byte> shared_path::begin_packet(std::size_t /*wanted*/) {
-  wants_room_ = !has_room();
+  wants_room_ = next_ != nullptr || !take_place();
   if (wants_room_) return {};
   try {
     next_ = &port_->take_buffer();
@@ -81,14 +85,16 @@ void shared_path::post() {
                 fmt::format("fi_sendmsg failed with {} ({})", status, fi_strerror(static_cast<int>(-status))));
   }
   next_->sender = this;
+  next_->line = line_;
+  has_place_ = false;
   in_flight_.push_back(*std::exchange(next_, nullptr));
-  ++in_flight_count_;
+
   ++port_->in_flight_;
 }
 
 void shared_path::retry() {
   if (next_) post();
-  if (has_room() && std::exchange(wants_room_, false)) report_room();
+  if (!next_ && !in_line_ && std::exchange(wants_room_, false)) report_room();
 }
 
 packet_port::packet_port(loop& owner, duration spin, std::shared_ptr<shared_endpoint> endpoint, std::size_t member)
@@ -148,6 +154,7 @@ bool packet_port::poll() {
 
 bool packet_port::read(fid_cq* queue) {
   std::array<fi_cq_msg_entry, 32> entries;  // NOLINT(*-member-init): filled by the read
+  errno = 0;                                // As in event_queue::read_one.
   const ssize_t count = fi_cq_read(queue, entries.data(), entries.size());
   for (const fi_cq_msg_entry& entry : std::span(entries).first(static_cast<std::size_t>(std::max<ssize_t>(count, 0))))
     on_completion(entry.op_context, entry.len, 0);
@@ -170,11 +177,18 @@ void packet_port::on_sent(packet_buffer& buffer, int error) {
   --in_flight_;
   buffer.unlink();
   free_.push_back(&buffer);
-  shared_path* const path = buffer.sender;
-  if (!path) return (void)--abandoned_;
-  --path->in_flight_count_;
-  if (error != 0) return path->fail(errc::peer_lost, fmt::format("the provider reported {}", fi_strerror(error)));
-  if (path->wants_room_) stirring_.push_back(*path);
+  give_up_place(*buffer.line);
+  if (!buffer.sender) return (void)--abandoned_;
+  if (error != 0) buffer.sender->fail(errc::peer_lost, fmt::format("the provider reported {}", fi_strerror(error)));
+}
+
+void packet_port::give_up_place(peer_line& line) noexcept {
+  if (line.waiting.empty()) return (void)--line.in_flight;
+  shared_path& next = *line.waiting.front();
+  line.waiting.pop_front();
+  next.in_line_ = false;
+  next.has_place_ = true;
+  next.wake_fabric();
 }
 
 void packet_port::dispatch(std::span<const std::byte> packet) {
@@ -192,6 +206,7 @@ bool packet_port::may_sleep() {
   if (paths_.empty()) return true;
   const bool has_descriptor = seat_.wait_fd >= 0;
   fid* queue = &seat_.queue->fid;
+  errno = 0;
   if (has_descriptor && fi_trywait(endpoint_->on().fabric(), &queue, 1) == -FI_EAGAIN) return false;
   for (auto next = stirring_.begin(); next != stirring_.end();) {
     shared_path& path = *next;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <unordered_map>
 
 #include "fabric/shared_endpoint.hpp"
@@ -7,6 +8,13 @@
 #include "staging/socket_path.hpp"
 
 namespace cofab::detail::fabric {
+
+/// What a runtime's sessions with one peer have in flight, which is all that the peer can hold of the provider's queue
+/// by freezing. Sessions that find it full take turns.
+struct peer_line {
+  std::size_t in_flight = 0;  // With the places that have been promised.
+  std::deque<shared_path*> waiting;
+};
 
 /// One session's packets on an endpoint that it shares. Each starts with the token of the end that it is for, so one
 /// for a session that has ended finds nobody.
@@ -28,7 +36,7 @@ class shared_path final : public socket_path, public list_node {
   void wake_fabric() noexcept override;
   void leave_fabric() noexcept override;
 
-  [[nodiscard]] bool has_room() const noexcept;
+  bool take_place();
   void post();
   void retry();
 
@@ -40,7 +48,9 @@ class shared_path final : public socket_path, public list_node {
   fi_addr_t destination_ = FI_ADDR_NOTAVAIL;
   packet_buffer* next_ = nullptr;  // Being filled or, with a size, refused by the provider.
   list<packet_buffer> in_flight_;
-  std::size_t in_flight_count_ = 0;
+  peer_line* line_ = nullptr;
+  bool in_line_ = false;
+  bool has_place_ = false;
   bool wants_room_ = false;
 };
 
@@ -69,11 +79,13 @@ class packet_port final : public poller {
   std::uint64_t join(shared_path& path);
   void leave(shared_path& path) noexcept;
   packet_buffer& take_buffer();
+  static void give_up_place(peer_line& line) noexcept;
 
   std::shared_ptr<shared_endpoint> endpoint_;
   std::size_t member_;
   shared_endpoint::seat seat_;
   std::unordered_map<std::uint64_t, shared_path*> paths_;
+  std::unordered_map<fi_addr_t, peer_line> lines_;
   list<shared_path> stirring_;  // Those that have a post to retry, or may have to ask to be woken.
   std::vector<packet_buffer*> free_;
   std::vector<packet_buffer*> unposted_;

@@ -27,6 +27,8 @@ bool prepare_once() noexcept {
   remove_infinipath_handlers();
   // libfabric reads this once, at whoever's first call; before main() no other thread can be reading the environment.
   ::setenv("FI_MR_CACHE_MAX_COUNT", "0", 0);  // NOLINT(concurrency-mt-unsafe)
+  // Otherwise rxm over verbs posts a receive to a connection that it has just freed, if a message was still unread.
+  ::setenv("FI_OFI_RXM_USE_SRX", "1", 0);  // NOLINT(concurrency-mt-unsafe)
   return sodium_init() >= 0;
 }
 

@@ -71,10 +71,11 @@ quirks shm() noexcept {
   return row;
 }
 
-// Tests: the suite with COFAB_ENDPOINTS=connectionless, on both versions.
+// Tests: the suite with COFAB_ENDPOINTS=connectionless, on both versions, and "half a request to the endpoint ...".
 quirks tcp_connectionless(bool layered, std::uint32_t library) noexcept {
   quirks row;
   row.threads_share_domain = library < FI_VERSION(1, 18);
+  row.guard_accepts = true;
   if (!layered) row.packet_size = std::size_t{64} << 10U;
   return row;
 }

@@ -1,5 +1,6 @@
 #include "fabric/shared_endpoint.hpp"
 
+#include "fabric/accept_guard.hpp"
 #include "fabric/packet_port.hpp"
 #include "support/log.hpp"
 #include "support/random.hpp"
@@ -90,6 +91,7 @@ void shared_endpoint::open_plain(fi_info& info) {
           nic_->row().remedy_for_enable);
   }
   check(status, "fi_enable");
+  if (nic_->row().guard_accepts) limit_blocking_reads(name_of(endpoint_->fid));
 }
 
 void shared_endpoint::open_scalable(fi_info& info) {

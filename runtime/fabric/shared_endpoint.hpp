@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <list>
 #include <map>
 #include <mutex>
@@ -17,6 +18,7 @@ namespace cofab::detail::fabric {
 
 class packet_port;
 class shared_path;
+struct peer_line;
 
 /// Memory for one packet. The provider may hold it until the endpoint closes, so the endpoint owns it.
 struct packet_buffer : list_node {
@@ -30,6 +32,7 @@ struct packet_buffer : list_node {
   void* descriptor = nullptr;
   std::size_t size = 0;
   shared_path* sender = nullptr;  // Null once its session has ended.
+  peer_line* line = nullptr;
   bool receives = false;
 };
 
@@ -65,6 +68,11 @@ class shared_endpoint {
   /// With the token that each packet starts with.
   [[nodiscard]] std::size_t buffer_size() const noexcept { return buffer_size_; }
   [[nodiscard]] std::size_t transmit_size() const noexcept { return transmit_size_; }
+
+  /// How many sends one runtime may have in flight to one peer, however many sessions they are for.
+  [[nodiscard]] std::size_t sends_per_peer() const noexcept {
+    return std::clamp<std::size_t>(transmit_size_ / 16 / shape_.senders, 2, 32);
+  }
 
   /// These three throw cofab::error.
   std::span<packet_buffer> add_buffers(std::size_t count);

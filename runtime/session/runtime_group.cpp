@@ -3,6 +3,7 @@
 #include <sched.h>
 #include <asio/bind_cancellation_slot.hpp>
 #include <asio/co_spawn.hpp>
+#include <asio/multiple_exceptions.hpp>
 
 #include <deque>
 #include <thread>
@@ -52,6 +53,8 @@ bool is_system_error(const std::exception_ptr& failure) {
     std::rethrow_exception(failure);
   } catch (const std::system_error&) {
     return true;
+  } catch (const asio::multiple_exceptions& several) {  // Cancelling `a() || b()` ends in this.
+    return is_system_error(several.first_exception());
   } catch (...) {
     return false;
   }
@@ -73,11 +76,11 @@ class runtime_group::core {
     asio::cancellation_signal cancel_body;
     asio::io_context io{1};
     runtime handle;
-    bool shutting_down = false;
+    bool cancelled = false;
   };
 
-  core(std::size_t threads, const detail::settings& config, pinning placement) {
-    if (placement == pinning::one_cpu_each) cpus_ = cpus_for(threads);
+  core(std::size_t threads, const detail::settings& config, affinity placement) {
+    if (placement == affinity::one_cpu_each) cpus_ = cpus_for(threads);
     const detail::shared_resources shared(config, threads);
     for (std::size_t index = 0; index < threads; ++index) members.emplace_back(shared, index);
   }
@@ -90,8 +93,7 @@ class runtime_group::core {
   void run(const body_type& body) {
     require_not_run("run");
     has_run_ = true;
-    bodies_left_ = members.size();
-    waits_left_ = 2 * members.size();  // For each, its body and its sessions.
+    bodies_left_ = threads_left_ = members.size();
     const std::optional<cpu_set_t> before = cpus_.empty() ? std::nullopt : std::optional(allowed_cpus());
     std::vector<std::jthread> others;
     others.reserve(members.size());
@@ -101,7 +103,9 @@ class runtime_group::core {
     } catch (const std::system_error& failure) {
       fail(std::make_exception_ptr(
           error(errc::out_of_resources, fmt::format("no thread could be started: {}", failure.what()))));
-      count_down(2 * (members.size() - 1 - others.size()));
+      const std::size_t missing = members.size() - 1 - others.size();
+      bodies_left_ -= missing;
+      threads_left_ -= missing;
     }
     work(members.front(), body);
     others.clear();
@@ -111,7 +115,12 @@ class runtime_group::core {
 
   void stop() {
     if (stopping_.exchange(true)) return;
-    for (member& next : members) asio::post(next.io, [this, &next] { shut_down(next); });
+    for (member& next : members) {
+      asio::post(next.io, [&next] {
+        next.cancelled = true;
+        next.cancel_body.emit(asio::cancellation_type::terminal);
+      });
+    }
   }
 
   std::deque<member> members;
@@ -121,13 +130,12 @@ class runtime_group::core {
     asio::co_spawn(
         self.io, run_body(self, body),
         asio::bind_cancellation_slot(self.cancel_body.slot(), [this, &self](const std::exception_ptr& failure) {
-          if (failure && !(self.shutting_down && is_system_error(failure))) fail(failure);
-          if (--bodies_left_ == 0) stop();
-          count_down(1);
+          if (failure && !(stopping_ && is_system_error(failure))) fail(failure);
+          if (--bodies_left_ == 0) close_all();
         }));
     // A thread with nothing of its own must stay for the others, whose revocations and clients pass through it.
     auto stay = asio::make_work_guard(self.io);
-    while (waits_left_ != 0) {
+    while (threads_left_ != 0) {
       guarded([&self] { self.io.run(); });
       stop();  // In case it was the program that stopped this io_context.
       self.io.restart();
@@ -140,17 +148,16 @@ class runtime_group::core {
 
   asio::awaitable<void> run_body(const member& self, const body_type& body) const {
     if (!cpus_.empty()) pin_this_thread(cpus_[self.index]);
-    if (!self.shutting_down) co_await body(self.index);
+    if (!self.cancelled) co_await body(self.index);
   }
 
-  void shut_down(member& self) {
-    self.shutting_down = true;
-    self.cancel_body.emit(asio::cancellation_type::terminal);
-    internals::core(self.handle)->close_all([this] { count_down(1); });
+  void close_all() {
+    for (member& next : members)
+      asio::post(next.io, [this, &next] { internals::core(next.handle)->close_all([this] { on_closed(); }); });
   }
 
-  void count_down(std::size_t by) {
-    if ((waits_left_ -= by) != 0) return;
+  void on_closed() {
+    if (--threads_left_ != 0) return;
     for (member& next : members) next.io.stop();
     all_stopped_ = true;
     all_stopped_.notify_all();
@@ -175,11 +182,11 @@ class runtime_group::core {
   std::atomic<bool> all_stopped_ = false;
   std::atomic<bool> failed_ = false;
   std::atomic<std::size_t> bodies_left_ = 0;
-  std::atomic<std::size_t> waits_left_ = 0;
+  std::atomic<std::size_t> threads_left_ = 0;
   std::exception_ptr failure_;
 };
 
-runtime_group::runtime_group(std::size_t threads, const options& settings, pinning placement) {
+runtime_group::runtime_group(std::size_t threads, const options& settings, affinity placement) {
   if (threads == 0 || threads > most_threads) {
     raise(errc::invalid_argument, "a runtime_group cannot have {} threads: give it from 1 to {}", threads,
           most_threads);

@@ -1,6 +1,7 @@
 #include "staging/side_listener.hpp"
 
 #include "link/interfaces.hpp"
+#include "protocol/handshake.hpp"
 #include "support/log.hpp"
 
 namespace cofab::detail {
@@ -12,13 +13,17 @@ void side_request::reject(std::span<const std::byte> data) noexcept {
 class side_listener::caller final : side_socket::events, timer {
  public:
   caller(side_listener& from, unique_fd accepted)
-      : timer(from.owner()), socket(from.owner(), *this, std::move(accepted)), listener_(from) {
+      : timer(from.owner()),
+        address(socket_address::peer_of(accepted.get())),
+        socket(from.owner(), *this, std::move(accepted)),
+        listener_(from) {
     socket.begin_reading();
     expire_after(from.patience_);
   }
 
   using timer::stop;
 
+  socket_address address;
   side_socket socket;
   std::list<std::shared_ptr<caller>>::iterator place;
 
@@ -34,7 +39,11 @@ class side_listener::caller final : side_socket::events, timer {
     listener_.on_request_(std::move(request));
   }
 
-  void on_ended(int /*code*/) override { listener_.drop(*this); }
+  void on_ended(int code) override {
+    if (code == EPROTO)
+      log(log_level::info, "refused {}: it is not cofab on a connectionless provider", address.text());
+    listener_.drop(*this);
+  }
   void on_expiry() override { listener_.drop(*this); }
 
   side_listener& listener_;
@@ -61,7 +70,12 @@ side_listener::side_listener(loop& owner, const socket_address& address, const s
 side_listener::~side_listener() {
   unwatch();
   ::shutdown(socket_.get(), SHUT_RDWR);  // A wait that is being cancelled, or a forked child, may still hold it.
-  while (!callers_.empty()) drop(*callers_.front());
+  while (!callers_.empty()) turn_away(*callers_.front(), {});
+}
+
+void side_listener::turn_away(caller& which, std::span<const std::byte> reason) {
+  which.socket.send(protocol::reject{reason});
+  drop(which);
 }
 
 void side_listener::drop(caller& which) {
@@ -82,7 +96,8 @@ bool side_listener::poll() {
     pause_.expire_after(pause_without_descriptors);
     return false;
   }
-  if (callers_.size() == most_callers_) drop(*callers_.front());
+  if (callers_.size() == most_callers_)
+    turn_away(*callers_.front(), protocol::server_handshake::refuse(protocol::refusal::busy).reply);
   callers_.push_back(std::make_shared<caller>(*this, std::move(accepted)));
   callers_.back()->place = std::prev(callers_.end());
   return true;

@@ -41,6 +41,7 @@ class side_listener final : public listening_point, poller {
   bool poll() override;
   bool may_sleep() override { return true; }
   void resume() { watch(socket_.get()); }
+  void turn_away(caller& which, std::span<const std::byte> reason);
   void drop(caller& which);
 
   unique_fd socket_;

@@ -64,7 +64,8 @@ constexpr std::array meanings{
     meaning{errc::not_admitted, std_errc::permission_denied,
             "the two sides do not hold the same secret: set options::secret or COFAB_SECRET_FILE alike on both"},
     meaning{errc::incompatible_peer, std_errc::protocol_not_supported,
-            "the peer is not cofab, or shares no protocol version with this one: check the port, or upgrade"},
+            "the peer is not cofab, has another kind of endpoint, or shares no protocol version with this one: check "
+            "the port, and that COFAB_PROVIDER and COFAB_ENDPOINTS agree at both ends, or upgrade"},
     meaning{errc::protocol_violation, std_errc::protocol_error,
             "the peer broke the protocol; session::close_reason() says how"},
     meaning{errc::not_supported, std_errc::operation_not_supported,

@@ -187,7 +187,8 @@ std::string_view name_of(endpoint_kind kind) noexcept {
 }
 
 options as_options(const settings& resolved) {
-  options out{.spin = resolved.spin,
+  options out{.endpoints = resolved.endpoints,
+              .spin = resolved.spin,
               .connect_timeout = resolved.connect_timeout,
               .peer_timeout = resolved.peer_timeout,
               .cancel_grace = resolved.cancel_grace,
@@ -196,8 +197,7 @@ options as_options(const settings& resolved) {
               .max_handshakes = resolved.max_handshakes,
               .max_pinned_bytes = resolved.max_pinned_bytes,
               .max_received_bytes = resolved.max_received_bytes,
-              .native_atomics = resolved.native_atomics,
-              .endpoints = resolved.endpoints};
+              .native_atomics = resolved.native_atomics};
   if (!resolved.provider.empty()) out.provider = resolved.provider;
   if (!resolved.nics.empty()) out.nics = resolved.nics;
   return out;

@@ -1,6 +1,9 @@
 // A peer or a stranger that misbehaves costs only its own connection.
 #include <sys/resource.h>
 
+#include <filesystem>
+
+#include "link/address.hpp"
 #include "protocol/records.hpp"
 #include "support/relay.hpp"
 #include "support/tampering.hpp"
@@ -49,6 +52,19 @@ task<std::vector<tcp::socket>> strangers(stage& s, cofab::listener listener, std
     co_await asio::async_write(sockets.back(), opening, asio::use_awaitable);
   }
   co_return sockets;
+}
+
+std::vector<std::string> own_listening_addresses() {
+  std::vector<std::string> found;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    const int fd = std::stoi(entry.path().filename());
+    int listens = 0;
+    socklen_t size = sizeof listens;
+    ::getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size);
+    if (const auto local = cofab::detail::socket_address::local_of(fd); listens != 0 && local.valid())
+      found.push_back(local.text());
+  }
+  return found;
 }
 
 task<> until_dropped(tcp::socket& socket) {
@@ -125,6 +141,35 @@ TEST_CASE("half a handshake stalls nobody, and is dropped in time") {
     for (tcp::socket& socket : sockets) co_await until_dropped(socket);
     CHECK(s.server.stats().sleeps > sleeps);
     CHECK(s.server.stats().sleeps < sleeps + 200);
+  });
+}
+
+TEST_CASE("half a request to the endpoint under a connectionless session stalls nobody") {
+  SKIP_UNLESS(provider() == "tcp" && connectionless(), "only tcp's connectionless endpoint listens on a TCP port");
+  stage connected({.endpoints = cofab::endpoint_kind::connected});
+  std::string header;
+  connected.run([&]() -> task<> {
+    const cofab::listener listener = connected.server.listen(any_port());
+    const relay wire(connected.io, listener.address());
+    co_await connected.client.async_connect(wire.address());
+    header = wire.transcript().substr(0, 32);
+  });
+  stage s;
+  s.run_connected([&](session a, session b) -> task<> {
+    // The listener has closed, so the sockets of ours that still listen are the two endpoints'.
+    std::vector<tcp::socket> sockets;
+    for (const std::string& address : own_listening_addresses()) {
+      co_await sockets.emplace_back(s.io).async_connect(endpoint_of(address), asio::use_awaitable);
+      co_await asio::async_write(sockets.back(), asio::buffer(header), asio::use_awaitable);
+    }
+    CHECK(sockets.size() == 2);
+    // rxm looks for new connections every 10 ms.
+    for (const auto end = s.client.now() + 100ms; s.client.now() < end;) co_await round_trip(a, b);
+    sockets.clear();
+    const auto used = cpu_time();
+    co_await s.client.async_sleep(300ms);
+    CHECK(cpu_time() - used < 150ms);
+    co_await round_trip(a, b);
   });
 }
 

@@ -361,7 +361,8 @@ TEST_CASE("once warm, small messages and RMA allocate and register nothing") {
       allocations = heap_allocations() - allocations;
     }
     // A cache can still meet a new peak, such as a heartbeat during a round; that is not a cost per operation.
-    CHECK(allocations < rounds / 20);
+    // Nor is the event that rxm allocates every 10 ms on verbs, which under emulation is every few rounds.
+    CHECK(allocations < rounds / (emulated() && connectionless() ? 2 : 20));
     CHECK(s.client.stats().internal_registrations + s.server.stats().internal_registrations == registrations);
   });
 }

@@ -249,7 +249,9 @@ TEST_CASE("a peer cut off silently ends every operation, and disturbs no other")
   CHECK(succeeds({"nft", "delete table ip cut"}));
 }
 
-TEST_CASE("many sessions stuck on a stopped peer hold up no other, then or afterwards") {
+namespace {
+
+void check_stuck_sessions() {
   remote_peer victim;
   remote_peer bystander;
   stage s({.peer_timeout = 1h});
@@ -275,6 +277,16 @@ TEST_CASE("many sessions stuck on a stopped peer hold up no other, then or after
     co_await bystander.link.async_write(local, bystander.memory, within(patient(20s)));
     bystander.link = {};
   });
+}
+
+}  // namespace
+
+TEST_CASE("many sessions stuck on a stopped peer hold up no other, then or afterwards") {
+  check_stuck_sessions();
+  if (!one_stream()) return;
+  const scoped_variable small_queue("COFAB_PROVIDER", "sockets");
+  const scoped_variable never_replaced("COFAB_ENDPOINTS", "scalable");
+  check_stuck_sessions();
 }
 
 TEST_CASE("a canary survives a stopped peer that resumes in the middle of a transfer") {

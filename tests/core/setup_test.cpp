@@ -182,6 +182,21 @@ TEST_CASE("connecting to a closed port is refused, and a port in use cannot be l
   });
 }
 
+TEST_CASE("a peer on another kind of endpoint or provider is refused with a code that says so") {
+  SKIP_UNLESS(one_stream(), "it names its providers, so once with the default is enough");
+  stage s({.provider = "tcp", .endpoints = cofab::endpoint_kind::connectionless}, {.provider = "tcp"});
+  const cofab::runtime local(s.io, {.provider = "shm"});
+  const captured_log log;
+  s.run([&]() -> task<> {
+    CHECK(co_await error_of(connect(s.client, s.server)) == errc::incompatible_peer);
+    CHECK(co_await error_of(connect(s.server, s.client)) == errc::incompatible_peer);
+    CHECK(co_await error_of(connect(local, s.client)) == errc::connection_refused);
+  });
+  CHECK_MESSAGE(contains(log.text, "it is on \"shm"), log.text);
+  const cofab::options impossible{.provider = "shm", .endpoints = cofab::endpoint_kind::connected};
+  CHECK(contains(runtime_refusal(impossible).text, "no connected endpoints"));
+}
+
 TEST_CASE("a server that never answers is given up after connect_timeout") {
   stage s({.connect_timeout = 200ms});
   asio::io_context never_run;

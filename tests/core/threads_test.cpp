@@ -6,6 +6,8 @@
 
 #include "support/stage.hpp"
 
+#include <asio/experimental/awaitable_operators.hpp>
+
 using namespace test;
 using cofab::endpoint_kind;
 using cofab::region;
@@ -72,7 +74,8 @@ task<> check_echo(session peer, std::size_t size) {
 }
 
 /// Every thread of one group dials the other, and uses one region of each through the sessions that it gets.
-void check_group_to_group(const cofab::options& settings) {
+void check_group_to_group(cofab::options settings) {
+  settings.connect_timeout = settings.peer_timeout = patient(10s);  // Six endpoints may be opening on one CPU.
   constexpr std::size_t share = 256 * KiB;
   server other(settings);
   const region target = other.group[1].allocate(8 + (threads * share), access::remote_read_write);
@@ -128,7 +131,7 @@ void check_idle_threads_sleep(cofab::options settings) {
   });
 }
 
-refusal group_refusal(std::size_t count, const cofab::options& settings, cofab::pinning placement = {}) {
+refusal group_refusal(std::size_t count, const cofab::options& settings, cofab::affinity placement = {}) {
   return refusal_of([&] { const runtime_group group(count, settings, placement); });
 }
 
@@ -210,6 +213,25 @@ TEST_CASE("threads: stopping delivers what was sent, closes in order, and frees 
   CHECK(refusal_of([&] { other.group.run({}); }).code == errc::closed);
 }
 
+TEST_CASE("threads: a cancelled body may finish with its sessions before they close") {
+  server other;
+  other.start();
+  runtime_group group(2);
+  std::atomic<int> connected = 0;
+  std::atomic<int> finished = 0;
+  group.run([&](std::size_t index) -> task<> {
+    const session peer = co_await group[index].async_connect(other.address);
+    co_await peer.async_receive();
+    if (++connected == 2) group.stop();
+    std::error_code cancelled;
+    co_await group[index].async_sleep(1h, asio::redirect_error(asio::use_awaitable, cancelled));
+    co_await asio::this_coro::reset_cancellation_state();
+    for (std::size_t round = 0; round <= 20 * index; ++round) co_await check_echo(peer, 64);
+    ++finished;
+  });
+  CHECK(finished == 2);
+}
+
 TEST_CASE("threads: clients go to the listeners that are still open") {
   server other;
   other.listeners[0].close();
@@ -245,6 +267,16 @@ TEST_CASE("threads: an exception stops every thread, and comes out of run") {
   }
 }
 
+TEST_CASE("threads: a stop is no failure for a body that waits on two things") {
+  using namespace asio::experimental::awaitable_operators;
+  runtime_group group(2);
+  const auto body = [&group](std::size_t index) -> task<> {
+    if (index == 0) asio::post(group[0].get_executor(), [&group] { group.stop(); });
+    co_await (group[index].async_sleep(1h) || group[index].async_sleep(2h));
+  };
+  CHECK_NOTHROW(group.run(body));
+}
+
 TEST_CASE("threads: stopping one io_context shuts the group down") {
   runtime_group group(threads);
   std::latch begun(threads);
@@ -261,7 +293,7 @@ TEST_CASE("threads: pinning gives each a CPU of its own, and what cannot be had 
   cpu_set_t allowed;
   REQUIRE(::sched_getaffinity(0, sizeof allowed, &allowed) == 0);
   const auto cpus = static_cast<std::size_t>(CPU_COUNT(&allowed));
-  runtime_group group(std::min(cpus, threads), {}, cofab::pinning::one_cpu_each);
+  runtime_group group(std::min(cpus, threads), {}, cofab::affinity::one_cpu_each);
   std::vector<int> places(group.size());
   group.run([&places](std::size_t index) -> task<> {
     cpu_set_t own;
@@ -270,7 +302,7 @@ TEST_CASE("threads: pinning gives each a CPU of its own, and what cannot be had 
     co_return;
   });
   CHECK(std::ranges::adjacent_find(places, std::greater_equal()) == places.end());
-  CHECK(contains(group_refusal(cpus + 1, {}, cofab::pinning::one_cpu_each).text, "only " + std::to_string(cpus)));
+  CHECK(contains(group_refusal(cpus + 1, {}, cofab::affinity::one_cpu_each).text, "only " + std::to_string(cpus)));
   CHECK(group_refusal(0, {}).code == errc::invalid_argument);
   CHECK(refusal_of([&] { (void)group[group.size()]; }).code == errc::out_of_range);
 }

@@ -130,7 +130,8 @@ class Perf(unittest.TestCase):
             self.measure(f"rpc {address} --threads 3", [64])
         for kind in ("--scalable", "--scalable=shared"):
             with self.subTest(kind):
-                self.measure(f"atomic --local --threads 2 --provider sockets {kind}", [8])
+                report = self.measure(f"atomic --local --threads 2 --provider sockets {kind}", [8])
+                self.assertEqual(report["endpoints"], "scalable_shared_receive" if "=" in kind else "scalable")
 
     def test_verify_finds_a_flipped_bit(self) -> None:
         with server("--provider tcp") as (_, address):
@@ -186,6 +187,7 @@ class Perf(unittest.TestCase):
                 "perf atomic --local --size 16": "not 16",
                 "perf rate --local --provider nonesuch": "nonesuch",
                 "perf rate --local --threads 0": "--threads",
+                "perf rate --local --threads 1024 --pin": "2048 cores",
                 "perf rate --local --scalable": "no scalable endpoints",
                 "perf rate --local --scalable=some": "shared",
                 "perf rate --local --scalable --provider sockets --threads 17": "17 transmit contexts",

@@ -78,10 +78,12 @@ detail::settings check_settings(report& out, const options& given) {
   facts = {{"libfabric", detail::fabric::libfabric_version()},
            {"provider", config.provider.empty() ? json() : json(config.provider)},
            {"nics", config.nics},
+           {"endpoints", config.endpoints ? json(detail::name_of(*config.endpoints)) : json()},
            {"secret", !config.secret.empty()}};
   out.show("libfabric", detail::fabric::libfabric_version());
   out.show("provider", config.provider.empty() ? "chosen by address" : fmt::format("{:?}", config.provider));
   out.show("NICs", config.nics.empty() ? "all" : fmt::format("{}", config.nics));
+  out.show("endpoints", std::string(config.endpoints ? detail::name_of(*config.endpoints) : "the provider's usual"));
   out.show("secret", config.secret.empty() ? "none" : "set");
   return config;
 }

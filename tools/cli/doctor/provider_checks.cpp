@@ -18,16 +18,17 @@ std::string host_of(const detail::socket_address& address) {
   return text.substr(0, text.rfind(':'));
 }
 
-std::string why_not_chosen(const detail::settings& config) {
+std::string why_not_chosen(const provider_survey& provider, const detail::settings& config) {
   if (!config.provider.empty()) return fmt::format("{:?} was asked for", config.provider);
-  return config.nics.empty() ? "it is used only if COFAB_PROVIDER names it"
-                             : "COFAB_NICS names none of its NICs, or it needs naming in COFAB_PROVIDER";
+  if (provider.name != "tcp" && provider.name != "verbs") return "it is used only if COFAB_PROVIDER names it";
+  return config.endpoints ? "it has no such endpoints as COFAB_ENDPOINTS asks for, or COFAB_NICS names none of its NICs"
+                          : "COFAB_NICS names none of its NICs";
 }
 
 void describe(report& out, json& facts, const provider_survey& provider, bool chosen, const detail::settings& config) {
   const bool usable = provider.ruled_out.empty();
   const char* const verdict = !usable ? "ruled out" : chosen ? "chosen" : "not chosen";
-  const std::string reason = !usable || chosen ? provider.ruled_out : why_not_chosen(config);
+  const std::string reason = !usable || chosen ? provider.ruled_out : why_not_chosen(provider, config);
   const auto& scalable = provider.scalable;
   facts[provider.name] = {{"verdict", verdict},
                           {"reason", reason.empty() ? json() : json(reason)},

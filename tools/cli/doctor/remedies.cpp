@@ -18,7 +18,8 @@ std::string remedy_for(std::error_code code) {
     case errc::host_not_found: return "check the name with `getent hosts NAME`, or give a numeric address";
     case errc::connection_refused:
     case errc::incompatible_peer:
-      return "run `cofab doctor --listen HOST:PORT` at that address, with the same provider as here";
+      return "run `cofab doctor --listen HOST:PORT` at that address, with the same COFAB_PROVIDER and COFAB_ENDPOINTS "
+             "as here";
     case errc::not_admitted: return "point COFAB_SECRET_FILE at the same secret on both hosts, or unset it on both";
     case errc::peer_busy: return "wait for the server's other clients to finish, and try again";
     case errc::address_not_available:

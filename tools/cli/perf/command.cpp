@@ -78,7 +78,12 @@ void run(const test& kind, arguments given, const console& out) {
   }
   const agenda work = make_agenda(kind, given);
   if (given.local) {
-    given.how.pinned = measure::cores_allowed() >= 2 * given.how.threads;
+    const bool enough_cores = measure::cores_allowed() >= 2 * given.how.threads;
+    if (given.how.pinned && !enough_cores) {
+      throw std::invalid_argument(fmt::format("--pin with --local takes {} cores, and {} are allowed",
+                                              2 * given.how.threads, measure::cores_allowed()));
+    }
+    given.how.pinned = enough_cores;
     const auto serve = [&given](const measure::announce& listening) {
       run_server(given.how, given.address.value_or("127.0.0.1:0"), listening, {SIGTERM});
     };
@@ -138,8 +143,9 @@ void add_test(CLI::App& parent, const test& kind, const console& out) {
       ->check(CLI::Range(std::size_t{1}, max_threads));
   command.add_flag("--pin", given->how.pinned, "Keep each thread on a core of its own, as --local does");
   command
-      .add_flag("--scalable{separate}", given->scalable,
-                "Put the threads on one scalable endpoint, with a receive context each or, with =shared, one for all")
+      .add_flag(
+          "--scalable{separate}", given->scalable,
+          "Put the threads on one scalable endpoint, with a receive context each or, as --scalable=shared, one for all")
       ->check(CLI::IsMember({"separate", "shared"}));
   add_client_options(command, kind, *given);
   command.footer("With --json, the results are printed as one JSON object.");

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "support/settings.hpp"
+
 namespace cofab::cli::perf {
 namespace {
 
@@ -76,6 +78,7 @@ void report::add(const result& measured) {
 void report::print_heading(const plan& wanted) const {
   std::string line =
       fmt::format("{} with {} on {}, {}", wanted.test, where_.address, where_.provider, where_.event_loop);
+  if (where_.endpoints) line += fmt::format(", {} endpoints", detail::name_of(*where_.endpoints));
   if (where_.threads != 1) line += fmt::format(", {} threads", where_.threads);
   if (!cores_.empty()) line += fmt::format(", cores {}", fmt::join(cores_, " and "));
   if (wanted.batch != 0) line += fmt::format(", batches of {}", wanted.batch);
@@ -90,8 +93,13 @@ void report::print_heading(const plan& wanted) const {
 
 void report::finish() const {
   if (!json_) return;
-  json all{{"address", where_.address}, {"provider", where_.provider},           {"event_loop", where_.event_loop},
-           {"cores", cores_},           {"idle_sessions", where_.idle_sessions}, {"threads", where_.threads},
+  json all{{"address", where_.address},
+           {"provider", where_.provider},
+           {"event_loop", where_.event_loop},
+           {"cores", cores_},
+           {"idle_sessions", where_.idle_sessions},
+           {"threads", where_.threads},
+           {"endpoints", where_.endpoints ? json(detail::name_of(*where_.endpoints)) : json()},
            {"results", json::array()}};
   for (const result& measured : results_) all["results"].push_back(object_of(measured));
   print_line(all.dump(2, ' ', true, json::error_handler_t::replace));

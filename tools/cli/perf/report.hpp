@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include <cofab/options.hpp>
+
 #include "cli/console.hpp"
 #include "cli/perf/plan.hpp"
 #include "measure/meter.hpp"
@@ -15,6 +17,7 @@ namespace cofab::cli::perf {
 struct venue {
   std::string address;
   std::string provider;
+  std::optional<endpoint_kind> endpoints;  ///< If they were chosen.
   std::string event_loop;
   std::size_t idle_sessions = 0;
   std::size_t threads = 1;

@@ -83,6 +83,7 @@ class client {
   [[nodiscard]] venue describe_venue() const {
     return {.address = peer_.peer_address(),
             .provider = peer_.provider(),
+            .endpoints = fabric_.settings().endpoints,
             .event_loop = std::string(fabric_.stats().event_loop),
             .idle_sessions = idle_.size()};
   }
@@ -258,7 +259,7 @@ class stopper {
   int signal_ = 0;
 };
 
-pinning pinning_of(const layout& how) { return how.pinned ? pinning::one_cpu_each : pinning::none; }
+affinity affinity_of(const layout& how) { return how.pinned ? affinity::one_cpu_each : affinity::any_cpu; }
 
 }  // namespace
 
@@ -276,16 +277,19 @@ asio::awaitable<void> test_end::run_workers(const std::function<asio::awaitable<
     });
   }
   std::error_code cancelled;
-  // Not cancellable, since the workers use this frame. A shutdown ends them by closing the session.
+  // The workers use this frame, so cancellation must end them and not the wait.
+  asio::cancellation_slot slot = (co_await asio::this_coro::cancellation_state).slot();
+  slot.assign([peer = peer_](asio::cancellation_type /*type*/) { peer.abort(); });
   auto regardless =
       asio::bind_cancellation_slot(asio::cancellation_slot(), asio::redirect_error(asio::use_awaitable, cancelled));
   if (running != 0) co_await all_done.async_wait(regardless);
+  slot.clear();
   if (first_failure) std::rethrow_exception(first_failure);
 }
 
 void run_client(const layout& how, const std::string& address, const agenda& work, report& results) {
   team all(how.threads, results);
-  runtime_group group(how.threads, how.settings, pinning_of(how));
+  runtime_group group(how.threads, how.settings, affinity_of(how));
   const stopper stop(group, {SIGINT, SIGTERM});
   try {
     group.run([&](std::size_t index) -> asio::awaitable<void> {
@@ -303,7 +307,7 @@ void run_client(const layout& how, const std::string& address, const agenda& wor
 void run_server(const layout& how, const std::string& address, const measure::announce& listening,
                 std::initializer_list<int> signals) {
   std::atomic<std::size_t> claimed = 0;  // Outlives the coroutines that the group destroys.
-  runtime_group group(how.threads, how.settings, pinning_of(how));
+  runtime_group group(how.threads, how.settings, affinity_of(how));
   const stopper stop(group, signals);
   const std::vector<listener> doors = group.listen(address);
   listening(doors.front().address());
