@@ -37,12 +37,14 @@ def round_trips() -> list[Row]:
 
 def small_messages() -> list[Row]:
     awaited, tried = cofab("rate --size 64"), cofab("rate --size 64 --try")
+    threaded = cofab("rate --size 64 --threads 2")
     single, packed = libfabric("rate --size 64"), libfabric("rate --size 64 --batch 128")
     work = "64 B messages, one `co_await` each"
     return [
         Row("rate", work, "per_second", awaited, "one `fi_send` each", single, at_least=25),
         Row("rate-ucx", work, "per_second", awaited, "UCX", Ucx("tag_bw", 64), at_least=25),
         Row("rate-try", "64 B messages, `try_send`", "per_second", tried, "128 a `fi_send`", packed, at_least=0.7),
+        Row("rate-threads", f"{work}, 2 threads at each end", "per_second", threaded, "1 thread", awaited),
     ]
 
 

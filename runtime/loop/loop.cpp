@@ -98,15 +98,15 @@ duration loop::turn() {
 
 // A trip through Asio takes longer than a poll of memory, so once turns find nothing each polls several times.
 void loop::poll_briefly() {
-  const time_point limit = turn_began_ + (empty_turns_ >= 1 && !virtual_clock_ ? polling_slice : duration::zero());
+  const time_point limit = turn_began_ + (found_nothing_ && !virtual_clock_ ? polling_slice : duration::zero());
   for (;;) {
     if (poll_awake() || !ready_.empty() || !deferred_.empty()) {
-      empty_turns_ = 0;
+      found_nothing_ = false;
       return;
     }
     if (awake_.empty() || (turn_began_ = now()) >= limit) break;
   }
-  ++empty_turns_;
+  found_nothing_ = true;
 }
 
 bool loop::poll_awake() {

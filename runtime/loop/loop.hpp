@@ -157,7 +157,7 @@ class loop : public std::enable_shared_from_this<loop> {
   std::vector<std::shared_ptr<void>> garbage_;
   time_point turn_began_;
   std::uint64_t sleeps_ = 0;
-  unsigned empty_turns_ = 0;  // In a row.
+  bool found_nothing_ = false;  // In the last turn.
   bool turning_ = false;
   bool scheduled_ = false;
   bool stopped_ = false;

@@ -3,6 +3,7 @@
 #include "loop/backstop.hpp"
 #include "protocol/farewell.hpp"
 #include "protocol/liveness.hpp"
+#include "protocol/packing.hpp"
 #include "session/frame_channel.hpp"
 #include "session/inbox.hpp"
 #include "session/outbox.hpp"

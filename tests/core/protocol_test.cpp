@@ -13,6 +13,7 @@
 #include "protocol/liveness.hpp"
 #include "protocol/pacing.hpp"
 #include "protocol/packets.hpp"
+#include "protocol/packing.hpp"
 #include "protocol/records.hpp"
 #include "protocol/side_channel.hpp"
 #include "support/environment.hpp"

@@ -279,7 +279,7 @@ asio::awaitable<void> test_end::run_workers(const std::function<asio::awaitable<
   std::error_code cancelled;
   // The workers use this frame, so cancellation must end them and not the wait.
   asio::cancellation_slot slot = (co_await asio::this_coro::cancellation_state).slot();
-  slot.assign([peer = peer_](asio::cancellation_type /*type*/) { peer.abort(); });
+  if (slot.is_connected()) slot.assign([peer = peer_](asio::cancellation_type /*type*/) { peer.abort(); });
   auto regardless =
       asio::bind_cancellation_slot(asio::cancellation_slot(), asio::redirect_error(asio::use_awaitable, cancelled));
   if (running != 0) co_await all_done.async_wait(regardless);
