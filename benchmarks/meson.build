@@ -1,9 +1,14 @@
+# Only `./dev bench` builds these.
 harness_dep = declare_dependency(
-  link_with: static_library('harness', 'harness.cpp', dependencies: measure_dep),
+  link_with: static_library('harness', 'harness.cpp', dependencies: measure_dep, build_by_default: false),
   dependencies: measure_dep,
 )
 
-executable('libfabric_peer', 'libfabric_peer.cpp', 'raw_connection.cpp', dependencies: [harness_dep, libfabric])
-executable('asio_peer', 'asio_peer.cpp', dependencies: [harness_dep, asio, threads])
-executable('footprint', 'footprint.cpp', dependencies: [harness_dep, cofab_dep])
-executable('overhead', 'overhead.cpp', dependencies: [cofab_internal_dep, cli11])
+foreach name, parts : {
+  'libfabric_peer': {'sources': 'raw_connection.cpp', 'dependencies': [harness_dep, libfabric]},
+  'asio_peer': {'dependencies': [harness_dep, asio, threads]},
+  'footprint': {'dependencies': [harness_dep, cofab_dep]},
+  'overhead': {'dependencies': [cofab_internal_dep, cli11]},
+}
+  executable(name, name + '.cpp', kwargs: parts, build_by_default: false)
+endforeach

@@ -104,7 +104,9 @@ void loop::poll_briefly() {
       found_nothing_ = false;
       return;
     }
-    if (awake_.empty() || (turn_began_ = now()) >= limit) break;
+    if (awake_.empty()) break;
+    turn_began_ = now();
+    if (turn_began_ >= limit) break;
   }
   found_nothing_ = true;
 }

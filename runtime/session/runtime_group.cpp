@@ -127,12 +127,11 @@ class runtime_group::core {
 
  private:
   void work(member& self, const body_type& body) {
-    asio::co_spawn(
-        self.io, run_body(self, body),
-        asio::bind_cancellation_slot(self.cancel_body.slot(), [this, &self](const std::exception_ptr& failure) {
-          if (failure && !(stopping_ && is_system_error(failure))) fail(failure);
-          if (--bodies_left_ == 0) close_all();
-        }));
+    asio::co_spawn(self.io, run_body(self, body),
+                   asio::bind_cancellation_slot(self.cancel_body.slot(), [this](const std::exception_ptr& failure) {
+                     if (failure && !(stopping_ && is_system_error(failure))) fail(failure);
+                     if (--bodies_left_ == 0) close_all();
+                   }));
     // A thread with nothing of its own must stay for the others, whose revocations and clients pass through it.
     auto stay = asio::make_work_guard(self.io);
     while (threads_left_ != 0) {

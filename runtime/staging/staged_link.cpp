@@ -71,13 +71,15 @@ class staged_link::packet_writer {
 
 bool staged_link::job::advance_local(std::size_t size) noexcept {
   post.local[local].data += size;
-  if ((post.local[local].size -= size) == 0) ++local;
+  post.local[local].size -= size;
+  if (post.local[local].size == 0) ++local;
   return local == post.local_count;
 }
 
 bool staged_link::job::advance_remote(std::size_t size) noexcept {
   post.remote[remote].address += size;
-  if ((post.remote[remote].size -= size) == 0) ++remote;
+  post.remote[remote].size -= size;
+  if (post.remote[remote].size == 0) ++remote;
   return remote == post.remote_count;
 }
 

@@ -111,7 +111,7 @@ void parse(const variable& from, std::vector<std::string>& into) {
 /// Returns the name to blame for the value.
 std::string choose(std::string_view field, const auto& given, auto& into) {
   if (given) {
-    into = *given;
+    into = *given;  // NOLINT(bugprone-optional-value-conversion): only some of the settings are optional
     return fmt::format("options::{}", field);
   }
   const variable from = environment(field);

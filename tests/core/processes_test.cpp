@@ -271,7 +271,10 @@ void check_stuck_sessions() {
       co_await bystander.link.async_write(local, bystander.memory, within(patient(20s)));
 
     for (const session& next : stuck) next.abort();
-    for (const pending& write : writes) CHECK(co_await write.result() == errc::closed);
+    for (const pending& write : writes) {
+      const std::error_code result = co_await write.result();
+      CHECK((result == errc::closed || (!result && !traits_of(stuck.front()).needs_target_cpu)));  // A NIC answers.
+    }
     co_await check_echo(bystander.link);
     co_await bystander.dial(s.client);
     co_await bystander.link.async_write(local, bystander.memory, within(patient(20s)));

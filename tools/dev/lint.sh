@@ -42,6 +42,18 @@ find_ruff() {
   fi
 }
 
+# Prints the groups in which the build compiles any of cpp_units, largest first, and then the units that are in none.
+grouped_units() {
+  local group members wanted grouped=
+  wanted=$(printf '%s\n' "${cpp_units[@]}")
+  while read -r _ group; do
+    members=$(sed -E 's/^#include<(.*)>$/\1/' "$group" | xargs -d '\n' realpath -m --relative-to "$root")
+    if grep -qxF -- "$wanted" <<<"$members"; then printf '%s\0' "$group"; fi
+    grouped+=$members$'\n'
+  done < <(find "$build_dir" -name '*-unity*.cpp' -printf '%s %p\n' | sort --numeric-sort --reverse)
+  grep -vxF -- "$grouped" <<<"$wanted" | tr '\n' '\0' || true
+}
+
 check_cpp_units() {
   need_packages clang-tidy-19 "${build_packages[@]}" "${optional_packages[@]}"
   use_build lint
@@ -50,9 +62,10 @@ check_cpp_units() {
   mapfile -t generated < <(targets_made_by CUSTOM_COMMAND '[^:]*\.(h|hpp)')
   if ((${#generated[@]})); then build "${generated[@]}"; fi
 
-  printf '%s\0' "${cpp_units[@]}" >"$scratch/units"
+  grouped_units >"$scratch/units"
   counted clang-tidy xargs --null --arg-file "$scratch/units" --max-args 1 --max-procs "$jobs" \
-    clang-tidy-19 --quiet -p "$build_dir" --extra-arg={-Wno-unknown-warning-option,-fno-caret-diagnostics}
+    clang-tidy-19 --quiet -p "$build_dir" --config-file "$root/.clang-tidy" \
+    --extra-arg={-Wno-unknown-warning-option,-fno-caret-diagnostics}
 }
 
 dev_lint() {
