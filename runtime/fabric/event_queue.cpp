@@ -1,5 +1,6 @@
 #include "fabric/event_queue.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 
@@ -21,6 +22,12 @@ event_queue::event_queue(loop& owner, std::shared_ptr<nic> on) : poller(owner, {
   queue_ = open<fid_eq>("fi_eq_open", [&](auto out) { return fi_eq_open(nic_->fabric(), &attributes, out, nullptr); });
 }
 
+void event_queue::forget(const fid* endpoint) {
+  if (!nic_->row().shutdown_outlives_endpoint) return;
+  closed_.push_back(endpoint);
+  wake();
+}
+
 bool event_queue::read_one() {
   alignas(fi_eq_cm_entry) std::array<std::byte, sizeof(fi_eq_cm_entry) + most_data> buffer{};
   std::uint32_t event = 0;
@@ -28,7 +35,10 @@ bool event_queue::read_one() {
   errno = 0;  // tcp 1.17 takes a stale EAGAIN for the reason that a peer's close gave it no bytes.
   const ssize_t size = fi_eq_read(queue_.get(), &event, buffer.data(), buffer.size(), 0);
   after_progress();
-  if (size == -FI_EAGAIN) return false;
+  if (size == -FI_EAGAIN) {
+    closed_.clear();
+    return false;
+  }
   if (size == -FI_EAVAIL) {
     read_error();
   } else if (size < 0) {
@@ -37,6 +47,9 @@ bool event_queue::read_one() {
     sole_sink_->on_error(static_cast<int>(-size), {});
   } else if (event == FI_CONNREQ || event == FI_CONNECTED || event == FI_SHUTDOWN) {
     const auto& entry = *reinterpret_cast<const fi_eq_cm_entry*>(buffer.data());
+    // A new endpoint may have a closed one's address, but connects only after that one's events have been read.
+    if (event == FI_CONNECTED) std::erase(closed_, entry.fid);
+    if (event == FI_SHUTDOWN && std::ranges::count(closed_, entry.fid) != 0) return true;
     const std::size_t length = std::clamp(static_cast<std::size_t>(size), sizeof entry, buffer.size());
     static_cast<event_sink*>(entry.fid->context)
         ->on_event(event, info_ptr(event == FI_CONNREQ ? entry.info : nullptr),

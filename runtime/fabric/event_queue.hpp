@@ -30,6 +30,9 @@ class event_queue : public poller {
   /// Hears the errors that name no endpoint. Only for a queue that has one endpoint.
   void set_sole_sink(event_sink* sink) noexcept { sole_sink_ = sink; }
 
+  /// Call when closing an endpoint, so that an event it leaves behind is not followed to its sink.
+  void forget(const fid* endpoint);
+
   /// Handles waiting events, if any; cheap when there are none.
   bool service() { return !may_sleep() && poll(); }
 
@@ -48,6 +51,7 @@ class event_queue : public poller {
   std::shared_ptr<nic> nic_;
   std::shared_ptr<fid_eq> queue_;
   event_sink* sole_sink_ = nullptr;
+  std::vector<const fid*> closed_;  // Since the queue was last empty.
 };
 
 }  // namespace cofab::detail::fabric

@@ -34,7 +34,8 @@ quirks tcp_from_1_18() noexcept {
   return row;
 }
 
-// Tests, in the Soft-RoCE guest: "two devices ...", "the device itself refuses ...", "atomics ...".
+// Tests, in the Soft-RoCE guest: "two devices ...", "the device itself refuses ...", "atomics ...",
+// "threads: a revocation on one thread ...".
 quirks verbs(std::uint32_t library) noexcept {
   quirks row;
   row.domain_per_device = true;
@@ -42,9 +43,10 @@ quirks verbs(std::uint32_t library) noexcept {
   row.write_needs_fence = false;       // The completion is the target NIC's acknowledgement.
   row.revocation_needs_fence = false;  // Deregistering stops the NIC.
   row.caches_registrations = true;
-  row.endpoint_resolves = true;  // rdma_resolve_addr, for up to 2 s.
-  row.native_atomics =
-      library >= FI_VERSION(2, 6);  // 1.17 sends the operand's address; 2.6 is the first measured right.
+  row.endpoint_resolves = true;           // rdma_resolve_addr, for up to 2 s.
+  row.shutdown_outlives_endpoint = true;  // 2.6 removes its events, and only then meets its failed posts.
+  // 1.17 sends the operand's address; 2.6 is the first measured right.
+  row.native_atomics = library >= FI_VERSION(2, 6);
   return row;
 }
 

@@ -35,6 +35,8 @@ struct quirks {
   bool events_follow_data = false;
   /// A failed connect names no endpoint, so each needs an event queue to itself.
   bool event_queue_per_dial = false;
+  /// fi_close can queue an FI_SHUTDOWN that names the endpoint which it then frees.
+  bool shutdown_outlives_endpoint = false;
   /// fi_endpoint waits for the peer's address to resolve.
   bool endpoint_resolves = false;
   /// Listening takes the kernel's TCP port on the device's interface.

@@ -230,9 +230,9 @@ class Anywhere(Case):
             self.assert_healthy(report)
 
     def test_too_few_descriptors(self) -> None:
-        # A sanitizer needs descriptors of its own.
-        sanitized = os.environ.get("COFAB_TEST_SANITIZERS", "none") != "none"
-        for limit in (24,) if IN_GUEST or sanitized else (5, 8, 24):
+        if os.environ.get("COFAB_TEST_SANITIZERS", "none") != "none":
+            self.skipTest("a sanitizer opens a pipe to check a pointer, and reports a fault if it cannot")
+        for limit in (24,) if IN_GUEST else (5, 8, 24):
             with self.subTest(limit):
 
                 def prepare(files: int = limit) -> None:

@@ -14,7 +14,9 @@ using cofab::detail::link;
 struct manual_driver final : driver {
   void schedule_turn() override { due = true; }
   void wake_at(std::optional<time_point> /*when*/) override {}
-  std::unique_ptr<descriptor_watch> watch(int /*fd*/, poller& /*target*/) override { return nullptr; }
+  std::unique_ptr<descriptor_watch> watch(int /*fd*/, readiness /*awaited*/, poller& /*target*/) override {
+    return nullptr;
+  }
   void post(std::function<void()> job) override { job(); }
   bool due = false;
 };

@@ -87,8 +87,7 @@ dev_threads() {
   local form
   for form in COFAB_PROVIDER=tcp COFAB_PROVIDER=shm COFAB_ENDPOINTS=connectionless; do
     # Without address randomisation, which on some kernels puts memory where the sanitizer cannot follow it.
-    counted "the thread tests with $form" env "$form" "TSAN_OPTIONS=suppressions=$root/tests/core/threads.supp" \
-      setarch --addr-no-randomize "$build_dir/tests/thread_tests"
+    counted "the thread tests with $form" env "$form" setarch --addr-no-randomize "$build_dir/tests/thread_tests"
   done
   report_counted
 }
@@ -116,7 +115,7 @@ dev_fuzz() {
   build fuzzers
   mapfile -t programs < <(programs_matching 'tests/fuzz_[^/]*')
   ((${#programs[@]})) || fail "there are no fuzz targets"
-  
+
   make_scratch
   for program in "${programs[@]}"; do
     name=${program##*/}
