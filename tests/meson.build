@@ -45,7 +45,6 @@ cofab_tests = executable(
   'core/messages_test.cpp',
   'core/operations_test.cpp',
   'core/processes_test.cpp',
-  
   'core/rma_test.cpp',
   'core/setup_test.cpp',
   'core/threads_test.cpp',

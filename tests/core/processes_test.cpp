@@ -174,6 +174,7 @@ void check_loss(const std::function<void(remote_peer&)>& strike, const std::stri
     bool stop = false;
     const pending carrying_on = spawn(runtime, keep_echoing(bystander.link, stop));
     const region local = runtime.allocate(exposed_size());
+    fill(local.bytes(), peer_seed);  // It is written to the victim, who passes it on to `lent`.
     // Apart from the others, whose end its revocation would otherwise bring about.
     const cofab::runtime lender(io, runtime.settings());
     const region lent = lender.allocate(exposed_size(), access::remote_write);
