@@ -67,7 +67,8 @@ cofab_library = library(
   mesh_sources,
   rpc_sources,
   include_directories: [public_includes, private_includes],
-  cpp_args: backend_flags,
+  # Without it, position-independent code inlines no function that another file could call.
+  cpp_args: [backend_flags, '-fno-semantic-interposition'],
   dependencies: [asio, liburing, threads, libfabric, rdmacm, fmt, sodium, pmix],
   install: true,
 )

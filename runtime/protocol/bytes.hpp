@@ -47,7 +47,7 @@ class reader {
   explicit reader(std::span<const std::byte> in) noexcept : in_(in) {}
 
   std::span<const std::byte> take(std::size_t count) {
-    if (count > in_.size()) throw violation("it is cut short");
+    if (count > in_.size()) refuse();
     const auto taken = in_.first(count);
     in_ = in_.subspan(count);
     return taken;
@@ -55,12 +55,16 @@ class reader {
 
   template <std::unsigned_integral... T>
   void get(T&... values) {
-    (std::memcpy(&values, take(sizeof values).data(), sizeof values), ...);
+    [[maybe_unused]] const std::byte* next = take((sizeof values + ... + 0)).data();
+    ((std::memcpy(&values, next, sizeof values), next += sizeof values), ...);
   }
 
   [[nodiscard]] std::span<const std::byte> rest() const noexcept { return in_; }
 
  private:
+  // Out of line, so that `take` is small enough to be inlined.
+  [[noreturn, gnu::noinline]] static void refuse() { throw violation("it is cut short"); }
+
   std::span<const std::byte> in_;
 };
 

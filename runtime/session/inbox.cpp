@@ -71,13 +71,14 @@ void inbox::submit(wait_readable_operation& op) {
 }
 
 void inbox::deliver() {
-  while (!receivers_.empty()) {
+  while (first_ && !receivers_.empty()) {
     message_ptr block = pop_whole();
     if (!block) break;
     receive_operation& op = receivers_.front();
     op.value = hand_over(std::move(block));
     session_.complete(op, op, {});
   }
+  if (!first_ && !end_) return;
   while (first_ && (first_->state == progress::dropped || (discarding_ && first_->state == progress::whole))) pop();
   if (!arrivals_.empty()) grant_for_receivers();
 

@@ -49,13 +49,13 @@ class handler_operation final : public State {
   using traits = std::allocator_traits<allocator>;
 
  public:
-  template <class... Args>
-  static State& create(loop& owner, Handler handler, Args&&... args) {
+  template <class Given, class... Args>
+  static State& create(loop& owner, Given&& handler, Args&&... args) {
     const asio::any_io_executor& home = executor_of(owner);
     allocator source(asio::get_associated_allocator(handler, cached_allocator<void>{}));
     auto give_back = [&source](handler_operation* memory) { traits::deallocate(source, memory, 1); };
     std::unique_ptr<handler_operation, decltype(give_back)> memory(traits::allocate(source, 1), give_back);
-    ::new (static_cast<void*>(memory.get())) handler_operation(home, std::move(handler), std::forward<Args>(args)...);
+    ::new (static_cast<void*>(memory.get())) handler_operation(home, std::forward<Given>(handler), std::forward<Args>(args)...);
     return *memory.release();
   }
 
@@ -65,9 +65,9 @@ class handler_operation final : public State {
   }
 
  private:
-  template <class... Args>
-  handler_operation(const asio::any_io_executor& home, Handler&& handler, Args&&... args)
-      : State(std::forward<Args>(args)...), handler_(std::move(handler)) {
+  template <class Given, class... Args>
+  handler_operation(const asio::any_io_executor& home, Given&& handler, Args&&... args)
+      : State(std::forward<Args>(args)...), handler_(std::forward<Given>(handler)) {
     this->finish = &free_and_invoke;
     if constexpr (names_executor) {
       const executor own = asio::get_associated_executor(handler_, home);
