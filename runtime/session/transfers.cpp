@@ -12,7 +12,9 @@ using kind = transfer_job::kind;
 
 constexpr unsigned most_posts_per_chunk = 32;
 // tcp sends replies to reads before anything else, so unbroken reading could starve the target's own frames.
+// A pause empties the stream, so there is one only after this much and this long.
 constexpr std::size_t chunks_between_pauses = 16;
+constexpr std::chrono::milliseconds time_between_pauses{30};
 
 /// Adds a piece to a post, joining it to the last where they touch. Returns false if it needs a span too many.
 bool append(rma_post& post, const local_span& here, const remote_span& there, const domain_traits& limits) noexcept {
@@ -47,7 +49,8 @@ bool transfers::has_room(const transfer_job& job) const noexcept {
   if (free_slot() == transfer_slots || posts_in_flight_ == max_transfer_posts) return false;
   if (share_.used_up()) return false;
   if (unreported_.posts != 0) return true;  // A chunk that has begun must reach its reporting post.
-  const bool pause = job.kind_ == kind::read && read_without_pause_ >= chunks_between_pauses * pacing_.chunk();
+  const bool pause = job.kind_ == kind::read && read_without_pause_ >= chunks_between_pauses * pacing_.chunk() &&
+                     session_.owner().recently() - last_pause_ >= time_between_pauses;
   return pacing_.has_room() && !pause;
 }
 
@@ -107,7 +110,10 @@ bool transfers::post_part(transfer_job& job) {
   if (!session_.wire().post_rma(post)) return false;
   job.index_ = index;
   job.offset_ = offset;
-  if (post.reading && traits.needs_target_cpu) read_without_pause_ += bytes;
+  if (post.reading && traits.needs_target_cpu) {
+    if (read_without_pause_ == 0) last_pause_ = session_.owner().recently();
+    read_without_pause_ += bytes;
+  }
   if (copies) {
     share_.use(bytes);
     session_.pump_later();

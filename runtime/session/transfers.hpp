@@ -103,6 +103,7 @@ class transfers {
   unsigned posts_in_flight_ = 0;
   std::uint64_t chunks_ = 0;
   std::size_t read_without_pause_ = 0;
+  time_point last_pause_;
   protocol::turn_share share_;
   protocol::pacing pacing_;
   frame_pool::frame atomic_words_;
