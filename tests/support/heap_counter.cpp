@@ -12,7 +12,7 @@ std::uint64_t test::heap_allocations() { return count; }
 extern "C" {
 
 void* __libc_malloc(std::size_t size);
-void* __libc_calloc(std::size_t elements, std::size_t size);
+void* __libc_calloc(std::size_t nmemb, std::size_t size);
 void* __libc_memalign(std::size_t alignment, std::size_t size);
 
 void* malloc(std::size_t size) noexcept {
@@ -20,9 +20,9 @@ void* malloc(std::size_t size) noexcept {
   return __libc_malloc(size);
 }
 
-void* calloc(std::size_t elements, std::size_t size) noexcept {
+void* calloc(std::size_t nmemb, std::size_t size) noexcept {
   ++count;
-  return __libc_calloc(elements, size);
+  return __libc_calloc(nmemb, size);
 }
 
 void* aligned_alloc(std::size_t alignment, std::size_t size) noexcept {

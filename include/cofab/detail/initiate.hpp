@@ -55,7 +55,8 @@ class handler_operation final : public State {
     allocator source(asio::get_associated_allocator(handler, cached_allocator<void>{}));
     auto give_back = [&source](handler_operation* memory) { traits::deallocate(source, memory, 1); };
     std::unique_ptr<handler_operation, decltype(give_back)> memory(traits::allocate(source, 1), give_back);
-    ::new (static_cast<void*>(memory.get())) handler_operation(home, std::forward<Given>(handler), std::forward<Args>(args)...);
+    ::new (static_cast<void*>(memory.get()))
+        handler_operation(home, std::forward<Given>(handler), std::forward<Args>(args)...);
     return *memory.release();
   }
 
