@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cassert>
 #include <cctype>
 #include <charconv>
 #include <cstdint>
@@ -31,9 +32,20 @@ struct variable {
   }
 };
 
-variable environment(std::string_view field) {
+constexpr std::array fields{"provider",        "nics",           "endpoints",        "spin",
+                            "connect_timeout", "peer_timeout",   "cancel_grace",     "max_message_size",
+                            "max_sessions",    "max_handshakes", "max_pinned_bytes", "max_received_bytes",
+                            "native_atomics",  "secret",         "secret_file",      "log"};
+
+std::string variable_name(std::string_view field) {
   std::string name = fmt::format("COFAB_{}", field);
   std::ranges::transform(name, name.begin(), [](unsigned char c) { return static_cast<char>(std::toupper(c)); });
+  return name;
+}
+
+variable environment(std::string_view field) {
+  const std::string name = variable_name(field);
+  assert(is_setting(name));
   const char* value = std::getenv(name.c_str());  // NOLINT(concurrency-mt-unsafe): only read
   return {name, trimmed(value ? value : "")};
 }
@@ -180,6 +192,10 @@ settings resolve_settings(const options& given) {
   choose("endpoints", given.endpoints, chosen.endpoints);
   chosen.secret = choose_secret(given.secret);
   return chosen;
+}
+
+bool is_setting(std::string_view variable) {
+  return std::ranges::any_of(fields, [variable](const char* field) { return variable_name(field) == variable; });
 }
 
 std::string_view name_of(endpoint_kind kind) noexcept {

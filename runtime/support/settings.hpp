@@ -31,6 +31,9 @@ constexpr bool is_scalable(std::optional<endpoint_kind> kind) noexcept {
   return kind == endpoint_kind::scalable || kind == endpoint_kind::scalable_shared_receive;
 }
 
+/// Whether cofab reads the environment variable of this name.
+bool is_setting(std::string_view variable);
+
 /// Also applies COFAB_LOG. Throws errc::invalid_option.
 settings resolve_settings(const options& given);
 

@@ -280,6 +280,11 @@ class OnTcp(Case):
         self.assertEqual(report["providers"]["tcp"]["verdict"], "chosen")
         self.assertEqual(report["self_tests"], [])
 
+    def test_a_misspelt_variable_is_named(self) -> None:
+        warnings = self.examine(COFAB_PEER_TIMEOUTS="1s", COFAB_PEER_TIMEOUT="20s")["warnings"]
+        self.assert_finding(warnings, '"COFAB_PEER_TIMEOUTS"', "spelling")
+        self.assertFalse(any('"COFAB_PEER_TIMEOUT"' in each["cause"] for each in warnings))
+
     def test_connectionless_providers_pass(self) -> None:
         self.assert_healthy(self.examine(COFAB_PROVIDER="shm"))
         self.assert_healthy(self.examine(COFAB_PROVIDER="tcp", COFAB_ENDPOINTS="connectionless"))
