@@ -87,10 +87,8 @@ if get_option('fuzz')
   alias_target('fuzzers', fuzzers)
 endif
 
-# Seeds that once found a fault.
-foreach seed : ['7700']
-  test('simulation of seed ' + seed, simulate, args: ['--first', seed, '--seeds', '1'])
-endforeach
+# This seed restarts a member during an all-gather, whose result must not mix that member's incarnations.
+test('simulation of seed 7700', simulate, args: ['--first', '7700', '--seeds', '1'])
 
 subdir('mesh')
 subdir('rpc')

@@ -51,7 +51,7 @@ class metrics_endpoint {
           gauge("domains", "Fabric domains open", now.domains),
           gauge("operations_in_flight", "Operations pending", now.operations_in_flight),
           gauge("pinned_bytes", "Registered memory", now.pinned_bytes),
-          gauge("receive_reserved_bytes", "Memory counted against max_received_bytes", now.received_bytes),
+          gauge("receive_reserved_bytes", "Memory counted against max_received_bytes", now.receive_memory),
       };
     }
 

@@ -47,6 +47,7 @@ enum class errc {  // NOLINT(performance-enum-size): std::error_code holds an in
   invalid_host_file,
 };
 
+/// The category of every `errc`.
 const std::error_category& error_category() noexcept;
 std::error_code make_error_code(errc code) noexcept;
 

@@ -8,6 +8,7 @@
 
 namespace cofab {
 
+/// For a host that is listed without a port.
 inline constexpr std::uint16_t default_mesh_port = 7471;
 
 /// One "host:port" for each rank, in order. Entries are `host[:port] [slots=N]`, separated by line ends or commas, and

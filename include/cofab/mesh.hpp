@@ -18,8 +18,8 @@ class mesh {
  public:
   using executor_type = asio::io_context::executor_type;
 
-  static constexpr std::size_t max_size = 16'384;
-  static constexpr std::size_t max_value_size = 8192;
+  static constexpr std::size_t max_size = 16'384;      ///< Members.
+  static constexpr std::size_t max_value_size = 8192;  ///< Bytes from one member in an all-gather.
 
   mesh() = default;
 
@@ -27,7 +27,7 @@ class mesh {
   /// same way. Throws cofab::error.
   mesh(const runtime& on, unsigned rank, const std::vector<std::string>& addresses);
 
-  /// As above, but takes over a listener of the same runtime, which the others reach at `addresses[rank]`. Closing
+  /// As above, but takes over a listener on the same io_context, which the others reach at `addresses[rank]`. Closing
   /// either ends both.
   mesh(const runtime& on, unsigned rank, const std::vector<std::string>& addresses, listener own);
 

@@ -34,6 +34,9 @@ class region {
     return asio::async_initiate<Token, void(std::error_code)>(detail::revoke_initiation{view_}, token);
   }
 
+  /// True from the moment `async_revoke` starts on the whole region, for its slices too.
+  [[nodiscard]] bool is_revoked() const noexcept;
+
  private:
   friend struct detail::internals;
   void require_state() const;

@@ -36,6 +36,16 @@ struct owning_send : send_operation {
   T kept;
 };
 
+template <owns_its_bytes T>
+struct owning_batch : batch_transfer {
+  owning_batch(handle target, unsigned on_lane, std::vector<transfer> batch, T notice) noexcept
+      : batch_transfer(std::move(target), on_lane, direction::write, std::move(batch), std::span<const std::byte>{}),
+        kept(std::move(notice)) {
+    bytes = std::as_bytes(std::span(kept));
+  }
+  T kept;
+};
+
 /// Anything that a message can be made from, as bytes.
 class byte_source {
  public:
@@ -69,7 +79,8 @@ class byte_source {
 /// operation are gone, the session delivers what was sent and closes by itself.
 ///
 /// "Bytes" below are a `std::span<const std::byte>`, an `asio::const_buffer` or a `std::string_view`, or anything that
-/// converts to one. Every member throws errc::null_handle on a null session, unless it is noexcept.
+/// converts to one, such as `{pointer, size}` to `std::byte`s. A mutable `char` array is refused, as it may not be
+/// text. Every member throws errc::null_handle on a null session, unless it is noexcept.
 class session {
  public:
   using executor_type = asio::io_context::executor_type;
@@ -79,6 +90,7 @@ class session {
   session() = default;
 
   explicit operator bool() const noexcept { return static_cast<bool>(core_); }
+  /// Equal when both are the same lane of the same session, or both null.
   bool operator==(const session&) const = default;
   [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(owner()); }
 
@@ -98,8 +110,8 @@ class session {
     return detail::initiate<detail::owning_send<T>, Token>(owner(), token, core_, lane_, std::forward<T>(bytes));
   }
 
-  /// Copies and sends a message of up to 16,000 bytes if there is room now. After `false`, use `async_send`, which
-  /// waits or says why it cannot.
+  /// Copies and sends a message of up to 16,000 bytes (8 KiB on lanes other than 0) if there is room now. After
+  /// `false`, use `async_send`, which waits or says why it cannot.
   [[nodiscard]] bool try_send(detail::byte_source bytes) const;
 
   /// Receives the next message.
@@ -146,11 +158,18 @@ class session {
     return start_batch<Token>(token, detail::direction::write, std::move(batch), std::nullopt);
   }
 
-  /// As `async_write_batch`, and sends `notice` as a message once every byte has landed. Terminal cancellation after
-  /// that withdraws the notice alone, and the session goes on.
+  /// As `async_write_batch`, and sends `notice` as a message once every byte has landed. It must stay valid until
+  /// completion. Terminal cancellation after the bytes have landed withdraws the notice alone, and the session goes on.
   template <class Token = detail::default_token>
   auto async_write_and_notify(std::vector<transfer> batch, detail::byte_source notice, Token&& token = {}) const {
     return start_batch<Token>(token, detail::direction::write, std::move(batch), notice.bytes);
+  }
+
+  /// As above, and keeps a temporary `std::string` or `std::vector<std::byte>` for as long as it is needed.
+  template <detail::owns_its_bytes T, class Token = detail::default_token>
+  auto async_write_and_notify(std::vector<transfer> batch, T&& notice, Token&& token = {}) const {
+    return detail::initiate<detail::owning_batch<T>, Token>(owner(), token, core_, lane_, std::move(batch),
+                                                            std::forward<T>(notice));
   }
 
   /// Reads every entry; otherwise as `async_write_batch`.
@@ -200,6 +219,7 @@ class session {
   /// Why the session ended, in words; empty while it is open.
   [[nodiscard]] std::string close_reason() const;
   [[nodiscard]] std::string provider() const;
+  /// The other end, as a numeric "host:port".
   [[nodiscard]] std::string peer_address() const;
   [[nodiscard]] session_stats stats() const;
 

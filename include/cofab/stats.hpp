@@ -13,7 +13,7 @@ struct session_stats {
   std::uint64_t bytes_received = 0;  ///< In messages.
   std::uint64_t bytes_written = 0;   ///< By this side's remote writes.
   std::uint64_t bytes_read = 0;      ///< By this side's remote reads.
-  std::uint64_t frames_sent = 0;
+  std::uint64_t frames_sent = 0;     ///< Posts that carried messages or control traffic; small messages share one.
   std::uint64_t operations_in_flight = 0;
   std::uint64_t refused_posts = 0;  ///< Times the provider answered EAGAIN.
   std::uint64_t credit_stalls = 0;  ///< Times sending had to wait for the peer.
@@ -23,13 +23,13 @@ struct session_stats {
 
 /// The sums over every session that a runtime has had, and what belongs to the runtime alone.
 struct runtime_stats : session_stats {
-  std::uint64_t sessions = 0;         ///< Open now, handshakes included.
-  std::uint64_t sessions_opened = 0;  ///< Established so far.
-  std::uint64_t sessions_lost = 0;    ///< Ended by a failure so far.
-  std::uint64_t domains = 0;
+  std::uint64_t sessions = 0;                ///< Open now, handshakes included.
+  std::uint64_t sessions_opened = 0;         ///< Established so far.
+  std::uint64_t sessions_lost = 0;           ///< Ended by a failure so far.
+  std::uint64_t domains = 0;                 ///< libfabric domains in use: one a NIC.
   std::uint64_t registrations = 0;           ///< Made so far for regions: one a region and domain.
   std::uint64_t internal_registrations = 0;  ///< Made so far for frames and large messages.
-  std::uint64_t received_bytes = 0;          ///< Counted against `options::max_received_bytes` now.
+  std::uint64_t receive_memory = 0;          ///< Bytes counted against `options::max_received_bytes` now.
   std::uint64_t sleeps = 0;                  ///< Times the loop stopped polling.
   std::string_view event_loop;               ///< "io_uring" or "epoll".
 };

@@ -22,7 +22,9 @@ detail::within_token<std::decay_t<Token>> within(std::chrono::time_point<Clock, 
   if constexpr (std::same_as<Clock, std::chrono::steady_clock>) {
     return {detail::time_point(detail::clamped(deadline.time_since_epoch())), std::forward<Token>(token)};
   } else {
-    return {detail::clamped(deadline - Clock::now()), std::forward<Token>(token)};
+    using wide = std::chrono::duration<long double>;  // The difference may not fit either clock's own type.
+    const wide left = wide(deadline.time_since_epoch()) - wide(Clock::now().time_since_epoch());
+    return {detail::clamped(left), std::forward<Token>(token)};
   }
 }
 

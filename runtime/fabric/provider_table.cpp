@@ -45,7 +45,7 @@ quirks verbs(std::uint32_t library) noexcept {
   row.caches_registrations = true;
   row.endpoint_resolves = true;           // rdma_resolve_addr, for up to 2 s.
   row.shutdown_outlives_endpoint = true;  // 2.6 removes its events, and only then meets its failed posts.
-  // 1.17 sends the operand's address; 2.6 is the first measured right.
+  // 1.17 sends the operand's address. 2.6 is right, and versions in between are untested.
   row.native_atomics = library >= FI_VERSION(2, 6);
   return row;
 }

@@ -24,6 +24,7 @@ class region_state {
   [[nodiscard]] loop& home() const noexcept { return *home_; }
   /// Null for a local region.
   [[nodiscard]] const std::shared_ptr<const protocol::descriptor>& descriptor() const noexcept { return descriptor_; }
+  [[nodiscard]] bool revoking() const noexcept { return revoking_; }
   /// Whether a peer might still touch the memory.
   [[nodiscard]] bool exposed() const noexcept { return descriptor_ && !revoked_; }
 

@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <map>
 
@@ -48,6 +49,16 @@ std::string lower_case(std::string_view text) {
   std::transform(lowered.begin(), std::ranges::find(lowered, '%'), lowered.begin(),
                  [](char c) { return c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c; });
   return lowered;
+}
+
+/// So that two spellings of an address are one host.
+std::string canonical_ipv6(std::string_view text) {
+  const std::string_view zone = text.substr(std::min(text.find('%'), text.size()));
+  in6_addr address{};
+  if (::inet_pton(AF_INET6, std::string(text.substr(0, text.size() - zone.size())).c_str(), &address) != 1)
+    return lower_case(text);
+  std::array<char, INET6_ADDRSTRLEN> spelt{};
+  return fmt::format("{}{}", ::inet_ntop(AF_INET6, &address, spelt.data(), spelt.size()), zone);
 }
 
 class host_reader {
@@ -145,15 +156,18 @@ class host_reader {
     } catch (const error&) {
       refuse("does not begin with a host name, an IPv4 address or an [IPv6] address");
     }
-    // The resolver would read 010.0.0.1 as octal, and 10.1 as 10.0.0.1.
-    if (host.find_first_not_of("0123456789.") == none && !is_address(AF_INET, host)) {
+    // The resolver would read 010.0.0.1 as octal, 10.1 as 10.0.0.1, and 0x7f.1 as 127.0.0.1.
+    in_addr lenient{};
+    const bool numeric_form =
+        host.find_first_not_of("0123456789.") == none || ::inet_aton(parts.host.c_str(), &lenient) != 0;
+    if (numeric_form && !is_address(AF_INET, host)) {
       refuse("is not an IPv4 address: write four numbers up to 255, without leading zeros");
     }
     if (host.front() == '-' || host.front() == '.') refuse("does not begin with a host name");
     if (const auto numeric = detail::numeric_address(parts); numeric && numeric->is_wildcard()) {
       refuse("is a wildcard, which the other ranks cannot dial: write the host's own address");
     }
-    return lower_case(host);
+    return host.starts_with('[') ? fmt::format("[{}]", canonical_ipv6(parts.host)) : lower_case(host);
   }
 
   [[nodiscard]] unsigned read_slots(std::string_view rest) const {
@@ -191,7 +205,7 @@ class host_reader {
 }  // namespace
 
 std::vector<std::string> parse_hosts(std::string_view text, std::uint16_t default_port) {
-  return host_reader("the list of hosts", default_port).read(text);
+  return host_reader("the list of hosts", default_port).read(detail::without_byte_order_mark(text));
 }
 
 std::vector<std::string> read_host_file(const std::string& path, std::uint16_t default_port) {

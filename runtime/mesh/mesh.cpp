@@ -17,7 +17,7 @@ using detail::raise;
 static_assert(mesh::max_value_size == detail::mesh_wire::max_value_size);
 static_assert(mesh::max_size == detail::mesh_wire::max_members);
 
-mesh_core& core_of(const detail::handle& from) { return static_cast<mesh_core&>(from.checked("mesh")); }
+mesh_core& mesh_of(const detail::handle& from) { return static_cast<mesh_core&>(from.checked("mesh")); }
 
 void check_rank(unsigned rank, std::size_t size) {
   if (rank >= size) raise(errc::out_of_range, "there is no rank {}: this mesh has ranks 0 to {}", rank, size - 1);
@@ -120,14 +120,14 @@ mesh mesh::from_launcher(const runtime& on, const std::string& host) {
   return {on, job.rank, detail::launcher::exchange(own.address()), own};
 }
 
-unsigned mesh::rank() const { return core_of(core_).rank(); }
-unsigned mesh::size() const { return static_cast<unsigned>(core_of(core_).addresses().size()); }
-std::vector<std::string> mesh::addresses() const { return core_of(core_).addresses(); }
-std::string mesh::missing() const { return core_of(core_).missing(); }
+unsigned mesh::rank() const { return mesh_of(core_).rank(); }
+unsigned mesh::size() const { return static_cast<unsigned>(mesh_of(core_).addresses().size()); }
+std::vector<std::string> mesh::addresses() const { return mesh_of(core_).addresses(); }
+std::string mesh::missing() const { return mesh_of(core_).missing(); }
 
 session mesh::peer(unsigned rank) const {
   check_rank(rank, size());
-  return core_of(core_).peer(rank);
+  return mesh_of(core_).peer(rank);
 }
 
 void mesh::require_other(unsigned rank) const {

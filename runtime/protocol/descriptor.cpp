@@ -10,9 +10,9 @@
 namespace cofab::detail::protocol {
 namespace {
 
-constexpr std::uint32_t magic = 0x72726663;  // "cfrr"
+constexpr std::uint32_t descriptor_magic = 0x72726663;  // "cfrr"
 constexpr std::uint8_t version = 1;
-constexpr std::size_t fixed_size = 48;
+constexpr std::size_t descriptor_fixed_size = 48;
 constexpr std::size_t key_size = 20;
 constexpr std::size_t checksum_size = 8;
 
@@ -32,12 +32,12 @@ std::uint64_t checksum(std::span<const std::byte> bytes) noexcept {
 }  // namespace
 
 std::vector<std::byte> encode_descriptor(const descriptor& whole, std::uint64_t offset, std::uint64_t size) {
-  std::vector<std::byte> bytes(fixed_size + (whole.keys.size() * key_size) + checksum_size);
+  std::vector<std::byte> bytes(descriptor_fixed_size + (whole.keys.size() * key_size) + checksum_size);
   const auto flags =
       static_cast<std::uint8_t>((whole.readable ? readable_bit : 0) | (whole.writable ? writable_bit : 0) |
                                 (whole.native_atomics ? native_atomics_bit : 0));
   writer out(bytes.data());
-  out.put(magic, version, flags, whole.misalignment, static_cast<std::uint8_t>(whole.keys.size()));
+  out.put(descriptor_magic, version, flags, whole.misalignment, static_cast<std::uint8_t>(whole.keys.size()));
   out.put(whole.incarnation, whole.region, whole.size, offset, size);
   for (const nic_key& entry : whole.keys) out.put(entry.nic, entry.key, entry.base);
   out.put(checksum(std::span(bytes).first(bytes.size() - checksum_size)));
@@ -53,7 +53,7 @@ descriptor_slice decode_descriptor(std::span<const std::byte> bytes) {
   std::uint8_t flags = 0;
   std::uint8_t key_count = 0;
   in.get(found_magic, found_version);
-  if (found_magic != magic) throw violation("it does not begin as one does");
+  if (found_magic != descriptor_magic) throw violation("it does not begin as one does");
   if (found_version != version) {
     throw violation(fmt::format("it claims format version {}, and this cofab reads up to {}", found_version, version));
   }

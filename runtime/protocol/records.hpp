@@ -8,9 +8,8 @@
 
 namespace cofab::detail::protocol {
 
-constexpr std::size_t frame_header_size = 4;   // Receives reposted.
+constexpr std::size_t frame_header_size = 4;   // The credits returned.
 constexpr std::size_t record_header_size = 4;  // Type, lane, length.
-constexpr std::size_t largest_record = 64;     // Of those without a payload.
 constexpr unsigned lane_count = 4;
 
 /// Messages of one lane that may be announced and not yet finished, and atomics that may await their results.

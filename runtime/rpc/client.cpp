@@ -44,7 +44,7 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
   [[nodiscard]] const session& peer() const noexcept { return calls_; }
 
   void submit(call_operation& op) {
-    if (failure_) return conclude(op, failure_);
+    if (refusal_ || failure_) return conclude(op, refusal_ ? refusal_ : failure_);
     op.id = ++last_id_;
     wire::set_id(op.request, op.id);
     op.cancel = [](operation& base, cancellation type) {
@@ -53,7 +53,7 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
     };
     pending_.emplace_hint(pending_.end(), op.id, &op);
     output request = std::move(op.request);
-    if (!calls_.try_send(request.bytes())) send_when_possible(op, std::move(request));
+    if (!calls_.try_send(bytes_of(request))) send_when_possible(op, std::move(request));
   }
 
   void abandon() noexcept {
@@ -88,11 +88,11 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
     auto sent = [id = op.id, kept = op.progress](client_core& self, std::error_code result) {
       self.on_sent(id, *kept, result);
     };
-    calls_.async_send(progress.request.bytes(), continuation(*this, std::move(sent), progress.send.slot()));
+    calls_.async_send(bytes_of(progress.request), continuation(*this, std::move(sent), progress.send.slot()));
   }
 
   void on_sent(std::uint64_t id, call_progress& progress, std::error_code result) {
-    const std::size_t size = std::exchange(progress.request, {}).bytes().size();
+    const std::size_t size = bytes_of(std::exchange(progress.request, {})).size();
     progress.sending = false;
     if (!result && progress.cancelled) return send_cancel(id);
     call_operation* const op = find(id);
@@ -130,7 +130,7 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
 
   void send_cancel(std::uint64_t id) {
     output notice = wire::notice(wire::kind::cancel, id);
-    const std::span<const std::byte> bytes = notice.bytes();
+    const std::span<const std::byte> bytes = bytes_of(notice);
     if (!control_.try_send(bytes)) control_.async_send(bytes, [kept = std::move(notice)](std::error_code) {});
   }
 
@@ -181,6 +181,7 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
 
   void on_reply(message received) {
     const wire::reply header = wire::parse_reply(received.bytes());
+    if (header.outcome == wire::status::rest_refused) return refuse_from(header.id);
     call_operation* const op = find_answered(header.id);
     if (!op) return;
     auto body = internals::make<payload>(std::move(received), wire::header_size);
@@ -189,6 +190,13 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
     }
     op->reply = std::move(body);
     conclude(*op, nullptr);
+  }
+
+  void refuse_from(std::uint64_t first) {
+    refusal_ = std::make_exception_ptr(wire::error_of(wire::status::rest_refused, {}));
+    for (auto next = pending_.lower_bound(first); next != pending_.end(); next = pending_.lower_bound(first)) {
+      conclude_unanswered(*next->second, refusal_);
+    }
   }
 
   void on_released(const message& received) {
@@ -208,6 +216,10 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
     complete(owner(), op, {});
   }
 
+  void conclude_unanswered(call_operation& op, const std::exception_ptr& cause) {
+    conclude(op, op.progress && op.progress->cancelled ? cancellation_failure() : cause);
+  }
+
   void give_up(std::error_code code, const std::string& text) {
     log(log_level::info, "aborting the session with {}: {}", calls_.peer_address(), text);
     calls_.abort();
@@ -221,7 +233,7 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
       call_operation& op = *pending_.begin()->second;
       // A session that is only closing still lets the server's reads and writes through.
       if (op.lent.size() != 0) calls_.abort();
-      conclude(op, op.progress && op.progress->cancelled ? cancellation_failure() : failure_);
+      conclude_unanswered(op, failure_);
     }
   }
 
@@ -234,6 +246,7 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
   std::shared_ptr<client_core> self_;  // Stands for the handles.
   std::map<std::uint64_t, call_operation*, std::less<>, cached_allocator<entry>> pending_;
   std::uint64_t last_id_ = 0;
+  std::exception_ptr refusal_;  // Set once the server has said that it takes no more.
   std::exception_ptr failure_;
   bool abandoned_ = false;
 };
@@ -241,10 +254,6 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
 }  // namespace
 
 void call_operation::start() noexcept { client.as<client_core>().submit(*this); }
-
-output begin_call(std::string_view method, const loan& lent) {
-  return wire::begin_call(method, lent.regions_.size(), lent.encoded_);
-}
 
 std::exception_ptr undecodable_result() {
   std::string text = "the result did not decode";
@@ -258,27 +267,6 @@ std::exception_ptr undecodable_result() {
 }
 
 }  // namespace detail
-
-static_assert(loan::max_pieces == detail::wire::max_pieces);
-
-void loan::add(const region& piece) {
-  const std::size_t start = 0;
-  add_pages(piece, {&start, 1}, piece.size());
-}
-
-void loan::add_pages(const region& pool, std::span<const std::size_t> offsets, std::size_t page_size) {
-  const remote_region whole = pool.remote();
-  const std::size_t before = size();
-  if (offsets.size() > max_pieces - before) {
-    detail::raise(errc::limit_reached, "a call lends at most {} pieces, and this would be {}: split it", max_pieces,
-                  before + offsets.size());
-  }
-  if (offsets.empty()) return;
-  (void)whole.slice(std::ranges::max(offsets), page_size);
-  detail::wire::append_group(encoded_, whole, offsets, page_size);
-  regions_.push_back(pool);
-  pieces_ = before + offsets.size();
-}
 
 client::client(const runtime& on, const session& server)
     : core_(std::make_shared<detail::client_core>(on, server)->open()) {}

@@ -1,1 +1,1 @@
-rpc_sources = files('client.cpp', 'connection.cpp', 'server.cpp', 'wire.cpp')
+rpc_sources = files('client.cpp', 'codec.cpp', 'connection.cpp', 'loan.cpp', 'served_call.cpp', 'server.cpp', 'wire.cpp')

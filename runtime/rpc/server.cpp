@@ -132,17 +132,25 @@ asio::awaitable<void> server_core::work(asio::cancellation_signal& signal, handl
 
 void server_core::on_call_over() {
   --running_;
-  if (!waiting_.empty() && !std::exchange(resuming_, true)) {
-    continuation then(*this, &server_core::resume_waiting);
-    initiate<yield_operation, decltype(then)>(owner(), then, std::ref(owner()));
-  }
+  resume_soon();
   advance_drain();
+}
+
+void server_core::resume_soon() {
+  if (waiting_.empty() || running_ == max_handlers_ || std::exchange(resuming_, true)) return;
+  continuation then(*this, &server_core::resume_waiting);
+  initiate<yield_operation, decltype(then)>(owner(), then, std::ref(owner()));
 }
 
 // One call from each in turn: a connection that has more goes to the back.
 void server_core::resume_waiting(std::error_code /*unused*/) {
-  while (running_ < max_handlers_ && !waiting_.empty()) waiting_.pop_front().resume();
+  const time_point limit = now() + time_per_turn;
+  while (running_ < max_handlers_ && !waiting_.empty()) {
+    waiting_.pop_front().resume();
+    if (now() >= limit) break;
+  }
   resuming_ = false;
+  resume_soon();
 }
 
 void server_core::stop_listening() noexcept {

@@ -12,6 +12,9 @@
 
 namespace cofab::rpc::detail {
 
+/// Handlers that never suspend run one after another for this long, before the loop's other work gets a turn.
+constexpr std::chrono::microseconds time_per_turn{100};
+
 class connection;
 class server_core;
 
@@ -80,6 +83,8 @@ class connection final : public list_node, public std::enable_shared_from_this<c
   void admit(message request);
   void take_cancellations();
   void on_cancel_received(std::error_code result, message notice);
+  void take_arrived_cancellations();
+  void obey(const message& notice);
   void cancel(std::uint64_t id);
   void give_up(std::string_view reason);
 
@@ -114,6 +119,7 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   void close() noexcept;
   void abandon() noexcept;
 
+  [[nodiscard]] time_point now() const noexcept { return runtime_.now(); }
   [[nodiscard]] bool draining() const noexcept { return draining_; }
   [[nodiscard]] bool must_wait() const noexcept {
     return !draining_ && (running_ == max_handlers_ || !waiting_.empty());
@@ -134,6 +140,7 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   void require_open() const;
   void accept(const listener& from);
   void stop_listening() noexcept;
+  void resume_soon();
   void resume_waiting(std::error_code /*unused*/);
   void advance_drain();
   asio::awaitable<void> work(asio::cancellation_signal& signal, handle call);

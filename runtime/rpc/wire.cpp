@@ -5,25 +5,6 @@
 
 #include "support/log.hpp"
 
-namespace cofab::rpc {
-
-void output::grow(std::size_t count) {
-  constexpr std::size_t least = 256;
-  if (count > std::size_t{PTRDIFF_MAX} - size_) throw std::bad_alloc();
-  output larger;
-  larger.capacity_ = std::max({size_ + count, 2 * capacity_, least});
-  larger.data_ = static_cast<std::byte*>(detail::allocate_block(larger.capacity_));
-  larger.size_ = size_;
-  detail::protocol::writer(larger.data_).put_bytes(bytes());
-  swap(larger);
-}
-
-void detail::throw_wrong_size(std::size_t found, const char* relation, std::size_t wanted) {
-  raise(errc::invalid_encoding, "there are {} bytes, and the type takes {} {}", found, relation, wanted);
-}
-
-}  // namespace cofab::rpc
-
 namespace cofab::rpc::detail::wire {
 namespace {
 
@@ -105,7 +86,7 @@ output begin_call(std::string_view method, std::size_t group_count, std::span<co
   return message;
 }
 
-void set_id(output& message, std::uint64_t id) noexcept { protocol::writer(&message.bytes()[id_offset]).put(id); }
+void set_id(output& message, std::uint64_t id) noexcept { protocol::writer(&bytes_of(message)[id_offset]).put(id); }
 
 output begin_reply(std::uint64_t id) { return begin(kind::reply, {.id = id}); }
 
@@ -132,7 +113,7 @@ call parse_call(std::span<const std::byte> bytes) {
 reply parse_reply(std::span<const std::byte> bytes) {
   protocol::reader in(bytes);
   const header fields = read_header(in, kind::reply);
-  if (fields.word > static_cast<unsigned>(status::result_too_large)) throw violation("a reply's status does not exist");
+  if (fields.word > static_cast<unsigned>(status::rest_refused)) throw violation("a reply's status does not exist");
   const auto outcome = static_cast<status>(fields.word);
   if (outcome != status::ok && in.rest().size() > max_error_text) throw violation("an error's text is too long");
   return {fields.id, outcome};
@@ -146,8 +127,8 @@ std::uint64_t parse_notice(kind expected, std::span<const std::byte> bytes) {
 }
 
 error error_of(status outcome, std::string_view text) {
-  constexpr std::array codes{errc::call_failed, errc::unknown_method, errc::invalid_encoding, errc::server_draining,
-                             errc::message_too_large};
+  constexpr std::array codes{errc::call_failed,     errc::unknown_method,    errc::invalid_encoding,
+                             errc::server_draining, errc::message_too_large, errc::server_draining};
   const std::error_code code = codes.at(static_cast<std::size_t>(outcome) - 1);
   return {code, text.empty() ? code.message() : fmt::format("{}: {:?}", code.message(), text)};
 }

@@ -18,7 +18,15 @@ constexpr std::size_t max_error_text = 4096;
 constexpr std::size_t max_pieces = std::size_t{1} << 20U;
 
 enum class kind : std::uint8_t { call = 1, reply, cancel, released };
-enum class status : std::uint8_t { ok, failed, unknown_method, invalid_argument, draining, result_too_large };
+enum class status : std::uint8_t {
+  ok,
+  failed,
+  unknown_method,
+  invalid_argument,
+  draining,
+  result_too_large,
+  rest_refused
+};
 
 struct call {
   std::uint64_t id = 0;

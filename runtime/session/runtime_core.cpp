@@ -130,7 +130,7 @@ runtime_stats runtime_core::stats() {
   now.domains = books().nics();
   now.registrations = books().region_registrations();
   now.internal_registrations = books().internal_registrations();
-  now.received_bytes = received_.used();
+  now.receive_memory = received_.used();
   now.sleeps = loop_->sleeps();
   return now;
 }

@@ -41,10 +41,13 @@ constexpr std::array meanings{
     meaning{errc::io_uring_unavailable, std_errc::operation_not_permitted,
             "io_uring is denied: allow it, or build cofab with -Dio_uring=disabled"},
     meaning{errc::null_handle, std_errc::bad_file_descriptor, "the handle is null: default-constructed or moved from"},
-    meaning{errc::message_too_large, std_errc::message_size,
-            "the message exceeds max_message_size at one end of the session: split it, or raise the option at both"},
+    meaning{
+        errc::message_too_large, std_errc::message_size,
+        "the message is too large: split it, or raise max_message_size (and max_received_bytes, which caps it) at both "
+        "ends; an all-gather takes 8 KiB at most"},
     meaning{errc::out_of_range, std_errc::result_out_of_range,
-            "the remote region is smaller than the transfer: slice the local region to fit"},
+            "the remote region or lent piece is smaller than the transfer, or no such piece was lent: slice the local "
+            "region to fit"},
     meaning{errc::misaligned, std_errc::invalid_argument, "an atomic's word must be aligned to 8 bytes"},
     meaning{errc::access_denied, std_errc::permission_denied,
             "the remote region does not allow this, or was revoked: its owner must expose it with that access"},

@@ -21,8 +21,12 @@ std::string read_text_file(const std::string& path, std::size_t limit) {
   if (text.size() > limit) throw fail(EFBIG, fmt::format(" (the limit is {} bytes)", limit));
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
     throw fail(EILSEQ, " (it is UTF-16; save it as UTF-8)");
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
-  return text;
+  return std::string(without_byte_order_mark(text));
+}
+
+std::string_view without_byte_order_mark(std::string_view text) noexcept {
+  constexpr std::string_view mark = "\xef\xbb\xbf";
+  return text.starts_with(mark) ? text.substr(mark.size()) : text;
 }
 
 }  // namespace cofab::detail

@@ -16,4 +16,6 @@ inline std::string_view trimmed(std::string_view text) noexcept {
 /// read, is longer than `limit`, or is UTF-16.
 std::string read_text_file(const std::string& path, std::size_t limit);
 
+std::string_view without_byte_order_mark(std::string_view text) noexcept;
+
 }  // namespace cofab::detail

@@ -146,24 +146,24 @@ TEST_CASE("a large message takes no memory until it is received") {
   stage s;
   s.run_connected([&](session a, session b) -> task<> {
     const std::vector<std::byte> bytes = pattern(2 * MiB, 1);
-    const std::uint64_t held = s.server.stats().received_bytes;
+    const std::uint64_t held = s.server.stats().receive_memory;
     const pending sending;
     a.async_send(bytes, sending.token());
     co_await b.async_wait_readable();
     co_await round_trip(a, b);
     CHECK(!sending.done());
-    CHECK(s.server.stats().received_bytes == held);
+    CHECK(s.server.stats().receive_memory == held);
 
     CHECK(!b.try_receive());
-    CHECK(s.server.stats().received_bytes == held + bytes.size());
+    CHECK(s.server.stats().receive_memory == held + bytes.size());
     co_await b.async_wait_readable();
-    CHECK(s.server.stats().received_bytes == held + bytes.size());
+    CHECK(s.server.stats().receive_memory == held + bytes.size());
     const std::optional<message> got = b.try_receive();
     REQUIRE(got);
     CHECK(holds(got->bytes(), 1));
     CHECK(co_await sending.result() == success);
     CHECK(a.stats().frames_sent < 20);  // It was written, not copied through frames.
-    CHECK(s.server.stats().received_bytes == held);
+    CHECK(s.server.stats().receive_memory == held);
   });
 }
 

@@ -41,6 +41,7 @@ TEST_CASE("a host file is read as people write it") {
   CHECK(listed("a max_slots=2") == "a:7471 a:7472");
   CHECK(listed("a\nb\na\nb\nA") == "a:7471 b:7471 a:7472 b:7472 a:7473");
   CHECK(listed("10.0.0.1\n[::1]\n[fd00::2]:9000\nfd00::3") == "10.0.0.1:7471 [::1]:7471 [fd00::2]:9000 [fd00::3]:7471");
+  CHECK(listed("\xef\xbb\xbf[FD00:0::1]\nfd00::1") == "[fd00::1]:7471 [fd00::1]:7472");
   CHECK(cofab::parse_hosts("a", 9) == std::vector<std::string>{"a:9"});
   CHECK(cofab::parse_hosts("a slots=16384").size() == 16'384);
 
@@ -72,6 +73,8 @@ TEST_CASE("what is ambiguous or wrong in a host file is refused with its line an
       {"node[1-4]", "scontrol"},
       {"010.0.0.1", "leading zeros"},
       {"10.1", "four numbers"},
+      {"0x7f.1", "four numbers"},
+      {"[::1]:9000,[0:0::1]:9000", "its own port"},
       {"0.0.0.0", "wildcard"},
       {":9000", "host name"},
       {"[b]:9000", "host name"},

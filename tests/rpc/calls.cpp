@@ -1,6 +1,7 @@
 // Calls, codecs, errors, cancellation, back-pressure and the end of clients and servers.
 #include <map>
 #include <numeric>
+#include <thread>
 
 #include "rpc/fixture.hpp"
 
@@ -121,6 +122,7 @@ TEST_CASE("rpc: failures reach the caller with their text, which stays text") {
   on.handlers.add("throw", [](std::string text) -> task<> { co_return throw std::runtime_error(text); });
   on.handlers.add("error", []() -> task<> { co_return throw cofab::error(errc::unknown_method, "further on"); });
   on.handlers.add("odd", []() -> task<> { co_return throw 7; });
+  on.handlers.add("hollow", [] { return task<>(); });
   on.run_client([&](rpc::client client) -> task<> {
     const started_call thrown(client, "throw", "disk {} full\n\x1b[2J\xff");
     CHECK(co_await thrown.result() == errc::call_failed);
@@ -133,6 +135,8 @@ TEST_CASE("rpc: failures reach the caller with their text, which stays text") {
     CHECK(contains(coded.text(), "further on"));
     const started_call odd(client, "odd", "");
     CHECK(co_await odd.result() == errc::call_failed);
+    const started_call hollow(client, "hollow", "");
+    CHECK(co_await hollow.result() == errc::call_failed);
     const started_call unknown(client, "absent", "");
     CHECK(co_await unknown.result() == errc::unknown_method);
     CHECK(contains(unknown.text(), "\"absent\""));
@@ -252,6 +256,61 @@ TEST_CASE("rpc: cancellation gets through back-pressure, and calls that were wai
   });
 }
 
+TEST_CASE("rpc: the room that cancelled calls leave does not go to others cancelled with them") {
+  service on({.max_handlers = 2});
+  on.run_client([&](rpc::client client) -> task<> {
+    std::deque<started_call> calls;
+    while (calls.size() < 100) calls.emplace_back(client, "hold", "");
+    co_await on.until_held(2);
+    for (const started_call& call : calls) call.cancel();
+    for (const started_call& call : calls) CHECK(co_await call.result() == aborted);
+    co_await check_echo(client);
+    CHECK(on.held.size() <= 3);  // The first cancellation travels alone.
+  });
+}
+
+TEST_CASE("rpc: handlers that never suspend still let the loop's other work in") {
+  for (const std::size_t max_handlers : {std::size_t{1}, std::size_t{1024}}) {
+    service on({.max_handlers = max_handlers});
+    std::size_t in_a_row = 0;
+    std::size_t most_in_a_row = 0;
+    on.handlers.add("work", [&]() -> task<> {
+      std::this_thread::sleep_for(5ms);
+      most_in_a_row = std::max(most_in_a_row, ++in_a_row);
+      asio::post(on.io, [&] { in_a_row = 0; });
+      co_return;
+    });
+    on.run([&]() -> task<> {
+      const rpc::client one = co_await on.dial();
+      const rpc::client other = co_await on.dial();
+      const started_call first(one, "hold", "");
+      co_await on.until_held(1);
+      std::deque<started_call> calls;
+      while (calls.size() < 40) calls.emplace_back(calls.size() % 2 == 0 ? one : other, "work", "");
+      const std::function<bool()> both_arrived = [&] { return on.server.stats().messages_received >= 3; };
+      co_await until(on.server, both_arrived);
+      on.release(0);
+      for (const started_call& call : calls) CHECK(co_await call.result() == success);
+    });
+    CHECK(most_in_a_row <= 8);
+  }
+}
+
+TEST_CASE("rpc: when a server closes, only the calls that did not run end with server_draining") {
+  service on({.max_handlers = 1}, {.cancel_grace = 30s});
+  on.run_client([&](rpc::client client) -> task<> {
+    const started_call ran(client, "hold", "");
+    const started_call waiting(client, "hold", "");
+    const started_call lending(client, "hold", text_of(MiB, 1), rpc::loan(on.client.allocate(8, access::remote_write)));
+    co_await on.until_held(1);
+    on.handlers.close();
+    CHECK(co_await ran.result() == eof);
+    CHECK(co_await waiting.result() == errc::server_draining);
+    CHECK(co_await lending.result() == errc::server_draining);
+    CHECK(on.held.size() == 1);
+  });
+}
+
 TEST_CASE("rpc: draining finishes what runs, refuses the rest, and closes") {
   service on({.max_handlers = 1});
   on.run([&]() -> task<> {
@@ -275,7 +334,7 @@ TEST_CASE("rpc: draining finishes what runs, refuses the rest, and closes") {
     CHECK(co_await running.result() == success);
     CHECK((running.text() == text_of(MiB, 1)));
     const started_call after(client, "echo", "");
-    CHECK(co_await after.result() == eof);
+    CHECK(co_await after.result() == errc::server_draining);
     CHECK(refusal_of([&] { on.handlers.serve(door); }).code == errc::closed);
   });
 }
@@ -301,7 +360,7 @@ TEST_CASE("rpc: the end of either side ends calls and cancels handlers") {
     CHECK(co_await call.result() == expected);
     co_await on.until_cancelled(1);
     const started_call later(client, "echo", "");
-    CHECK(co_await later.result() == expected);
+    CHECK(co_await later.result() == (expected == eof ? errc::server_draining : expected));
   });
 }
 

@@ -24,7 +24,7 @@ rpc::output call_message(std::uint64_t id, std::string_view method, std::string_
 }
 
 task<> send(cofab::session over, unsigned lane, rpc::output message) {
-  co_await over.lane(lane).async_send(message.bytes());
+  co_await over.lane(lane).async_send(rpc::detail::bytes_of(message));
 }
 
 TEST_CASE("rpc: a handler reads and writes what was lent") {
@@ -101,6 +101,9 @@ TEST_CASE("rpc: a handler reaches only what was lent, and only during its call")
     CHECK(refusal_of([&] { lent.add_pages(pool, past_the_end, 64); }).code == errc::out_of_range);
     CHECK(refusal_of([&] { lent.add_pages(pool, too_many, 64); }).code == errc::limit_reached);
     CHECK(refusal_of([&] { lent.add(on.client.allocate(8)); }).code == errc::access_denied);
+    CHECK(!pool.is_revoked());
+    co_await pool.async_revoke();
+    CHECK(refusal_of([&] { lent.add(pool.slice(0, 8)); }).code == errc::access_denied);
     CHECK(lent.size() == 0);
   });
 }
@@ -279,7 +282,7 @@ TEST_CASE("rpc: a server that breaks the protocol ends the calls, with the cause
   }
   SUBCASE("a later version") {
     answer = wire::begin_reply(1);
-    answer.bytes()[0] = std::byte{2};
+    rpc::detail::bytes_of(answer)[0] = std::byte{2};
     cause = "RPC version 2";
   }
   SUBCASE("a release that nobody asked for") {

@@ -22,7 +22,10 @@ cofab::remote_region pool() {
   return cofab::remote_region::decode(encode_descriptor(whole, 0, whole.size));
 }
 
-bytes copy_of(const rpc::output& message) { return {message.bytes().begin(), message.bytes().end()}; }
+bytes copy_of(const rpc::output& message) {
+  const std::span<const std::byte> all = rpc::detail::bytes_of(message);
+  return {all.begin(), all.end()};
+}
 
 bytes lending_call(const std::vector<std::size_t>& offsets = {0x100, 0x300}) {
   bytes groups;
@@ -41,13 +44,14 @@ TEST_CASE("rpc wire: golden bytes") {
   const std::string header_and_name = "01010300010000000102030405060708676574";
   const std::string group = "38000000020000008000000000000000" + hex(pool().encode());
   CHECK(hex(lending_call()) == header_and_name + group + "00010000000000000003000000000000");
-  CHECK(hex(wire::begin_reply(9).bytes()) == "01020000000000000900000000000000");
-  CHECK(hex(wire::notice(wire::kind::cancel, 9).bytes()) == "01030000000000000900000000000000");
-  CHECK(hex(wire::notice(wire::kind::released, 9).bytes()) == "01040000000000000900000000000000");
+  CHECK(hex(copy_of(wire::begin_reply(9))) == "01020000000000000900000000000000");
+  CHECK(hex(copy_of(wire::notice(wire::kind::cancel, 9))) == "01030000000000000900000000000000");
+  CHECK(hex(copy_of(wire::notice(wire::kind::released, 9))) == "01040000000000000900000000000000");
   unsigned number = 0;
   using enum wire::status;
-  for (const wire::status outcome : {failed, unknown_method, invalid_argument, draining, result_too_large}) {
-    CHECK(hex(wire::failure(9, outcome, "no").bytes()) ==
+  for (const wire::status outcome :
+       {failed, unknown_method, invalid_argument, draining, result_too_large, rest_refused}) {
+    CHECK(hex(copy_of(wire::failure(9, outcome, "no"))) ==
           fmt::format("01020{}000000000009000000000000006e6f", ++number));
   }
 }
@@ -76,7 +80,7 @@ TEST_CASE("rpc wire: fields out of range are violations") {
   CHECK(wire::parse_reply(reply).outcome == wire::status::failed);
   bytes wordy = reply;
   wordy.emplace_back();
-  for (const bytes& bad : {with(reply, 2, 6), with(reply, 4, 1), with(reply, 8, 0), wordy}) {
+  for (const bytes& bad : {with(reply, 2, 7), with(reply, 4, 1), with(reply, 8, 0), wordy}) {
     CHECK_THROWS_AS(wire::parse_reply(bad), wire::violation);
   }
   const bytes cancel = copy_of(wire::notice(wire::kind::cancel, 1));

@@ -129,7 +129,7 @@ void cluster::run(workload& work) {
   world_.check_frozen();
   for (node& each : nodes_) {
     const cofab::runtime_stats left = each.runtime->stats();
-    require(left.sessions + left.operations_in_flight + left.received_bytes == 0, "a session was left at the end");
+    require(left.sessions + left.operations_in_flight + left.receive_memory == 0, "a session was left at the end");
     require(left.pinned_bytes <= 16 * (2 * detail::frame_size + detail::protocol::wide_frame_size),
             "memory was left pinned at the end");
     each.runtime.reset();

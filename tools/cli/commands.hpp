@@ -4,6 +4,7 @@
 #include <string>
 
 #include <CLI/CLI.hpp>
+#include <cofab/options.hpp>
 
 #include "cli/console.hpp"
 
@@ -18,6 +19,21 @@ inline void require_one_command(CLI::App& parent) {
     for (const CLI::App* command : parent.get_subcommands({})) names += " " + command->get_name();
     throw CLI::RequiredError("A subcommand is required, one of:" + names, CLI::ExitCodes::RequiredError);
   });
+}
+
+inline void add_provider_option(CLI::App& command, options& settings) {
+  command.add_option("--provider", settings.provider, "The libfabric provider, such as tcp, verbs or shm")
+      ->type_name("NAME");
+}
+
+/// A whole number in a range, for `transform`. CLI11 alone would read a leading zero as octal.
+template <class T>
+CLI::Validator decimal_range(T least, T most) {
+  const auto drop_zeros = [](std::string& text) {
+    while (text.size() > 1 && text.front() == '0') text.erase(0, 1);
+    return std::string();
+  };
+  return CLI::Validator(drop_zeros, "") & CLI::Range(least, most);
 }
 
 void add_doctor(CLI::App& app, const console& out);

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import unittest
+import unittest.mock
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -117,6 +118,16 @@ class Perf(unittest.TestCase):
     def test_rpc(self) -> None:
         self.measure("rpc --local --size 0,64,200K", [0, 64, 200 << 10])
         self.measure("rpc --local --depth 64", [64])
+
+    def test_a_leading_zero_is_not_octal(self) -> None:
+        self.assertEqual(self.measure("rpc --local --depth 010 --size 010", [10])["results"][0]["depth"], 10)
+
+    def test_a_failure_keeps_the_sizes_that_were_finished(self) -> None:
+        with unittest.mock.patch.dict(os.environ, COFAB_MAX_MESSAGE_SIZE="1MiB"):
+            done = run(f"perf rate --local --size 512K,2M --json {BRIEFLY}")
+        self.assertEqual(done.returncode, 1)
+        self.assertIn("max_message_size", done.stderr)
+        self.assertEqual([result["size"] for result in json.loads(done.stdout)["results"]], [512 * 1024])
 
     def test_shared_memory(self) -> None:
         for test in ("latency", "rate", "write", "read"):

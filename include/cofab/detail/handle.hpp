@@ -17,7 +17,6 @@ class counted {
   virtual ~counted() = default;
 
   [[nodiscard]] loop& owner() const noexcept { return owner_; }
-  [[nodiscard]] bool has_handles() const noexcept { return handles_ != 0; }
 
  private:
   friend class handle;

@@ -19,6 +19,8 @@ using default_token = asio::use_awaitable_t<>;
 /// Both throw errc::closed once the loop's io_context has been destroyed.
 const asio::any_io_executor& executor_of(loop& owner);
 asio::io_context::executor_type io_executor_of(loop& owner);
+/// The system executor once the loop's io_context has been destroyed.
+asio::any_io_executor executor_from_any_thread(loop& owner);
 
 /// A handler with its arguments, on its way to the handler's own executor.
 template <class Handler, class Arguments>

@@ -40,6 +40,7 @@ class typed_method<Handler, std::function<asio::awaitable<Result>(Parameters...)
     current.decoded = true;
     asio::awaitable<Result> running =
         std::apply([this](auto&... value) { return handler_(std::forward<Parameters>(value)...); }, values);
+    if (!running.valid()) throw error(errc::null_handle, "it returned an awaitable that holds no coroutine");
     if constexpr (std::is_void_v<Result>) {
       co_await std::move(running);
     } else {

@@ -19,9 +19,15 @@
 #include <cofab/remote_region.hpp>
 
 namespace cofab::rpc {
+
+class output;
+
 namespace detail {
 using namespace cofab::detail;
-}
+
+/// The whole message so far, with its header.
+inline std::span<std::byte> bytes_of(const output& message) noexcept;
+}  // namespace detail
 
 /// The message that a codec adds its bytes to.
 class output {
@@ -42,14 +48,14 @@ class output {
     return {data_ + std::exchange(size_, size_ + count), count};
   }
 
+  /// Adds a copy of `more`.
   void append(std::span<const std::byte> more) {
     if (!more.empty()) std::memcpy(extend(more.size()).data(), more.data(), more.size());
   }
 
-  /// The whole message so far, with its header.
-  [[nodiscard]] std::span<std::byte> bytes() const noexcept { return {data_, size_}; }
-
  private:
+  friend std::span<std::byte> detail::bytes_of(const output& message) noexcept;
+
   void grow(std::size_t count);
   void swap(output& other) noexcept {
     std::swap(data_, other.data_);
@@ -61,6 +67,8 @@ class output {
   std::size_t size_ = 0;
   std::size_t capacity_ = 0;
 };
+
+std::span<std::byte> detail::bytes_of(const output& message) noexcept { return {message.data_, message.size_}; }
 
 /// A result as the bytes that arrived, without a copy. It owns them.
 class payload {

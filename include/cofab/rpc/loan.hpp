@@ -22,8 +22,8 @@ class loan {
   /// Lends one piece.
   explicit loan(const region& piece) { add(piece); }
 
-  /// Adds one piece, which costs a descriptor. Throws errc::access_denied for a region with access::local, and
-  /// errc::limit_reached past `max_pieces`.
+  /// Adds one piece, which costs a descriptor. Throws errc::access_denied for a region that is revoked or has
+  /// access::local, and errc::limit_reached past `max_pieces`.
   void add(const region& piece);
 
   /// Adds a piece of `page_size` bytes at each offset in `pool`, for one descriptor and 8 bytes a page. Throws as `add`

@@ -21,8 +21,7 @@ void add_doctor(CLI::App& app, const console& out) {
   command.add_option("--listen", given->listen, "Only serve other hosts' self-tests, until Ctrl-C")
       ->type_name("HOST:PORT")
       ->excludes(peer);
-  command.add_option("--provider", given->settings.provider, "The libfabric provider, such as tcp or verbs")
-      ->type_name("NAME");
+  add_provider_option(command, given->settings);
   command.footer("The exit status is 1 if there is a problem. With --json, the report is one JSON object.");
   command.callback([given, &out] {
     if (given->listen) return doctor::listen(out, given->settings, *given->listen);

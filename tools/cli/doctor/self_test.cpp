@@ -6,6 +6,7 @@
 
 #include "cli/doctor/exchange.hpp"
 #include "cli/doctor/rdma_devices.hpp"
+#include "cli/failure_text.hpp"
 #include "cli/perf/pattern.hpp"
 #include "cli/run_loop.hpp"
 #include "link/interfaces.hpp"
@@ -32,12 +33,6 @@ options with_test_limits(options settings) {
 
 /// Longer than the library takes to notice a dead peer, which it explains better.
 std::chrono::milliseconds step_limit(const runtime& fabric) { return 2 * fabric.settings().peer_timeout.value(); }
-
-std::string describe(const std::exception& failure, const session& peer) {
-  const bool from_session = peer && dynamic_cast<const std::system_error*>(&failure) != nullptr;
-  const std::string reason = from_session ? peer.close_reason() : std::string();
-  return reason.empty() ? failure.what() : fmt::format("{} ({})", failure.what(), reason);
-}
 
 std::vector<std::byte> patterned(std::size_t size, std::uint64_t seed) {
   std::vector<std::byte> bytes(size);
@@ -116,7 +111,7 @@ asio::awaitable<void> serve_client(runtime fabric, session peer, const server_ev
     co_await answer_requests(fabric, peer, saw_damage);
   } catch (const std::exception& failure) {
     const auto* const coded = dynamic_cast<const std::system_error*>(&failure);
-    if (!coded || coded->code() != asio::error::eof) complaint = describe(failure, peer);
+    if (!coded || coded->code() != asio::error::eof) complaint = failure_text(failure, peer);
   }
   if (!complaint.empty() && peer.is_open()) static_cast<void>(peer.try_send(complaint));
   if (events.served) events.served(client, saw_damage ? damage().what() : complaint);
@@ -152,7 +147,7 @@ class client {
       doing_ = "closing";
       co_await peer_.async_close(within(limit_));
     } catch (const std::exception& failure) {
-      result_.failure = fmt::format("{}: {}", doing_, describe(failure, peer_));
+      result_.failure = fmt::format("{}: {}", doing_, failure_text(failure, peer_));
       result_.damaged = dynamic_cast<const damage*>(&failure) != nullptr;
       if (const auto* const coded = dynamic_cast<const std::system_error*>(&failure)) result_.code = coded->code();
     }

@@ -251,19 +251,19 @@ void add_all_to_all(CLI::App& parent, const console& out) {
       command.add_option("--hosts", given->hosts, "Every rank's address, with commas between")->type_name("LIST");
   CLI::Option* const file =
       command.add_option("--host-file", given->host_file, "The same, from a file")->type_name("FILE")->excludes(hosts);
-  command.add_option("--rank", given->rank, "Which of those this is, from 0");
+  command.add_option("--rank", given->rank, "Which of those this is, from 0")
+      ->transform(decimal_range(0U, unsigned{mesh::max_size - 1}));
   command.add_option("--host", given->host, "Under a launcher, the address of this host to use")
       ->type_name("ADDRESS")
       ->excludes(hosts, file);
-  command.add_option("--provider", given->settings.provider, "The libfabric provider, such as tcp or verbs")
-      ->type_name("NAME");
+  add_provider_option(command, given->settings);
   command.add_option("--size", given->size, "Bytes in each write")->type_name("SIZE")->capture_default_str();
   command.add_option("--count", given->count, "Writes on each link")
-      ->check(CLI::Range(1U, 1'000'000U))
+      ->transform(decimal_range(1U, 1'000'000U))
       ->capture_default_str();
   command.add_option("--timeout", given->timeout, "How long to wait for the other ranks to start")
       ->type_name("SECONDS")
-      ->check(CLI::Range(1U, 86'400U))
+      ->transform(decimal_range(1U, 86'400U))
       ->capture_default_str();
   command.add_flag("--verify", given->verify, "Check the contents of every write, which slows the test");
   command.footer("Under mpirun or srun it needs no addresses. Rank 0 prints; with --json, one JSON object.");

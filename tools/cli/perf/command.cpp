@@ -61,6 +61,9 @@ void measure_against(const std::string& address, const arguments& given, const a
   } catch (const interrupted&) {
     results.finish();
     throw;
+  } catch (const std::exception&) {
+    if (!results.empty()) results.finish();
+    throw;
   }
   results.finish();
 }
@@ -107,7 +110,7 @@ void add_client_options(CLI::App& command, const test& kind, arguments& given) {
       ->type_name("SIZES")
       ->capture_default_str();
   command.add_option("--depth", given.depth, "Operations in flight at once; by default, to suit the test and size")
-      ->check(CLI::Range(std::size_t{1}, kind.greatest_depth));
+      ->transform(decimal_range(std::size_t{1}, kind.greatest_depth));
   command.add_option("--duration", given.duration, "How long to measure each size")
       ->type_name("SECONDS")
       ->capture_default_str();
@@ -116,13 +119,13 @@ void add_client_options(CLI::App& command, const test& kind, arguments& given) {
       ->type_name("SECONDS");
   command.add_flag("--verify", given.common.verify, "Check the contents of every operation, which slows the test");
   command.add_option("--idle-sessions", given.idle_sessions, "Keep this many more sessions open on both runtimes")
-      ->check(CLI::Range(std::size_t{0}, max_idle_sessions));
+      ->transform(decimal_range(std::size_t{0}, max_idle_sessions));
   if (kind.takes_try) {
     command.add_flag("--try", given.common.use_try, "Use try_send and try_receive, and await only when they fail");
   }
   if (kind.takes_batch) {
     command.add_option("--batch", given.common.batch, "Move this many scattered entries of --size in each call")
-        ->check(CLI::Range(std::size_t{1}, max_batch));
+        ->transform(decimal_range(std::size_t{1}, max_batch));
   }
 }
 
@@ -135,12 +138,11 @@ void add_test(CLI::App& parent, const test& kind, const console& out) {
                       ->type_name("HOST:PORT"));
   listen.excludes(
       command.add_flag("--local", given->local, "Start the server too, and pin the two to different cores"));
-  command.add_option("--provider", given->how.settings.provider, "The libfabric provider, such as tcp, verbs or shm")
-      ->type_name("NAME");
+  add_provider_option(command, given->how.settings);
   command
       .add_option("--threads", given->how.threads,
                   "Runtimes at this end, one a thread; each of a client's has a session")
-      ->check(CLI::Range(std::size_t{1}, max_threads));
+      ->transform(decimal_range(std::size_t{1}, max_threads));
   command.add_flag("--pin", given->how.pinned, "Keep each thread on a core of its own, as --local does");
   command
       .add_flag(

@@ -48,6 +48,9 @@ void add_sweep(std::vector<std::size_t>& sizes, std::size_t first, std::size_t l
 
 void check(const plan& wanted) {
   const test& kind = find_test(wanted.test);
+  if (kind.least_size == kind.greatest_size && wanted.size != kind.least_size) {
+    refuse("{} takes only the size {}, not {}", kind.name, size_text(kind.least_size), size_text(wanted.size));
+  }
   if (wanted.size < kind.least_size || wanted.size > kind.greatest_size) {
     refuse("{} takes sizes from {} to {}, not {}", kind.name, size_text(kind.least_size), size_text(kind.greatest_size),
            size_text(wanted.size));

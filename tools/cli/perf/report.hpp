@@ -42,6 +42,7 @@ class report {
 
   void begin(venue where) { where_ = std::move(where); }
   void add(const result& measured);
+  [[nodiscard]] bool empty() const noexcept { return results_.empty(); }
   void finish() const;
 
  private:

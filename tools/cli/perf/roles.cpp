@@ -7,6 +7,7 @@
 
 #include <fmt/format.h>
 
+#include "cli/failure_text.hpp"
 #include "cli/perf/test_end.hpp"
 #include "cli/perf/tests.hpp"
 
@@ -15,11 +16,6 @@ namespace {
 
 /// Bounds the wait for an answer, which a program that is not `cofab perf` would never send.
 constexpr std::chrono::seconds answer_limit{30};
-
-std::string describe(const std::system_error& failure, const session& peer) {
-  const std::string reason = peer ? peer.close_reason() : std::string();
-  return reason.empty() ? failure.what() : fmt::format("{} ({})", failure.what(), reason);
-}
 
 /// Has the client's threads start each round together, and adds up their results.
 class team {
@@ -75,7 +71,7 @@ class client {
       for (const session& spare : idle_) co_await spare.async_close();
       co_await peer_.async_close();
     } catch (const std::system_error& failure) {
-      throw std::runtime_error(fmt::format("{} {:?}: {}", step, address, describe(failure, peer_)));
+      throw std::runtime_error(fmt::format("{} {:?}: {}", step, address, failure_text(failure, peer_)));
     }
   }
 
@@ -226,7 +222,7 @@ asio::awaitable<void> serve_one(runtime fabric, session peer, std::atomic<std::s
     // A client that left, in whatever way, is its own user's business.
     if (failure.code() == asio::error::eof || failure.code() == errc::peer_lost || failure.code() == errc::closed)
       co_return;
-    print_warning(fmt::format("dropped {}: {}", address, describe(failure, peer)));
+    print_warning(fmt::format("dropped {}: {}", address, failure_text(failure, peer)));
   } catch (const std::exception& failure) {
     print_warning(fmt::format("dropped {}: {}", address, failure.what()));
   }
@@ -271,7 +267,7 @@ asio::awaitable<void> test_end::run_workers(const std::function<asio::awaitable<
     asio::co_spawn(peer_.get_executor(), worker(index), [&](const std::exception_ptr& failure) {
       if (failure && !first_failure) {
         first_failure = failure;
-        peer_.abort();
+        if (peer_.is_open()) peer_.abort();  // One that is ending has a better reason to give.
       }
       if (--running == 0) all_done.cancel();
     });

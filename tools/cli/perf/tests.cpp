@@ -61,7 +61,8 @@ constexpr std::array tests{
          .summary = "Calls to a handler that returns its argument",
          .make_client = make_rpc_client,
          .make_server = make_rpc_server,
-         .default_size = 64},
+         .default_size = 64,
+         .greatest_size = max_size / 2},
 };
 
 }  // namespace

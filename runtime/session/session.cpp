@@ -1,0 +1,78 @@
+#include <cofab/session.hpp>
+
+#include "session/runtime_core.hpp"
+#include "session/session_core.hpp"
+#include "support/internals.hpp"
+#include "support/log.hpp"
+
+namespace cofab {
+namespace {
+
+using detail::internals;
+using detail::session_core;
+
+static_assert(session::lane_count == detail::protocol::lane_count);
+
+session_core& core_of(const detail::handle& from) { return static_cast<session_core&>(from.checked("session")); }
+
+detail::transfer_entry entry_of(const transfer& pair) noexcept { return {internals::view(pair.local), pair.remote}; }
+
+}  // namespace
+
+detail::single_transfer::single_transfer(handle target, direction which, region local, remote_region remote) noexcept
+    : transfer_operation(std::move(target), 0, which), only(std::move(local), std::move(remote)) {
+  entries = 1;
+  entry = [](const transfer_operation& op, std::size_t /*index*/) {
+    return entry_of(static_cast<const single_transfer&>(op).only);
+  };
+}
+
+detail::batch_transfer::batch_transfer(handle target, unsigned on_lane, direction which, std::vector<transfer> batch,
+                                       std::optional<std::span<const std::byte>> notice) noexcept
+    : transfer_operation(std::move(target), on_lane, which), all(std::move(batch)) {
+  entries = all.size();
+  entry = [](const transfer_operation& op, std::size_t index) {
+    return entry_of(static_cast<const batch_transfer&>(op).all[index]);
+  };
+  has_notice = notice.has_value();
+  if (notice) bytes = *notice;
+}
+
+session detail::make_session(handle core) noexcept {
+  session made;
+  internals::core(made) = std::move(core);
+  return made;
+}
+
+bool session::try_send(detail::byte_source bytes) const {
+  session_core& core = core_of(core_);
+  return core.is_open() && bytes.bytes.size() <= core.max_message_size() &&
+         core.lane(static_cast<std::uint8_t>(lane_)).out.try_send(bytes.bytes);
+}
+
+std::optional<message> session::try_receive() const {
+  detail::message_ptr block = core_of(core_).lane(static_cast<std::uint8_t>(lane_)).in.try_receive();
+  return block ? std::optional(detail::hand_over(std::move(block))) : std::nullopt;
+}
+
+void session::abort() const noexcept {
+  // Aborting can release a region's owner, and that could drop this very handle.
+  if (const detail::handle held = core_) held.as<session_core>().abort();
+}
+
+session session::lane(unsigned index) const {
+  (void)core_of(core_);
+  if (index >= lane_count)
+    detail::raise(errc::out_of_range, "there is no lane {}: a session has 0 to {}", index, lane_count - 1);
+  session other = *this;
+  other.lane_ = index;
+  return other;
+}
+
+bool session::is_open() const noexcept { return core_ && core_.as<session_core>().is_open(); }
+std::string session::close_reason() const { return core_of(core_).close_reason(); }
+std::string session::provider() const { return core_of(core_).traits().provider; }
+std::string session::peer_address() const { return core_of(core_).peer_address().text(); }
+session_stats session::stats() const { return core_of(core_).snapshot(); }
+
+}  // namespace cofab
