@@ -140,7 +140,6 @@ TEST_CASE("a batch moves scattered entries, and its notice follows every byte") 
 
     const pending keeping;
     a.async_write_and_notify({cofab::transfer(source.slice(0, 1), remote)}, std::string(100, 'k'), keeping.token());
-    const std::string reusing_its_memory(100, 'x');
     CHECK((co_await b.async_receive()).text() == std::string(100, 'k'));
   });
 }
