@@ -1,5 +1,7 @@
 #include <cofab/session.hpp>
 
+#include <cofab/listener.hpp>
+
 #include "session/runtime_core.hpp"
 #include "session/session_core.hpp"
 #include "support/internals.hpp"
