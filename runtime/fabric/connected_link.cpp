@@ -34,8 +34,8 @@ void connected_link::close() {
   if (connected_) {
     if (reads_in_flight() && nic_->row().break_socket_before_close) break_socket();
     fi_shutdown(endpoint_.get(), 0);  // A forked child holds the socket too, so closing alone tells the peer nothing.
+    event_queue_->forget(&endpoint_->fid);
   }
-  if (connected_) event_queue_->forget(&endpoint_->fid);
   close_endpoint();
   request_.reset();
   event_queue_->set_sole_sink(nullptr);

@@ -51,7 +51,7 @@ std::string lower_case(std::string_view text) {
   return lowered;
 }
 
-/// So that two spellings of an address are one host.
+/// So that two spellings of an address are one host. socket_address::text would spell a zone as this machine does.
 std::string canonical_ipv6(std::string_view text) {
   const std::string_view zone = text.substr(std::min(text.find('%'), text.size()));
   in6_addr address{};
@@ -157,17 +157,16 @@ class host_reader {
       refuse("does not begin with a host name, an IPv4 address or an [IPv6] address");
     }
     // The resolver would read 010.0.0.1 as octal, 10.1 as 10.0.0.1, and 0x7f.1 as 127.0.0.1.
-    in_addr lenient{};
-    const bool numeric_form =
-        host.find_first_not_of("0123456789.") == none || ::inet_aton(parts.host.c_str(), &lenient) != 0;
-    if (numeric_form && !is_address(AF_INET, host)) {
+    const bool is_ipv6 = host.starts_with('[');
+    const auto numeric = detail::numeric_address(parts);
+    if (!is_ipv6 && (numeric || host.find_first_not_of("0123456789.") == none) && !is_address(AF_INET, host)) {
       refuse("is not an IPv4 address: write four numbers up to 255, without leading zeros");
     }
     if (host.front() == '-' || host.front() == '.') refuse("does not begin with a host name");
-    if (const auto numeric = detail::numeric_address(parts); numeric && numeric->is_wildcard()) {
+    if (numeric && numeric->is_wildcard()) {
       refuse("is a wildcard, which the other ranks cannot dial: write the host's own address");
     }
-    return host.starts_with('[') ? fmt::format("[{}]", canonical_ipv6(parts.host)) : lower_case(host);
+    return is_ipv6 ? fmt::format("[{}]", canonical_ipv6(parts.host)) : lower_case(host);
   }
 
   [[nodiscard]] unsigned read_slots(std::string_view rest) const {

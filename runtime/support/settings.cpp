@@ -44,8 +44,8 @@ std::string variable_name(std::string_view field) {
 }
 
 variable environment(std::string_view field) {
+  assert(std::ranges::find(fields, field) != fields.end());
   const std::string name = variable_name(field);
-  assert(is_setting(name));
   const char* value = std::getenv(name.c_str());  // NOLINT(concurrency-mt-unsafe): only read
   return {name, trimmed(value ? value : "")};
 }
