@@ -304,15 +304,17 @@ void staged_link::on_record(const protocol::read_request& record) {
 }
 
 void staged_link::on_record(const protocol::read_part& record) {
-  if (reads_.empty()) throw violation("it answered a read that was never made");
-  job& read = reads_.front();
+  // A read's first spans can be answered while its last has yet to be asked for.
+  const bool half_asked = !posts_.empty() && posts_.front().what == job::kind::read && posts_.front().remote != 0;
+  if (reads_.empty() && !half_asked) throw violation("it answered a read that was never made");
+  job& read = reads_.empty() ? posts_.front() : reads_.front();
   path_->stay_awake();
   for (protocol::reader in(record.payload); !in.rest().empty();) {
     const local_span into = read.post.local[read.local];
     const std::size_t size = std::min(into.size, in.rest().size());
     protocol::writer(into.data).put_bytes(in.take(size));
     if (!read.advance_local(size)) continue;
-    if (!in.rest().empty()) throw violation("it answered a read with too many bytes");
+    if (!in.rest().empty() || reads_.empty()) throw violation("it answered a read with too many bytes");
     const unsigned slot = read.post.slot;
     reads_.drop_front();
     return events_->on_transferred(slot);

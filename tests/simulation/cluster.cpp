@@ -17,6 +17,7 @@ cluster::ticket::~ticket() {
 void cluster::ticket::complete(std::error_code result) {
   require(!std::exchange(completed_, true), "an operation completed twice");
   require(cluster_.serving_, "an operation completed inside the call that started or cancelled it");
+  require(result != cofab::errc::protocol_violation, "an honest peer was accused of breaking the protocol");
   --cluster_.pending_;
   cluster_.world_.note(what_, number_, result ? result : std::make_error_code(std::errc{}));
 }
@@ -102,10 +103,10 @@ void cluster::run(workload& work) {
   for (std::size_t index = 0; index < node_count; ++index) start(index);
 
   // Each run leaves some kinds of fault out, so that the others are not always hidden behind them.
-  world_.faulty = true;
+  world_.faulty = !world_.flawless;
   world_.eagain_odds = world_.one_in(2) ? 3 + world_.below(40) : 0;
   world_.registration_failure_odds = world_.one_in(3) ? 2 + world_.below(10) : 0;
-  const std::uint64_t fault_odds = world_.one_in(2) ? 20 + world_.below(100) : 0;
+  const std::uint64_t fault_odds = world_.faulty && world_.one_in(2) ? 20 + world_.below(100) : 0;
   for (std::uint64_t left = 50 + world_.below(250); left > 0; --left) {
     if (world_.one_in(fault_odds)) inject_fault();
     if (const std::size_t index = world_.below(node_count); awake(index)) work.act(index);
@@ -114,6 +115,7 @@ void cluster::run(workload& work) {
   }
 
   world_.faulty = false;
+  world_.eagain_odds = 0;
   world_.note("the faults stop", 0);
   advance(world_.now + 5 * peer_timeout);
   const time_point patience = world_.now + 20 * peer_timeout;
@@ -122,6 +124,7 @@ void cluster::run(workload& work) {
     advance(world_.now + 5ms);
   }
 
+  world_.flawless = false;
   for (std::size_t index = 0; index < node_count; ++index) work.on_stop(index);
   require(!advance(world_.now + 4 * peer_timeout), "something was still running at the end");
   require(pending_ == 0, "an operation never completed");

@@ -84,8 +84,8 @@ void connection::start(link_events& events, std::span<const std::byte> given) co
 
 bool connection::refuses() {
   world& w = current();
-  if (w.faulty && w.one_in(w.eagain_odds))
-    refuse_until = w.one_in(300) ? time_point::max() : w.now + w.up_to(duration(5ms));
+  if (w.one_in(w.eagain_odds))  // For a while, that is no fault.
+    refuse_until = w.faulty && w.one_in(300) ? time_point::max() : w.now + w.up_to(duration(5ms));
   return w.now <= refuse_until;
 }
 

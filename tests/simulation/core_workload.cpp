@@ -72,7 +72,7 @@ class core final : public workload {
       return connect(node, w_.below(node_count));
     side& end = *held[held.size() - 1 - std::min<std::size_t>(w_.up_to(std::uint64_t{4}), held.size() - 1)];
     const auto lane = static_cast<unsigned>(w_.below(checked_lanes));
-    const std::uint64_t roll = w_.below(100);
+    const std::uint64_t roll = w_.below(w_.flawless ? 86 : 100);
     if (roll < 28) return send(end, lane, any_size());
     if (roll < 52) return receive(end, lane);
     if (roll < 56) return poll(end, lane);

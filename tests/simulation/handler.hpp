@@ -38,6 +38,7 @@ struct handler {
   void finish(outcome done) const {
     done.limited = limited;
     ticket->complete(done.code);
+    if (done.code && current().flawless) fail("an operation failed although nothing was wrong:", done.code.message());
     then(done);
   }
 };
@@ -58,7 +59,7 @@ class issuer {
   void operator()(const char* what, std::size_t node, Start start, std::function<void(outcome&)> then,
                   bool cancellable = true) {
     handler made = plain(what, node, std::move(then), cancellable);
-    made.limited = cancellable && !calm && w_.one_in(12);
+    made.limited = cancellable && !calm && !w_.flawless && w_.one_in(12);
     if (made.limited) return start(cofab::within(w_.up_to(duration(20ms)), std::move(made)));
     start(std::move(made));
   }

@@ -75,6 +75,7 @@ class world {
   cofab::detail::domain_traits traits;  // Which provider this run behaves like.
   bool connectionless = false;
   bool faulty = false;
+  bool flawless = false;  // Nothing fails or is given up in this run, so every operation must succeed.
   std::uint64_t eagain_odds = 0;
   std::uint64_t registration_failure_odds = 0;
   std::array<std::array<time_point, node_count>, node_count> cut_until{};
