@@ -15,7 +15,7 @@ from statistics import median
 
 import chart
 from contenders import Bench, BenchError, Contender, Figures, Ucx, cofab, default_environment, output_of
-from instructions import instructions_table
+from counts import instructions_table, registrations_line
 from rows import BOUNDARIES, ROWS, STREAMS, SWEEP_SIZES, Row, sweep_of
 from tables import Outcome, sweep_table, targets_table
 
@@ -31,7 +31,7 @@ def selects(choice: str, name: str) -> bool:
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = [*(row.name for row in ROWS), *(f"sweep-{test}" for test in STREAMS), "instructions"]
+    names = [*(row.name for row in ROWS), *(f"sweep-{test}" for test in STREAMS), "instructions", "registrations"]
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Rows: {', '.join(names)}.")
     parser.add_argument("--build", type=Path, required=True, help="a Meson build directory, already built")
     parser.add_argument("--only", action="append", metavar="ROW", help="a row, or a prefix such as bulk-; repeatable")
@@ -161,6 +161,8 @@ def main() -> None:
         add(sweep_table(panels, SWEEP_SIZES))
     if "instructions" in given.names:
         add(instructions_table(bench.build))
+    if "registrations" in given.names:
+        add(registrations_line(bench.build))
     # Contenders that spin lose more to a busy machine than cofab does, so a target could seem met when it is not.
     disturbance = (seconds_taken_by_others(bench.cores) - taken_before) / (2 * (time.monotonic() - began))
     if disturbance > MOST_DISTURBANCE:

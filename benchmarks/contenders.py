@@ -44,6 +44,11 @@ def output_of(command: list[str], environment: dict[str, str], limit: float) -> 
     return done.stdout
 
 
+def with_mean(figures: Figures) -> Figures:
+    """With one operation at a time, its mean time is the inverse of the rate."""
+    return figures | {"mean_us": 1e6 / figures["per_second"]} if "per_second" in figures else figures
+
+
 @dataclass(frozen=True)
 class Program:
     """One of ours. It starts and pins its own server, and prints {"results": [...]}, one object a size."""
@@ -60,15 +65,16 @@ class Program:
         return report
 
     def run(self, bench: Bench) -> list[Figures]:
-        return list(self.report(bench)["results"])
+        return [with_mean(figures) for figures in self.report(bench)["results"]]
 
 
 @dataclass(frozen=True)
 class Ucx:
-    """A test of ucx_perftest, over TCP on loopback."""
+    """A test of ucx_perftest, over TCP on loopback or, with "sm", over shared memory."""
 
     test: str
     size: int
+    transports: str = "tcp"
 
     def run(self, bench: Bench) -> list[Figures]:
         # It counts iterations, not seconds, so each run's rate sets the length of the next.
@@ -79,7 +85,8 @@ class Ucx:
         return [figures]
 
     def iterate(self, bench: Bench, iterations: int) -> Figures:
-        environment = default_environment() | {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo", "UCX_LOG_LEVEL": "error"}
+        settings = {"UCX_TLS": self.transports, "UCX_NET_DEVICES": "lo", "UCX_LOG_LEVEL": "error"}
+        environment = default_environment() | settings
         port = free_port()
         client_core, server_core = bench.cores
         common = ["ucx_perftest", "-p", str(port), "-c"]
@@ -95,11 +102,8 @@ class Ucx:
         # Its latency tests report half a round trip, and count each direction as a message.
         ways = 2 if self.test.endswith("_lat") else 1
         per_second = float(final["overall_mr"]) / ways
-        return {
-            "median_us": float(final["50.0_percentile_lat"]) * ways,
-            "per_second": per_second,
-            "bytes_per_second": per_second * self.size,
-        }
+        # Its median covers only its last 2,048 rounds.
+        return with_mean({"per_second": per_second, "bytes_per_second": per_second * self.size})
 
 
 def free_port() -> int:
@@ -133,6 +137,10 @@ def libfabric(arguments: str, duration_scale: float = 1, provider: str = "tcp") 
 
 def asio(arguments: str) -> Program:
     return Program("benchmarks/asio_peer", arguments)
+
+
+def bare_ring(arguments: str) -> Program:
+    return Program("benchmarks/ring_peer", arguments)
 
 
 def footprint(arguments: str, duration_scale: float = 1) -> Program:

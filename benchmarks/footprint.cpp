@@ -77,6 +77,8 @@ class experiment {
   }
 
  private:
+  [[nodiscard]] double cpu_of_both() const { return measure::cpu_seconds() + measure::cpu_seconds(server_.pid()); }
+
   /// Each carries one round trip, so that what is set up on first use counts.
   asio::awaitable<void> open_sessions(std::size_t count) {
     for (std::size_t i = 0; i < count; ++i) {
@@ -92,6 +94,7 @@ class experiment {
     const double client_before = resident_bytes(getpid());
     const double server_before = resident_bytes(server_.pid());
     const std::uint64_t pinned_before = fabric_.stats().pinned_bytes;
+    const double cpu_before = cpu_of_both();
     const auto began = measure::clock::now();
     co_await open_sessions(given_.sessions);
     const measure::seconds spent = measure::clock::now() - began;
@@ -100,6 +103,7 @@ class experiment {
     const auto count = static_cast<double>(given_.sessions);
     figures found;
     found["open_us"] = 1e6 * spent.count() / count;
+    found["open_cpu_us"] = 1e6 * (cpu_of_both() - cpu_before) / count;
     found["resident_bytes"] = grown / count;
     found["pinned_bytes"] = static_cast<double>(fabric_.stats().pinned_bytes - pinned_before) / count;
     co_return found;

@@ -1,20 +1,31 @@
-// A fabric that costs next to nothing: a post is a memcpy, and its completion is reported in the next turn. What is
-// left is cofab's own work. It connects one runtime to itself.
+// A fabric that costs next to nothing: the ring of a shared-memory link, without the socket beside it. What is left is
+// cofab's own work. It connects one runtime to itself.
 #pragma once
 
-#include <cstring>
-
 #include "link/transport.hpp"
-#include "loop/loop.hpp"
+#include "memory/registry.hpp"
+#include "protocol/credits.hpp"
+#include "protocol/ring.hpp"
 
 namespace cofab::bench {
 
-class memory_link final : public detail::link, detail::poller {
+class memory_link;
+
+/// Polls the ends in turn, so that each poll costs what one does in a process that has one busy link.
+class memory_poller final : public detail::poller {
  public:
-  explicit memory_link(detail::loop& owner) : poller(owner, {}) {}
-  ~memory_link() override {
-    if (peer_) peer_->peer_ = nullptr;
-  }
+  explicit memory_poller(detail::loop& on) : poller(on, std::chrono::hours(1), cost::load) { stay_awake(); }
+
+  memory_link* next = nullptr;
+
+ private:
+  bool poll() override;
+  bool may_sleep() override { return true; }
+};
+
+class memory_link final : public detail::link {
+ public:
+  using link::link;
 
   void join(memory_link& other) noexcept {
     peer_ = &other;
@@ -23,94 +34,74 @@ class memory_link final : public detail::link, detail::poller {
 
   [[nodiscard]] std::uint32_t nic() const noexcept override { return 0; }
   [[nodiscard]] detail::socket_address peer() const noexcept override { return {}; }
-  void stay_awake() noexcept override {}
+  [[nodiscard]] std::uint32_t receives() const noexcept override {
+    return detail::protocol::frame_credits::fewest_receives;
+  }
+  void tick() override {}
 
   void start(std::span<const std::byte> data) override {
     if (on_dial) return on_dial(data);
     peer_->accepted_.assign(data.begin(), data.end());
-    peer_->report({kind::connected, 0, 0});
-    report({kind::connected, 0, 0});
   }
 
-  bool post_receive(detail::local_span frame, unsigned slot, bool /*more*/) override {
-    receives_[posted_++ % receives_.size()] = {frame.data, slot};
-    return true;
+  std::span<std::byte> begin_frame(std::size_t wanted) override {
+    using step = detail::protocol::ring_writer::step;
+    if (out_.room().size() >= wanted) return out_.room();
+    if (out_.find_room(wanted, false) == step::wrap) out_.wrap();
+    room_wanted_ = out_.find_room(wanted, false) != step::write;
+    return room_wanted_ ? std::span<std::byte>() : out_.room();
   }
 
-  bool inject(std::span<const std::byte> frame) override {
-    const auto [into, slot] = peer_->receives_[peer_->used_++ % receives_.size()];
-    std::memcpy(into, frame.data(), frame.size());
-    peer_->report({kind::received, slot, frame.size()});
-    return true;
-  }
-
-  bool post_send(detail::local_span frame, unsigned slot) override {
-    report({kind::sent, slot, 0});
-    return inject({frame.data, frame.size});
-  }
-
-  bool post_rma(const detail::rma_post& post) override {
-    auto* const there = reinterpret_cast<std::byte*>(post.remote[0].address);
-    std::memcpy(post.reading ? post.local[0].data : there, post.reading ? there : post.local[0].data,
-                post.local[0].size);
-    if (post.slot != detail::rma_post::silent) report({kind::transferred, post.slot, 0});
-    return true;
-  }
-
-  bool post_atomic(const detail::atomic_post& /*post*/) override { std::terminate(); }  // Its domain offers none.
+  void send_frame(std::size_t size) override { out_.publish(size); }
 
   std::function<void(std::span<const std::byte>)> on_dial;
 
  private:
-  enum class kind : std::uint8_t { connected, received, sent, transferred };
-  struct event {
-    kind what;
-    unsigned slot;
-    std::size_t size;
-  };
+  struct alignas(detail::protocol::ring_control) ring
+      : std::array<std::byte, detail::protocol::ring_control::memory_size> {};
 
-  void report(event next) {
-    waiting_.push_back(next);
-    wake();
+  void close() noexcept override {
+    if (peer_) peer_->peer_ = nullptr;
   }
 
-  bool poll() override {
-    for (const event& next : waiting_) {
-      if (next.what == kind::connected) events_->on_connected(accepted_);
-      if (next.what == kind::received) events_->on_received(next.slot, next.size);
-      if (next.what == kind::sent) events_->on_sent(next.slot);
-      if (next.what == kind::transferred) events_->on_transferred(next.slot);
-    }
-    waiting_.clear();
-    return false;
+  friend class memory_poller;
+
+  [[gnu::noinline]] void report_connection() { events_->on_connected(std::exchange(accepted_, {})); }
+
+  bool poll() {
+    if (!accepted_.empty()) report_connection();
+    if (!peer_ || !peer_->read_by_peer_.ready()) return false;
+    for (auto& in = peer_->read_by_peer_; in.ready(); in.release()) events_->on_frame(in.take());
+    if (std::exchange(peer_->room_wanted_, false)) peer_->events_->on_writable();
+    return true;
   }
-  bool may_sleep() override { return true; }
 
   memory_link* peer_ = nullptr;
   std::vector<std::byte> accepted_;
-  std::vector<event> waiting_;
-  std::array<std::pair<std::byte*, unsigned>, 16> receives_{};
-  std::size_t posted_ = 0;
-  std::size_t used_ = 0;
+  std::unique_ptr<ring> memory_ = std::make_unique<ring>();
+  detail::protocol::ring_writer out_{memory_->data()};
+  detail::protocol::ring_reader read_by_peer_{memory_->data()};
+  bool room_wanted_ = false;
 };
+
+inline bool memory_poller::poll() { return next && next->peer_ && std::exchange(next, next->peer_)->poll(); }
 
 class memory_network final : public detail::network {
  public:
   [[nodiscard]] std::vector<std::shared_ptr<detail::domain>> domains() const override {
     return {std::make_shared<domain>()};
   }
-  std::unique_ptr<detail::transport> attach(detail::loop& owner, std::size_t /*member*/) override {
-    return std::make_unique<transport>(owner);
+  std::unique_ptr<detail::transport> attach(detail::loop& owner, std::shared_ptr<detail::registry> memory,
+                                            std::size_t /*member*/) override {
+    return std::make_unique<transport>(owner, memory->traits(0));
   }
 
  private:
   struct domain final : detail::domain {
-    domain() { traits_.inject_size = 128; }
-    std::unique_ptr<detail::registration> register_memory(std::span<const std::byte> memory,
+    domain() { traits_.has_rma = false; }
+    std::unique_ptr<detail::registration> register_memory(std::span<const std::byte> /*memory*/,
                                                           detail::usage /*purpose*/) override {
-      auto made = std::make_unique<detail::registration>();
-      made->base = reinterpret_cast<std::uintptr_t>(memory.data());
-      return made;
+      return std::make_unique<detail::registration>();
     }
   };
 
@@ -129,25 +120,28 @@ class memory_network final : public detail::network {
   };
 
   struct transport final : detail::transport {
-    explicit transport(detail::loop& on) : owner(on) {}
+    transport(detail::loop& on, const detail::domain_traits& like) : owner(on), traits(like), polled(on) {}
 
     std::unique_ptr<detail::listening_point> listen(const detail::socket_address& /*address*/,
                                                     detail::request_handler handler) override {
       on_request = std::move(handler);
       return std::make_unique<point>();
     }
-    std::unique_ptr<detail::link> accept(std::unique_ptr<detail::connection_request>& asked) override {
-      auto made = std::make_unique<memory_link>(owner);
+    detail::link_ptr accept(std::unique_ptr<detail::connection_request>& asked, std::uint8_t /*version*/) override {
+      auto made = detail::make_link<memory_link>(owner, traits);
+      polled.next = made.get();
       made->join(static_cast<request&>(*asked).client);
       return made;
     }
-    std::unique_ptr<detail::link> dial(const detail::socket_address& /*peer*/, bool /*isolated*/) override {
-      auto made = std::make_unique<memory_link>(owner);
+    detail::link_ptr dial(const detail::socket_address& /*peer*/, bool /*isolated*/) override {
+      auto made = detail::make_link<memory_link>(owner, traits);
       made->on_dial = [this, &client = *made](auto data) { on_request(std::make_unique<request>(client, data)); };
       return made;
     }
 
     detail::loop& owner;
+    const detail::domain_traits& traits;
+    memory_poller polled;
     detail::request_handler on_request;
   };
 };

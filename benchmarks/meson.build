@@ -7,6 +7,8 @@ harness_dep = declare_dependency(
 foreach name, parts : {
   'libfabric_peer': {'sources': 'raw_connection.cpp', 'dependencies': [harness_dep, libfabric]},
   'asio_peer': {'dependencies': [harness_dep, asio, threads]},
+  'ring_peer': {'dependencies': harness_dep},
+  'registrations': {'dependencies': [cofab_dep, fmt]},
   'footprint': {'dependencies': [harness_dep, cofab_dep]},
   'overhead': {'dependencies': [cofab_internal_dep, cli11]},
 }

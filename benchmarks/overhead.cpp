@@ -1,5 +1,6 @@
-// Repeats one kind of operation over an in-memory link, for callgrind to count: overhead MODE COUNT
+// Repeats one kind of operation over an in-memory link, for callgrind to count: overhead MODE COUNT [--awaiter]
 #include <cofab/cofab.hpp>
+#include <cofab/task.hpp>
 
 #include <CLI/CLI.hpp>
 
@@ -12,18 +13,31 @@ namespace {
 
 using cofab::session;
 
-asio::awaitable<void> receive(session peer, std::size_t count, bool trying, bool echoing) {
+template <class Token>
+using coroutine = std::conditional_t<std::same_as<Token, cofab::use_awaiter_t>, cofab::task<>, asio::awaitable<void>>;
+
+void rethrow(const std::exception_ptr& failure) {
+  if (failure) std::rethrow_exception(failure);
+}
+
+void start(asio::io_context& io, asio::awaitable<void> body) { asio::co_spawn(io, std::move(body), rethrow); }
+void start(asio::io_context& io, cofab::task<> body) { cofab::spawn(io, std::move(body), rethrow); }
+
+template <class Token>
+coroutine<Token> receive(Token token, session peer, std::size_t count, bool trying, bool echoing) {
   for (; count > 0; --count) {
     if (trying && peer.try_receive()) continue;
-    const cofab::message next = co_await peer.async_receive();
-    if (echoing) co_await peer.async_send(next.bytes());
+    const cofab::message next = co_await peer.async_receive(token);
+    if (echoing) co_await peer.async_send(next.bytes(), token);
   }
 }
 
-asio::awaitable<void> repeat(asio::io_context& io, cofab::runtime runtime, std::string mode, std::size_t count) {
+template <class Token>
+coroutine<Token> repeat(Token token, asio::io_context& io, cofab::runtime runtime, std::string mode,
+                        std::size_t count) {
   const cofab::listener listener = runtime.listen("127.0.0.1:1");
-  const session ours = co_await runtime.async_connect("127.0.0.1:1");
-  const session theirs = co_await listener.async_accept();
+  const session ours = co_await runtime.async_connect("127.0.0.1:1", token);
+  const session theirs = co_await listener.async_accept(token);
   const cofab::region local = runtime.allocate(64);
   const cofab::region target = runtime.allocate(64, cofab::access::remote_read_write);
   const cofab::remote_region remote = target.remote();
@@ -31,19 +45,19 @@ asio::awaitable<void> repeat(asio::io_context& io, cofab::runtime runtime, std::
   const bool echoing = mode == "round-trip";
 
   if (mode == "asio") {
-    for (; count > 0; --count) co_await asio::post(io, asio::use_awaitable);
+    for (; count > 0; --count) co_await asio::post(io, token);
   } else if (mode == "write") {
-    for (; count > 0; --count) co_await ours.async_write(local, remote);
+    for (; count > 0; --count) co_await ours.async_write(local, remote, token);
   } else if (mode == "read") {
-    for (; count > 0; --count) co_await ours.async_read(remote, local);
+    for (; count > 0; --count) co_await ours.async_read(remote, local, token);
   } else {
-    asio::co_spawn(io, receive(theirs, count, trying, echoing), asio::detached);
+    start(io, receive(token, theirs, count, trying, echoing));
     for (; count > 0; --count) {
-      if (!trying || !ours.try_send(local.bytes())) co_await ours.async_send(local.bytes());
-      if (echoing) co_await ours.async_receive();
+      if (!trying || !ours.try_send(local.bytes())) co_await ours.async_send(local.bytes(), token);
+      if (echoing) co_await ours.async_receive(token);
     }
     while (theirs.stats().messages_received < ours.stats().messages_sent)
-      co_await runtime.async_sleep(std::chrono::seconds(0));
+      co_await runtime.async_sleep(std::chrono::seconds(0), token);
   }
   io.stop();
 }
@@ -53,11 +67,13 @@ asio::awaitable<void> repeat(asio::io_context& io, cofab::runtime runtime, std::
 int main(int argc, char** argv) {
   std::string mode;
   std::size_t count = 0;
+  bool awaiter = false;
   CLI::App app("Repeats an operation over an in-memory link");
   app.add_option("mode", mode)
       ->required()
       ->check(CLI::IsMember({"asio", "await", "try", "round-trip", "write", "read"}));
   app.add_option("count", count)->required();
+  app.add_flag("--awaiter", awaiter, "Await with use_awaiter from a task");
   CLI11_PARSE(app, argc, argv);
 
   namespace detail = cofab::detail;
@@ -67,8 +83,7 @@ int main(int argc, char** argv) {
   const detail::shared_resources shared(detail::settings(), std::make_shared<cofab::bench::memory_network>());
   const auto runtime = detail::internals::make<cofab::runtime>(
       std::make_shared<detail::runtime_core>(detail::loop_for(io, &clock), shared, 0));
-  asio::co_spawn(io, repeat(io, runtime, mode, count), [](const std::exception_ptr& failure) {
-    if (failure) std::rethrow_exception(failure);
-  });
+  awaiter ? start(io, repeat(cofab::use_awaiter, io, runtime, mode, count))
+          : start(io, repeat(asio::use_awaitable, io, runtime, mode, count));
   io.run();
 }

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from contenders import Contender, Program, Ucx, asio, cofab, footprint, libfabric
+from chart import size_label
+from contenders import Contender, Program, Ucx, asio, bare_ring, cofab, footprint, libfabric
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -24,14 +25,16 @@ class Row:
 
 def round_trips() -> list[Row]:
     ours, by_hand = cofab("latency --size 64"), libfabric("latency --size 64")
-    crowded = cofab("latency --size 64 --idle-sessions 1000")
+    crowded = cofab("latency --size 64 --idle-sessions 999")
     work = "64 B round trip, median"
+    last = f"{work}, the last of 1,000 sessions"
     return [
-        Row("latency", work, "median_us", ours, "hand-written", by_hand, at_most=1.10),
+        Row("latency", work, "median_us", ours, "hand-written", by_hand, at_most=1.05),
         Row("latency-p99", "64 B round trip, p99", "p99_us", ours, "hand-written", by_hand, at_most=1.25),
-        Row("latency-ucx", work, "median_us", ours, "UCX", Ucx("tag_lat", 64)),
+        Row("latency-ucx", "64 B round trip, mean", "mean_us", ours, "UCX", Ucx("tag_lat", 64)),
         Row("latency-asio", work, "median_us", ours, "Asio TCP", asio("latency --size 64")),
-        Row("latency-crowded", f"{work}, 1,000 idle sessions", "median_us", crowded, "none idle", ours, at_most=1.5),
+        Row("latency-last", last, "median_us", crowded, "hand-written", by_hand, at_most=1.05),
+        Row("latency-crowded", last, "median_us", crowded, "the only session", ours, at_most=1.5),
     ]
 
 
@@ -60,14 +63,23 @@ def calls() -> list[Row]:
 STREAMS = {"write": "remote writes", "read": "remote reads", "rate": "messages"}
 
 
+def small_transfers() -> list[Row]:
+    def row(test: str) -> Row:
+        arguments, work = f"{test} --size 64 --depth 64", f"64 B {STREAMS[test]}, 64 in flight"
+        return Row(f"small-{test}", work, "per_second", cofab(arguments), "hand-written", libfabric(arguments), 10)
+
+    return [row("write"), row("read")]
+
+
 def bulk() -> list[Row]:
     figure = "bytes_per_second"
+    every_size = [4 * KIB, 16 * KIB, 64 * KIB, 128 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB]
     rows = []
-    for size in (1, 16):
-        for test, what in STREAMS.items():
-            name, arguments = f"bulk-{test}-{size}m", f"{test} --size {size * MIB}"
-            ours, by_hand = cofab(arguments), libfabric(arguments)
-            rows.append(Row(name, f"{size} MiB {what}", figure, ours, "hand-written", by_hand, at_least=0.95))
+    for test, what in STREAMS.items():
+        for size in [MIB, 16 * MIB] if test == "read" else every_size:
+            arguments, work = f"{test} --size {size}", f"{size_label(size)} {what}"
+            name = f"bulk-{test}-{size // MIB}m" if size >= MIB else f"bulk-{test}-{size // KIB}k"
+            rows.append(Row(name, work, figure, cofab(arguments), "hand-written", libfabric(arguments), at_least=0.95))
     batch = "write --size 4096 --batch 10000"
     work = "A batch of 10,000 scattered 4 KiB writes"
     return [
@@ -78,18 +90,35 @@ def bulk() -> list[Row]:
 
 
 def shared_memory() -> list[Row]:
-    def row(name: str, work: str, figure: str, arguments: str, extra: str = "", **target: float) -> Row:
-        ours, by_hand = cofab(f"{arguments} {extra}", provider="shm"), libfabric(arguments, provider="shm")
-        return Row(f"shm-{name}", f"shm: {work}", figure, ours, "hand-written", by_hand, **target)
+    def row(name: str, work: str, figure: str, arguments: str, theirs: Contender, **target: float) -> Row:
+        against = "UCX" if isinstance(theirs, Ucx) else "a bare ring" if theirs == floor else "libfabric's shm"
+        return Row(f"shm-{name}", f"shm: {work}", figure, cofab(arguments, provider="shm"), against, theirs, **target)
 
+    def by_hand(arguments: str) -> Program:
+        return libfabric(arguments, provider="shm")
+
+    trip, stream, writes = "latency --size 64", "rate --size 64", "write --size 64 --depth 64"
+    floor = bare_ring(trip)
+    trips, messages, puts = (Ucx(test, 64, "sm") for test in ("tag_lat", "tag_bw", "ucp_put_bw"))
+    large, rate, bandwidth = f"rate --size {MIB}", "per_second", "bytes_per_second"
     idle = footprint("idle --sessions 100 --provider shm", duration_scale=10)
+    opening, on_tcp = footprint("open --sessions 100 --provider shm"), footprint("open --sessions 100")
     return [
-        row("latency", "64 B round trip, median", "median_us", "latency --size 64", at_most=1.25),
-        row("rate-try", "64 B messages, `try_send`", "per_second", "rate --size 64", "--try", at_least=3),
+        row("latency", "64 B round trip, mean, `use_awaiter`", "mean_us", f"{trip} --awaiter", trips, at_most=1.25),
+        row("latency-floor", "64 B round trip, mean, `use_awaiter`", "mean_us", f"{trip} --awaiter", floor),
+        row("latency-awaitable", "64 B round trip, mean", "mean_us", trip, trips, at_most=2),
+        row("rate", "64 B messages, `use_awaiter`", rate, f"{stream} --awaiter", messages, at_least=2),
+        row("rate-awaitable", "64 B messages, one `co_await` each", rate, stream, messages, at_least=1),
+        row("rate-try", "64 B messages, `try_send`", rate, f"{stream} --try", by_hand(stream), at_least=3),
+        row("small-write", "64 B writes, 64 in flight, `use_awaiter`", rate, f"{writes} --awaiter", puts, at_least=0.5),
+        row("small-write-awaitable", "64 B writes, 64 in flight", rate, writes, puts),
+        row("bulk-ucx", "1 MiB messages", bandwidth, large, Ucx("tag_bw", MIB, "sm"), at_least=1.2),
         *(
-            row(test, f"1 MiB {what}", "bytes_per_second", f"{test} --size {MIB}", at_least=0.9)
+            row(f"bulk-{test}", f"1 MiB {what}", bandwidth, arguments, by_hand(arguments), at_least=0.9)
             for test, what in STREAMS.items()
+            for arguments in [f"{test} --size {MIB}"]
         ),
+        Row("shm-open", "shm: CPU time to open a session", "open_cpu_us", opening, "on tcp", on_tcp, at_most=3),
         Row("shm-idle", "shm: CPU use with 100 idle sessions", "cpu_percent", idle, at_most=0.5),
     ]
 
@@ -99,7 +128,7 @@ def costs() -> list[Row]:
     memory = "Resident memory a session, of 1,000"
     rows = [
         Row("sessions-memory", memory, "resident_bytes", many, at_most=256 * KIB),
-        Row("sessions-pinned", "Registered memory a session, of 1,000", "pinned_bytes", many, at_most=256 * KIB),
+        Row("sessions-pinned", "Registered memory a session, of 1,000", "pinned_bytes", many, at_most=32 * KIB),
         Row("sessions-memory-growth", memory, "resident_bytes", many, "of 100", few, at_most=1.5),
         Row("sessions-time-growth", "Time to open a session, of 1,000", "open_us", many, "of 100", few, at_most=1.5),
     ]
@@ -114,10 +143,10 @@ def costs() -> list[Row]:
     return [*rows, Row("idle", "CPU use with 100 idle sessions", "cpu_percent", idle, at_most=0.5)]
 
 
-ROWS = [*round_trips(), *small_messages(), *calls(), *bulk(), *costs(), *shared_memory()]
+ROWS = [*round_trips(), *small_messages(), *calls(), *small_transfers(), *bulk(), *costs(), *shared_memory()]
 
-# Where the way that bytes travel changes: frames, rendezvous and chunks.
-BOUNDARIES = (16 * KIB, 128 * KIB, MIB)
+# Where the way that bytes travel changes: frames, RMA, rendezvous and chunks.
+BOUNDARIES = (16 * KIB, 32 * KIB, 128 * KIB, MIB)
 # A frame's headers take some of its 16 KiB, hence the wide step below each boundary.
 SWEEP_SIZES = sorted(
     {4**power for power in range(14)} | {edge + step for edge in BOUNDARIES for step in (-KIB // 2, 0, 1)}

@@ -41,10 +41,13 @@ programs.set_quoted('REMOTE_WRITE_EXAMPLE', remote_write_example.full_path())
 cofab_tests = executable(
   'cofab_tests',
   'core/examples_test.cpp',
+  'core/fast_path_test.cpp',
   'core/hostile_test.cpp',
+  'core/limits_test.cpp',
   'core/messages_test.cpp',
   'core/operations_test.cpp',
   'core/processes_test.cpp',
+  'core/ring_test.cpp',
   'core/rma_test.cpp',
   'core/setup_test.cpp',
   'core/threads_test.cpp',
@@ -54,7 +57,7 @@ cofab_tests = executable(
 )
 test('core', cofab_tests, depends: [readme_program, echo_example, remote_write_example], timeout: 600, priority: 1)
 
-test('protocol', executable('protocol_tests', 'core/protocol_test.cpp', dependencies: [test_dep, sodium]))
+test('protocol', executable('protocol_tests', 'core/machines_test.cpp', 'core/protocol_test.cpp', dependencies: [test_dep, sodium]))
 
 simulate = executable(
   'simulate',
@@ -72,11 +75,12 @@ simulate = executable(
 )
 test('simulation', simulate, args: ['--seeds', get_option('b_sanitize') == 'none' ? '2000' : '150'], timeout: 300)
 
+executable('compatibility_peer', 'compatibility/peer.cpp', cpp_args: test_flags, dependencies: cofab_dep, build_by_default: false)
 executable('thread_tests', 'core/threads_test.cpp', dependencies: test_dep, build_by_default: false)
 
 if get_option('fuzz')
   fuzzers = []
-  foreach target : ['descriptor', 'frames', 'handshake', 'packets']
+  foreach target : ['descriptor', 'frames', 'handshake', 'packets', 'ring', 'services']
     fuzzers += executable(
       'fuzz_' + target,
       'fuzz' / target + '.cpp',

@@ -1,4 +1,4 @@
-// Everything a cofab program needs, Asio included.
+// Everything a cofab program needs, Asio included. Only <cofab/task.hpp> is left out, as its names are common ones.
 #pragma once
 
 #include <cofab/detail/asio.hpp>
@@ -11,6 +11,7 @@
 #include <cofab/mesh.hpp>
 #include <cofab/message.hpp>
 #include <cofab/options.hpp>
+#include <cofab/pool.hpp>
 #include <cofab/region.hpp>
 #include <cofab/remote_region.hpp>
 #include <cofab/rpc.hpp>

@@ -13,7 +13,7 @@ struct internals;
 
 /// A message's header. A small message's bytes follow it in the same allocation.
 struct message_block {
-  enum class progress : std::uint8_t { whole, arriving, offered, dropped };
+  enum class progress : std::uint8_t { whole, unfinished, dropped };
   message_block* next = nullptr;
   std::byte* data = nullptr;
   std::size_t size = 0;

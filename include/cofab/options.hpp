@@ -20,7 +20,8 @@ enum class endpoint_kind : std::uint8_t {
 
 /// A runtime's settings. A field left unset is read from COFAB_<FIELD>, and otherwise has the default given here.
 struct options {
-  /// A libfabric provider: "tcp", "verbs", "shm", "efa", ... Default: verbs for an address on an RDMA NIC, else tcp.
+  /// A libfabric provider ("tcp", "verbs", "efa", ...), or "shm" for shared memory and nothing else. Default: verbs for
+  /// an address on an RDMA NIC, else tcp.
   std::optional<std::string> provider{};
   /// RDMA devices or network interfaces to use. Default: every active one.
   std::optional<std::vector<std::string>> nics{};
@@ -51,6 +52,8 @@ struct options {
   std::optional<std::string> secret{};
   /// Lets the NIC carry out atomics on this runtime's regions where it does so correctly. Default: true.
   std::optional<bool> native_atomics{};
+  /// Moves a session with a peer on this host to shared memory. Default: true unless a provider is named.
+  std::optional<bool> same_host{};
 };
 
 }  // namespace cofab

@@ -34,7 +34,8 @@ class region {
     return asio::async_initiate<Token, void(std::error_code)>(detail::revoke_initiation{view_}, token);
   }
 
-  /// True from the moment `async_revoke` starts on the whole region, for its slices too.
+  /// True from the moment `async_revoke` starts on the whole region, for its slices too. One without remote access has
+  /// nothing to revoke, and stays false.
   [[nodiscard]] bool is_revoked() const noexcept;
 
  private:

@@ -14,7 +14,13 @@ namespace cofab {
 namespace detail {
 
 struct single_transfer : transfer_operation {
-  single_transfer(handle target, direction which, region local, remote_region remote) noexcept;
+  single_transfer(handle target, direction which, region local, remote_region remote) noexcept
+      : transfer_operation(std::move(target), 0, which), only(std::move(local), std::move(remote)) {
+    entries = 1;
+    entry = &only_entry;
+  }
+  static transfer_entry only_entry(const transfer_operation& op, std::size_t index) noexcept;
+
   transfer only;
 };
 
@@ -32,6 +38,7 @@ struct owning_send : send_operation {
   owning_send(handle target, unsigned on_lane, T what) noexcept
       : send_operation(std::move(target), on_lane, {}), kept(std::move(what)) {
     bytes = std::as_bytes(std::span(kept));
+    size = bytes.size();
   }
   T kept;
 };
@@ -42,8 +49,28 @@ struct owning_batch : batch_transfer {
       : batch_transfer(std::move(target), on_lane, direction::write, std::move(batch), std::span<const std::byte>{}),
         kept(std::move(notice)) {
     bytes = std::as_bytes(std::span(kept));
+    size = bytes.size();
   }
   T kept;
+};
+
+template <>
+struct in_place<default_token, send_operation> {
+  static asio::awaitable<void> make(loop& owner, handle session, unsigned lane, std::span<const std::byte> bytes);
+};
+
+template <>
+struct in_place<default_token, receive_operation> {
+  static asio::awaitable<message> make(loop& owner, const handle& session, unsigned lane);
+};
+
+struct region_send : send_operation {
+  region_send(handle target, unsigned on_lane, region from) noexcept;
+  region kept;
+};
+
+struct region_receive : receive_into_operation {
+  region_receive(handle target, unsigned on_lane, region memory) noexcept;
 };
 
 /// Anything that a message can be made from, as bytes.
@@ -110,6 +137,24 @@ class session {
     return detail::initiate<detail::owning_send<T>, Token>(owner(), token, core_, lane_, std::forward<T>(bytes));
   }
 
+  /// As above, and keeps the region for as long as it is needed. A large message leaves from the region's own
+  /// registration, so a NIC needs no copy of it.
+  template <std::same_as<region> Region, class Token = detail::default_token>
+  auto async_send(Region from, Token&& token = {}) const {
+    return detail::initiate<detail::region_send, Token>(owner(), token, core_, lane_, std::move(from));
+  }
+
+  /// Sends an Asio buffer sequence as one message. Its bytes must stay valid until completion, but the sequence itself
+  /// need not. Otherwise as `async_send`.
+  template <class ConstBufferSequence, class Token = detail::default_token>
+    requires asio::is_const_buffer_sequence<ConstBufferSequence>::value
+  auto async_send_gather(const ConstBufferSequence& buffers, Token&& token = {}) const {
+    detail::gather_send_operation::part_list parts;
+    for (auto next = asio::buffer_sequence_begin(buffers); next != asio::buffer_sequence_end(buffers); ++next)
+      parts.push_back(detail::byte_source(asio::const_buffer(*next)).bytes);
+    return detail::initiate<detail::gather_send_operation, Token>(owner(), token, core_, lane_, std::move(parts));
+  }
+
   /// Copies and sends a message of up to 16,000 bytes (8 KiB on lanes other than 0) if there is room now. After
   /// `false`, use `async_send`, which waits or says why it cannot.
   [[nodiscard]] bool try_send(detail::byte_source bytes) const;
@@ -120,6 +165,17 @@ class session {
   template <class Token = detail::default_token>
   auto async_receive(Token&& token = {}) const {
     return detail::initiate<detail::receive_operation, Token>(owner(), token, core_, lane_);
+  }
+
+  /// Receives the next message into the start of `into`. One that does not fit stays, and the result is
+  /// errc::message_too_large with the size that it needs.
+  ///
+  /// Completes with `(std::error_code, std::size_t size)`. Cancelling ends it at once and loses nothing, though `into`
+  /// may have changed; unless the peer is writing a large message straight into it: then terminal cancellation closes
+  /// the session after `cancel_grace`, and other kinds do nothing.
+  template <class Token = detail::default_token>
+  auto async_receive_into(region into, Token&& token = {}) const {
+    return detail::initiate<detail::region_receive, Token>(owner(), token, core_, lane_, std::move(into));
   }
 
   /// The next message if all of it is here. If that is a large one, this starts fetching it. After an empty result,
@@ -203,7 +259,17 @@ class session {
   /// nothing.
   template <class Token = detail::default_token>
   auto async_close(Token&& token = {}) const {
-    return detail::initiate<detail::close_operation, Token>(owner(), token, core_, lane_);
+    return detail::initiate<detail::close_operation, Token>(owner(), token, core_, true);
+  }
+
+  /// Waits until the session has ended, whoever ends it. Messages that had arrived can still be read. Like any pending
+  /// operation, it keeps the session from closing by itself.
+  ///
+  /// Completes with `(std::error_code)`: success after an orderly close, and otherwise the cause. Cancelling ends it at
+  /// once.
+  template <class Token = detail::default_token>
+  auto async_wait_closed(Token&& token = {}) const {
+    return detail::initiate<detail::close_operation, Token>(owner(), token, core_, false);
   }
 
   /// Closes now, delivering nothing more. Pending operations end with errc::closed. Does nothing on a null session.
@@ -218,6 +284,7 @@ class session {
   [[nodiscard]] bool is_open() const noexcept;
   /// Why the session ended, in words; empty while it is open.
   [[nodiscard]] std::string close_reason() const;
+  /// libfabric's provider, or "shm" for shared memory.
   [[nodiscard]] std::string provider() const;
   /// The other end, as a numeric "host:port".
   [[nodiscard]] std::string peer_address() const;

@@ -6,8 +6,6 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <array>
-#include <cstdlib>
 #include <filesystem>
 
 #include "link/interfaces.hpp"
@@ -33,14 +31,14 @@ accept_guard::accept_guard(int wait_fd, std::size_t most_waiting) : most_waiting
 
 // libfabric 2 keeps its sockets in a second epoll set, inside the one that it gives out.
 bool accept_guard::find_listener(int epoll_fd, int depth) {
-  unique_fd listing(::open(fmt::format("/proc/self/fdinfo/{}", epoll_fd).c_str(), O_RDONLY | O_CLOEXEC));
+  unique_fd listing = open_listing(epoll_fd);
   if (!listing) {
     const int code = errno;
     throw error(classify_errno(code), fmt::format("/proc/self/fdinfo cannot be read ({}): a tcp listener needs /proc "
                                                   "mounted and a free descriptor",
                                                   std::generic_category().message(code)));
   }
-  std::vector<member> found = members(listing);
+  std::vector<member> found = members_of(listing);
   for (const member& next : found) {
     int listening = 0;
     socklen_t size = sizeof listening;
@@ -57,28 +55,10 @@ bool accept_guard::find_listener(int epoll_fd, int depth) {
   return false;
 }
 
-// Each member is a line like "tfd: 5 events: 19 data: 55d0c0 pos:0 ino:61af sdev:8".
-std::vector<accept_guard::member> accept_guard::members(const unique_fd& listing) {
-  std::string text;
-  std::array<char, 4096> part{};
-  for (ssize_t size = 0;
-       (size = ::pread(listing.get(), part.data(), part.size(), static_cast<off_t>(text.size()))) > 0;) {
-    text.append(part.data(), static_cast<std::size_t>(size));
-  }
-  std::vector<member> found;
-  for (std::size_t at = text.find("tfd:"); at != std::string::npos; at = text.find("tfd:", at + 1)) {
-    const std::size_t inode = text.find("ino:", at);
-    if (inode == std::string::npos) break;
-    found.push_back(
-        {static_cast<int>(std::strtol(&text[at + 4], nullptr, 10)), std::strtoul(&text[inode + 4], nullptr, 16)});
-  }
-  return found;
-}
-
 bool accept_guard::survey(time_point now) {
   std::map<member, time_point> present;
   bool any_new = false;
-  for (const member& next : members(listing_)) {
+  for (const member& next : members_of(listing_)) {
     if (std::ranges::count(permanent_, next) != 0) continue;
     const auto known = waiting_.find(next);
     present.emplace(next, known == waiting_.end() ? now : known->second);

@@ -5,16 +5,15 @@
 
 #include <cofab/detail/timer.hpp>
 
+#include "fabric/epoll_members.hpp"
 #include "link/address.hpp"
-#include "support/unique_fd.hpp"
 
 namespace cofab::detail::fabric {
 
 /// Looks after the sockets that the tcp provider has accepted and not yet heard from. Left alone, they block the thread
 /// if a client sends half a request, stay open for ever if it sends nothing, and leak when the listener closes.
 ///
-/// The provider does not give them out, but it waits for them with epoll, and the kernel lists an epoll set's members
-/// in /proc. It never reads a socket in the call that accepts it, so a survey after each call is soon enough.
+/// The provider never reads a socket in the call that accepts it, so a survey after each call is soon enough.
 class accept_guard {
  public:
   /// `wait_fd` is the listener's event queue's. Throws cofab::error.
@@ -30,13 +29,8 @@ class accept_guard {
   [[nodiscard]] bool empty() const noexcept { return waiting_.empty(); }
 
  private:
-  struct member {
-    int fd;
-    unsigned long inode;  // Tells a socket from an earlier one that had its number.
-    auto operator<=>(const member&) const = default;
-  };
+  using member = epoll_member;
 
-  static std::vector<member> members(const unique_fd& listing);
   bool find_listener(int epoll_fd, int depth);
 
   unique_fd listing_;  // Kept open, so that it works when descriptors have run out.

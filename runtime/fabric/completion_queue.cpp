@@ -3,6 +3,8 @@
 #include <array>
 #include <cstdlib>
 
+#include "fabric/epoll_members.hpp"
+
 namespace cofab::detail::fabric {
 namespace {
 
@@ -66,6 +68,16 @@ void completion_queue::close(owned<fid_ep> endpoint, const completion_sink& sink
   }
 }
 
+std::vector<int> completion_queue::descriptors() {
+  std::vector<int> found;
+  if (list_) {
+    for (const pollfd& next : list_->fetch(queue_->fid)) found.push_back(next.fd);
+  } else {
+    for (const epoll_member& next : members_of(open_listing(wait_fd_of(queue_->fid)))) found.push_back(next.fd);
+  }
+  return found;
+}
+
 void completion_queue::on_readable() noexcept {
   woken_ = true;
   wake();
@@ -76,7 +88,7 @@ bool completion_queue::poll() {
   take_batch();
   const bool found = next_ < taken_.size();
   // Being woken for no completion means that a peer's RMA is moving through us, and more of it is likely.
-  if (std::exchange(woken_, false) && !found && nic_->row().needs_target_cpu) stay_awake();
+  if (std::exchange(woken_, false) && !found && nic_->row().target_moves_data) stay_awake();
   // Reporting one may close a link, which adds to the list and blanks some of it.
   while (next_ < taken_.size()) {
     const completion done = taken_[next_++];

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "connected/queue_pair.hpp"
 #include "fabric/event_queue.hpp"
 #include "fabric/poll_list.hpp"
-#include "link/link.hpp"
 
 namespace cofab::detail::fabric {
 
@@ -60,6 +60,9 @@ class completion_queue final : public poller {
   void append(const completion& last);
   /// Closes an endpoint and forgets its completions, so that its contexts may be freed on return.
   void close(owned<fid_ep> endpoint, const completion_sink& sink);
+
+  /// The sockets that the provider waits on for this queue, among other descriptors. None if /proc cannot be read.
+  [[nodiscard]] std::vector<int> descriptors();
 
   void on_readable() noexcept override;
 

@@ -38,20 +38,21 @@ void resolve_neighbour(socket_address source, socket_address peer) {
 
 }  // namespace
 
-connected_transport::connected_transport(loop& owner, const std::vector<numbered_nic>& nics, settings config)
-    : owner_(owner), config_(std::move(config)) {
-  for (const numbered_nic& next : nics) stations_.push_back({next, {}, {}});
+connected_transport::connected_transport(loop& owner, std::shared_ptr<registry> memory,
+                                         const std::vector<numbered_nic>& nics, settings config)
+    : queue_pair_transport(owner, std::move(memory)), config_(std::move(config)) {
+  for (const numbered_nic& next : nics) nics_.push_back({next, {}, {}});
 }
 
-connected_transport::station& connected_transport::station_for(const socket_address& local) {
-  const auto found = std::ranges::find_if(stations_, [&](const station& next) { return next.on->serves(local); });
-  if (found == stations_.end()) refuse_local_address(local);
+connected_transport::nic_queues& connected_transport::nic_for(const socket_address& local) {
+  const auto found = std::ranges::find_if(nics_, [&](const nic_queues& next) { return next.on->serves(local); });
+  if (found == nics_.end()) refuse_local_address(local);
   return *found;
 }
 
-link_place connected_transport::place_on(station& chosen, bool dialling) {
+endpoint_place connected_transport::place_on(nic_queues& chosen, bool dialling) {
   const quirks& row = chosen.on->row();
-  link_place place{chosen.on, chosen.index, nullptr, nullptr, dialling && row.event_queue_per_dial};
+  endpoint_place place{chosen.on, chosen.index, nullptr, nullptr, dialling && row.event_queue_per_dial};
   if (!place.events_are_private) place.events = chosen.events.lock();
   if (!place.events) {
     place.events = std::make_shared<event_queue>(owner_, chosen.on);
@@ -73,19 +74,19 @@ link_place connected_transport::place_on(station& chosen, bool dialling) {
 // A wildcard is one endpoint on a software domain, and one for each address of each device: verbs' own wildcard depends
 // on its version, and knows nothing of the nics option.
 std::vector<connected_transport::planned_listener> connected_transport::plan_listeners(const socket_address& address) {
-  if (!address.is_wildcard()) return {{station_for(address).on, address}};
+  if (!address.is_wildcard()) return {{nic_for(address).on, address}};
   // A device that holds the port on its own interface leaves a software domain only the other addresses.
   const bool one_by_one =
-      std::ranges::any_of(stations_, [](const station& next) { return next.on->row().takes_tcp_port; });
+      std::ranges::any_of(nics_, [](const nic_queues& next) { return next.on->row().takes_tcp_port; });
   std::vector<planned_listener> plan;
   for (const interface_address& local : interface_addresses()) {
     const auto found =
-        std::ranges::find_if(stations_, [&](const station& next) { return next.on->serves(local.address); });
+        std::ranges::find_if(nics_, [&](const nic_queues& next) { return next.on->serves(local.address); });
     const bool in_family = address.family() == AF_INET6 || local.address.family() == AF_INET;
-    if (!in_family || found == stations_.end() || local.address.is_link_local()) continue;
+    if (!in_family || found == nics_.end() || local.address.is_link_local()) continue;
     if (one_by_one || found->on->row().domain_per_device) plan.push_back({found->on, local.address});
   }
-  if (!one_by_one && !stations_.back().on->row().domain_per_device) plan.push_back({stations_.back().on, address});
+  if (!one_by_one && !nics_.back().on->row().domain_per_device) plan.push_back({nics_.back().on, address});
   if (plan.empty()) raise(errc::address_not_available, "no NIC in use has an address of that family: run cofab doctor");
   return plan;
 }
@@ -110,21 +111,22 @@ std::unique_ptr<listening_point> connected_transport::listen(const socket_addres
   }
 }
 
-connected_transport::station& connected_transport::station_for(const connection_request& request) {
+connected_transport::nic_queues& connected_transport::nic_for(const connection_request& request) {
   const auto& asked = static_cast<const fabric_request&>(request);
   // Two devices can share a fabric's name, so a request is matched by its domain's.
   const bool on_device = asked.listened_on().row().domain_per_device;
-  const auto found = std::ranges::find_if(stations_, [&](const station& next) {
+  const auto found = std::ranges::find_if(nics_, [&](const nic_queues& next) {
     if (next.on->row().domain_per_device != on_device) return false;
     return !on_device || std::strcmp(next.on->info().domain_attr->name, asked.info().domain_attr->name) == 0;
   });
-  if (found == stations_.end()) refuse_unused_nic();
+  if (found == nics_.end()) refuse_unused_nic();
   return *found;
 }
 
-std::unique_ptr<link> connected_transport::accept(std::unique_ptr<connection_request>& request) {
-  station& chosen = station_for(*request);
-  auto made = std::make_unique<connected_link>(place_on(chosen, false), static_cast<fabric_request&>(*request).info());
+std::unique_ptr<queue_pair> connected_transport::accept_pair(std::unique_ptr<connection_request>& request) {
+  nic_queues& chosen = nic_for(*request);
+  auto made =
+      std::make_unique<connected_endpoint>(place_on(chosen, false), static_cast<fabric_request&>(*request).info());
   // A request to a wildcard tcp listener does not say where it came in; only its endpoint does.
   if (!config_.nics.empty() && !chosen.on->serves(made->local())) refuse_unused_nic();
   made->answer(std::move(request));
@@ -132,20 +134,20 @@ std::unique_ptr<link> connected_transport::accept(std::unique_ptr<connection_req
 }
 
 std::function<void()> connected_transport::preparation(const socket_address& peer) {
-  if (!stations_.front().on->row().endpoint_resolves) return {};
+  if (!nics_.front().on->row().endpoint_resolves) return {};
   const socket_address source = route_source(peer);
-  if (!station_for(source).on->row().endpoint_resolves) return {};
+  if (!nic_for(source).on->row().endpoint_resolves) return {};
   return [source, peer] { resolve_neighbour(source, peer); };
 }
 
-std::unique_ptr<link> connected_transport::dial(const socket_address& peer, bool isolated) {
+std::unique_ptr<queue_pair> connected_transport::dial_pair(const socket_address& peer, bool isolated) {
   const socket_address source = route_source(peer);
-  station& routed = station_for(source);
+  nic_queues& routed = nic_for(source);
   const info_ptr info =
       with_addresses(routed.on->info(), routed.on->row().domain_per_device ? source : socket_address(), peer);
-  if (!isolated) return std::make_unique<connected_link>(place_on(routed, true), *info);
-  station apart{{std::make_shared<nic>(routed.on->about()), routed.index}, {}, {}};
-  return std::make_unique<connected_link>(place_on(apart, true), *info);
+  if (!isolated) return std::make_unique<connected_endpoint>(place_on(routed, true), *info);
+  nic_queues apart{{std::make_shared<nic>(routed.on->about()), routed.index}, {}, {}};
+  return std::make_unique<connected_endpoint>(place_on(apart, true), *info);
 }
 
 }  // namespace cofab::detail::fabric

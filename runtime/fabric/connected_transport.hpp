@@ -1,6 +1,7 @@
 #pragma once
 
-#include "fabric/connected_link.hpp"
+#include "connected/queue_pair_transport.hpp"
+#include "fabric/connected_endpoint.hpp"
 
 namespace cofab::detail::fabric {
 
@@ -11,18 +12,19 @@ struct numbered_nic {
 };
 
 /// One runtime's links over connected endpoints. Queues come and go with the links that use them.
-class connected_transport final : public transport {
+class connected_transport final : public queue_pair_transport {
  public:
-  connected_transport(loop& owner, const std::vector<numbered_nic>& nics, settings config);
+  connected_transport(loop& owner, std::shared_ptr<registry> memory, const std::vector<numbered_nic>& nics,
+                      settings config);
 
   std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) override;
-  std::uint32_t nic_of(const connection_request& request) override { return station_for(request).index; }
-  std::unique_ptr<link> accept(std::unique_ptr<connection_request>& request) override;
+  std::uint32_t nic_of(const connection_request& request) override { return nic_for(request).index; }
+  std::unique_ptr<queue_pair> accept_pair(std::unique_ptr<connection_request>& request) override;
   std::function<void()> preparation(const socket_address& peer) override;
-  std::unique_ptr<link> dial(const socket_address& peer, bool isolated) override;
+  std::unique_ptr<queue_pair> dial_pair(const socket_address& peer, bool isolated) override;
 
  private:
-  struct station : numbered_nic {
+  struct nic_queues : numbered_nic {
     std::weak_ptr<event_queue> events;
     std::vector<std::weak_ptr<completion_queue>> completions;
   };
@@ -32,14 +34,13 @@ class connected_transport final : public transport {
     socket_address address;
   };
 
-  station& station_for(const socket_address& local);
-  station& station_for(const connection_request& request);
-  link_place place_on(station& chosen, bool dialling);
+  nic_queues& nic_for(const socket_address& local);
+  nic_queues& nic_for(const connection_request& request);
+  endpoint_place place_on(nic_queues& chosen, bool dialling);
   std::vector<planned_listener> plan_listeners(const socket_address& address);
 
-  loop& owner_;
   settings config_;
-  std::vector<station> stations_;
+  std::vector<nic_queues> nics_;
 };
 
 }  // namespace cofab::detail::fabric

@@ -1,7 +1,6 @@
 #include "fabric/connectionless_network.hpp"
 
 #include "fabric/packet_port.hpp"
-#include "fabric/shm_path.hpp"
 #include "link/interfaces.hpp"
 #include "staging/staged_link.hpp"
 #include "support/log.hpp"
@@ -13,12 +12,7 @@ namespace {
 void check_scalable(const candidate& chosen, const endpoint_shape& shape) {
   const std::string_view provider = chosen.info->fabric_attr->prov_name;
   const std::optional<context_limits> limits = scalable_limits(*chosen.info);
-  if (!limits) {
-    raise(errc::not_supported,
-          "the provider {:?} has no scalable endpoints: use the default, in which each thread has endpoints of its own "
-          "(no options::endpoints, COFAB_ENDPOINTS or --scalable), or a provider that cofab doctor shows them for",
-          provider);
-  }
+  if (!limits) refuse_scalable(provider);
   const bool transmit = shape.senders > limits->transmit;
   if (!transmit && shape.receivers <= limits->receive) return;
   raise(errc::limit_reached,
@@ -52,15 +46,7 @@ class connectionless_network final : public network, public std::enable_shared_f
   }
 
   [[nodiscard]] std::vector<std::shared_ptr<domain>> domains() const override { return {keys.begin(), keys.end()}; }
-  std::unique_ptr<transport> attach(loop& owner, std::size_t member) override;
-
-  /// For endpoints that each serve one session.
-  std::shared_ptr<nic> nic_at(const origin& from, std::size_t member) {
-    const std::scoped_lock lock(mutex_);
-    const info_ptr info = info_at(from);
-    info->domain_attr->threading = FI_THREAD_COMPLETION;  // Each endpoint has its own queue, and so needs no lock.
-    return open_nic(*info, from, member);
-  }
+  std::unique_ptr<transport> attach(loop& owner, std::shared_ptr<registry> memory, std::size_t member) override;
 
   std::shared_ptr<packet_port> open_port(loop& owner, const origin& from, std::size_t member) {
     const std::scoped_lock lock(mutex_);
@@ -108,6 +94,11 @@ class connectionless_network final : public network, public std::enable_shared_f
   std::map<std::pair<std::uint32_t, std::string>, std::shared_ptr<shared_endpoint>> scalable_;
 };
 
+struct retired_port final : disposable {
+  explicit retired_port(std::shared_ptr<packet_port> last) noexcept : port(std::move(last)) {}
+  std::shared_ptr<packet_port> port;
+};
+
 class connectionless_transport final : public transport {
  public:
   connectionless_transport(loop& owner, std::shared_ptr<connectionless_network> nics, std::size_t member)
@@ -115,22 +106,19 @@ class connectionless_transport final : public transport {
 
   std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) override {
     auto made = std::make_unique<side_listener>(owner_, address, network_->config, std::move(on_request));
-    if (address.is_wildcard()) return made;
     // Opened now, so that a failure is this call's and not some client's.
-    if (const origin from = origin_for(address); !row_of(from).endpoint_per_session) port_at(from);
+    if (!address.is_wildcard()) port_at(origin_for(address));
     return made;
   }
 
-  std::uint32_t nic_of(const connection_request& request) override { return origin_for(local_of(request)).nic; }
-
-  std::unique_ptr<link> accept(std::unique_ptr<connection_request>& request) override {
+  link_ptr accept(std::unique_ptr<connection_request>& request, std::uint8_t /*version*/) override {
     const std::shared_ptr<socket_path> path = open_path(local_of(*request), request->peer());
     path->answer(static_cast<side_request&>(*request));
     request.reset();
     return link_over(path);
   }
 
-  std::unique_ptr<link> dial(const socket_address& peer, bool isolated) override {
+  link_ptr dial(const socket_address& peer, bool isolated) override {
     const socket_address plain = peer.unmapped();
     return link_over(isolated ? make_isolated_path(owner_, plain) : open_path(route_source(plain), plain));
   }
@@ -139,8 +127,6 @@ class connectionless_transport final : public transport {
   static socket_address local_of(const connection_request& request) {
     return socket_address::local_of(static_cast<const side_request&>(request).socket.get()).unmapped();
   }
-
-  [[nodiscard]] const quirks& row_of(const origin& from) const { return network_->candidates[from.nic].row; }
 
   // NICs that have no IP address take sessions in turn.
   [[nodiscard]] origin origin_for(const socket_address& local) const {
@@ -156,7 +142,7 @@ class connectionless_transport final : public transport {
   const std::shared_ptr<packet_port>& port_at(const origin& from) {
     std::shared_ptr<packet_port>& port = ports_[from.key()];
     const bool replaceable = !is_scalable(network_->config.endpoints);
-    if (port && port->clogged() && replaceable) owner_.release_later(std::move(port));
+    if (port && port->clogged() && replaceable) owner_.dispose(std::make_unique<retired_port>(std::move(port)));
     try {
       if (!port) port = network_->open_port(owner_, from, member_);
     } catch (const error& failure) {
@@ -171,14 +157,12 @@ class connectionless_transport final : public transport {
   std::shared_ptr<socket_path> open_path(const socket_address& local, const socket_address& peer) {
     const origin from = origin_for(local);
     ++turn_;
-    if (!row_of(from).endpoint_per_session)
-      return std::make_shared<shared_path>(port_at(from), from.nic, peer.unmapped());
-    return make_shm_path(owner_, network_->config.spin, network_->nic_at(from, member_), from.nic, peer.unmapped());
+    return std::make_shared<shared_path>(port_at(from), from.nic, peer.unmapped());
   }
 
-  std::unique_ptr<link> link_over(std::shared_ptr<packet_path> path) {
+  link_ptr link_over(std::shared_ptr<packet_path> path) {
     const std::uint32_t index = path->nic();
-    return std::make_unique<staged_link>(owner_, std::move(path), network_->keys[index]);
+    return make_link<staged_link>(owner_, std::move(path), network_->keys[index]);
   }
 
   loop& owner_;
@@ -188,7 +172,8 @@ class connectionless_transport final : public transport {
   std::map<std::pair<std::uint32_t, std::string>, std::shared_ptr<packet_port>> ports_;
 };
 
-std::unique_ptr<transport> connectionless_network::attach(loop& owner, std::size_t member) {
+std::unique_ptr<transport> connectionless_network::attach(loop& owner, std::shared_ptr<registry> /*memory*/,
+                                                          std::size_t member) {
   return std::make_unique<connectionless_transport>(owner, shared_from_this(), member);
 }
 

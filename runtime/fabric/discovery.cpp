@@ -144,6 +144,13 @@ void refuse_local_address(const socket_address& local) {
         local.text());
 }
 
+void refuse_scalable(std::string_view provider) {
+  raise(errc::not_supported,
+        "the provider {:?} has no scalable endpoints: use the default, in which each thread has endpoints of its own "
+        "(no options::endpoints, COFAB_ENDPOINTS or --scalable), or a provider that cofab doctor shows them for",
+        provider);
+}
+
 std::string libfabric_version() { return fmt::format("{}.{}", FI_MAJOR(fi_version()), FI_MINOR(fi_version())); }
 
 info_ptr connected_hints(const std::string& provider) {
@@ -188,7 +195,14 @@ info_ptr query(const fi_info& hints, std::uint64_t flags) {
   return info_ptr(found);
 }
 
-std::vector<candidate> discover(const settings& config) {
+// Ends that will share memory meet over tcp first.
+std::vector<candidate> discover(const settings& given) {
+  settings config = given;
+  if (given.ring_only()) {
+    if (is_scalable(given.endpoints)) refuse_scalable(given.provider);
+    config.provider = "tcp";
+    config.endpoints = endpoint_kind::connected;
+  }
   if (const std::string_view reason = objection_to(config.provider); !reason.empty()) {
     raise(errc::provider_unavailable, "the provider {:?} is refused because {}: use tcp", config.provider, reason);
   }

@@ -23,6 +23,9 @@ struct candidate {
 /// Throws errc::address_not_available.
 [[noreturn]] void refuse_local_address(const socket_address& local);
 
+/// Throws errc::not_supported.
+[[noreturn]] void refuse_scalable(std::string_view provider);
+
 /// What cofab asks of a provider, for each kind of endpoint.
 info_ptr connected_hints(const std::string& provider);
 info_ptr connectionless_hints(const std::string& provider);
@@ -37,6 +40,6 @@ std::optional<context_limits> scalable_limits(const fi_info& offer);
 info_ptr query(const fi_info& hints, std::uint64_t flags = 0);
 
 /// Devices come before software domains. Throws errc::provider_unavailable.
-std::vector<candidate> discover(const settings& config);
+std::vector<candidate> discover(const settings& given);
 
 }  // namespace cofab::detail::fabric

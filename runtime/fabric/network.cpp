@@ -24,8 +24,8 @@ class connected_network final : public network {
 
   [[nodiscard]] std::vector<std::shared_ptr<domain>> domains() const override { return {nics_.begin(), nics_.end()}; }
 
-  std::unique_ptr<transport> attach(loop& owner, std::size_t member) override {
-    return std::make_unique<connected_transport>(owner, per_member_[member], config_);
+  std::unique_ptr<transport> attach(loop& owner, std::shared_ptr<registry> memory, std::size_t member) override {
+    return std::make_unique<connected_transport>(owner, std::move(memory), per_member_[member], config_);
   }
 
  private:

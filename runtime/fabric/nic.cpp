@@ -62,7 +62,12 @@ nic::nic(const candidate& chosen) : about_{duplicate(*chosen.info), chosen.row, 
   traits_.local_spans = std::clamp<std::size_t>(info.tx_attr->iov_limit, 1, rma_post::max_spans);
   traits_.remote_spans = std::clamp<std::size_t>(info.tx_attr->rma_iov_limit, 1, rma_post::max_spans);
   traits_.registers_local_memory = (info.domain_attr->mr_mode & FI_MR_LOCAL) != 0;
-  traits_.needs_target_cpu = row().needs_target_cpu;
+  traits_.registration_pins = traits_.registers_local_memory;
+  traits_.target_moves_data = row().target_moves_data;
+  // A NIC answers for a frozen process, and where a write needs a fence its completion is only local.
+  traits_.completion_shows_life = row().target_moves_data && !row().write_needs_fence;
+  traits_.posting_copies = row().posting_copies;
+  traits_.replies_go_first = row().replies_go_first;
   traits_.write_needs_fence = row().write_needs_fence;
   traits_.revocation_needs_fence = row().revocation_needs_fence;
   traits_.read_sink_is_writable = row().read_sink_is_writable;
@@ -107,9 +112,7 @@ bool nic::cache_is_on() {
 
 std::string nic::wire_name() const {
   const fi_ep_attr& endpoint = *info().ep_attr;
-  const std::string name =
-      fmt::format("{} protocol {}.{}", traits_.provider, endpoint.protocol, endpoint.protocol_version);
-  return row().needs_same_library ? fmt::format("{} of libfabric {}", name, libfabric_version()) : name;
+  return fmt::format("{} protocol {}.{}", traits_.provider, endpoint.protocol, endpoint.protocol_version);
 }
 
 }  // namespace cofab::detail::fabric

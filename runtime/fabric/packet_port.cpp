@@ -17,12 +17,12 @@ shared_path::shared_path(std::shared_ptr<packet_port> port, std::uint32_t nic, c
     : socket_path(port->owner(), nic, peer), port_(std::move(port)) {
   ours_.fabric = port_->endpoint_->on().wire_name();
   ours_.packet_size = static_cast<std::uint32_t>(port_->endpoint_->buffer_size() - token_size);
-  ours_.receive_context = port_->seat_.receive_context;
+  ours_.receive_context = port_->contexts_.receive_context;
   ours_.address = port_->endpoint_->address();
   ours_.token = port_->join(*this);
 }
 
-void shared_path::meet(const protocol::introduction& other, bool /*dialled*/) {
+void shared_path::meet(const protocol::introduction& other) {
   if (other.packet_size < small_packet) raise(errc::incompatible_peer, "its packets are too small");
   peer_token_ = other.token;
   packet_size_ = std::min(other.packet_size, ours_.packet_size);
@@ -37,6 +37,8 @@ void shared_path::wake_fabric() noexcept {
   port_->stirring_.push_back(*this);
   port_->wake();
 }
+
+void shared_path::poll_fabric() { port_->poll(); }
 
 void shared_path::leave_fabric() noexcept {
   for (; !in_flight_.empty(); ++port_->abandoned_) in_flight_.pop_front().sender = nullptr;
@@ -55,11 +57,12 @@ bool shared_path::take_place() {
   return has_place_;
 }
 
-std::span<std::byte> shared_path::begin_packet(std::size_t /*wanted*/) {
+std::span<std::byte> shared_path::begin_packet() {
   wants_room_ = next_ != nullptr || !take_place();
   if (wants_room_) return {};
   try {
     next_ = &port_->take_buffer();
+    next_->size = 0;
   } catch (const error& failure) {
     fail(failure.code(), failure.what());
     return {};
@@ -76,7 +79,7 @@ void shared_path::send_packet(std::size_t size) {
 void shared_path::post() {
   const iovec bytes{next_->data, next_->size};
   const fi_msg message{&bytes, &next_->descriptor, 1, destination_, &next_->context, 0};
-  const ssize_t status = fi_sendmsg(port_->seat_.transmit, &message, FI_COMPLETION);
+  const ssize_t status = fi_sendmsg(port_->contexts_.transmit, &message, FI_COMPLETION);
   port_->wake();  // A post can leave the provider with work that its descriptor does not announce.
   if (status == -FI_EAGAIN) return wake_fabric();
   if (status != 0) {
@@ -93,7 +96,7 @@ void shared_path::post() {
 }
 
 void shared_path::retry() {
-  if (next_) post();
+  if (next_ && next_->size != 0) post();
   if (!next_ && !in_line_ && std::exchange(wants_room_, false)) report_room();
 }
 
@@ -101,12 +104,12 @@ packet_port::packet_port(loop& owner, duration spin, std::shared_ptr<shared_endp
     : poller(owner, spin),
       endpoint_(std::move(endpoint)),
       member_(member),
-      seat_(endpoint_->seat_of(member)),
+      contexts_(endpoint_->contexts_of(member)),
       backstop_(owner, *this) {}
 
 // The endpoint stays open between sessions, since opening one is slow, but then it does not keep run() going.
 std::uint64_t packet_port::join(shared_path& path) {
-  if (paths_.empty() && seat_.wait_fd >= 0) watch(seat_.wait_fd);
+  if (paths_.empty() && contexts_.wait_fd >= 0) watch(contexts_.wait_fd);
   const std::uint64_t token = (random_value<std::uint64_t>() & ~member_mask) | member_;
   paths_.emplace(token, &path);
   return token;
@@ -136,11 +139,11 @@ void packet_port::take_forwarded(std::vector<std::byte> packet) {
 }
 
 bool packet_port::poll() {
-  bool found = read(seat_.queue);
-  if (seat_.shared_queue) found = read(seat_.shared_queue) || found;
+  bool found = read(contexts_.queue);
+  if (contexts_.shared_queue) found = read(contexts_.shared_queue) || found;
   for (const std::vector<std::byte>& packet : std::exchange(forwarded_, {})) dispatch(packet);
   std::erase_if(unposted_, [this](packet_buffer* buffer) {
-    return shared_endpoint::post_receive(seat_.receive, *buffer, endpoint_->buffer_size());
+    return shared_endpoint::post_receive(contexts_.receive, *buffer, endpoint_->buffer_size());
   });
   list<shared_path> visiting;
   for (visiting.splice(stirring_); !visiting.empty();) {
@@ -197,15 +200,15 @@ void packet_port::dispatch(std::span<const std::byte> packet) {
   protocol::reader(packet).get(token);
   if (const auto found = paths_.find(token); found != paths_.end()) {
     found->second->deliver(packet.subspan(token_size));
-  } else if (seat_.shared_queue && (token & member_mask) != member_) {
+  } else if (contexts_.shared_queue && (token & member_mask) != member_) {
     endpoint_->forward(token & member_mask, packet);
   }
 }
 
 bool packet_port::may_sleep() {
   if (paths_.empty()) return true;
-  const bool has_descriptor = seat_.wait_fd >= 0;
-  fid* queue = &seat_.queue->fid;
+  const bool has_descriptor = contexts_.wait_fd >= 0;
+  fid* queue = &contexts_.queue->fid;
   errno = 0;
   if (has_descriptor && fi_trywait(endpoint_->on().fabric(), &queue, 1) == -FI_EAGAIN) return false;
   for (auto next = stirring_.begin(); next != stirring_.end();) {

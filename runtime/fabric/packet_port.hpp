@@ -24,7 +24,8 @@ class shared_path final : public socket_path, public list_node {
   shared_path(std::shared_ptr<packet_port> port, std::uint32_t nic, const socket_address& peer);
   ~shared_path() override { close(); }
 
-  std::span<std::byte> begin_packet(std::size_t wanted) override;
+  [[nodiscard]] std::size_t packet_size() const noexcept override { return packet_size_; }
+  std::span<std::byte> begin_packet() override;
   void send_packet(std::size_t size) override;
   void stay_awake() noexcept override;
 
@@ -32,8 +33,9 @@ class shared_path final : public socket_path, public list_node {
   friend class packet_port;
 
   [[nodiscard]] protocol::introduction introduce() const override { return ours_; }
-  void meet(const protocol::introduction& other, bool dialled) override;
+  void meet(const protocol::introduction& other) override;
   void wake_fabric() noexcept override;
+  void poll_fabric() override;
   void leave_fabric() noexcept override;
 
   bool take_place();
@@ -83,7 +85,7 @@ class packet_port final : public poller {
 
   std::shared_ptr<shared_endpoint> endpoint_;
   std::size_t member_;
-  shared_endpoint::seat seat_;
+  shared_endpoint::contexts contexts_;
   std::unordered_map<std::uint64_t, shared_path*> paths_;
   std::unordered_map<fi_addr_t, peer_line> lines_;
   list<shared_path> stirring_;  // Those that have a post to retry, or may have to ask to be woken.

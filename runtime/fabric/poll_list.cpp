@@ -13,15 +13,21 @@ poll_list::poll_list() : set_(::epoll_create1(EPOLL_CLOEXEC)) {
   if (!set_) raise_errno("no epoll set could be made");
 }
 
-bool poll_list::follow(fid& queue) {
+std::span<const pollfd> poll_list::fetch(fid& queue) {
   fi_wait_pollfd list{0, wanted_.size(), wanted_.data()};
   while (const int status = fi_control(&queue, FI_GETWAIT, &list)) {
-    if (status != -FI_ETOOSMALL) return false;
+    if (status != -FI_ETOOSMALL) return {};
     wanted_.resize(list.nfds);
     list.fd = wanted_.data();
   }
+  return std::span(wanted_).first(list.nfds);
+}
+
+bool poll_list::follow(fid& queue) {
+  const std::span<const pollfd> all = fetch(queue);
+  if (all.empty()) return false;
   // The first tells other threads that the list has changed, and only a blocking read would quieten it.
-  const auto wanted = std::span(wanted_).first(list.nfds).subspan(1);
+  const auto wanted = all.subspan(1);
   const auto same = [](const pollfd& a, const pollfd& b) { return a.fd == b.fd && a.events == b.events; };
   if (std::ranges::equal(members_, wanted, same)) return true;
 

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 
+#include <span>
 #include <vector>
 
 #include "fabric/handles.hpp"
@@ -17,6 +18,8 @@ class poll_list {
 
   [[nodiscard]] int descriptor() const noexcept { return set_.get(); }
 
+  /// The queue's descriptors now; none if it will not tell.
+  std::span<const pollfd> fetch(fid& queue);
   /// Call before each sleep. Returns whether the descriptor now speaks for all of the queue's.
   bool follow(fid& queue);
   /// Call before the provider closes any of them, since its number may come back as another socket's.

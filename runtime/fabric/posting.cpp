@@ -15,33 +15,27 @@ void prepare(std::span<context> contexts, completion_sink& sink, context::kind w
 
 }  // namespace
 
-posting_link::posting_link(std::shared_ptr<completion_queue> queue) : queue_(std::move(queue)) {
+posting_endpoint::posting_endpoint(std::shared_ptr<completion_queue> queue) : queue_(std::move(queue)) {
   prepare(receives_, *this, context::kind::receive);
   prepare(sends_, *this, context::kind::send);
   prepare(transfers_, *this, context::kind::transfer);
   end_.sink = this;
-  ++queue_->links;
 }
 
-posting_link::~posting_link() {
-  close_endpoint();
+void posting_endpoint::close_endpoint() {
+  if (!endpoint_) return;
+  queue_->close(std::move(endpoint_), *this);
   --queue_->links;
-  loop& owner = queue_->owner();
-  owner.release_later(std::move(queue_));  // It may be reporting to us now.
 }
 
-void posting_link::close_endpoint() {
-  if (endpoint_) queue_->close(std::move(endpoint_), *this);
-}
-
-void posting_link::fail(std::error_code code, std::string reason) {
+void posting_endpoint::fail(std::error_code code, std::string reason) {
   if (failure_) return;
   failure_ = code;
   reason_ = std::move(reason);
   queue_->append({&end_, 0, 0, 0});
 }
 
-bool posting_link::accepted(ssize_t status, const char* call) {
+bool posting_endpoint::accepted(ssize_t status, const char* call) {
   // A post can leave the provider with work that its descriptor does not announce.
   queue_->wake();
   if (status == 0) return true;
@@ -52,24 +46,29 @@ bool posting_link::accepted(ssize_t status, const char* call) {
 }
 
 // The *msg calls throughout: tcp 1.17 ignores an endpoint's default flags in some of the others.
-bool posting_link::post_receive(local_span frame, unsigned slot, bool more) {
+bool posting_endpoint::post_receive(local_span frame, unsigned slot, bool more) {
   const iovec buffer{frame.data, frame.size};
   const fi_msg message{&buffer, &frame.descriptor, 1, FI_ADDR_UNSPEC, &receives_[slot], 0};
-  return !failure_ &&
-         accepted(fi_recvmsg(endpoint_.get(), &message, FI_COMPLETION | (more ? FI_MORE : 0)), "fi_recvmsg");
+  if (failure_) return false;
+  errno = 0;
+  const ssize_t status = fi_recvmsg(endpoint_.get(), &message, FI_COMPLETION | (more ? FI_MORE : 0));
+  // tcp reports a lack of memory as EAGAIN. An open session waits for some; a new one would only time out.
+  if (status == -FI_EAGAIN && errno == ENOMEM && !connected_)
+    fail(errc::out_of_resources, "the provider has no memory for a receive");
+  return accepted(status, "fi_recvmsg");
 }
 
-bool posting_link::post_send(local_span frame, unsigned slot) {
+bool posting_endpoint::post_send(local_span frame, unsigned slot) {
   const iovec buffer{frame.data, frame.size};
-  const fi_msg message{&buffer, &frame.descriptor, 1, destination_, &sends_[slot], 0};
+  const fi_msg message{&buffer, &frame.descriptor, 1, FI_ADDR_UNSPEC, &sends_[slot], 0};
   return !failure_ && accepted(fi_sendmsg(endpoint_.get(), &message, FI_COMPLETION), "fi_sendmsg");
 }
 
-bool posting_link::inject(std::span<const std::byte> frame) {
-  return !failure_ && accepted(fi_inject(endpoint_.get(), frame.data(), frame.size(), destination_), "fi_inject");
+bool posting_endpoint::inject(std::span<const std::byte> frame) {
+  return !failure_ && accepted(fi_inject(endpoint_.get(), frame.data(), frame.size(), FI_ADDR_UNSPEC), "fi_inject");
 }
 
-bool posting_link::post_rma(const rma_post& post) {
+bool posting_endpoint::post_rma(const rma_post& post) {
   if (failure_) return false;
   std::array<iovec, rma_post::max_spans> local{};
   std::array<void*, rma_post::max_spans> descriptors{};
@@ -81,7 +80,7 @@ bool posting_link::post_rma(const rma_post& post) {
   for (std::size_t index = 0; index < post.remote_count; ++index) {
     remote[index] = {post.remote[index].address, post.remote[index].size, post.remote[index].key};
   }
-  const fi_msg_rma message{local.data(),  descriptors.data(), post.local_count,       destination_,
+  const fi_msg_rma message{local.data(),  descriptors.data(), post.local_count,       FI_ADDR_UNSPEC,
                            remote.data(), post.remote_count,  &transfers_[post.slot], 0};
   const std::uint64_t more = post.more ? FI_MORE : 0;
   if (!post.reading) {
@@ -93,17 +92,17 @@ bool posting_link::post_rma(const rma_post& post) {
   return true;
 }
 
-bool posting_link::post_atomic(const atomic_post& post) {
+bool posting_endpoint::post_atomic(const atomic_post& post, local_span words) {
   if (failure_) return false;
-  void* descriptor = post.words.descriptor;
-  const fi_ioc operand{post.words.data, 1};
-  const fi_ioc comparand{post.words.data + 8, 1};
-  fi_ioc result{post.words.data + 16, 1};
+  void* descriptor = words.descriptor;
+  const fi_ioc operand{words.data, 1};
+  const fi_ioc comparand{words.data + 8, 1};
+  fi_ioc result{words.data + 16, 1};
   const fi_rma_ioc target{post.target.address, 1, post.target.key};
   const fi_msg_atomic message{&operand,
                               &descriptor,
                               1,
-                              destination_,
+                              FI_ADDR_UNSPEC,
                               &target,
                               1,
                               FI_UINT64,
@@ -119,7 +118,7 @@ bool posting_link::post_atomic(const atomic_post& post) {
       "fi_compare_atomicmsg");
 }
 
-void posting_link::on_completion(const completion& done) {
+void posting_endpoint::on_completion(const completion& done) {
   const context& of = *done.of;
   if (done.error != 0) {
     flushed_ = flushed_ || done.error == FI_ECANCELED;
@@ -138,7 +137,7 @@ void posting_link::on_completion(const completion& done) {
       if (of.slot == rma_post::silent) return;
       reading_slots_ &= ~(std::uint64_t{1} << of.slot);
       return events_->on_transferred(of.slot);
-    case context::kind::end: return events_->on_broken(failure_, std::move(reason_));
+    case context::kind::end: return events_->on_broken(failure_, reason_);
   }
 }
 

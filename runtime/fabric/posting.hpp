@@ -2,23 +2,21 @@
 #pragma once
 
 #include "fabric/completion_queue.hpp"
-#include "link/link.hpp"
 
 namespace cofab::detail::fabric {
 
-/// The half of a link that is the same whatever kind of endpoint it has.
-class posting_link : public link, protected completion_sink {
+/// The half of an endpoint that moves data.
+class posting_endpoint : public queue_pair, protected completion_sink {
  public:
   bool post_receive(local_span frame, unsigned slot, bool more) override;
   bool post_send(local_span frame, unsigned slot) override;
   bool inject(std::span<const std::byte> frame) override;
   bool post_rma(const rma_post& post) override;
-  bool post_atomic(const atomic_post& post) override;
+  bool post_atomic(const atomic_post& post, local_span words) override;
   void stay_awake() noexcept override { queue_->stay_awake(); }
 
  protected:
-  explicit posting_link(std::shared_ptr<completion_queue> queue);
-  ~posting_link() override;
+  explicit posting_endpoint(std::shared_ptr<completion_queue> queue);
 
   /// Reports the first failure, after every frame that came before it.
   void fail(std::error_code code, std::string reason);
@@ -28,9 +26,9 @@ class posting_link : public link, protected completion_sink {
   /// Whether the provider has given the endpoint up and flushed its posts.
   [[nodiscard]] bool failed_in_provider() const noexcept { return flushed_; }
 
+  queue_pair_events* events_ = nullptr;
   std::shared_ptr<completion_queue> queue_;
   owned<fid_ep> endpoint_;
-  fi_addr_t destination_ = FI_ADDR_UNSPEC;
   bool connected_ = false;
 
  private:

@@ -39,7 +39,7 @@ quirks tcp_from_1_18() noexcept {
 quirks verbs(std::uint32_t library) noexcept {
   quirks row;
   row.domain_per_device = true;
-  row.needs_target_cpu = false;
+  row.target_moves_data = row.posting_copies = row.replies_go_first = false;
   row.write_needs_fence = false;       // The completion is the target NIC's acknowledgement.
   row.revocation_needs_fence = false;  // Deregistering stops the NIC.
   row.caches_registrations = true;
@@ -62,14 +62,6 @@ quirks verbs_on_iwarp(std::uint32_t library) noexcept {
   row.takes_tcp_port = true;
   row.links_per_queue = 1;  // Closing an endpoint in the middle of a send corrupts its queue, and with it the others'.
   row.has_bad_queue_offset = true;  // Soft-iWARP's library takes offset 0x90000 for an error, and fi_enable fails.
-  return row;
-}
-
-// Tests: the suite with COFAB_PROVIDER=shm, above all "a stopped peer ..." and "shm leaves no file ...".
-quirks shm() noexcept {
-  quirks row;
-  row.endpoint_per_session = true;
-  row.needs_same_library = true;
   return row;
 }
 
@@ -115,7 +107,6 @@ quirks untested_device(std::string_view provider) noexcept {
 quirks quirks_of(std::string_view provider, std::uint32_t library, link_form form) noexcept {
   if (provider == "sockets") return sockets();
   if (form == link_form::connectionless) {
-    if (provider == "shm") return shm();
     if (provider.starts_with("tcp")) return tcp_connectionless(provider != "tcp", library);
     return provider.starts_with("verbs") ? verbs_connectionless() : untested_device(provider);
   }

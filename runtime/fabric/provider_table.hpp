@@ -17,7 +17,11 @@ struct quirks {
   bool threads_share_domain = true;
 
   /// The target's loop moves the data of an RMA, which gives it no completion to stay awake for.
-  bool needs_target_cpu = true;
+  bool target_moves_data = true;
+  /// Posting a write takes as long as copying it.
+  bool posting_copies = true;
+  /// Replies to reads are sent before the target's own posts.
+  bool replies_go_first = true;
   bool write_needs_fence = true;
   bool revocation_needs_fence = true;
   bool read_sink_is_writable = false;
@@ -48,14 +52,10 @@ struct quirks {
 
   /// Its connected endpoints cannot be slept on.
   bool connectionless_only = false;
-  /// Endpoints are cheap, and are files of shared memory that a peer can lock.
-  bool endpoint_per_session = false;
   /// The largest message that the provider sends without asking the receiver first.
   std::size_t packet_size = std::size_t{16} << 10U;
   /// It may have scalable endpoints, so addresses leave room for a receive context.
   bool scalable = false;
-  /// Its protocol changes from one release to the next without saying so.
-  bool needs_same_library = false;
   /// It reaches peers on this host through shm, where one that stops can hang us, unless this variable is 0.
   const char* shm_switch = nullptr;
   /// A fabric of the provider's that is passed over.

@@ -52,7 +52,7 @@ shared_endpoint::shared_endpoint(std::shared_ptr<nic> on, fi_info& info, endpoin
   for (std::size_t member = 0; member < shape.receivers; ++member) {
     for (packet_buffer& buffer : add_buffers(std::min(receives_per_context, info.rx_attr->size))) {
       buffer.receives = true;
-      if (!post_receive(seat_of(member).receive, buffer, buffer_size_)) check(-FI_ENOBUFS, "fi_recvmsg");
+      if (!post_receive(contexts_of(member).receive, buffer, buffer_size_)) check(-FI_ENOBUFS, "fi_recvmsg");
     }
   }
 }
@@ -117,7 +117,7 @@ void shared_endpoint::open_scalable(fi_info& info) {
   check(fi_enable(endpoint_.get()), "fi_enable");
 }
 
-shared_endpoint::seat shared_endpoint::seat_of(std::size_t member) const noexcept {
+shared_endpoint::contexts shared_endpoint::contexts_of(std::size_t member) const noexcept {
   if (!shape_.scalable) return {endpoint_.get(), endpoint_.get(), queues_[0].get(), nullptr, wait_fds_[0], 0};
   const bool shares = shape_.receivers != shape_.senders;
   const std::size_t receiver = shares ? 0 : member;

@@ -48,7 +48,7 @@ struct endpoint_shape {
 class shared_endpoint {
  public:
   /// What one runtime posts to and reads.
-  struct seat {
+  struct contexts {
     fid_ep* transmit;
     fid_ep* receive;
     fid_cq* queue;
@@ -64,7 +64,7 @@ class shared_endpoint {
   ~shared_endpoint();
 
   [[nodiscard]] const nic& on() const noexcept { return *nic_; }
-  [[nodiscard]] seat seat_of(std::size_t member) const noexcept;
+  [[nodiscard]] contexts contexts_of(std::size_t member) const noexcept;
   /// With the token that each packet starts with.
   [[nodiscard]] std::size_t buffer_size() const noexcept { return buffer_size_; }
   [[nodiscard]] std::size_t transmit_size() const noexcept { return transmit_size_; }

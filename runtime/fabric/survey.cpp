@@ -102,6 +102,11 @@ std::string why_ruled_out(const provider_survey& provider) {
 provider_survey survey_of(const std::string& name) {
   provider_survey found;
   found.name = name;
+  // The name stands for cofab's own shared memory, whatever libfabric has under it.
+  if (name == "shm") {
+    if (!is_usable(name)) found.ruled_out = "its sessions begin on the tcp provider, which is not available";
+    return found;
+  }
   for (const info_ptr& offer : offers_of(name, all_demands())) {
     found.nics.emplace(offer->domain_attr->name);
     const bool is_new_type = found.endpoint_types.emplace(fi_tostr(&offer->ep_attr->type, FI_TYPE_EP_TYPE)).second;
@@ -113,7 +118,7 @@ provider_survey survey_of(const std::string& name) {
 
 std::set<std::string> provider_names() {
   // libfabric 1.17 does not even list verbs on a host without a device.
-  std::set<std::string> names{"tcp", "verbs"};
+  std::set<std::string> names{"shm", "tcp", "verbs"};
   const info_ptr hints = hints_without({}, all_demands());
   for (const std::uint64_t flags : {std::uint64_t{FI_PROV_ATTR_ONLY}, std::uint64_t{0}}) {
     const info_ptr all = query(*hints, flags);

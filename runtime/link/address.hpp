@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fmt/format.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 
@@ -68,3 +69,10 @@ std::optional<socket_address> numeric_address(const host_and_port& address);
 std::vector<socket_address> resolve_address(const host_and_port& address);
 
 }  // namespace cofab::detail
+
+template <>
+struct fmt::formatter<cofab::detail::socket_address> : formatter<std::string_view> {
+  auto format(const cofab::detail::socket_address& address, format_context& out) const {
+    return formatter<std::string_view>::format(address.text(), out);
+  }
+};

@@ -1,17 +1,18 @@
-// The seam under a session: post frames and RMA, and hear of their completion.
+// The seam under a session: begin a frame, send it, be handed a frame; post RMA, and hear of its completion.
 #pragma once
 
 #include <array>
 #include <system_error>
 
+#include <cofab/stats.hpp>
+
 #include "link/address.hpp"
 #include "link/domain.hpp"
+#include "loop/loop.hpp"
 
 namespace cofab::detail {
 
-/// Posts of each kind that a link tracks at once. A post names its slot, and so does its completion.
-constexpr unsigned receive_slots = 12;
-constexpr unsigned send_slots = 12;
+/// RMA that a link tracks at once. A post names its slot, and so does its completion.
 constexpr unsigned transfer_slots = 64;
 /// RMA posts in flight, those without a completion included.
 constexpr unsigned max_transfer_posts = 96;
@@ -44,58 +45,103 @@ struct rma_post {
 
 struct atomic_post {
   remote_span target;
-  local_span words;  // Operand, comparand and result, 8 bytes each.
+  std::uint64_t operand;
+  std::uint64_t comparand;
   unsigned slot;
   bool compare;
 };
 
-/// A link reports only from the loop's turn, never from inside a call made on it. A report may destroy the link.
-class link_events {
+/// What every kind of connection reports: only from the loop's turn, and never from inside a call made on it. A report
+/// may close the connection.
+class connection_events {
  public:
   virtual void on_connected(std::span<const std::byte> data) = 0;
   /// The peer's connection manager said no; `data` is what it gave with that, if anything.
   virtual void on_rejected(std::span<const std::byte> data) = 0;
   /// Follows every frame that arrived.
-  virtual void on_broken(std::error_code code, std::string reason) = 0;
+  virtual void on_broken(std::error_code code, std::string_view reason) = 0;
 
-  virtual void on_received(unsigned slot, std::size_t size) = 0;
-  virtual void on_sent(unsigned slot) = 0;
-  virtual void on_transferred(unsigned slot) = 0;
+ protected:
+  ~connection_events() = default;
+};
+
+/// By itself, it ignores what a link carries.
+class link_events : public connection_events {
+ public:
+  /// The records last until this returns. There are none in a mere sign of life.
+  virtual void on_frame(std::span<const std::byte> /*records*/) {}
+  /// What was refused may be tried again. RMA that is posted inside this call goes before any waiting frame.
+  virtual void on_writable() {}
+  /// `fetched` is an atomic's old value.
+  virtual void on_transferred(unsigned /*slot*/, std::uint64_t /*fetched*/) {}
 
  protected:
   ~link_events() = default;
 };
 
-/// Frames and writes arrive in the order they were posted. A post returns false if it was refused and should be tried
-/// again; a real failure is also refused, and then reported as `on_broken`.
-///
-/// Destroying a link closes it: from then on the fabric touches no memory on its behalf, or its peer's, and nothing
-/// more is reported.
-class link {
+/// Frames arrive in the order they were sent, and after the writes posted before them. The link owns their memory, and
+/// sends none that the peer has no room for. A failure shows as a refusal, and then as `on_broken`.
+class link : public disposable {
  public:
-  virtual ~link() = default;
+  /// `traits` outlive the link.
+  link(loop& owner, const domain_traits& traits) noexcept : owner_(owner), traits_(traits) {}
 
+  [[nodiscard]] const domain_traits& traits() const noexcept { return traits_; }
   /// The index, among the transport's domains, of the one that this link is on.
   [[nodiscard]] virtual std::uint32_t nic() const noexcept = 0;
   [[nodiscard]] virtual socket_address peer() const noexcept = 0;
 
-  void report_to(link_events& events) noexcept { events_ = &events; }
+  /// The link counts its frames and refused posts in `counts`.
+  virtual void report_to(link_events& events, session_stats& counts) noexcept {
+    events_ = &events;
+    counts_ = &counts;
+  }
 
-  /// Connects or accepts. Only receives may be posted before `on_connected`.
+  /// Connects or accepts.
   virtual void start(std::span<const std::byte> data) = 0;
+  /// A dialled link is told this before its first frame. Throws cofab::error.
+  virtual void use_version(std::uint8_t /*version*/) {}
+  /// How many frames the peer may have on their way, for our hello; and the same from its hello.
+  [[nodiscard]] virtual std::uint32_t receives() const noexcept = 0;
+  virtual void learn_peer(std::uint32_t /*receives*/, std::size_t /*frame_size*/) noexcept {}
 
-  virtual bool post_receive(local_span frame, unsigned slot, bool more) = 0;
-  virtual bool post_send(local_span frame, unsigned slot) = 0;
-  /// Copies a frame of up to `inject_size` bytes, and reports nothing.
-  virtual bool inject(std::span<const std::byte> frame) = 0;
-  virtual bool post_rma(const rma_post& post) = 0;
-  virtual bool post_atomic(const atomic_post& post) = 0;
+  /// Room for at least `wanted` bytes of records, which is at most what the peer's hello allows; or none, and then
+  /// `on_writable` follows. Room must be used, by `send_frame`, before the turn ends. May throw std::bad_alloc.
+  virtual std::span<std::byte> begin_frame(std::size_t wanted) = 0;
+  virtual void send_frame(std::size_t size) = 0;
+  /// Call once a heartbeat. It gives a sign of life if there has been no other, and gives back idle buffers.
+  virtual void tick() = 0;
 
-  /// More is likely to happen soon, so polling is worth its cost.
-  virtual void stay_awake() noexcept = 0;
+  /// Only where the traits offer them. If they return false, `on_writable` follows. They may throw cofab::error.
+  virtual bool post_rma(const rma_post& /*post*/) { return false; }
+  virtual bool post_atomic(const atomic_post& /*post*/) { return false; }
+
+  /// What it counts against the limit on pinned bytes.
+  [[nodiscard]] virtual std::size_t bytes_held() const noexcept { return 0; }
+
+  /// From then on the fabric touches no memory on the link's behalf, or its peer's, and nothing more is reported.
+  struct closer {
+    void operator()(link* closing) const noexcept {
+      closing->events_ = nullptr;
+      closing->close();
+      closing->owner_.dispose(std::unique_ptr<link>(closing));
+    }
+  };
 
  protected:
-  link_events* events_ = nullptr;
+  virtual void close() noexcept = 0;
+
+  loop& owner_;
+  const domain_traits& traits_;
+  link_events* events_ = nullptr;  // Null once closed.
+  session_stats* counts_ = nullptr;
 };
+
+using link_ptr = std::unique_ptr<link, link::closer>;
+
+template <class Link, class... Args>
+std::unique_ptr<Link, link::closer> make_link(Args&&... args) {
+  return std::unique_ptr<Link, link::closer>(new Link(std::forward<Args>(args)...));
+}
 
 }  // namespace cofab::detail

@@ -4,16 +4,12 @@
 #include <span>
 #include <system_error>
 
-#include "link/address.hpp"
+#include "link/link.hpp"
 
 namespace cofab::detail {
 
-/// As `link_events`: only from the loop's turn, and a report may close the path.
-class packet_events {
+class packet_events : public connection_events {
  public:
-  virtual void on_connected(std::span<const std::byte> data) = 0;
-  virtual void on_rejected(std::span<const std::byte> data) = 0;
-  virtual void on_broken(std::error_code code, std::string reason) = 0;
   /// The bytes last until this returns.
   virtual void on_packet(std::span<const std::byte> packet) = 0;
   /// `begin_packet` may succeed again.
@@ -37,14 +33,14 @@ class packet_path {
 
   /// Connects or accepts.
   virtual void start(packet_events& events, std::span<const std::byte> data) = 0;
-  /// Nothing more is reported. The path may be reporting now, so it is destroyed only at the end of the turn.
+  /// Nothing more is reported.
   virtual void close() noexcept = 0;
 
-  /// At least `small_packet` bytes, and as near to `wanted` as the path allows. If empty, `on_room` follows.
-  virtual std::span<std::byte> begin_packet(std::size_t wanted) = 0;
+  /// At least `small_packet` once connected.
+  [[nodiscard]] virtual std::size_t packet_size() const noexcept = 0;
+  /// `packet_size` bytes, to be sent before another is begun. If empty, `on_room` follows.
+  virtual std::span<std::byte> begin_packet() = 0;
   virtual void send_packet(std::size_t size) = 0;
-  /// Whether the peer's core reads a packet from the very memory that it was built in.
-  [[nodiscard]] virtual bool shares_memory() const noexcept { return false; }
 
   virtual void stay_awake() noexcept = 0;
 };

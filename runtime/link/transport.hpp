@@ -37,20 +37,17 @@ class transport {
 
   virtual std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) = 0;
 
-  /// The domain that `accept` would put it on.
-  [[nodiscard]] virtual std::uint32_t nic_of(const connection_request& /*request*/) { return 0; }
-
   /// Takes the request over on success; from then on it can no longer be given a reason.
-  virtual std::unique_ptr<link> accept(std::unique_ptr<connection_request>& request) = 0;
+  virtual link_ptr accept(std::unique_ptr<connection_request>& request, std::uint8_t version) = 0;
 
   /// Work that may block, to be done on another thread before `dial`; empty if there is none.
   virtual std::function<void()> preparation(const socket_address& /*peer*/) { return {}; }
 
   /// An `isolated` link is on a domain where nothing is registered, and is good only for being rejected.
-  virtual std::unique_ptr<link> dial(const socket_address& peer, bool isolated) = 0;
+  virtual link_ptr dial(const socket_address& peer, bool isolated) = 0;
 };
 
-class loop;
+class registry;
 
 /// The NICs that one runtime, or one group of them, has opened.
 class network {
@@ -59,7 +56,7 @@ class network {
 
   [[nodiscard]] virtual std::vector<std::shared_ptr<domain>> domains() const = 0;
   /// Called once for each runtime, numbered from 0.
-  virtual std::unique_ptr<transport> attach(loop& owner, std::size_t member) = 0;
+  virtual std::unique_ptr<transport> attach(loop& owner, std::shared_ptr<registry> memory, std::size_t member) = 0;
 };
 
 }  // namespace cofab::detail

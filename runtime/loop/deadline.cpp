@@ -24,8 +24,8 @@ deadline::deadline(loop& on, const time_limit& limit) : timer(on) {
 
 void deadline::on_expiry() {
   expired_ = !cancelled_first_;
-  signal.emit(asio::cancellation_type::terminal |
-              static_cast<asio::cancellation_type>(expired_ ? canceller::by_deadline : 0));
+  signal.emit(expired_ ? static_cast<asio::cancellation_type>(canceller::by_deadline)
+                       : asio::cancellation_type::terminal);
 }
 
 void deadline::translate(std::error_code& outcome) const noexcept {

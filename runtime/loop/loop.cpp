@@ -1,32 +1,44 @@
 #include "loop/loop.hpp"
 
-#include <ctime>
-
 namespace cofab::detail {
 namespace {
 
-// Handlers give way to the io_context's timers and sockets after this long, or this many.
-constexpr std::chrono::microseconds handler_time_budget{100};
+// Each part of a turn gives way to the io_context's timers and sockets after about this long.
+constexpr std::chrono::microseconds time_budget{100};
 constexpr unsigned handler_count_budget = 4096;
 constexpr unsigned handlers_per_clock_read = 32;
+// How long a turn waits for work, and how long it goes on for while more keeps coming.
 constexpr std::chrono::microseconds polling_slice{2};
+constexpr std::chrono::microseconds working_slice{20};
+constexpr unsigned most_rounds = 64;
 
-// Changes every few milliseconds, and is cheap enough to read after each handler, so that one slow handler ends the
-// turn.
-long kernel_tick() noexcept {
-  timespec coarse{};
-  ::clock_gettime(CLOCK_MONOTONIC_COARSE, &coarse);
-  return coarse.tv_nsec;
-}
+/// Counts the steps of one part of a turn. A few cost no reading of the clock.
+class step_budget {
+ public:
+  bool spent(const loop& owner) noexcept {
+    constexpr unsigned steps_per_clock_read = 8;
+    if (++steps_ % steps_per_clock_read != 0) return false;
+    if (steps_ == steps_per_clock_read) began_ = owner.now();
+    return owner.now() - began_ > time_budget;
+  }
 
-/// Takes a list's present members aside for one pass, and hands back any that an exception leaves unvisited.
+ private:
+  unsigned steps_ = 0;
+  time_point began_;
+};
+
+/// Takes a list's present members aside for one pass. Any that it leaves unvisited go first in the next.
 template <class T>
 class one_pass {
  public:
   explicit one_pass(list<T>& source) noexcept : source_(source) { left.splice(source); }
   one_pass(const one_pass&) = delete;
   one_pass& operator=(const one_pass&) = delete;
-  ~one_pass() { source_.splice(left); }
+  ~one_pass() {
+    if (left.empty()) return;
+    left.splice(source_);
+    source_.splice(left);
+  }
 
   list<T> left;
 
@@ -63,8 +75,10 @@ void poller::watch(int fd, readiness awaited) {
   wake();
 }
 
-void loop::release_later(std::shared_ptr<void> object) {
-  if (turning_) garbage_.push_back(std::move(object));
+void loop::dispose(std::unique_ptr<disposable> object) noexcept {
+  if (!turning_ || !object) return;
+  object->next_disposed_ = garbage_;
+  garbage_ = object.release();
 }
 
 void loop::post(std::function<void()> job) {
@@ -75,59 +89,92 @@ std::optional<time_point> loop::next_deadline() const noexcept {
   return timers_.empty() ? std::nullopt : std::optional(timers_.first().deadline_);
 }
 
+inline bool loop::poll(poller& next) {
+  const bool found = next.poll();
+  if (next.busy_) {
+    next.busy_ = false;
+    next.spin_until_ = turn_began_ + next.spin_;
+  }
+  if (found || turn_began_ < next.spin_until_ || !next.may_sleep()) return found;
+  next.unlink();
+  if (next.watch_) next.watch_->arm();
+  return false;
+}
+
+inline bool loop::poll_awake() {
+  if (awake_.empty() || &awake_.front() != &awake_.back()) return poll_each();
+  polls_are_loads_ = awake_.front().cost_ == poller::cost::load;
+  return poll(awake_.front());
+}
+
+bool loop::poll_each() {
+  bool any = false;
+  bool loads = true;
+  step_budget budget;
+  for (one_pass<poller> pollers(awake_); !pollers.left.empty() && !budget.spent(*this);) {
+    poller& next = pollers.left.front();
+    awake_.push_back(next);
+    loads &= next.cost_ == poller::cost::load;
+    any |= poll(next);
+  }
+  polls_are_loads_ = loads;
+  return any;
+}
+
 duration loop::turn() {
   scheduled_ = false;
   turning_ = true;
   turn_began_ = now();
+  time_point began;
   try {
     deferred_.splice(waiting_);
     poll_briefly();
-    fire_timers();
-    run_handlers();
-    for (one_pass<task> tasks(deferred_); !tasks.left.empty();) tasks.left.pop_front().run();
-    collect_garbage();
+    began = turn_began_;
+    unsigned rounds = 0;
+    do {
+      if (!timers_.empty() && timers_.first().deadline_ <= turn_began_) fire_timers();
+      if (!ready_.empty()) run_handlers();
+      if (!deferred_.empty()) run_deferred();
+      if (garbage_) collect_garbage();
+      ++rounds_;
+    } while (next_round(began, ++rounds));
   } catch (...) {
     // A handler's exception leaves through run(); the next run() carries on from here.
-    turning_ = false;
+    turning_ = handling_ = false;
     request_turn();
     throw;
   }
   end_turn();
-  return now() - turn_began_;
+  return turn_began_ - began;
 }
 
-// A trip through Asio takes longer than a poll of memory, so once turns find nothing each polls several times.
+// A trip through Asio takes longer than a poll of memory, so a turn polls several times: once turns find nothing,
+// or, for half as long, whenever polls are cheap.
 void loop::poll_briefly() {
-  const time_point limit = turn_began_ + (found_nothing_ && !virtual_clock_ ? polling_slice : duration::zero());
-  for (;;) {
+  constexpr unsigned loads_per_clock_read = 8;
+  const duration slice = found_nothing_ ? polling_slice : polls_are_loads_ ? polling_slice / 2 : duration::zero();
+  const time_point limit = turn_began_ + (virtual_clock_ ? duration::zero() : slice);
+  for (unsigned polls = 1;; ++polls) {
     if (poll_awake() || !ready_.empty() || !deferred_.empty()) {
       found_nothing_ = false;
       return;
     }
     if (awake_.empty()) break;
+    if (polls_are_loads_ && polls % loads_per_clock_read != 0 && !virtual_clock_) continue;
     turn_began_ = now();
     if (turn_began_ >= limit) break;
   }
   found_nothing_ = true;
 }
 
-bool loop::poll_awake() {
-  bool any = false;
-  for (one_pass<poller> pollers(awake_); !pollers.left.empty();) {
-    poller& next = pollers.left.front();
-    awake_.push_back(next);
-    const bool found = next.poll();
-    any = any || found;
-    if (std::exchange(next.busy_, false)) next.spin_until_ = turn_began_ + next.spin_;
-    if (found || turn_began_ < next.spin_until_ || !next.may_sleep()) continue;
-    next.unlink();
-    if (next.watch_) next.watch_->arm();
-  }
-  return any;
+// For the same reason, a turn goes round again if memory already holds more work.
+bool loop::next_round(time_point began, unsigned rounds) {
+  turn_began_ = now();
+  return polls_are_loads_ && rounds < most_rounds && turn_began_ - began < working_slice && poll_awake();
 }
 
 void loop::fire_timers() {
-  while (!timers_.empty() && timers_.first().deadline_ <= turn_began_) {
+  for (step_budget budget; !timers_.empty() && timers_.first().deadline_ <= turn_began_ && !budget.spent(*this);) {
     timer& due = timers_.first();
     timers_.erase(due);
     due.on_expiry();
@@ -135,36 +182,47 @@ void loop::fire_timers() {
 }
 
 void loop::run_handlers() {
-  if (ready_.empty()) return;
-  const long tick = kernel_tick();
-  for (unsigned count = 1; count <= handler_count_budget; ++count) {
+  handling_ = true;
+  tick_ = kernel_tick();
+  steps_to_look_ = handlers_per_clock_read;
+  looks_ = 0;
+  do {
     operation& op = ready_.pop_front();
+    ++handled_;
     op.finish(op, true);
-    if (ready_.empty()) return;
-    const bool look = count % handlers_per_clock_read == 0 || kernel_tick() != tick;
-    if (look && now() - turn_began_ > handler_time_budget) return;
-  }
+  } while (!ready_.empty() && handling_ && (cheap_step() || look_at_clock()));
+  handling_ = false;
+  if (ready_.empty()) handled_ = completed_;  // One that was destroyed in the queue was not counted.
+}
+
+bool loop::look_at_clock() noexcept {
+  steps_to_look_ = handlers_per_clock_read;
+  return handling_ = ++looks_ < handler_count_budget / handlers_per_clock_read && now() - turn_began_ <= time_budget;
+}
+
+void loop::run_deferred() {
+  step_budget budget;
+  for (one_pass<deferred_work> work(deferred_); !work.left.empty() && !budget.spent(*this);)
+    work.left.pop_front().run();
 }
 
 void loop::collect_garbage() noexcept {
-  while (!garbage_.empty()) {
-    const std::shared_ptr<void> last = std::move(garbage_.back());
-    garbage_.pop_back();
-  }
+  while (garbage_) std::unique_ptr<disposable>(std::exchange(garbage_, garbage_->next_disposed_)).reset();
 }
 
 void loop::end_turn() {
   turning_ = false;
-  if (!ready_.empty() || !awake_.empty() || !deferred_.empty()) return request_turn();
+  const std::optional<time_point> next = next_deadline();
+  if (!ready_.empty() || !awake_.empty() || !deferred_.empty() || (next && *next <= turn_began_)) return request_turn();
   ++sleeps_;
-  driver_->wake_at(next_deadline());
+  driver_->wake_at(next);
 }
 
 void loop::shut_down() noexcept {
   stopped_ = true;
-  while (!residents_.empty()) residents_.pop_front().shut_down();
+  while (!closables_.empty()) closables_.pop_front().shut_down();
   // Destroying a handler can let go of objects that end more operations.
-  while (!timers_.empty() || !ready_.empty() || !garbage_.empty()) {
+  while (!timers_.empty() || !ready_.empty() || garbage_) {
     while (!timers_.empty()) {
       timer& abandoned = timers_.first();
       timers_.erase(abandoned);

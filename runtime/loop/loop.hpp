@@ -1,8 +1,9 @@
-// One loop serves every runtime of an io_context. A turn polls the queues that are awake, fires timers, runs handlers
-// under a budget, and then does what was put off until they had run. Turns follow each other while there is work; after
-// that the io_context sleeps on the queues' descriptors and the earliest timer.
+// One loop serves every runtime of an io_context. A turn polls the queues that are awake, fires timers, runs handlers,
+// and then does what was put off until they had run, each under a budget. Turns follow each other while there is work;
+// after that the io_context sleeps on the queues' descriptors and the earliest timer.
 #pragma once
 
+#include <ctime>
 #include <mutex>
 #include <vector>
 
@@ -14,27 +15,44 @@
 namespace cofab::detail {
 
 /// Work for the end of a turn. Asking twice runs it once.
-class task : public list_node {
+class deferred_work : public list_node {
  public:
   virtual void run() = 0;
 
  protected:
-  ~task() = default;
+  ~deferred_work() = default;
+};
+
+/// A callback may close the object that called it, but never destroys it: whoever closes one gives it to
+/// `loop::dispose`, so after a callback its caller has only to ask whether it is still open.
+class disposable {
+ public:
+  disposable() = default;
+  disposable(const disposable&) = delete;
+  disposable& operator=(const disposable&) = delete;
+  virtual ~disposable() = default;
+
+ private:
+  friend class loop;
+  disposable* next_disposed_ = nullptr;
 };
 
 /// Something that must close when the io_context is destroyed.
-class resident : public list_node {
+class closable : public list_node {
  public:
   virtual void shut_down() noexcept = 0;
 
  protected:
-  ~resident() = default;
+  ~closable() = default;
 };
 
 /// A queue that is polled every turn while it is awake, and otherwise waited for.
 class poller : public list_node {
  public:
-  poller(loop& owner, duration spin) noexcept : owner_(owner), spin_(spin) {}
+  /// Whether a poll that finds nothing only reads memory, or makes a call that is worth sparing.
+  enum class cost : std::uint8_t { call, load };
+
+  poller(loop& owner, duration spin, cost of_poll = cost::call) noexcept : owner_(owner), spin_(spin), cost_(of_poll) {}
   virtual ~poller() = default;
 
   /// Polls at least once more.
@@ -70,6 +88,7 @@ class poller : public list_node {
   loop& owner_;
   duration spin_;
   time_point spin_until_;
+  cost cost_;
   bool busy_ = false;
   std::unique_ptr<descriptor_watch> watch_;
 };
@@ -83,33 +102,46 @@ class loop : public std::enable_shared_from_this<loop> {
   [[nodiscard]] time_point now() const noexcept {
     return virtual_clock_ ? *virtual_clock_ : std::chrono::steady_clock::now();
   }
+  /// Counts the rounds of polling and running handlers, of which a turn has one or more.
+  [[nodiscard]] std::uint64_t round() const noexcept { return rounds_; }
   /// When this turn began, or now if none is running: good enough for measuring, and cheaper.
   [[nodiscard]] time_point recently() const noexcept { return turning_ ? turn_began_ : now(); }
 
   void complete(operation& op, std::error_code result) noexcept {
     op.result = result;
+    complete(op);
+  }
+  /// With the result that it has. Returns its number among the completions, for `may_go_on`.
+  [[gnu::always_inline]] std::uint64_t complete(operation& op) noexcept {
     op.cancel = nullptr;
     ready_.push_back(op);
     request_turn();
+    return ++completed_;
+  }
+
+  /// Whether a coroutine whose operation can finish at once may go on without joining the queue. It may if it overtakes
+  /// no completion up to number `after`, and has not had its share of the turn.
+  [[nodiscard]] bool may_go_on(std::uint64_t after) noexcept {
+    return handling_ && handled_ >= after && (cheap_step() || (look_at_clock() && ready_.empty()));
   }
   [[nodiscard]] bool has_ready() const noexcept { return !ready_.empty(); }
 
-  void defer(task& work) noexcept {
+  void defer(deferred_work& work) noexcept {
     if (work.linked()) return;
     deferred_.push_back(work);
     request_turn();
   }
 
-  /// Runs the task at the end of the next turn, without causing one.
-  void after_next_turn(task& work) noexcept { waiting_.push_back(work); }
+  /// Runs the work at the end of the next turn, without causing one.
+  void after_next_turn(deferred_work& work) noexcept { waiting_.push_back(work); }
 
-  /// Lets go of the object at the end of this turn, when no report or task can be using it. Between turns, that is now.
-  void release_later(std::shared_ptr<void> object);
+  /// Destroys the object at the end of this turn, when no callback can be using it. Between turns, that is now.
+  void dispose(std::unique_ptr<disposable> object) noexcept;
 
   /// May be called from any thread. The job is dropped if the io_context is gone.
   void post(std::function<void()> job);
 
-  void add(resident& member) noexcept { residents_.push_back(member); }
+  void add(closable& member) noexcept { closables_.push_back(member); }
 
   void request_turn() noexcept {
     if (turning_ || scheduled_ || stopped_) return;
@@ -139,10 +171,25 @@ class loop : public std::enable_shared_from_this<loop> {
   friend class poller;
   friend class timer;
 
+  /// Changes every few milliseconds, and is cheap enough to read after each handler, so that one slow handler ends the
+  /// turn.
+  static long kernel_tick() noexcept {
+    timespec coarse;  // NOLINT(*-member-init): filled next
+    ::clock_gettime(CLOCK_MONOTONIC_COARSE, &coarse);
+    return coarse.tv_nsec;
+  }
+  /// Each returns whether another handler may run. If the first cannot tell, the second does.
+  bool cheap_step() noexcept { return --steps_to_look_ != 0 && kernel_tick() == tick_; }
+  bool look_at_clock() noexcept;
+
+  bool poll(poller& next);
   bool poll_awake();
+  bool poll_each();
   void poll_briefly();
   void fire_timers();
   void run_handlers();
+  void run_deferred();
+  bool next_round(time_point began, unsigned rounds);
   void collect_garbage() noexcept;
   void end_turn();
 
@@ -150,21 +197,29 @@ class loop : public std::enable_shared_from_this<loop> {
   const time_point* virtual_clock_;
   list<operation> ready_;
   list<poller> awake_;
-  list<task> deferred_;
-  list<task> waiting_;
-  list<resident> residents_;
+  list<deferred_work> deferred_;
+  list<deferred_work> waiting_;
+  list<closable> closables_;
   timer_heap timers_;
-  std::vector<std::shared_ptr<void>> garbage_;
+  disposable* garbage_ = nullptr;  // Owned.
   time_point turn_began_;
+  std::uint64_t completed_ = 0;
+  std::uint64_t handled_ = 0;  // No more than have been.
+  long tick_ = 0;
+  unsigned steps_to_look_ = 0;
+  unsigned looks_ = 0;
+  bool handling_ = false;
+  std::uint64_t rounds_ = 0;
   std::uint64_t sleeps_ = 0;
-  bool found_nothing_ = false;  // In the last turn.
+  bool found_nothing_ = false;    // In the last turn.
+  bool polls_are_loads_ = false;  // In the last pass.
   bool turning_ = false;
   bool scheduled_ = false;
   bool stopped_ = false;
   std::mutex driver_mutex_;  // Only for other threads, against shutdown.
 };
 
-/// A timer or a task that calls a member of the object that holds it.
+/// A timer or deferred work that calls a member of the object that holds it.
 template <class Owner, void (Owner::*Member)()>
 class member_timer final : public timer {
  public:
@@ -176,9 +231,9 @@ class member_timer final : public timer {
 };
 
 template <class Owner, void (Owner::*Member)()>
-class member_task final : public task {
+class member_work final : public deferred_work {
  public:
-  explicit member_task(Owner& holder) noexcept : holder_(holder) {}
+  explicit member_work(Owner& holder) noexcept : holder_(holder) {}
 
  private:
   void run() override { (holder_.*Member)(); }

@@ -2,13 +2,15 @@
 
 #include <utility>
 
+#include "support/sanitizer.hpp"
+
 namespace cofab::detail {
 
 constinit thread_local block_cache thread_blocks{};
 
 namespace {
 
-#ifdef __SANITIZE_ADDRESS__
+#ifdef COFAB_ADDRESS_SANITIZER
 constexpr std::size_t bytes_per_class = 0;  // Reusing a block would hide a use after free.
 #else
 constexpr std::size_t bytes_per_class = std::size_t{2} << 20U;  // A full window of messages of any one size.

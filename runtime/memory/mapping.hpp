@@ -6,12 +6,13 @@
 
 namespace cofab::detail {
 
-/// Zeroed pages, straight from the kernel.
+/// Pages straight from the kernel: zeroed ones, or a file's that are shared.
 class mapping {
  public:
   mapping() = default;
-  /// Throws errc::out_of_resources.
+  /// Both throw errc::out_of_resources.
   explicit mapping(std::size_t size);
+  mapping(int file, std::size_t size);
   mapping(mapping&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
   mapping& operator=(mapping other) noexcept {
     std::swap(bytes_, other.bytes_);

@@ -6,10 +6,10 @@
 
 namespace cofab::detail {
 
-std::shared_ptr<region_state> region_state::create(std::shared_ptr<registry> books, std::shared_ptr<loop> home,
+std::shared_ptr<region_state> region_state::create(std::shared_ptr<registry> domains, std::shared_ptr<loop> home,
                                                    std::span<std::byte> memory, access rights,
                                                    std::shared_ptr<void> owner) {
-  auto state = std::make_shared<region_state>(std::move(books), std::move(home), memory, rights, std::move(owner));
+  auto state = std::make_shared<region_state>(std::move(domains), std::move(home), memory, rights, std::move(owner));
   region_state* const raw = state.get();
   std::shared_ptr<region_state> handle(raw, [kept = std::move(state)](region_state* /*same*/) mutable {
     const std::shared_ptr<region_state> last = std::move(kept);
@@ -29,27 +29,27 @@ std::shared_ptr<region_state> counted_apart(const std::shared_ptr<region_state>&
   return {std::allocate_shared<holder>(cached_allocator<holder>(), holder{state->handles_.lock(), {}}), state.get()};
 }
 
-region_state::region_state(std::shared_ptr<registry> books, std::shared_ptr<loop> home, std::span<std::byte> memory,
+region_state::region_state(std::shared_ptr<registry> domains, std::shared_ptr<loop> home, std::span<std::byte> memory,
                            access rights, std::shared_ptr<void> owner)
     : owner_(std::move(owner)),
-      books_(std::move(books)),
+      registry_(std::move(domains)),
       home_(std::move(home)),
       memory_(memory),
-      share_(books_->reserve(memory.size())),
-      bindings_(memory.empty() ? 0 : books_->nics()) {
+      share_(registry_->reserve(memory.size())),
+      bindings_(memory.empty() ? 0 : registry_->nics()) {
   protocol::descriptor described{
-      .incarnation = books_->incarnation(),
+      .incarnation = registry_->incarnation(),
       .region = random_value<std::uint64_t>(),
       .size = memory.size(),
       .readable = rights == access::remote_read || rights == access::remote_read_write,
       .writable = rights == access::remote_write || rights == access::remote_read_write,
-      .native_atomics = books_->native_atomics(),
+      .native_atomics = registry_->native_atomics(),
       .misalignment = static_cast<std::uint8_t>(reinterpret_cast<std::uintptr_t>(memory.data()) % 8),
       .keys = {}};
   for (std::uint32_t nic = 0; nic < bindings_.size(); ++nic) {
     binding& bound = bindings_[nic];
-    bound.published_is_sink = rights != access::remote_read || !books_->traits(nic).read_sink_is_writable;
-    bound.published = books_->register_region(
+    bound.published_is_sink = rights != access::remote_read || !registry_->traits(nic).read_sink_is_writable;
+    bound.published = registry_->register_region(
         nic, memory,
         {.read_sink = bound.published_is_sink, .remote_read = described.readable, .remote_write = described.writable});
     bound.published_descriptor = bound.published->descriptor;
@@ -57,26 +57,27 @@ region_state::region_state(std::shared_ptr<registry> books, std::shared_ptr<loop
   }
   if (rights == access::local) return;
   descriptor_ = std::make_shared<const protocol::descriptor>(std::move(described));
-  if (rights == access::remote_read_write && !descriptor_->native_atomics) books_->publish(descriptor_->region, memory);
+  const bool atomics = rights == access::remote_read_write && !descriptor_->native_atomics;
+  registry_->publish(descriptor_->region, {memory, descriptor_->readable, descriptor_->writable, atomics});
 }
 
 void* region_state::local_descriptor(std::uint32_t nic, bool read_sink) {
-  if (bindings_.empty() || !books_->traits(nic).registers_local_memory) return nullptr;
+  if (bindings_.empty() || !registry_->traits(nic).registers_local_memory) return nullptr;
   binding& bound = bindings_[nic];
   if (!revoking_ && (!read_sink || bound.published_is_sink)) return bound.published_descriptor;
   if (void* const ready = bound.unpublished_descriptor) return ready;
   const std::scoped_lock lock(mutex_);
-  if (!bound.unpublished) bound.unpublished = books_->register_region(nic, memory_, {.read_sink = true});
+  if (!bound.unpublished) bound.unpublished = registry_->register_region(nic, memory_, {.read_sink = true});
   return bound.unpublished_descriptor = bound.unpublished->descriptor;
 }
 
 void region_state::begin_revocation() noexcept {
   revoking_ = true;
-  books_->withdraw(descriptor_->region);
+  registry_->withdraw(descriptor_->region);
   const std::scoped_lock lock(mutex_);
   for (std::uint32_t nic = 0; nic < bindings_.size(); ++nic) {
     // Elsewhere our own posts in flight still need the registration.
-    if (!books_->traits(nic).registers_local_memory) bindings_[nic].published.reset();
+    if (!registry_->traits(nic).registers_local_memory) bindings_[nic].published.reset();
   }
 }
 

@@ -13,14 +13,14 @@ class loop;
 class region_state {
  public:
   /// Dropping the last pointer revokes the region before `owner` is released. Throws cofab::error.
-  static std::shared_ptr<region_state> create(std::shared_ptr<registry> books, std::shared_ptr<loop> home,
+  static std::shared_ptr<region_state> create(std::shared_ptr<registry> domains, std::shared_ptr<loop> home,
                                               std::span<std::byte> memory, access rights, std::shared_ptr<void> owner);
 
-  region_state(std::shared_ptr<registry> books, std::shared_ptr<loop> home, std::span<std::byte> memory, access rights,
-               std::shared_ptr<void> owner);
+  region_state(std::shared_ptr<registry> domains, std::shared_ptr<loop> home, std::span<std::byte> memory,
+               access rights, std::shared_ptr<void> owner);
 
   [[nodiscard]] std::span<std::byte> memory() const noexcept { return memory_; }
-  [[nodiscard]] registry& books() const noexcept { return *books_; }
+  [[nodiscard]] registry& memory_registry() const noexcept { return *registry_; }
   [[nodiscard]] loop& home() const noexcept { return *home_; }
   /// Null for a local region.
   [[nodiscard]] const std::shared_ptr<const protocol::descriptor>& descriptor() const noexcept { return descriptor_; }
@@ -49,7 +49,7 @@ class region_state {
 
   std::shared_ptr<void> owner_;  // First, so that it is released last.
   std::weak_ptr<region_state> handles_;
-  std::shared_ptr<registry> books_;
+  std::shared_ptr<registry> registry_;
   std::shared_ptr<loop> home_;
   std::span<std::byte> memory_;
   budget::ticket share_;

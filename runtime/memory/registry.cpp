@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "protocol/descriptor.hpp"
 #include "support/log.hpp"
 #include "support/random.hpp"
 
@@ -23,10 +24,37 @@ registry::registry(std::vector<std::shared_ptr<domain>> domains, const settings&
       incarnation_(random_value<std::uint64_t>()),
       native_atomics_(config.native_atomics &&
                       std::ranges::all_of(domains_, [](const auto& nic) { return nic->traits().native_atomics; })),
-      pinned_(config.max_pinned_bytes) {}
+      pinned_(config.max_pinned_bytes),
+      spare_(std::min(std::size_t{512} << 20U, config.max_pinned_bytes / 4)) {
+  if (domains_.size() > protocol::max_keys) {
+    raise(errc::limit_reached,
+          "{} domains would be open, and a remote_region holds keys for at most {}: on this provider each thread of a "
+          "group has a domain, so run fewer threads",
+          domains_.size(), protocol::max_keys);
+  }
+}
+
+void registry::add(pin_cache& cache) {
+  const std::scoped_lock lock(caches_mutex_);
+  caches_.push_back(cache);
+}
+
+void registry::remove(pin_cache& cache) noexcept {
+  const std::scoped_lock lock(caches_mutex_);
+  cache.unlink();
+}
+
+void registry::empty_caches() noexcept {
+  const std::scoped_lock lock(caches_mutex_);
+  for (pin_cache& cache : caches_) cache.release_idle();
+}
 
 budget::ticket registry::reserve(std::size_t bytes) {
   budget::ticket share = pinned_.take(bytes);
+  if (!share) {
+    empty_caches();
+    share = pinned_.take(bytes);
+  }
   if (!share) {
     raise(errc::limit_reached,
           "{} more bytes cannot be pinned: {} are, and max_pinned_bytes is {}; release some regions, or raise it",
@@ -40,6 +68,11 @@ std::unique_ptr<registration> registry::register_with(std::uint32_t nic, std::sp
   const domain_traits& about = traits(nic);
   if ((purpose.remote_read || purpose.remote_write) && !about.exposure_hazard.empty()) {
     raise(errc::not_supported, "memory cannot be exposed on {}: {}", about.name, about.exposure_hazard);
+  }
+  try {
+    return domains_[nic]->register_memory(memory, purpose);
+  } catch (const std::system_error&) {
+    empty_caches();
   }
   try {
     return domains_[nic]->register_memory(memory, purpose);
@@ -58,7 +91,7 @@ std::unique_ptr<registration> registry::register_with(std::uint32_t nic, std::sp
         "/etc/security/limits.conf, with LimitMEMLOCK=infinity under systemd, or with --ulimit memlock=-1 under Docker",
         memory.size(), about.name, -code, failure.code().message(),
         pinned_.used() - std::min(pinned_.used(), memory.size()), memlock_limit(),
-        std::ranges::count_if(domains_, [](const auto& next) { return next->traits().registers_local_memory; }));
+        std::ranges::count_if(domains_, [](const auto& next) { return next->traits().registration_pins; }));
   }
 }
 
@@ -71,16 +104,21 @@ std::unique_ptr<registration> registry::register_region(std::uint32_t nic, std::
 
 pinned registry::pin(std::uint32_t nic, std::span<const std::byte> memory, usage purpose) {
   pinned made{reserve(memory.size()), nullptr};
-  if (purpose.remote_write || traits(nic).registers_local_memory) {
-    made.registered = register_with(nic, memory, purpose);
-    ++internal_registrations_;
-  }
+  if (purpose.remote_write || traits(nic).registers_local_memory)
+    made.registered = register_internal(nic, memory, purpose);
   return made;
 }
 
-void registry::publish(std::uint64_t region, std::span<std::byte> memory) {
+std::unique_ptr<registration> registry::register_internal(std::uint32_t nic, std::span<const std::byte> memory,
+                                                          usage purpose) {
+  auto made = register_with(nic, memory, purpose);
+  ++internal_registrations_;
+  return made;
+}
+
+void registry::publish(std::uint64_t region, const exposure& exposed) {
   const std::scoped_lock lock(mutex_);
-  published_.emplace(region, memory);
+  published_.emplace(region, exposed);
 }
 
 void registry::withdraw(std::uint64_t region) noexcept {
@@ -88,20 +126,20 @@ void registry::withdraw(std::uint64_t region) noexcept {
   published_.erase(region);
 }
 
-std::optional<std::span<std::byte>> registry::find(std::uint64_t region) {
+std::optional<exposure> registry::find(std::uint64_t region) {
   const std::scoped_lock lock(mutex_);
   const auto found = published_.find(region);
   return found == published_.end() ? std::nullopt : std::optional(found->second);
 }
 
-void registry::join(std::shared_ptr<revocation_party> party) {
+void registry::join(std::shared_ptr<revocation_subscriber> subscriber) {
   const std::scoped_lock lock(mutex_);
-  parties_.push_back(std::move(party));
+  subscribers_.push_back(std::move(subscriber));
 }
 
-std::vector<std::shared_ptr<revocation_party>> registry::parties() {
+std::vector<std::shared_ptr<revocation_subscriber>> registry::subscribers() {
   const std::scoped_lock lock(mutex_);
-  return parties_;
+  return subscribers_;
 }
 
 }  // namespace cofab::detail

@@ -5,13 +5,15 @@
 #include <unordered_map>
 #include <vector>
 
+#include <cofab/detail/list.hpp>
+
 #include "link/domain.hpp"
 #include "memory/budget.hpp"
 #include "support/settings.hpp"
 
 namespace cofab::detail {
 
-class revocation_party;
+class revocation_subscriber;
 
 /// Memory that a NIC knows for the runtime's own purposes, with its share of the pinned bytes.
 struct pinned {
@@ -21,9 +23,28 @@ struct pinned {
   [[nodiscard]] void* descriptor() const noexcept { return registered ? registered->descriptor : nullptr; }
 };
 
+/// What a peer's record may do to a region, which it names by its id.
+struct exposure {
+  std::span<std::byte> memory;
+  bool readable = false;
+  bool writable = false;
+  bool atomics = false;
+};
+
+/// Keeps pinned memory that it can do without.
+class pin_cache : public list_node {
+ public:
+  /// Called on any thread.
+  virtual void release_idle() noexcept = 0;
+
+ protected:
+  ~pin_cache() = default;
+};
+
 /// The domains and the memory registered with them, shared by the runtimes of a group. Any thread may use it.
 class registry {
  public:
+  /// Throws errc::limit_reached for more domains than a descriptor can name.
   registry(std::vector<std::shared_ptr<domain>> domains, const settings& config);
 
   [[nodiscard]] std::uint32_t nics() const noexcept { return static_cast<std::uint32_t>(domains_.size()); }
@@ -33,37 +54,50 @@ class registry {
   /// Whether every NIC does atomics itself. Otherwise none may, since a NIC's and a CPU's do not exclude each other.
   [[nodiscard]] bool native_atomics() const noexcept { return native_atomics_; }
 
-  /// These three throw cofab::error.
+  /// An empty ticket at the limit.
+  budget::ticket try_reserve(std::size_t bytes) noexcept { return pinned_.take(bytes); }
+  /// These four empty the caches before they give up, and then throw cofab::error.
   budget::ticket reserve(std::size_t bytes);
   std::unique_ptr<registration> register_region(std::uint32_t nic, std::span<const std::byte> memory, usage purpose);
   pinned pin(std::uint32_t nic, std::span<const std::byte> memory, usage purpose);
+  std::unique_ptr<registration> register_internal(std::uint32_t nic, std::span<const std::byte> memory, usage purpose);
+
+  void add(pin_cache& cache);
+  void remove(pin_cache& cache) noexcept;
+  /// What the caches may keep between them of memory that is not in use.
+  budget& spare_bytes() noexcept { return spare_; }
 
   [[nodiscard]] std::size_t pinned_bytes() const noexcept { return pinned_.used(); }
   [[nodiscard]] std::size_t most_pinned_bytes() const noexcept { return pinned_.limit(); }
   [[nodiscard]] std::uint64_t region_registrations() const noexcept { return region_registrations_; }
   [[nodiscard]] std::uint64_t internal_registrations() const noexcept { return internal_registrations_; }
 
-  /// The regions on which peers may ask for atomics.
-  void publish(std::uint64_t region, std::span<std::byte> memory);
+  /// The regions that peers may name in records.
+  void publish(std::uint64_t region, const exposure& exposed);
   void withdraw(std::uint64_t region) noexcept;
-  [[nodiscard]] std::optional<std::span<std::byte>> find(std::uint64_t region);
+  [[nodiscard]] std::optional<exposure> find(std::uint64_t region);
 
-  void join(std::shared_ptr<revocation_party> party);
-  [[nodiscard]] std::vector<std::shared_ptr<revocation_party>> parties();
+  void join(std::shared_ptr<revocation_subscriber> subscriber);
+  [[nodiscard]] std::vector<std::shared_ptr<revocation_subscriber>> subscribers();
 
  private:
+  void empty_caches() noexcept;
   std::unique_ptr<registration> register_with(std::uint32_t nic, std::span<const std::byte> memory, usage purpose);
 
   std::vector<std::shared_ptr<domain>> domains_;
   std::uint64_t incarnation_;
   bool native_atomics_;
   budget pinned_;
+  budget spare_;
   std::atomic<std::uint64_t> region_registrations_ = 0;
   std::atomic<std::uint64_t> internal_registrations_ = 0;
 
+  std::mutex caches_mutex_;  // Taken before a cache's own.
+  list<pin_cache> caches_;
+
   std::mutex mutex_;
-  std::unordered_map<std::uint64_t, std::span<std::byte>> published_;
-  std::vector<std::shared_ptr<revocation_party>> parties_;
+  std::unordered_map<std::uint64_t, exposure> published_;
+  std::vector<std::shared_ptr<revocation_subscriber>> subscribers_;
 };
 
 }  // namespace cofab::detail

@@ -27,19 +27,19 @@ class revocation {
 };
 
 /// A runtime's side of revocations, which reach it through its loop.
-class revocation_party {
+class revocation_subscriber {
  public:
   class member {
    public:
     virtual void settle(const std::shared_ptr<revocation>& pending) = 0;
     /// Its caller will wait no longer than the grace.
-    virtual void hurry(const revocation& pending) = 0;
+    virtual void expedite(const revocation& pending) = 0;
 
    protected:
     ~member() = default;
   };
 
-  revocation_party(std::shared_ptr<loop> on, member& runtime) noexcept : home(std::move(on)), target(&runtime) {}
+  revocation_subscriber(std::shared_ptr<loop> on, member& runtime) noexcept : home(std::move(on)), target(&runtime) {}
 
   const std::shared_ptr<loop> home;
   member* target;                      // Only for the loop's thread; null once the runtime is gone.

@@ -18,6 +18,9 @@ struct violation : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// Throws a violation. It is out of line, so that the checks on a message's path are small enough to be inlined.
+[[noreturn, gnu::noinline]] inline void refuse(const char* what) { throw violation(what); }
+
 /// The caller has made room.
 class writer {
  public:
@@ -46,8 +49,8 @@ class reader {
  public:
   explicit reader(std::span<const std::byte> in) noexcept : in_(in) {}
 
-  std::span<const std::byte> take(std::size_t count) {
-    if (count > in_.size()) refuse();
+  [[gnu::always_inline]] std::span<const std::byte> take(std::size_t count) {
+    if (count > in_.size()) refuse("it is cut short");
     const auto taken = in_.first(count);
     in_ = in_.subspan(count);
     return taken;
@@ -56,14 +59,20 @@ class reader {
   template <std::unsigned_integral... T>
   void get(T&... values) {
     [[maybe_unused]] const std::byte* next = take((sizeof values + ... + 0)).data();
-    ((std::memcpy(&values, next, sizeof values), next += sizeof values), ...);
+    ((values = read_once<T>(next), next += sizeof values), ...);
   }
 
   [[nodiscard]] std::span<const std::byte> rest() const noexcept { return in_; }
 
  private:
-  // Out of line, so that `take` is small enough to be inlined.
-  [[noreturn, gnu::noinline]] static void refuse() { throw violation("it is cut short"); }
+  // A peer can change shared memory at any time, so the compiler must not load a value again after it was checked.
+  template <class T>
+  static T read_once(const std::byte* from) noexcept {
+    T value;
+    std::memcpy(&value, from, sizeof value);
+    asm("" : "+r"(value));
+    return value;
+  }
 
   std::span<const std::byte> in_;
 };

@@ -9,13 +9,42 @@
 
 namespace cofab::detail::protocol {
 
-/// A frame's header: how many receives were posted again, and a bit for each, oldest first, that takes a wide frame.
+/// What a posted receive holds. `base` is the size that the version and the hello name; version 1 has no `medium`.
+enum class receive_size : std::uint8_t { base, wide, medium };
+
+constexpr std::size_t small_frame_size = 2048;  // Version 2's base.
+constexpr std::size_t medium_frame_size = 16'384;
+constexpr std::size_t wide_frame_size = 65'024;
+
+/// How many receives were posted again, and two bits for the size of each, oldest first.
 struct returned_credits {
   std::uint16_t count = 0;
-  std::uint16_t wide = 0;
+  std::uint32_t sizes = 0;
 };
 
-constexpr std::size_t wide_frame_size = 65'024;
+struct frame_header {
+  static constexpr std::size_t size = 4;
+
+  returned_credits returned;
+  bool continues = false;  // The frame was cut to fit its receive, and more of it follows.
+
+  void encode(std::uint8_t version, std::byte* into) const noexcept {
+    if (version != 1) return (void)writer(into).put(returned.count | (continues ? 0x80U : 0U) | (returned.sizes << 8U));
+    std::uint32_t wide = 0;
+    for (std::uint32_t left = returned.sizes, bit = 1; left != 0; left >>= 2U, bit <<= 1U) wide |= (left & 1U) * bit;
+    writer(into).put(returned.count, static_cast<std::uint16_t>(wide));
+  }
+
+  static frame_header decode(std::uint8_t version, reader& in) {
+    std::uint32_t word = 0;
+    in.get(word);
+    if (version != 1) return {{static_cast<std::uint16_t>(word & 0x7fU), word >> 8U}, (word & 0x80U) != 0};
+    frame_header found{{static_cast<std::uint16_t>(word), 0}};
+    for (std::uint32_t left = word >> 16U, bit = 1; left != 0; left >>= 1U, bit <<= 2U)
+      found.returned.sizes |= (left & 1U) * bit;
+    return found;
+  }
+};
 
 /// The last credit is kept for a frame that returns credits, so two sides that have run out can always revive each
 /// other; and credits go back unprompted only in bulk, so those frames do not answer each other for ever.
@@ -36,27 +65,29 @@ class frame_credits {
   [[nodiscard]] bool return_due() const noexcept { return owed_.count >= own_ / 2; }
 
   /// Receives are used in the order they were posted, so the sender knows which its next frame will meet.
-  [[nodiscard]] bool next_may_be_wide() const noexcept { return (available_wide_ & 1U) != 0; }
+  [[nodiscard]] receive_size next_size() const noexcept { return static_cast<receive_size>(available_sizes_ & 3U); }
+  [[nodiscard]] bool holds_large_receives() const noexcept { return available_sizes_ != 0; }
 
   /// Pays for one frame, and gives the credits that its header returns.
   returned_credits spend() noexcept {
     --available_;
-    available_wide_ >>= 1U;
+    available_sizes_ >>= 2U;
     lent_ += owed_.count;
     return std::exchange(owed_, {});
   }
 
   void frame_arrived(returned_credits returned) {
-    if (lent_ == 0) throw violation("it sent a frame without a credit");
-    if (returned.count > capacity_ - available_ || std::cmp_greater(std::bit_width(returned.wide), returned.count))
-      throw violation("it returned credits that it never had");
+    if (lent_ == 0) refuse("it sent a frame without a credit");
+    if (returned.count > capacity_ - available_ || std::cmp_greater(std::bit_width(returned.sizes), 2 * returned.count))
+      refuse("it returned credits that it never had");
+    if ((returned.sizes & (returned.sizes >> 1U) & 0x5555'5555U) != 0) refuse("it named no size of receive");
     --lent_;
-    if (available_ < 64) available_wide_ |= std::uint64_t{returned.wide} << available_;
+    if (available_ < 32) available_sizes_ |= std::uint64_t{returned.sizes} << (2 * available_);
     available_ += returned.count;
   }
 
-  void receive_reposted(bool wide = false) noexcept {
-    if (wide && owed_.count < 16) owed_.wide |= static_cast<std::uint16_t>(1U << owed_.count);
+  void receive_reposted(receive_size size = receive_size::base) noexcept {
+    if (owed_.count < 16) owed_.sizes |= static_cast<std::uint32_t>(size) << (2U * owed_.count);
     ++owed_.count;
   }
 
@@ -66,7 +97,7 @@ class frame_credits {
   returned_credits owed_;
   std::uint32_t capacity_ = fewest_receives;
   std::uint32_t available_ = fewest_receives;
-  std::uint64_t available_wide_ = 0;
+  std::uint64_t available_sizes_ = 0;
 };
 
 /// What a message costs beyond its bytes, so that a window bounds empty messages and offers too.
@@ -84,7 +115,7 @@ class send_window {
   void charge(std::size_t bytes) noexcept { free_ -= bytes + message_overhead; }
 
   void refund(std::uint64_t amount) {
-    if (amount > size_ - free_) throw violation("it returned more of a window than was used");
+    if (amount > size_ - free_) refuse("it returned more of a window than was used");
     free_ += amount;
   }
 
@@ -98,8 +129,8 @@ class receive_window {
   explicit receive_window(std::size_t size) noexcept : size_(size) {}
 
   void admit(std::uint64_t bytes) {
-    if (bytes > eager_limit(size_)) throw violation("it sent a large message without an offer");
-    if (bytes + message_overhead > size_ - used_) throw violation("it overran a window");
+    if (bytes > eager_limit(size_)) refuse("it sent a large message without an offer");
+    if (bytes + message_overhead > size_ - used_) refuse("it overran a window");
     used_ += bytes + message_overhead;
   }
 

@@ -7,6 +7,8 @@
 
 namespace cofab::detail::protocol {
 
+constexpr std::size_t max_keys = UINT8_MAX;
+
 struct nic_key {
   std::uint32_t nic;
   std::uint64_t key;

@@ -27,8 +27,8 @@ bool proved(const handshake& message, const secret_key& key) noexcept {
   return sodium_memcmp(mac_of(message, key).data(), message.mac.data(), message.mac.size()) == 0;
 }
 
-bool shares_a_version(const handshake& message) noexcept {
-  return std::max(message.lowest, lowest_version) <= std::min(message.highest, highest_version);
+bool shares_a_version(const handshake& message, versions ours) noexcept {
+  return std::max(message.lowest, ours.lowest) <= std::min(message.highest, ours.highest);
 }
 
 }  // namespace
@@ -68,7 +68,8 @@ std::optional<handshake> handshake::decode(std::span<const std::byte> bytes) noe
   return message;
 }
 
-client_handshake::client_handshake(const std::optional<secret_key>& key, const nonce& fresh) noexcept : key_(key) {
+client_handshake::client_handshake(const std::optional<secret_key>& key, const nonce& fresh, versions spoken) noexcept
+    : key_(key), sent_{.lowest = spoken.lowest, .highest = spoken.highest} {
   sent_.kind = key ? step::probe : step::request;
   if (key) sent_.client = fresh;
 }
@@ -91,7 +92,8 @@ std::error_code client_handshake::on_rejected(std::span<const std::byte> data) n
 
 std::error_code client_handshake::on_accepted(std::span<const std::byte> data) const noexcept {
   const auto reply = handshake::decode(data);
-  if (!reply || reply->kind != step::accept || reply->lowest != reply->highest || !shares_a_version(*reply)) {
+  if (!reply || reply->kind != step::accept || reply->lowest != reply->highest ||
+      !shares_a_version(*reply, {sent_.lowest, sent_.highest})) {
     return errc::incompatible_peer;
   }
   if (!key_) return {};
@@ -100,16 +102,20 @@ std::error_code client_handshake::on_accepted(std::span<const std::byte> data) c
   return {};
 }
 
+std::uint8_t accepted_version(std::span<const std::byte> accept) noexcept {
+  return handshake::decode(accept).value_or(handshake()).lowest;
+}
+
 server_handshake::verdict server_handshake::refuse(refusal reason) noexcept {
   return {false, reason, handshake{.kind = step::refuse, .reason = reason}.encode()};
 }
 
 server_handshake::verdict server_handshake::judge(std::span<const std::byte> request, std::chrono::nanoseconds now) {
   const auto asked = handshake::decode(request);
-  if (!asked || !shares_a_version(*asked)) return refuse(refusal::version);
+  if (!asked || !shares_a_version(*asked, spoken_)) return refuse(refusal::version);
 
   handshake reply{.kind = step::accept, .client = asked->client, .server = asked->server, .issued = asked->issued};
-  reply.lowest = reply.highest = std::min(asked->highest, highest_version);
+  reply.lowest = reply.highest = std::min(asked->highest, spoken_.highest);
   if (!key_)
     return asked->kind == step::request ? verdict{true, refusal::none, reply.encode()} : refuse(refusal::secret);
 

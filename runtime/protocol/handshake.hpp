@@ -17,8 +17,12 @@
 
 namespace cofab::detail::protocol {
 
-constexpr std::uint8_t lowest_version = 1;
-constexpr std::uint8_t highest_version = 1;
+/// The versions that one side speaks. Version 2 differs in the receives of a connected link, which are posted before
+/// there is a hello to say so.
+struct versions {
+  std::uint8_t lowest = 1;
+  std::uint8_t highest = 2;
+};
 
 /// verbs carries at most 55 bytes.
 using handshake_bytes = std::array<std::byte, 52>;
@@ -35,8 +39,8 @@ struct handshake {
   enum class step : std::uint8_t { request = 1, probe, challenge, answer, accept, refuse };
 
   step kind{};
-  std::uint8_t lowest = lowest_version;
-  std::uint8_t highest = highest_version;
+  std::uint8_t lowest = versions().lowest;
+  std::uint8_t highest = versions().highest;
   refusal reason = refusal::none;
   nonce client{};
   std::uint64_t server = 0;  // With `issued`, the challenge.
@@ -48,9 +52,12 @@ struct handshake {
   static std::optional<handshake> decode(std::span<const std::byte> bytes) noexcept;
 };
 
+/// The version that a good accept names.
+std::uint8_t accepted_version(std::span<const std::byte> accept) noexcept;
+
 class client_handshake {
  public:
-  client_handshake(const std::optional<secret_key>& key, const nonce& fresh) noexcept;
+  client_handshake(const std::optional<secret_key>& key, const nonce& fresh, versions spoken = {}) noexcept;
 
   /// What the next connection carries.
   [[nodiscard]] handshake_bytes request() const noexcept { return sent_.encode(); }
@@ -75,8 +82,9 @@ class server_handshake {
   };
 
   /// `identity` is random. A challenge is good for `patience`.
-  server_handshake(const std::optional<secret_key>& key, std::uint64_t identity, std::chrono::nanoseconds patience)
-      : key_(key), identity_(identity), patience_(patience) {}
+  server_handshake(const std::optional<secret_key>& key, std::uint64_t identity, std::chrono::nanoseconds patience,
+                   versions spoken = {})
+      : key_(key), identity_(identity), patience_(patience), spoken_(spoken) {}
 
   verdict judge(std::span<const std::byte> request, std::chrono::nanoseconds now);
   static verdict refuse(refusal reason) noexcept;
@@ -87,6 +95,7 @@ class server_handshake {
   std::optional<secret_key> key_;
   std::uint64_t identity_;
   std::chrono::nanoseconds patience_;
+  versions spoken_;
   std::set<std::pair<std::uint64_t, proof>> redeemed_;  // Only holders of the secret can add to it.
 };
 

@@ -19,4 +19,19 @@ void check(const hello& greeting) {
   require("the timeout", greeting.timeout_ms, 4, UINT32_MAX);
 }
 
+hello_tail::bytes hello_tail::encode() const noexcept {
+  bytes tail{};
+  writer(tail.data()).put(features, invitation.name[0], invitation.name[1], invitation.secret[0], invitation.secret[1]);
+  return tail;
+}
+
+hello_tail hello_tail::decode(std::span<const std::byte> tail) {
+  bytes padded{};
+  std::ranges::copy(tail.first(std::min(tail.size(), padded.size())), padded.begin());
+  hello_tail found;
+  auto& [name, secret] = found.invitation;
+  reader(padded).get(found.features, name[0], name[1], secret[0], secret[1]);
+  return found;
+}
+
 }  // namespace cofab::detail::protocol

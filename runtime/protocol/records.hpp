@@ -2,25 +2,27 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <tuple>
 
 #include "protocol/bytes.hpp"
 
 namespace cofab::detail::protocol {
 
-constexpr std::size_t frame_header_size = 4;   // The credits returned.
 constexpr std::size_t record_header_size = 4;  // Type, lane, length.
 constexpr unsigned lane_count = 4;
 
-/// Messages of one lane that may be announced and not yet finished, and atomics that may await their results.
+/// Messages of one lane that may be announced and not yet finished, and atomics and reads that may await their answers.
 constexpr std::size_t max_unfinished = 64;
 constexpr std::size_t max_atomics = 64;
+constexpr std::size_t max_reads = 1024;
 
 /// The first record each way.
 struct hello {
   static constexpr std::uint8_t type = 1;
   std::uint64_t incarnation, max_message_size;
   std::uint32_t nic, frame_size, receives, window, side_window, timeout_ms;
+  std::span<const std::byte> payload{};  // Its tail, which version 1 neither sends nor reads.
   auto fields() {
     return std::tie(incarnation, max_message_size, nic, frame_size, receives, window, side_window, timeout_ms);
   }
@@ -28,6 +30,32 @@ struct hello {
 
 /// Throws a violation unless its figures are ones that a session can work with.
 void check(const hello& greeting);
+
+/// Bits of a hello's feature word. One that a side does not know means nothing to it.
+namespace feature {
+constexpr std::uint64_t framed_access = 1;  // It takes reads and writes as records.
+constexpr std::uint64_t ring = 2;           // The dialler's: it awaits a ring. The acceptor's: it has passed one.
+constexpr std::uint64_t ring_only = 4;      // It has no session but on a ring.
+constexpr std::uint64_t ring_busy = 8;      // The acceptor's: it lacked the resources for one.
+}  // namespace feature
+
+/// Where a dialler awaits a ring, and what its sender must know.
+struct ring_invitation {
+  std::array<std::uint64_t, 2> name{};
+  std::array<std::uint64_t, 2> secret{};
+};
+
+struct hello_tail {
+  using bytes = std::array<std::byte, 40>;
+
+  std::uint64_t features = 0;
+  ring_invitation invitation{};
+
+  [[nodiscard]] bool has(std::uint64_t bit) const noexcept { return (features & bit) != 0; }
+  [[nodiscard]] bytes encode() const noexcept;
+  /// What is missing reads as zeros, and what is extra is ignored.
+  static hello_tail decode(std::span<const std::byte> tail);
+};
 
 struct whole {
   static constexpr std::uint8_t type = 2;
@@ -92,6 +120,31 @@ struct atomic_result {
   auto fields() { return std::tie(before, applied); }
 };
 
+/// Ends the offer of a ring: 1 moves the session to it, and 0 leaves the session where it is.
+using move = numbered<16>;
+
+struct write_bytes {
+  static constexpr std::uint8_t type = 17;
+  std::uint64_t region, offset;
+  std::span<const std::byte> payload;
+  auto fields() { return std::tie(region, offset); }
+};
+
+using written = numbered<18>;  // This many `write_bytes` have landed so far.
+
+struct read_bytes {
+  static constexpr std::uint8_t type = 19;
+  std::uint64_t region, offset, size;
+  auto fields() { return std::tie(region, offset, size); }
+};
+
+/// The next bytes of the oldest `read_bytes`.
+struct read_reply {
+  static constexpr std::uint8_t type = 20;
+  std::span<const std::byte> payload;
+  static auto fields() { return std::tie(); }
+};
+
 template <class Record>
 concept with_payload = requires(Record record) { record.payload; };
 
@@ -125,8 +178,8 @@ Record decode(reader body) {
   std::apply([&body](auto&... field) { body.get(field...); }, record.fields());
   if constexpr (with_payload<Record>) {
     record.payload = body.rest();
-  } else if (!body.rest().empty() && !std::same_as<Record, hello>) {  // A later version may lengthen its hello.
-    throw violation("a record is longer than its type allows");
+  } else if (!body.rest().empty()) {
+    refuse("a record is longer than its type allows");
   }
   return record;
 }
@@ -159,17 +212,17 @@ void parse_as(reader in, auto&& visit) {
     std::uint16_t length = 0;
     in.get(type, lane, length);
     const reader body(in.take(length));
-    if (lane >= lane_count) throw violation("a record names a lane that does not exist");
+    if (lane >= lane_count) refuse("a record names a lane that does not exist");
     const bool known = ((type == Record::type && (visit(decode<Record>(body), lane), true)) || ...);
-    if (!known) throw violation("a record has an unknown type");
+    if (!known) refuse("a record has an unknown type");
   }
 }
 
-/// Calls `visit(record, lane)` for each record after a frame's header.
+/// Calls `visit(record, lane)` for each record of a frame.
 template <class Visitor>
 void parse_records(reader in, Visitor&& visit) {
-  parse_as<whole, piece, window, announce, offer, grant, landed, withdraw, decline, fence, fenced, closing,
-           atomic_request, atomic_result, hello>(in, visit);
+  parse_as<whole, write_bytes, read_bytes, read_reply, written, piece, window, announce, offer, grant, landed, withdraw,
+           decline, fence, fenced, closing, atomic_request, atomic_result, hello, move>(in, visit);
 }
 
 }  // namespace cofab::detail::protocol

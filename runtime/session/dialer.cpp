@@ -21,14 +21,13 @@ int weight(std::error_code failure) noexcept {
 }  // namespace
 
 /// Owns itself until it completes its operation.
-class dialer final : resident, timer, session_opener, link_events {
+class dialer final : public disposable, closable, timer, session_opener, link_events {
  public:
   explicit dialer(connect_operation& op)
       : timer(op.runtime->owner()),
         op_(op),
         runtime_(*op.runtime),
-        deadline_(owner().now() + runtime_.config().connect_timeout),
-        self_(std::make_shared<dialer*>(this)) {
+        deadline_(owner().now() + runtime_.config().connect_timeout) {
     runtime_.add(*this);
     op.in_progress = this;
     op.cancel = [](operation& base, cancellation /*type*/) {
@@ -54,7 +53,8 @@ class dialer final : resident, timer, session_opener, link_events {
   }
 
  private:
-  void guarded(const std::function<void()>& step) {
+  template <class Step>
+  void guarded(Step step) {
     try {
       step();
     } catch (const error& failure) {
@@ -62,11 +62,14 @@ class dialer final : resident, timer, session_opener, link_events {
     } catch (const std::system_error& failure) {
       attempt_failed(classify_errno(failure.code().value() == EAGAIN ? ENOMEM : failure.code().value()),
                      failure.what());
+    } catch (const std::bad_alloc&) {
+      finish(errc::out_of_resources);
     }
   }
 
   // getaddrinfo cannot be interrupted, so its thread is left to finish by itself if we give up first.
   void off_loop(std::function<void()> work, std::function<void()> then) {
+    self_ = std::make_shared<dialer*>(this);
     std::thread([work = std::move(work), then = std::move(then), home = owner().shared_from_this(),
                  waiting = std::weak_ptr(self_)] {
       std::exception_ptr failure;
@@ -90,7 +93,7 @@ class dialer final : resident, timer, session_opener, link_events {
     left_.pop_back();
     if (peer_.is_wildcard())
       peer_ = numeric_address({peer_.family() == AF_INET ? "127.0.0.1" : "::1", peer_.port()}).value_or(peer_);
-    handshake_.emplace(runtime_.key(), random_value<protocol::nonce>());
+    handshake_.emplace(runtime_.key(), random_value<protocol::nonce>(), runtime_.config().versions());
     if (std::function<void()> work = runtime_.links().preparation(peer_))
       return off_loop(std::move(work), [this] { connect(); });
     connect();
@@ -98,34 +101,39 @@ class dialer final : resident, timer, session_opener, link_events {
 
   void connect() {
     const protocol::handshake_bytes request = handshake().request();
-    runtime_core::seat seat = runtime_.take_seat();
-    std::unique_ptr<link> over = runtime_.links().dial(peer_, handshake().probing());
+    runtime_core::quota quota = runtime_.take_quota();
+    link_ptr over = runtime_.links().dial(peer_, handshake().probing());
     if (handshake().probing()) {
       probe_ = std::move(over);
-      probe_->report_to(*this);
+      probe_->report_to(*this, probe_counts_);
       return probe_->start(request);
     }
     session_ =
-        session_core::open(op_.runtime, std::move(seat), std::move(over), session_core::role::dialler, request, *this);
+        session_core::open(op_.runtime, std::move(quota), std::move(over), protocol::role::dialler, request, *this);
   }
 
   void attempt_failed(std::error_code code, std::string_view cause) {
-    log(log_level::debug, "connecting to {:?} failed: {}", op_.address.substr(0, 300), cause);
+    log(log_level::debug, "connecting to {:?} failed: {}", std::string_view(op_.address).substr(0, 300), cause);
     if (weight(code) >= weight(failure_)) failure_ = code;
     if (left_.empty()) return finish(failure_);
-    drop_attempt();
-    guarded([this] { try_next_address(); });
+    guarded([this] {
+      drop_attempt();
+      try_next_address();
+    });
   }
 
-  void drop_attempt() {
-    self_ = std::make_shared<dialer*>(this);
+  void drop_attempt() noexcept {
+    self_.reset();
     probe_.reset();
     session_ = {};
   }
 
   void finish(std::error_code result) noexcept {
-    const std::unique_ptr<dialer> self(this);
+    drop_attempt();
+    stop();
+    unlink();
     owner().complete(op_, result);
+    owner().dispose(std::unique_ptr<dialer>(this));
   }
 
   protocol::client_handshake& handshake() { return *handshake_; }  // NOLINT(bugprone-unchecked-optional-access)
@@ -142,37 +150,43 @@ class dialer final : resident, timer, session_opener, link_events {
 
   void on_not_opened(std::error_code code, std::span<const std::byte> rejection) override {
     if (code == errc::connection_refused) return on_rejected(rejection);
-    attempt_failed(code, code.message());
+    attempt_failed(code, session_.as<session_core>().close_reason());
   }
 
   // The rest are a probe's events. It posts nothing, and a server that holds the secret always rejects it.
 
   void on_rejected(std::span<const std::byte> data) override {
     if (const std::error_code code = handshake().on_rejected(data)) return attempt_failed(code, code.message());
-    drop_attempt();
-    guarded([this] { connect(); });
+    guarded([this] {
+      drop_attempt();
+      connect();
+    });
   }
 
   void on_connected(std::span<const std::byte> data) override {
     attempt_failed(vet(data), "the server asked for no proof");
   }
-  void on_broken(std::error_code code, std::string reason) override { attempt_failed(code, reason); }
-  void on_received(unsigned /*slot*/, std::size_t /*size*/) override {}
-  void on_sent(unsigned /*slot*/) override {}
-  void on_transferred(unsigned /*slot*/) override {}
+  void on_broken(std::error_code code, std::string_view reason) override { attempt_failed(code, reason); }
 
   connect_operation& op_;
   runtime_core& runtime_;
   time_point deadline_;
-  std::shared_ptr<dialer*> self_;  // Replaced to disown work that is still running on another thread.
+  std::shared_ptr<dialer*> self_;  // Reset to disown work that is still running on another thread.
   std::vector<socket_address> left_;
   socket_address peer_;
   std::optional<protocol::client_handshake> handshake_;
-  std::unique_ptr<link> probe_;
+  session_stats probe_counts_;
+  link_ptr probe_;
   handle session_;
   std::error_code failure_;
 };
 
-void connect_operation::start() noexcept { std::make_unique<dialer>(*this).release()->start(); }
+void connect_operation::start() noexcept {
+  try {
+    std::make_unique<dialer>(*this).release()->start();
+  } catch (const std::bad_alloc&) {
+    complete(runtime->owner(), *this, errc::out_of_resources);
+  }
+}
 
 }  // namespace cofab::detail

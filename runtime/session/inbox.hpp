@@ -1,31 +1,47 @@
 #pragma once
 
-#include <cofab/detail/session_operations.hpp>
-
 #include "memory/messages.hpp"
-#include "memory/registry.hpp"
-#include "protocol/credits.hpp"
-#include "protocol/records.hpp"
+#include "protocol/rendezvous.hpp"
+#include "session/session_context.hpp"
 
 namespace cofab::detail {
 
-class session_core;
-
 /// One lane's messages, in the order they were sent, and the operations that wait for them. A message on its way
-/// belongs to the inbox and not to a receive, which is why cancelling one loses nothing.
+/// belongs to the inbox and not to a receive, which is why cancelling one loses nothing. Only the first in line may go
+/// straight into the region of the receive that is waiting for it.
 class inbox {
  public:
-  inbox(session_core& session, std::uint8_t lane, std::size_t window) noexcept
-      : session_(session), lane_(lane), window_(window) {}
+  inbox(session_context& context, std::uint8_t lane, std::size_t window) noexcept
+      : context_(context), lane_(lane), window_(window) {}
   inbox(const inbox&) = delete;
   inbox& operator=(const inbox&) = delete;
   ~inbox() { drop_from(first_); }
 
   [[nodiscard]] message_ptr try_receive();
-  void submit(receive_operation& op);
-  void submit(wait_readable_operation& op);
+  /// Whether a receive that started now would get a whole message at once, as `take_whole` gives it.
+  [[nodiscard]] bool has_whole() const noexcept {
+    return first_ && first_->state == progress::whole && receivers_.empty() && !discarding_;
+  }
+  [[gnu::always_inline]] message_ptr take_whole() noexcept {
+    ++taken_;
+    count_received(first_->size);
+    return pop();
+  }
 
-  void on_record(const protocol::whole& record);
+  void submit(receive_operation& op) {
+    if (has_whole() && !op.has_region) {
+      op.value = hand_over(take_whole());
+      return context_.complete(op);
+    }
+    add_receiver(op, false);
+    deliver();
+  }
+  void submit(wait_readable_operation& op);
+  /// Returns false if the peer may be writing into its region.
+  bool cancel(receive_operation& op);
+
+  /// Returns whether `deliver` has anything to do about it.
+  bool on_record(const protocol::whole& record);
   void on_record(const protocol::announce& record);
   void on_record(const protocol::offer& record);
   void on_record(const protocol::piece& record);
@@ -33,9 +49,11 @@ class inbox {
   void on_record(const protocol::withdraw& record);
 
   /// Completes the operations that can be, and fetches large messages for those that wait.
-  void deliver();
+  void deliver() {
+    if (first_ || end_) deliver_to_waiting();
+  }
   /// Tells the peer of all that has been read, however little.
-  void return_window();
+  void return_window() noexcept;
 
   /// From now on messages are dropped as they arrive, and operations end with errc::closed.
   void discard();
@@ -46,42 +64,116 @@ class inbox {
 
   [[nodiscard]] bool empty() const noexcept { return first_ == nullptr; }
   [[nodiscard]] bool expects_more() const noexcept { return !arrivals_.empty(); }
-  [[nodiscard]] std::size_t pinned_bytes() const noexcept;
+  [[nodiscard]] std::size_t pinned_bytes() const noexcept { return filling_exposure_.share.amount(); }
 
  private:
   using progress = message_block::progress;
+  using receiver_state = protocol::message_receiver::state;
 
   struct arrival {
-    std::uint64_t id;
+    protocol::message_receiver machine;
     message_block* block;
-    std::size_t filled = 0;
-    pinned exposure;  // Set while the peer may write the buffer.
+    std::uint64_t place;  // How many messages that can be received have come before it.
   };
   using arrival_list = std::vector<arrival>;
 
-  void append(message_ptr block) noexcept;
-  void begin_arrival(std::uint64_t id, message_ptr block);
-  arrival_list::iterator find_arriving(std::uint64_t id);
-  void end_arrival(arrival_list::iterator which, progress outcome);
-  message_ptr pop();
-  message_ptr pop_whole();
-  std::error_code grant(message_block& offer);
-  void grant_for_receivers();
+  void append(message_ptr block) noexcept {
+    *last_ = block.release();
+    last_ = &(*last_)->next;
+    ++appended_;
+  }
+  message_ptr pop() noexcept;
+  static void release_large(message_block& block) noexcept;
   void drop_from(message_block*& link) noexcept;
-  void check_size(std::uint64_t size) const;
+  void count_received(std::size_t size) noexcept {
+    ++context_.stats.messages_received;
+    context_.stats.bytes_received += size;
+  }
+  void release_window(std::size_t size) noexcept {
+    window_.release(size);
+    if (window_.return_due()) return_window();
+  }
+  void check_size(std::uint64_t size) const {
+    if (size > context_.max_message_size) protocol::refuse("it sent a message larger than agreed");
+  }
 
-  session_core& session_;
+  void deliver_to_waiting();
+  bool serve(receive_operation& op);
+  void add_receiver(receive_operation& op, bool first) noexcept {
+    first ? receivers_.push_front(op) : receivers_.push_back(op);
+    ++receiver_count_;
+    with_regions_ += op.has_region ? 1 : 0;
+  }
+  void remove_receiver(receive_operation& op) noexcept {
+    assert(receiver_count_ > 0);
+    op.unlink();
+    --receiver_count_;
+    with_regions_ -= op.has_region ? 1 : 0;
+  }
+  void conclude(receive_operation& op, std::error_code result) noexcept;
+
+  void begin_arrival(protocol::message_receiver machine, message_ptr block);
+  arrival_list::iterator find_arrival(std::uint64_t id) noexcept;
+  arrival_list::iterator require_arrival(std::uint64_t id);
+  void end_arrival(arrival_list::iterator which, progress outcome);
+  [[nodiscard]] arrival* offer_in_front() noexcept;
+  std::error_code give_buffer(large_block& block, message_buffers::purpose use);
+  std::error_code grant(arrival& offer);
+  bool grant_into(arrival& offer, receive_into_operation& op);
+  void accept(arrival& offer, const registration* exposed);
+  void stop_filling() noexcept;
+
+  session_context& context_;
   std::uint8_t lane_;
   bool discarding_ = false;
   bool refused_to_poller_ = false;
   std::error_code end_;
   protocol::receive_window window_;
+
   message_block* first_ = nullptr;  // Owned.
   message_block** last_ = &first_;
-  arrival_list arrivals_;
+  std::uint64_t appended_ = 0;  // These two count only messages that can be received.
+  std::uint64_t taken_ = 0;
+  arrival_list arrivals_;  // The unfinished messages, in order.
   std::uint64_t next_id_ = 0;
+
   list<receive_operation> receivers_;
+  std::size_t receiver_count_ = 0;
+  std::size_t with_regions_ = 0;               // Of those.
+  receive_into_operation* filling_ = nullptr;  // The first message is going into its region.
+  pinned filling_exposure_;
   list<wait_readable_operation> waiters_;
 };
+
+[[gnu::always_inline]] inline message_ptr inbox::pop() noexcept {
+  message_block* const block = first_;
+  first_ = block->next;
+  if (!first_) {
+    last_ = &first_;
+    if (end_) context_.wake();  // An ended session's share of the limits may now go.
+  }
+  if (block->large) release_large(*block);
+  release_window(block->large ? 0 : block->size);
+  return message_ptr(block);
+}
+
+[[gnu::always_inline]] inline bool inbox::on_record(const protocol::whole& record) {
+  const std::size_t size = record.payload.size();
+  check_size(size);
+  window_.admit(size);
+  message_ptr block = allocate_message(size);
+  protocol::writer(block->data).put_bytes(record.payload);
+  if (first_ || receivers_.empty() || with_regions_ != 0) {
+    append(std::move(block));
+    return true;
+  }
+  receive_operation& op = receivers_.front();
+  internals::block(op.value) = block.release();
+  --receiver_count_;
+  context_.complete(op);
+  count_received(size);
+  release_window(size);
+  return false;
+}
 
 }  // namespace cofab::detail

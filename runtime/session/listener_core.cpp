@@ -4,36 +4,36 @@
 
 namespace cofab::detail {
 
-listener_core::listener_core(std::shared_ptr<runtime_core> runtime, std::shared_ptr<doorway> door)
+listener_core::listener_core(std::shared_ptr<runtime_core> runtime, std::shared_ptr<acceptor> shared)
     : counted(runtime->owner()),
       runtime_(std::move(runtime)),
-      door_(std::move(door)),
-      place_(door_->join(owner().shared_from_this(), *this)) {
+      acceptor_(std::move(shared)),
+      place_(acceptor_->join(owner().shared_from_this(), *this)) {
   runtime_->add(*this);
 }
 
 std::vector<handle> listener_core::open(std::span<const std::shared_ptr<runtime_core>> runtimes,
                                         const std::string& address) {
-  const auto door = std::make_shared<doorway>(*runtimes.front(), address);
+  const auto shared = std::make_shared<acceptor>(*runtimes.front(), address);
   std::vector<handle> made;
   made.reserve(runtimes.size());
-  for (const auto& runtime : runtimes) made.emplace_back(new listener_core(runtime, door));
+  for (const auto& runtime : runtimes) made.emplace_back(new listener_core(runtime, shared));
   return made;
 }
 
 void listener_core::on_last_handle() noexcept {
   close();
   unlink();
-  delete this;
+  owner().dispose(std::unique_ptr<listener_core>(this));
 }
 
 void listener_core::shut_down() noexcept { close(); }
 
 void listener_core::close() noexcept {
   if (std::exchange(closed_, true)) return;
-  door_->leave(place_);
-  handshakes_.clear();
-  for (const handle& unaccepted : std::exchange(ready_, {})) unaccepted.as<session_core>().abort();
+  acceptor_->leave(place_);
+  while (!handshakes_.empty()) handshakes_.front()->close();
+  for (; !ready_.empty(); ready_.pop_front()) ready_.front().as<session_core>().abort();
   while (!accepts_.empty()) owner().complete(accepts_.front(), cancelled());
 }
 
@@ -45,12 +45,13 @@ void listener_core::adopt(std::unique_ptr<connection_request> request, const pro
       raise(errc::limit_reached, "max_handshakes is {}, and that many are in progress", config.max_handshakes);
     }
     if (ready_.size() >= config.max_sessions) raise(errc::limit_reached, "max_sessions clients wait to be accepted");
-    handshakes_.emplace_front(*this, request, reply);
-    handshakes_.front().place = handshakes_.begin();
-  } catch (const std::system_error& failure) {
-    log(log_level::info, "refused {}: {}", peer.text(), failure.what());
+    handshakes_.push_front(std::make_unique<handshake>(*this, request, reply));
+    handshakes_.front()->place = handshakes_.begin();
+  } catch (const std::exception& failure) {
+    log(log_level::info, "refused {}: {}", peer, failure.what());
     if (!request) return;
-    if (failure.code() == errc::address_not_available) return request->reject({});
+    const auto* const ours = dynamic_cast<const error*>(&failure);
+    if (ours && ours->code() == errc::address_not_available) return request->reject({});
     request->reject(protocol::server_handshake::refuse(protocol::refusal::busy).reply);
   }
 }
@@ -76,24 +77,34 @@ listener_core::handshake::handshake(listener_core& from, std::unique_ptr<connect
                                     std::span<const std::byte> reply)
     : timer(from.owner()), listener_(from) {
   runtime_core& runtime = *from.runtime_;
-  runtime_core::seat seat = runtime.take_seat();
-  frame_channel::reserve(runtime.frames(runtime.links().nic_of(*request)).usual);
-  session_ = session_core::open(from.runtime_, std::move(seat), runtime.links().accept(request),
-                                session_core::role::acceptor, reply, *this);
+  runtime_core::quota quota = runtime.take_quota();
+  link_ptr over = runtime.links().accept(request, protocol::accepted_version(reply));
+  session_ =
+      session_core::open(from.runtime_, std::move(quota), std::move(over), protocol::role::acceptor, reply, *this);
   expire_after(runtime.config().connect_timeout);
 }
 
-void listener_core::handshake::on_opened() {
-  listener_.ready_.push_back(std::move(session_));
-  listener_.hand_over();
+void listener_core::handshake::close() noexcept {
+  stop();
+  session_ = {};
+  std::unique_ptr<handshake> self = std::move(*place);
   listener_.handshakes_.erase(place);
+  owner().dispose(std::move(self));
+}
+
+void listener_core::handshake::on_opened() {
+  listener_core& listener = listener_;
+  handle opened = std::move(session_);
+  close();
+  listener.ready_.push_back(std::move(opened));
+  listener.hand_over();
 }
 
 void listener_core::handshake::on_not_opened(std::error_code /*code*/, std::span<const std::byte> /*rejection*/) {
-  listener_.handshakes_.erase(place);
+  close();
 }
 
-void listener_core::handshake::on_expiry() { listener_.handshakes_.erase(place); }
+void listener_core::handshake::on_expiry() { close(); }
 
 void accept_operation::start() noexcept { listener.as<listener_core>().submit(*this); }
 

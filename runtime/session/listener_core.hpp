@@ -1,30 +1,33 @@
 #pragma once
 
+#include <deque>
 #include <list>
 
 #include <cofab/detail/connect_operations.hpp>
 
-#include "session/doorway.hpp"
+#include "session/acceptor.hpp"
 #include "session/session_core.hpp"
 
 namespace cofab::detail {
 
 /// Shakes hands with admitted clients in the background, so that `async_accept` sees only finished sessions.
-class listener_core final : public counted, resident, doorway::host {
+class listener_core final : public counted, public disposable, closable, acceptor::target {
  public:
   /// A listener for each runtime, on one address. Throws cofab::error.
   static std::vector<handle> open(std::span<const std::shared_ptr<runtime_core>> runtimes, const std::string& address);
 
   void submit(accept_operation& op);
   void close() noexcept;
-  [[nodiscard]] const socket_address& address() const noexcept { return door_->address(); }
+  [[nodiscard]] const socket_address& address() const noexcept { return acceptor_->address(); }
 
  private:
-  class handshake final : timer, session_opener {
+  class handshake final : public disposable, timer, session_opener {
    public:
     handshake(listener_core& from, std::unique_ptr<connection_request>& request, std::span<const std::byte> reply);
 
-    std::list<handshake>::iterator place;
+    std::list<std::unique_ptr<handshake>>::iterator place;
+    /// Drops its session, and leaves the listener.
+    void close() noexcept;
 
    private:
     void on_opened() override;
@@ -35,8 +38,7 @@ class listener_core final : public counted, resident, doorway::host {
     handle session_;
   };
 
-  listener_core(std::shared_ptr<runtime_core> runtime, std::shared_ptr<doorway> door);
-  ~listener_core() override = default;
+  listener_core(std::shared_ptr<runtime_core> runtime, std::shared_ptr<acceptor> shared);
   void on_last_handle() noexcept override;
   void shut_down() noexcept override;
 
@@ -44,9 +46,9 @@ class listener_core final : public counted, resident, doorway::host {
   void hand_over();
 
   std::shared_ptr<runtime_core> runtime_;
-  std::shared_ptr<doorway> door_;
+  std::shared_ptr<acceptor> acceptor_;
   std::size_t place_;
-  std::list<handshake> handshakes_;
+  std::list<std::unique_ptr<handshake>> handshakes_;
   std::deque<handle> ready_;
   list<accept_operation> accepts_;
   bool closed_ = false;

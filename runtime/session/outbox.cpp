@@ -1,32 +1,21 @@
 #include "session/outbox.hpp"
 
-#include "session/session_core.hpp"
+#include "memory/region_state.hpp"
 #include "support/log.hpp"
 
 namespace cofab::detail {
 namespace {
 
-constexpr std::size_t piece_header_size = protocol::record_header_size + sizeof(std::uint64_t);
+using sender_state = protocol::message_sender::state;
+
+void gather(const send_operation& op, std::byte* into) noexcept {
+  protocol::writer out(into);
+  for (const std::span<const std::byte> part : op.parts()) out.put_bytes(part);
+}
 
 }  // namespace
 
-bool outbox::fits_one_frame(std::size_t size) const noexcept {
-  return size <= session_.channel().capacity() - protocol::record_header_size &&
-         size <= protocol::eager_limit(window_.size());
-}
-
-bool outbox::copy_whole(std::span<const std::byte> bytes) {
-  if (!fits_one_frame(bytes.size()) || !window_.admits(bytes.size())) return false;
-  if (!session_.channel().try_write(protocol::whole{bytes}, lane_)) return false;
-  window_.charge(bytes.size());
-  session_.count_sent(bytes.size());
-  session_.message_written();
-  return true;
-}
-
-void outbox::submit(send_operation& op) {
-  if (idle() && copy_whole(op.bytes)) return session_.complete(op, op, {});
-  op.cancel = &cancel;
+void outbox::enqueue(send_operation& op) {
   const bool first = queued_.empty();
   queued_.push_back(op);
   if (first) pump();
@@ -36,46 +25,43 @@ void outbox::pump() {
   if (idle()) return;
   bool flowing = stream_all();
   while (flowing && !queued_.empty()) flowing = begin(queued_.front()) && stream_all();
-  if (!flowing && !stalled_) ++session_.stats().credit_stalls;
+  if (!flowing && !stalled_) ++context_.stats.credit_stalls;
   stalled_ = !flowing;
   complete_finished();
 }
 
 bool outbox::begin(send_operation& op) {
-  const std::size_t size = op.bytes.size();
-  if (fits_one_frame(size)) {
-    op.done = copy_whole(op.bytes);
+  if (op.size <= largest_whole_) {
+    op.done = write_whole(op.size, [&op](std::byte* place) { gather(op, place); });
     if (!op.done) return false;
     started_.push_back(op);
     // A notice whose write was cancelled must not wait for earlier sends while its grace runs out.
-    if (op.grace) session_.complete(op, op, {});
+    if (op.grace) context_.complete(op);
     return true;
   }
-  const bool eager = size <= protocol::eager_limit(window_.size());
-  const std::size_t charged = eager ? size : 0;
-  if (unfinished_.size() == protocol::max_unfinished || !window_.admits(charged)) return false;
-  frame_channel& channel = session_.channel();
-  if (eager ? !channel.try_write(protocol::announce{next_id_, size}, lane_)
-            : !channel.try_write(protocol::offer{next_id_, size}, lane_)) {
-    return false;
-  }
-  window_.charge(charged);
-  started_.push_back(op);
-  unfinished_.push_back(
-      std::make_unique<outgoing>(*this, op, next_id_++, eager ? outgoing::stage::streaming : outgoing::stage::offered));
-  if (!eager) session_.message_written();
-  session_.pump_later();
-  return true;
+  const auto open = [&](const auto& record, std::size_t charged) {
+    if (unfinished_.size() == protocol::max_unfinished || !window_.admits(charged)) return false;
+    if (!context_.frames.try_write(record, lane_)) return false;
+    window_.charge(charged);
+    ++next_id_;
+    unfinished_.push_back(std::make_unique<outgoing>(*this, op, protocol::message_sender(record)));
+    started_.push_back(op);
+    // Behind other large messages, an offer can wait to share the frame that ends one of them.
+    if (charged == 0 && rma_.idle()) context_.frames.note_departure();
+    return true;
+  };
+  return op.size <= protocol::eager_limit(window_.size()) ? open(protocol::announce{next_id_, op.size}, op.size)
+                                                          : open(protocol::offer{next_id_, op.size}, 0);
 }
 
 bool outbox::stream_all() {
   for (std::size_t index = 0; index < unfinished_.size();) {
     outgoing& next = *unfinished_[index];
-    if (next.state != outgoing::stage::streaming) {
+    if (next.machine.now() != sender_state::streaming) {
       ++index;
-    } else if (stream(next)) {
+    } else if (next.stream()) {
+      count_sent(next.op.size);
       finish(next, {});
-      session_.message_written();
     } else {
       return false;
     }
@@ -83,85 +69,69 @@ bool outbox::stream_all() {
   return true;
 }
 
-bool outbox::stream(outgoing& message) {
-  frame_channel& channel = session_.channel();
-  while (message.streamed < message.op.bytes.size()) {
-    const std::size_t room = channel.room() > piece_header_size ? channel.room() : channel.capacity();
-    const auto rest = message.op.bytes.subspan(message.streamed);
-    const auto part = rest.first(std::min(rest.size(), room - piece_header_size));
-    if (!channel.try_write(protocol::piece{message.id, part}, lane_)) return false;
-    message.streamed += part.size();
-    session_.note_progress();
-    session_.pump_later();
-  }
-  return true;
-}
-
 // An answer can cross our withdrawal, so one for a message that is gone is no fault.
-outbox::outgoing* outbox::find_offered(std::uint64_t id) {
+outbox::outgoing* outbox::find_answered(std::uint64_t id) {
   if (id >= next_id_) throw protocol::violation("it answered an offer that was never made");
-  const auto found = std::ranges::find(unfinished_, id, &outgoing::id);
+  const auto found = std::ranges::find_if(unfinished_, [id](const auto& next) { return next->machine.id() == id; });
+  context_.wake();
   if (found == unfinished_.end()) return nullptr;
-  if ((*found)->state != outgoing::stage::offered) throw protocol::violation("it answered an offer twice");
-  session_.note_progress();
+  context_.progress.feed();
   return found->get();
 }
 
 void outbox::on_record(const protocol::grant& record) {
-  outgoing* const message = find_offered(record.id);
+  outgoing* const message = find_answered(record.id);
   if (!message) return;
-  message->state = outgoing::stage::streaming;
-  if (record.writable == 0) return;
-  try {
-    message->source = session_.books().pin(session_.nic(), message->op.bytes, {});
-  } catch (const error& failure) {
-    return log(log_level::debug, "a message goes through frames: {}", failure.what());
-  }
-  message->state = outgoing::stage::writing;
-  message->target = record;
-  session_.rma().submit(*message, transfers::queue::messages);
+  message->machine.heard(record);
+  if (message->machine.now() == sender_state::granted) message->machine.begin(message->prepare(record));
+  if (message->machine.now() == sender_state::writing) rma_.submit(*message, transfers::queue::messages);
 }
 
 void outbox::on_record(const protocol::decline& record) {
-  if (outgoing* const message = find_offered(record.number)) finish(*message, end_of_session());
-  complete_finished();
+  outgoing* const message = find_answered(record.number);
+  if (!message) return;
+  message->machine.heard(record);
+  finish(*message, end_of_session());
 }
 
 void outbox::on_record(const protocol::window& record) {
   window_.refund(record.number);
-  if (record.number != 0) session_.note_progress();
+  if (record.number != 0) context_.progress.feed();
+  if (!idle()) context_.wake();
 }
 
-void outbox::finish(outgoing& message, std::error_code result) {
+void outbox::finish(outgoing& message, std::error_code result) noexcept {
   send_operation& op = message.op;
   std::erase_if(unfinished_, [&message](const auto& next) { return next.get() == &message; });
-  if (result) return session_.complete(op, op, result);
-  op.done = true;
-  session_.count_sent(op.bytes.size());
+  op.done = !result;
+  if (result) context_.complete(op, result);
 }
 
-void outbox::complete_finished() {
-  while (!started_.empty() && started_.front().done) session_.complete(started_.front(), started_.front(), {});
+void outbox::withdraw(outgoing& message, std::error_code result) noexcept {
+  const protocol::withdraw record{message.machine.id()};
+  finish(message, result);
+  context_.send(record, lane_);
 }
 
-void outbox::cancel(operation& base, cancellation type) {
-  auto& op = static_cast<send_operation&>(base);
-  auto& session = op.session.as<session_core>();
-  outbox& self = session.lane(op.lane).out;
-  const auto found = std::ranges::find_if(self.unfinished_, [&op](const auto& next) { return &next->op == &op; });
-  if (found != self.unfinished_.end() && (*found)->started()) return session.begin_grace(op, type);
-  if (op.committed && !op.done && !is_terminal(type)) return;
-  if (found == self.unfinished_.end()) {
-    session.complete(op, op, op.done ? std::error_code() : cancelled());
+void outbox::complete_finished() noexcept {
+  while (!started_.empty() && started_.front().done) context_.complete(started_.front());
+}
+
+bool outbox::cancel(send_operation& op, cancellation type) {
+  const auto found = std::ranges::find_if(unfinished_, [&op](const auto& next) { return &next->op == &op; });
+  if (found != unfinished_.end() && (*found)->started()) return false;
+  if (op.committed && !op.done && !is_terminal(type)) return true;
+  context_.wake();
+  if (found == unfinished_.end()) {
+    context_.complete(op, op.done ? std::error_code() : cancelled());
   } else {
-    session.send_control(protocol::withdraw{(*found)->id}, op.lane);
-    self.finish(**found, cancelled());
+    withdraw(**found, cancelled());
   }
-  self.complete_finished();
-  session.pump_later();
+  complete_finished();
+  return true;
 }
 
-void outbox::fail(std::error_code reason) {
+void outbox::fail(std::error_code reason) noexcept {
   std::erase_if(unfinished_, [](const auto& next) { return !next->started(); });
   list<send_operation> ending;
   ending.splice(started_);
@@ -170,26 +140,71 @@ void outbox::fail(std::error_code reason) {
   while (!ending.empty()) {
     send_operation& op = ending.front();
     // What was sent before an orderly close reaches the peer's runtime, whatever became of the sends ahead of it.
-    session_.complete(op, op, op.done && reason == end_of_session() ? std::error_code() : reason);
+    context_.complete(op, op.done && reason == end_of_session() ? std::error_code() : reason);
   }
 }
 
 std::size_t outbox::pinned_bytes() const noexcept {
   std::size_t total = 0;
-  for (const auto& message : unfinished_) total += message->source.share.amount();
+  for (const auto& message : unfinished_) total += message->in_place.share.amount();
   return total;
 }
 
-transfer_job::segment outbox::outgoing::at(std::size_t /*index*/) {
-  return {{const_cast<std::byte*>(op.bytes.data()), op.bytes.size(), source.descriptor()}, target.address, target.key};
+bool outbox::outgoing::stream() {
+  session_context& context = box_.context_;
+  while (machine.left() != 0) {
+    const std::size_t offset = op.size - machine.left();
+    while (offset == before_ + op.parts()[part_].size()) before_ += op.parts()[part_++].size();
+    const protocol::piece rest{machine.id(), op.parts()[part_].subspan(offset - before_)};
+    const std::size_t taken = context.frames.write_part(rest, box_.lane_);
+    if (taken == 0) return false;
+    machine.streamed(taken);
+    context.progress.feed();
+  }
+  return true;
 }
 
-void outbox::outgoing::on_posted() { box_.session_.send_control(protocol::landed{id}, box_.lane_); }
+bool outbox::outgoing::prepare(const protocol::grant& place) {
+  session_context& context = box_.context_;
+  target_ = place;
+  if (!context.traits->has_rma) return false;
+  if (!context.traits->registers_local_memory || op.registered) return true;
+  try {
+    if (op.size > largest_copied_message && op.parts().size() == 1) {
+      in_place = context.memory->pin(context.nic, op.parts().front(), {});
+      return true;
+    }
+    message_buffers::buffer taken = context.buffers().take(op.size, message_buffers::purpose::source);
+    if (!taken.registered()) return false;
+    copy_ = std::move(taken);
+  } catch (const error& failure) {
+    log(log_level::debug, "a message goes through frames: {}", failure.what());
+    return false;
+  }
+  gather(op, copy_.data());
+  return true;
+}
 
-void outbox::outgoing::on_finished(std::error_code result) {
+transfer_job::segment outbox::outgoing::at(std::size_t index) {
+  if (copy_.data()) return {{copy_.data(), op.size, copy_.registered()->descriptor}, target_.address, target_.key};
+  // A refused post is built again, from a part that we have passed.
+  while (part_ < index) before_ += op.parts()[part_++].size();
+  while (part_ > index) before_ -= op.parts()[--part_].size();
+  const std::span<const std::byte> part = op.parts()[index];
+  void* const descriptor =
+      op.registered ? op.registered->state->local_descriptor(box_.context_.nic, false) : in_place.descriptor();
+  return {{const_cast<std::byte*>(part.data()), part.size(), descriptor}, target_.address + before_, target_.key};
+}
+
+void outbox::outgoing::on_posted() noexcept { box_.context_.send(protocol::landed{machine.id()}, box_.lane_); }
+
+void outbox::outgoing::on_finished(std::error_code result) noexcept {
   outbox& box = box_;
-
-  box.finish(*this, result);
+  if (!result) {
+    ++box.context_.stats.messages_sent;
+    box.context_.stats.bytes_sent += op.size;
+  }
+  started() ? box.finish(*this, result) : box.withdraw(*this, result);
   box.complete_finished();
 }
 

@@ -1,11 +1,6 @@
 #pragma once
 
-#include <cofab/detail/block_cache.hpp>
-#include <cofab/detail/session_operations.hpp>
-
-#include "memory/registry.hpp"
-#include "protocol/credits.hpp"
-#include "protocol/records.hpp"
+#include "protocol/rendezvous.hpp"
 #include "session/transfers.hpp"
 
 namespace cofab::detail {
@@ -15,11 +10,23 @@ namespace cofab::detail {
 /// exposed, so a message can be taken back at any time until a write is posted.
 class outbox {
  public:
-  outbox(session_core& session, std::uint8_t lane, std::size_t window) noexcept
-      : session_(session), lane_(lane), window_(window) {}
+  outbox(session_context& context, transfers& rma, std::uint8_t lane, std::size_t window) noexcept
+      : context_(context),
+        rma_(rma),
+        lane_(lane),
+        window_(window),
+        largest_whole_(std::min({context.frames.capacity() - protocol::record_header_size,
+                                 protocol::eager_limit(window), context.max_message_size})) {}
 
   [[nodiscard]] bool try_send(std::span<const std::byte> bytes) { return queued_.empty() && copy_whole(bytes); }
-  void submit(send_operation& op);
+  /// As a send that succeeds at once.
+  [[nodiscard]] bool send_now(std::span<const std::byte> bytes) { return started_.empty() && try_send(bytes); }
+  void submit(send_operation& op) {
+    if (!op.gathered.empty() || !send_now(op.bytes)) return enqueue(op);
+    context_.complete(op);
+  }
+  /// Returns false if the fabric holds it.
+  bool cancel(send_operation& op, cancellation type);
   void pump();
 
   void on_record(const protocol::grant& record);
@@ -27,7 +34,7 @@ class outbox {
   void on_record(const protocol::window& record);
 
   /// Ends every send, except those that the fabric holds: they end with their transfer.
-  void fail(std::error_code reason);
+  void fail(std::error_code reason) noexcept;
 
   [[nodiscard]] bool idle() const noexcept { return queued_.empty() && started_.empty(); }
   [[nodiscard]] std::size_t pinned_bytes() const noexcept;
@@ -36,41 +43,67 @@ class outbox {
   /// A message that has been announced or offered, and is not yet all sent.
   class outgoing final : public transfer_job, public cached {
    public:
-    enum class stage : std::uint8_t { offered, streaming, writing };
+    outgoing(outbox& from, send_operation& send, protocol::message_sender first) noexcept
+        : transfer_job(kind::write), op(send), machine(first), box_(from) {}
 
-    outgoing(outbox& from, send_operation& send, std::uint64_t number, stage first) noexcept
-        : transfer_job(kind::write, 1), op(send), id(number), state(first), box_(from) {}
+    /// Makes its bytes known to the fabric, and returns whether that could be done.
+    bool prepare(const protocol::grant& place);
+    /// Returns whether all of it has gone.
+    bool stream();
 
     send_operation& op;
-    std::uint64_t id;
-    stage state;
-    std::size_t streamed = 0;
-    protocol::grant target{};
-    pinned source;
+    protocol::message_sender machine;
+    pinned in_place;
 
    private:
+    [[nodiscard]] std::size_t segments() const noexcept override { return copy_.data() ? 1 : op.parts().size(); }
     segment at(std::size_t index) override;
-    void on_posted() override;
-    void on_finished(std::error_code result) override;
+    void on_posted() noexcept override;
+    void on_finished(std::error_code result) noexcept override;
 
     outbox& box_;
+    protocol::grant target_{};
+    message_buffers::buffer copy_;
+    std::size_t part_ = 0;    // The part that it has come to, and
+    std::size_t before_ = 0;  // the bytes in those before that.
   };
 
-  static void cancel(operation& base, cancellation type);
-  [[nodiscard]] bool fits_one_frame(std::size_t size) const noexcept;
-  bool copy_whole(std::span<const std::byte> bytes);
+  /// `copy(place)` writes the bytes.
+  [[gnu::always_inline]] bool write_whole(std::size_t size, auto copy) {
+    if (size > largest_whole_ || !window_.admits(size)) return false;
+    std::byte* const place = context_.frames.try_reserve(protocol::record_header_size + size);
+    if (!place) return false;
+    window_.charge(size);
+    copy(protocol::encode_fields(protocol::whole{{place, size}}, lane_, place));
+    count_sent(size);
+    return true;
+  }
+
+  [[gnu::always_inline]] bool copy_whole(std::span<const std::byte> bytes) {
+    return write_whole(bytes.size(), [bytes](std::byte* place) { protocol::writer(place).put_bytes(bytes); });
+  }
+
+  [[gnu::always_inline]] void count_sent(std::size_t size) {
+    ++context_.stats.messages_sent;
+    context_.stats.bytes_sent += size;
+    context_.frames.note_departure();
+  }
+
+  void enqueue(send_operation& op);
   bool begin(send_operation& op);
   bool stream_all();
-  bool stream(outgoing& message);
-  outgoing* find_offered(std::uint64_t id);
-  void finish(outgoing& message, std::error_code result);
-  void complete_finished();
+  outgoing* find_answered(std::uint64_t id);
+  void withdraw(outgoing& message, std::error_code result) noexcept;
+  void finish(outgoing& message, std::error_code result) noexcept;
+  void complete_finished() noexcept;
 
-  session_core& session_;
+  session_context& context_;
+  transfers& rma_;
   std::uint8_t lane_;
   bool stalled_ = false;
 
   protocol::send_window window_;
+  std::size_t largest_whole_;  // The largest message that is one record.
   list<send_operation> queued_;
   list<send_operation> started_;  // In order, since a send succeeds only after those before it.
   std::vector<std::unique_ptr<outgoing>> unfinished_;

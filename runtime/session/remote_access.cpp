@@ -2,179 +2,130 @@
 
 #include "memory/region_state.hpp"
 #include "protocol/descriptor.hpp"
-#include "session/session_core.hpp"
 #include "support/internals.hpp"
 
 namespace cofab::detail {
 namespace {
 
-using kind = transfer_job::kind;
+// Above this, copying an entry into frames and out again costs more than the post that it saves.
+constexpr std::size_t largest_framed_entry = std::size_t{32} << 10U;
 
-// A target that refuses an access drops the connection, so everything that can be checked here is.
-std::error_code check_remote(const session_core& session, const remote_region& remote, std::size_t size, bool reading,
-                             bool writing) noexcept {
-  const protocol::descriptor* const whole = internals::descriptor(remote);
-  if (!whole) return errc::null_handle;
-  if (whole->incarnation != session.peer().incarnation) return errc::foreign_region;
-  if (size > remote.size()) return errc::out_of_range;
-  if ((reading && !whole->readable) || (writing && !whole->writable)) return errc::access_denied;
-  if (size != 0 && !whole->key_for(session.peer().nic)) return errc::foreign_region;
-  return {};
-}
-
-transfer_job::segment segment_of(const session_core& session, local_span local, const remote_region& remote) noexcept {
-  const protocol::nic_key& key = *internals::descriptor(remote)->key_for(session.peer().nic);
+transfer_job::segment segment_of(const session_context& context, local_span local,
+                                 const remote_region& remote) noexcept {
+  const protocol::nic_key& key = *internals::descriptor(remote)->key_for(context.peer.nic);
   return {local, key.base + internals::offset(remote), key.key};
 }
 
-/// Owns itself, from its submission until it finishes or is withdrawn.
-template <class Operation>
-class operation_job : public transfer_job, public cached {
- protected:
-  operation_job(Operation& op, kind what, std::size_t segments) noexcept : transfer_job(what, segments), op_(op) {
-    op.job = this;
-    op.cancel = &cancel;
-  }
+// These two own themselves, from their submission until they finish or are withdrawn.
 
-  [[nodiscard]] session_core& session() const noexcept { return op_.session.template as<session_core>(); }
-
-  Operation& op_;
-
- private:
-  static void cancel(operation& base, cancellation type) {
-    auto& op = static_cast<Operation&>(base);
-    auto& session = op.session.template as<session_core>();
-    auto* const job = static_cast<operation_job*>(op.job);
-    if (job->started()) return session.begin_grace(op, type);
-    std::unique_ptr<operation_job>(job).reset();
-    session.complete(op, op, cancelled());
-    session.pump_later();
-  }
-};
-
-class read_or_write final : public operation_job<transfer_operation> {
+class read_or_write final : public transfer_job, public cached {
  public:
-  read_or_write(transfer_operation& op, std::size_t bytes) noexcept
-      : operation_job(op, op.way == direction::read ? kind::read : kind::write, op.entries), bytes_(bytes) {}
-
-  static void conclude(session_core& session, transfer_operation& op, std::error_code result) {
-    if (result || !op.has_notice) return session.complete(op, op, result);
-    op.committed = true;
-    if (session.peer_finished()) return session.complete(op, op, end_of_session());
-    session.lane(op.lane).out.submit(op);
+  read_or_write(session_context& context, transfer_operation& op) noexcept
+      : transfer_job(op.way == direction::read ? kind::read : kind::write), context_(context), op_(op) {
+    op.job = this;
   }
 
  private:
+  [[nodiscard]] std::size_t segments() const noexcept override { return op_.entries; }
+
   segment at(std::size_t index) override {
     const transfer_entry entry = op_.entry(op_, index);
     const std::span<std::byte> bytes = entry.local.bytes;
     if (bytes.empty()) return {};
-    void* const descriptor = entry.local.state->local_descriptor(session().nic(), op_.way == direction::read);
-    return segment_of(session(), {bytes.data(), bytes.size(), descriptor}, entry.remote);
+    void* const descriptor = entry.local.state->local_descriptor(context_.nic, op_.way == direction::read);
+    return segment_of(context_, {bytes.data(), bytes.size(), descriptor}, entry.remote);
   }
 
-  void on_finished(std::error_code result) override {
+  void on_finished(std::error_code result) noexcept override {
     const std::unique_ptr<read_or_write> self(this);
-    session_stats& stats = session().stats();
-    if (!result) (op_.way == direction::read ? stats.bytes_read : stats.bytes_written) += bytes_;
-    conclude(session(), op_, result);
+    result ? context_.complete(op_, result) : context_.complete_transfer(op_);
   }
 
-  std::size_t bytes_;
+  session_context& context_;
+  transfer_operation& op_;
 };
 
-class native_atomic final : public operation_job<atomic_operation> {
+class native_atomic final : public transfer_job, public cached {
  public:
-  explicit native_atomic(atomic_operation& op) noexcept
-      : operation_job(op, op.kind == atomic_kind::fetch_add ? kind::fetch_add : kind::compare_swap, 1) {
-    words_ = {op.operand, op.expected, 0};
+  native_atomic(session_context& context, atomic_operation& op) noexcept
+      : transfer_job(op.kind == atomic_kind::fetch_add ? kind::fetch_add : kind::compare_swap),
+        context_(context),
+        op_(op) {
+    op.job = this;
+    operand_ = op.operand;
+    comparand_ = op.expected;
   }
 
  private:
-  segment at(std::size_t /*index*/) override { return segment_of(session(), {}, op_.target); }
+  [[nodiscard]] std::size_t segments() const noexcept override { return 1; }
+  segment at(std::size_t /*index*/) override { return segment_of(context_, {}, op_.target); }
 
-  void on_finished(std::error_code result) override {
+  void on_finished(std::error_code result) noexcept override {
     const std::unique_ptr<native_atomic> self(this);
-    if (!result) op_.value = words_[2];
-    session().complete(op_, op_, result);
+    if (!result) op_.value = operand_;
+    context_.complete(op_, result);
   }
+
+  session_context& context_;
+  atomic_operation& op_;
 };
 
-void launch(session_core& session, std::unique_ptr<transfer_job> job) {
-  session.rma().submit(*job.release(), transfers::queue::application);
-  session.rma().pump();
+template <class Operation>
+bool take_back(session_context& context, Operation& op, bool asked) noexcept {
+  auto* const job = static_cast<transfer_job*>(op.job);
+  if (job ? job->started() : asked) return false;
+  std::unique_ptr<transfer_job>(job).reset();
+  context.complete(op, cancelled());
+  context.wake();
+  return true;
 }
 
 }  // namespace
 
-void submit_transfer(session_core& session, transfer_operation& op) {
+// A target that refuses an access drops the connection, so everything that can be checked here is.
+std::error_code remote_access::check(const remote_region& remote, std::size_t size, bool reading,
+                                     bool writing) const noexcept {
+  const protocol::descriptor* const whole = internals::descriptor(remote);
+  if (!whole) return errc::null_handle;
+  if (whole->incarnation != context_.peer.incarnation) return errc::foreign_region;
+  if (size > remote.size()) return errc::out_of_range;
+  if ((reading && !whole->readable) || (writing && !whole->writable)) return errc::access_denied;
+  if (size != 0 && !whole->key_for(context_.peer.nic)) return errc::foreign_region;
+  return {};
+}
+
+bool remote_access::goes_in_frames(const transfer_operation& op) const noexcept {
+  if (!context_.traits->has_rma) return true;
+  return context_.traits->target_moves_data && context_.peer_features.has(protocol::feature::framed_access) &&
+         op.total <= op.entries * largest_framed_entry;
+}
+
+void remote_access::submit(transfer_operation& op) {
   const bool reading = op.way == direction::read;
-  std::size_t total = 0;
   for (std::size_t index = 0; index < op.entries; ++index) {
     const transfer_entry entry = op.entry(op, index);
-    std::error_code refusal = check_remote(session, entry.remote, entry.local.bytes.size(), reading, !reading);
-    if (!entry.local.state) {
-      refusal = errc::null_handle;
-    } else if (&entry.local.state->books() != &session.books()) {
-      refusal = errc::foreign_region;
-    }
-    if (refusal) return session.complete(op, op, refusal);
-    total += entry.local.bytes.size();
+    if (!entry.local.state) return context_.complete(op, errc::null_handle);
+    if (&entry.local.state->memory_registry() != context_.memory.get())
+      return context_.complete(op, errc::foreign_region);
+    if (const std::error_code refusal = check(entry.remote, entry.local.bytes.size(), reading, !reading))
+      return context_.complete(op, refusal);
+    op.total += entry.local.bytes.size();
   }
-  if (total == 0) return read_or_write::conclude(session, op, {});
-  launch(session, std::make_unique<read_or_write>(op, total));
+  if (op.total == 0) return context_.complete_transfer(op);
+  if (goes_in_frames(op)) return records_.submit(op);
+  rma_.submit(*std::make_unique<read_or_write>(context_, op).release(), transfers::queue::application);
 }
 
-void atomics::submit(atomic_operation& op) {
-  if (const std::error_code refusal = check_remote(session_, op.target, 8, true, true)) {
-    return session_.complete(op, op, refusal);
-  }
+void remote_access::submit(atomic_operation& op) {
+  if (const std::error_code refusal = check(op.target, 8, true, true)) return context_.complete(op, refusal);
   const protocol::descriptor& whole = *internals::descriptor(op.target);
-  if ((whole.misalignment + internals::offset(op.target)) % 8 != 0) return session_.complete(op, op, errc::misaligned);
-  if (whole.native_atomics) {
-    if (!session_.traits().native_atomics) return session_.complete(op, op, errc::not_supported);
-    return launch(session_, std::make_unique<native_atomic>(op));
-  }
-  op.cancel = [](operation& base, cancellation type) {
-    auto& self = static_cast<atomic_operation&>(base);
-    auto& session = self.session.as<session_core>();
-    if (self.committed) return session.begin_grace(self, type);
-    session.complete(self, self, cancelled());
-    session.pump_later();
-  };
-  queued_.push_back(op);
-  pump();
+  if ((whole.misalignment + internals::offset(op.target)) % 8 != 0) return context_.complete(op, errc::misaligned);
+  if (!whole.native_atomics) return records_.submit(op);
+  if (!context_.traits->native_atomics) return context_.complete(op, errc::not_supported);
+  rma_.submit(*std::make_unique<native_atomic>(context_, op).release(), transfers::queue::application);
 }
 
-void atomics::pump() {
-  while (!queued_.empty() && asked_count_ < protocol::max_atomics) {
-    atomic_operation& op = queued_.front();
-    const protocol::atomic_request record{internals::descriptor(op.target)->region, internals::offset(op.target),
-                                          op.operand, op.expected, static_cast<std::uint8_t>(op.kind)};
-    if (!session_.channel().try_write(record, 0)) return;
-    op.committed = true;
-    asked_.push_back(op);
-    ++asked_count_;
-    session_.message_written();
-  }
-}
-
-void atomics::on_record(const protocol::atomic_result& record) {
-  if (asked_.empty()) throw protocol::violation("it answered an atomic that was never asked");
-  atomic_operation& op = asked_.front();
-  --asked_count_;
-  op.value = record.before;
-  session_.note_progress();
-  session_.complete(op, op, record.applied != 0 ? std::error_code() : errc::access_denied);
-}
-
-void atomics::halt(std::error_code reason) {
-  while (!queued_.empty()) session_.complete(queued_.front(), queued_.front(), reason);
-}
-
-void atomics::abandon(std::error_code reason) {
-  queued_.splice(asked_);
-  halt(reason);
-}
+bool remote_access::cancel(transfer_operation& op) noexcept { return take_back(context_, op, op.last_record != 0); }
+bool remote_access::cancel(atomic_operation& op) noexcept { return take_back(context_, op, op.committed); }
 
 }  // namespace cofab::detail

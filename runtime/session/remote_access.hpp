@@ -1,37 +1,30 @@
 #pragma once
 
-#include <cofab/detail/session_operations.hpp>
-
-#include "protocol/records.hpp"
+#include "session/access_client.hpp"
+#include "session/transfers.hpp"
 
 namespace cofab::detail {
 
-class session_core;
-
-/// Checks a read or write and hands it to the session's transfers.
-void submit_transfer(session_core& session, transfer_operation& op);
-
-/// A session's atomics. Those that the NIC does go to its transfers; the rest are asked of the region's owner, who
-/// answers in order.
-class atomics {
+/// The application's reads, writes and atomics. It checks each, and has it go as RMA or as records.
+class remote_access {
  public:
-  explicit atomics(session_core& session) noexcept : session_(session) {}
+  remote_access(session_context& context, transfers& rma, access_client& records) noexcept
+      : context_(context), rma_(rma), records_(records) {}
 
+  void submit(transfer_operation& op);
   void submit(atomic_operation& op);
-  void pump();
-  void on_record(const protocol::atomic_result& record);
-
-  /// Ends those not yet asked, and then, once the link is closed, the rest.
-  void halt(std::error_code reason);
-  void abandon(std::error_code reason);
-
-  [[nodiscard]] bool idle() const noexcept { return queued_.empty() && asked_.empty(); }
+  /// These return false if it is too late.
+  bool cancel(transfer_operation& op) noexcept;
+  bool cancel(atomic_operation& op) noexcept;
 
  private:
-  session_core& session_;
-  list<atomic_operation> queued_;
-  list<atomic_operation> asked_;
-  std::size_t asked_count_ = 0;
+  [[nodiscard]] std::error_code check(const remote_region& remote, std::size_t size, bool reading,
+                                      bool writing) const noexcept;
+  [[nodiscard]] bool goes_in_frames(const transfer_operation& op) const noexcept;
+
+  session_context& context_;
+  transfers& rma_;
+  access_client& records_;
 };
 
 }  // namespace cofab::detail

@@ -39,7 +39,7 @@ listener runtime::listen(const std::string& address) const {
 }
 
 region runtime::allocate(std::size_t size, access rights) const {
-  (void)core_->books().reserve(size);  // Refuses what is over the limit before the kernel is asked.
+  (void)core_->memory()->reserve(size);  // Refuses what is over the limit before the kernel is asked.
   auto memory = std::make_shared<detail::mapping>(size);
   const std::span<std::byte> bytes = memory->bytes();
   return register_memory(bytes, rights, std::move(memory));
@@ -71,7 +71,11 @@ void detail::sleep_operation::start() noexcept {
     self.stop();
     self.owner().complete(self, cancelled());
   };
-  expire_after(delay);
+  try {
+    expire_after(delay);
+  } catch (const std::bad_alloc&) {
+    owner().complete(*this, errc::out_of_resources);
+  }
 }
 
 void detail::sleep_operation::on_expiry() { owner().complete(*this, {}); }

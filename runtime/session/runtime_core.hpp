@@ -1,11 +1,9 @@
 #pragma once
 
-#include <deque>
-
 #include <cofab/stats.hpp>
 
 #include "link/transport.hpp"
-#include "memory/frame_pool.hpp"
+#include "memory/exposure_cache.hpp"
 #include "memory/revocation.hpp"
 #include "protocol/handshake.hpp"
 #include "protocol/records.hpp"
@@ -27,14 +25,14 @@ struct shared_resources {
 
   settings config;
   std::shared_ptr<network> fabric;
-  std::shared_ptr<registry> books;
+  std::shared_ptr<registry> memory;
 };
 
-/// One runtime: its transport, frames, limits and sessions.
-class runtime_core final : public std::enable_shared_from_this<runtime_core>, resident, revocation_party::member {
+/// One runtime: its transport, limits and sessions.
+class runtime_core final : public std::enable_shared_from_this<runtime_core>, closable, revocation_subscriber::member {
  public:
   /// A session's share of the limits.
-  struct seat {
+  struct quota {
     budget::ticket session;
     budget::ticket windows;
   };
@@ -46,24 +44,21 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, re
 
   [[nodiscard]] loop& owner() const noexcept { return *loop_; }
   [[nodiscard]] const settings& config() const noexcept { return shared_.config; }
-  [[nodiscard]] registry& books() const noexcept { return *shared_.books; }
+  [[nodiscard]] const std::shared_ptr<registry>& memory() const noexcept { return shared_.memory; }
   [[nodiscard]] const std::optional<protocol::secret_key>& key() const noexcept { return key_; }
-  frame_pools& frames(std::uint32_t nic) noexcept { return pools_[nic]; }
+  exposure_cache& exposed() noexcept { return exposed_; }
   budget& received_bytes() noexcept { return received_; }
   /// Throws errc::closed once the io_context is gone, or after `close_all`.
   transport& links();
 
   /// Throws errc::limit_reached.
-  seat take_seat();
+  quota take_quota();
 
   std::shared_ptr<region_state> register_region(std::span<std::byte> memory, access rights,
                                                 std::shared_ptr<void> owner);
 
-  /// Carries out a peer's atomic on one of our regions.
-  protocol::atomic_result apply(const protocol::atomic_request& request);
-
   /// Listeners and connects in progress, which close before the sessions do.
-  void add(resident& opener) noexcept { openers_.push_back(opener); }
+  void add(closable& opener) noexcept { openers_.push_back(opener); }
 
   /// Closes listeners and sessions as their own `close` would, and opens no more. Calls `when_closed` once.
   void close_all(std::function<void()> when_closed);
@@ -78,23 +73,23 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, re
   [[nodiscard]] runtime_stats stats();
 
  private:
+  void each_open(auto visit);
   void shut_down() noexcept override;
   void settle(const std::shared_ptr<revocation>& pending) override;
-  void hurry(const revocation& pending) override;
+  void expedite(const revocation& pending) override;
 
   std::shared_ptr<loop> loop_;
   shared_resources shared_;
   std::optional<protocol::secret_key> key_;
-  std::shared_ptr<revocation_party> party_;
+  std::shared_ptr<revocation_subscriber> subscriber_;
   budget sessions_;
   budget received_;
-  std::deque<frame_pools> pools_;
   std::unique_ptr<transport> transport_;
-  list<resident> openers_;
+  list<closable> openers_;
   list<session_core> open_;
-  list<session_core> ended_;  // Still held by a handle.
-  // Spares atomics the registry's lock. A revocation reaches it before the memory can go.
-  std::unordered_map<std::uint64_t, std::span<std::byte>> atomic_targets_;
+  list<session_core> unvisited_;  // Open, and taken aside by `each_open`.
+  list<session_core> ended_;      // Still held by a handle.
+  exposure_cache exposed_;
   runtime_stats totals_;
   bool closing_ = false;
   std::function<void()> when_closed_;

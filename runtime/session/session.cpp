@@ -21,12 +21,9 @@ detail::transfer_entry entry_of(const transfer& pair) noexcept { return {interna
 
 }  // namespace
 
-detail::single_transfer::single_transfer(handle target, direction which, region local, remote_region remote) noexcept
-    : transfer_operation(std::move(target), 0, which), only(std::move(local), std::move(remote)) {
-  entries = 1;
-  entry = [](const transfer_operation& op, std::size_t /*index*/) {
-    return entry_of(static_cast<const single_transfer&>(op).only);
-  };
+detail::transfer_entry detail::single_transfer::only_entry(const transfer_operation& op,
+                                                           std::size_t /*index*/) noexcept {
+  return entry_of(static_cast<const single_transfer&>(op).only);
 }
 
 detail::batch_transfer::batch_transfer(handle target, unsigned on_lane, direction which, std::vector<transfer> batch,
@@ -38,7 +35,16 @@ detail::batch_transfer::batch_transfer(handle target, unsigned on_lane, directio
   };
   has_notice = notice.has_value();
   if (notice) bytes = *notice;
+  size = bytes.size();
 }
+
+detail::region_send::region_send(handle target, unsigned on_lane, region from) noexcept
+    : send_operation(std::move(target), on_lane, from.bytes()), kept(std::move(from)) {
+  registered = &internals::view(kept);
+}
+
+detail::region_receive::region_receive(handle target, unsigned on_lane, region memory) noexcept
+    : receive_into_operation(std::move(target), on_lane, std::move(internals::view(memory))) {}
 
 session detail::make_session(handle core) noexcept {
   session made;
@@ -48,12 +54,17 @@ session detail::make_session(handle core) noexcept {
 
 bool session::try_send(detail::byte_source bytes) const {
   session_core& core = core_of(core_);
-  return core.is_open() && bytes.bytes.size() <= core.max_message_size() &&
-         core.lane(static_cast<std::uint8_t>(lane_)).out.try_send(bytes.bytes);
+  bool sent = false;
+  if (is_open()) core.guarded([&] { sent = core.lane(static_cast<std::uint8_t>(lane_)).out.try_send(bytes.bytes); });
+  return sent;
 }
 
 std::optional<message> session::try_receive() const {
-  detail::message_ptr block = core_of(core_).lane(static_cast<std::uint8_t>(lane_)).in.try_receive();
+  session_core& core = core_of(core_);
+  const auto lane = static_cast<std::uint8_t>(lane_);
+  if (core.has_message(lane)) return detail::hand_over(core.lane(lane).in.take_whole());
+  detail::message_ptr block;
+  core.guarded([&] { block = core.lane(lane).in.try_receive(); });
   return block ? std::optional(detail::hand_over(std::move(block))) : std::nullopt;
 }
 
@@ -71,9 +82,11 @@ session session::lane(unsigned index) const {
   return other;
 }
 
-bool session::is_open() const noexcept { return core_ && core_.as<session_core>().is_open(); }
+bool session::is_open() const noexcept {
+  return core_ && core_.as<session_core>().life().is(detail::protocol::lifecycle::state::open);
+}
 std::string session::close_reason() const { return core_of(core_).close_reason(); }
-std::string session::provider() const { return core_of(core_).traits().provider; }
+std::string session::provider() const { return core_of(core_).context().traits->provider; }
 std::string session::peer_address() const { return core_of(core_).peer_address().text(); }
 session_stats session::stats() const { return core_of(core_).snapshot(); }
 

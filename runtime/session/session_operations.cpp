@@ -1,40 +1,116 @@
-// Where each of a session's operations enters it.
+// Where each of a session's operations enters it, and where its cancellation goes.
+#include "memory/region_state.hpp"
 #include "session/session_core.hpp"
 
 namespace cofab::detail {
+namespace {
+
+/// Completes the operation if the session takes no new work.
+template <class Operation>
+bool refused(session_core& session, Operation& op) noexcept {
+  if (session.life().is(protocol::lifecycle::state::open)) return false;
+  session.context().complete(op, session.life().refusal());
+  return true;
+}
+
+bool refused_message(session_core& session, send_operation& op) noexcept {
+  if (refused(session, op)) return true;
+  if (op.size <= session.context().max_message_size) return false;
+  session.context().complete(op, errc::message_too_large);
+  return true;
+}
+
+bool withdraw_send(session_core& session, send_operation& op, cancellation type) {
+  return session.lane(op.lane).out.cancel(op, type);
+}
+
+bool withdraw_receive(session_core& session, receive_operation& op, cancellation /*type*/) {
+  return session.lane(op.lane).in.cancel(op);
+}
+
+bool withdraw_wait(session_core& session, wait_readable_operation& op, cancellation /*type*/) {
+  session.context().complete(op, cancelled());
+  return true;
+}
+
+bool withdraw_close(session_core& session, close_operation& op, cancellation type) {
+  if (op.closes && type != cancellation::abandon) return false;
+  session.context().complete(op, cancelled());
+  return true;
+}
+
+bool withdraw_transfer(session_core& session, transfer_operation& op, cancellation type) {
+  return op.committed ? withdraw_send(session, op, type) : session.access().cancel(op);
+}
+
+bool withdraw_atomic(session_core& session, atomic_operation& op, cancellation /*type*/) {
+  return session.access().cancel(op);
+}
+
+}  // namespace
+
+bool send_now(const handle& session, unsigned lane, std::span<const std::byte> bytes) noexcept {
+  auto& core = session.as<session_core>();
+  bool sent = false;
+  if (core.life().is(protocol::lifecycle::state::open) && core.context().may_go_on())
+    core.guarded([&] { sent = core.lane(static_cast<std::uint8_t>(lane)).out.send_now(bytes); });
+  return sent;
+}
+
+bool receive_now(const handle& session, unsigned lane, message& into) noexcept {
+  auto& core = session.as<session_core>();
+  if (!core.has_message(lane) || !core.context().may_go_on()) return false;
+  internals::block(into) = core.lane(static_cast<std::uint8_t>(lane)).in.take_whole().release();
+  return true;
+}
 
 void send_operation::start() noexcept {
   auto& core = session.as<session_core>();
-  if (!core.admit(*this, *this)) return;
-  if (bytes.size() > core.max_message_size()) return core.complete(*this, *this, errc::message_too_large);
-  core.lane(lane).out.submit(*this);
+  core.start<withdraw_send>(*this, [&] {
+    if (registered) {
+      if (!registered->state) return core.context().complete(*this, errc::null_handle);
+      // Another runtime's registration is of no use here, but its bytes are.
+      if (&registered->state->memory_registry() != core.context().memory.get()) registered = nullptr;
+    }
+    if (!refused_message(core, *this)) core.lane(lane).out.submit(*this);
+  });
 }
 
 // A session that has ended may still have messages to read, so these two are never turned away.
 void receive_operation::start() noexcept {
   auto& core = session.as<session_core>();
-  ++core.stats().operations_in_flight;
-  core.lane(lane).in.submit(*this);
+  core.start<withdraw_receive>(*this, [&] {
+    if (has_region && !static_cast<receive_into_operation&>(*this).into.state)
+      return core.context().complete(*this, errc::null_handle);
+    core.lane(lane).in.submit(*this);
+  });
 }
 
 void wait_readable_operation::start() noexcept {
   auto& core = session.as<session_core>();
-  ++core.stats().operations_in_flight;
-  core.lane(lane).in.submit(*this);
+  core.start<withdraw_wait>(*this, [&] { core.lane(lane).in.submit(*this); });
 }
 
-void close_operation::start() noexcept { session.as<session_core>().submit(*this); }
+void close_operation::start() noexcept {
+  auto& core = session.as<session_core>();
+  core.start<withdraw_close>(*this, [&] {
+    if (closes) core.close();
+    core.await_end(*this);
+  });
+}
 
 void transfer_operation::start() noexcept {
   auto& core = session.as<session_core>();
-  if (!core.admit(*this, *this)) return;
-  if (bytes.size() > core.max_message_size()) return core.complete(*this, *this, errc::message_too_large);
-  submit_transfer(core, *this);
+  core.start<withdraw_transfer>(*this, [&] {
+    if (!refused_message(core, *this)) core.access().submit(*this);
+  });
 }
 
 void atomic_operation::start() noexcept {
   auto& core = session.as<session_core>();
-  if (core.admit(*this, *this)) core.atomic_requests().submit(*this);
+  core.start<withdraw_atomic>(*this, [&] {
+    if (!refused(core, *this)) core.access().submit(*this);
+  });
 }
 
 }  // namespace cofab::detail

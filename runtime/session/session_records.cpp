@@ -4,9 +4,9 @@
 namespace cofab::detail {
 namespace {
 
-using protocol::violation;
+using protocol::refuse;
 
-// Far more than a peer can be owed while it keeps to its windows and returns credits.
+// Far more than a peer can be owed while it keeps to its windows and takes our frames.
 constexpr std::size_t longest_backlog = std::size_t{256} << 10U;
 
 template <class Record, class... Any>
@@ -15,68 +15,67 @@ constexpr bool is_one_of = (std::same_as<Record, Any> || ...);
 }  // namespace
 
 template <class Record>
-void session_core::on_record(const Record& record, std::uint8_t on_lane) {
+[[gnu::always_inline]] inline void session_core::on_record(const Record& record, std::uint8_t on_lane) {
   using namespace protocol;
-  if (heard_hello_ == std::same_as<Record, hello>)
-    throw violation("its hello is not its first record, or not its only one");
+  life_.expect(std::same_as<Record, hello>            ? state::greeting
+               : std::same_as<Record, protocol::move> ? state::moving
+                                                      : state::open);
 
   if constexpr (is_one_of<Record, whole, announce, offer, piece, landed, withdraw>) {
     // Its answer to our close may cut short a message, and nothing of that is still to come.
-    if (peer_finished()) throw violation("it sent a message after closing");
-    if constexpr (std::same_as<Record, whole>) packing_.message_arrived();
-    lane(on_lane).in.on_record(record);
+    if (life_.peer_finished()) refuse("it sent a message after closing");
+    if constexpr (std::same_as<Record, whole>) {
+      context_.frames.note_arrival();
+      if (!lane(on_lane).in.on_record(record)) return;
+    } else {
+      lane(on_lane).in.on_record(record);
+    }
+    lanes_with_arrivals_ |= 1U << on_lane;
   } else if constexpr (is_one_of<Record, grant, decline, window>) {
     lane(on_lane).out.on_record(record);
-  } else if constexpr (std::same_as<Record, fence>) {
-    fence_to_answer_ = record.number;
-  } else if constexpr (std::same_as<Record, protocol::fenced>) {
-    if (record.number > fences_sent_ || record.number <= fences_answered_)
-      throw violation("it answered a fence out of turn");
-    fences_answered_ = record.number;
-    transfers_.on_fenced(record.number);
-  } else if constexpr (std::same_as<Record, atomic_request>) {
-    if (record.kind > 1) throw violation("it asked for an atomic of an unknown kind");
-    send_control(runtime_->apply(record));
-  } else if constexpr (std::same_as<Record, atomic_result>) {
-    atomics_.on_record(record);
+    if (std::same_as<Record, decline> && life_.peer_declined()) set_reason("the peer closed the session");
+  } else if constexpr (is_one_of<Record, write_bytes, read_bytes, atomic_request>) {
+    access_server_.on_record(record);
+  } else if constexpr (is_one_of<Record, written, read_reply, atomic_result>) {
+    access_client_.on_record(record);
+  } else if constexpr (is_one_of<Record, fence, fenced>) {
+    context_.fences.heard(record);
+    transfers_.retire();
   } else if constexpr (std::same_as<Record, closing>) {
     on_closing(record);
+  } else if constexpr (std::same_as<Record, protocol::move>) {
+    on_move(record);
   } else {
     on_hello(record);
   }
 }
 
-void session_core::handle_frame(unsigned slot, std::size_t size) {
-  protocol::parse_records(channel().on_received(slot, size),
-                          [this](const auto& record, std::uint8_t on_lane) { on_record(record, on_lane); });
-  if (channel().backlog() > longest_backlog) throw violation("it asks for answers and gives no credits for them");
-}
-
-void session_core::on_hello(const protocol::hello& record) {
-  protocol::check(record);
-  heard_hello_ = true;
-  peer_ = record;
-  channel().learn(record);
-  max_message_size_ = std::min<std::size_t>(max_message_size_, record.max_message_size);
+void session_core::on_frame(std::span<const std::byte> records) {
+  silence_.feed();
+  if (records.empty()) return;
+  guarded([&] {
+    protocol::parse_records(protocol::reader(records),
+                            [this](const auto& record, std::uint8_t on_lane) { on_record(record, on_lane); });
+    for (unsigned left = std::exchange(lanes_with_arrivals_, 0); left != 0; left &= left - 1)
+      lanes_[static_cast<unsigned>(std::countr_zero(left))]->in.deliver();
+    if (opening_) finish_opening();
+    if (context_.frames.backlog() > longest_backlog) refuse("it asks for answers and gives no credits for them");
+    if (life_.is(state::open)) return;
+    life_.may_disconnect() ? end({}, {}) : context_.wake();
+  });
 }
 
 void session_core::on_closing(const protocol::closing& record) {
-  farewell_.heard(record.number);
-  note_progress();
+  if (life_.heard_stage(record.number)) set_reason("the peer closed the session");
+  context_.progress.feed();
   if (record.number != 1) return;
-  each_lane([this](const message_lane& next) {
-    if (!closing_ && next.in.expects_more()) throw violation("it closed with a message unfinished");
-  });
-  if (!refusal_) {
-    refusal_ = end_of_session();
-    reason_ = "the peer closed the session";
-  }
-  each_lane([](message_lane& next) {
+  each_lane([this](message_lane& next) {
+    if (!life_.is(state::closing) && next.in.expects_more()) refuse("it closed with a message unfinished");
     next.out.fail(end_of_session());
     next.in.finish(end_of_session());
   });
   transfers_.halt(end_of_session());
-  atomics_.halt(end_of_session());
+  access_client_.halt(end_of_session());
 }
 
 }  // namespace cofab::detail

@@ -1,39 +1,50 @@
 #include "session/settlements.hpp"
 
-#include "session/session_core.hpp"
-
 namespace cofab::detail {
 
-settlements::settlements(session_core& session) noexcept : session_(session), timer_(session.owner(), *this) {}
-
 void settlements::add(std::shared_ptr<revocation> pending) {
-  const domain_traits& traits = session_.traits();
-  const std::uint64_t fence = traits.revocation_needs_fence ? session_.request_fence() : 0;
-  const std::uint64_t mark = traits.registers_local_memory ? session_.rma().mark() : 0;
-  if (fence == 0 && session_.rma().passed(mark)) return;
-  waiting_.push_back({std::move(pending), fence, mark, session_.owner().now() + session_.config().peer_timeout});
-  timer_.expire_at(waiting_.front().deadline);
+  const std::uint64_t fence = context_.traits->revocation_needs_fence ? context_.fences.request() : 0;
+  const std::uint64_t mark = context_.traits->registers_local_memory ? rma_.mark() : 0;
+  if (fence == 0 && rma_.passed(mark)) return;
+  entry& added = *waiting_.emplace_back(std::make_unique<entry>());
+  added.pending = std::move(pending);
+  added.fence = fence;
+  added.mark = mark;
+  added.deadline = context_.owner.now() + context_.config.peer_timeout;
+  places_.emplace(added.pending.get(), std::prev(waiting_.end()));
+  overdue_.expire_at(waiting_.front()->deadline);
+  context_.wake();
 }
 
-void settlements::hurry(const revocation& pending) {
-  const time_point deadline = session_.owner().now() + session_.config().cancel_grace;
-  auto next =
-      std::find_if(waiting_.rbegin(), waiting_.rend(), [&](const entry& e) { return e.pending.get() == &pending; });
-  for (; next != waiting_.rend(); ++next) next->deadline = std::min(next->deadline, deadline);
-  if (!waiting_.empty()) timer_.expire_at(waiting_.front().deadline);
+// Those in front settle first, so they get its deadline too, as far as one that is due sooner already.
+void settlements::expedite(const revocation& pending) {
+  const auto found = places_.find(&pending);
+  if (found == places_.end()) return;
+  const time_point deadline = context_.owner.now() + context_.config.cancel_grace;
+  for (auto next = std::make_reverse_iterator(std::next(found->second));
+       next != waiting_.rend() && (*next)->deadline > deadline; ++next)
+    (*next)->deadline = deadline;
+  overdue_.expire_at(waiting_.front()->deadline);
 }
 
-void settlements::release(bool all) {
-  const auto settled = [this](const entry& e) { return e.fence <= session_.fenced() && session_.rma().passed(e.mark); };
-  while (!waiting_.empty() && (all || settled(waiting_.front()))) {
-    std::shared_ptr<revocation> done = std::move(waiting_.front().pending);
-    waiting_.pop_front();
-    session_.owner().release_later(std::move(done));  // It may run the deleter of a user's owner.
-  }
-  if (waiting_.empty()) return timer_.stop();
-  timer_.expire_at(waiting_.front().deadline);
+void settlements::release_first() noexcept {
+  std::unique_ptr<entry> done = std::move(waiting_.front());
+  waiting_.pop_front();
+  places_.erase(done->pending.get());
+  context_.owner.dispose(std::move(done));  // It may run the deleter of a user's owner.
 }
 
-void settlements::give_up() { session_.end(errc::peer_lost, "the peer did not confirm a revocation in time"); }
+void settlements::release_settled() {
+  if (waiting_.empty()) return;
+  while (!waiting_.empty() && waiting_.front()->fence <= context_.fences.answered() &&
+         rma_.passed(waiting_.front()->mark))
+    release_first();
+  waiting_.empty() ? overdue_.stop() : overdue_.expire_at(waiting_.front()->deadline);
+}
+
+void settlements::release_all() noexcept {
+  while (!waiting_.empty()) release_first();
+  overdue_.stop();
+}
 
 }  // namespace cofab::detail

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <deque>
+#include <list>
+#include <unordered_map>
 
 #include "memory/revocation.hpp"
+#include "session/transfers.hpp"
 
 namespace cofab::detail {
-
-class session_core;
 
 /// The revocations that one session holds up, each until nothing of the session can be touching its region.
 ///
@@ -15,30 +15,32 @@ class session_core;
 /// registration, it takes their completion.
 class settlements {
  public:
-  explicit settlements(session_core& session) noexcept;
+  /// `overdue` is kept set to the time by which the oldest must have settled.
+  settlements(session_context& context, const transfers& rma, timer& overdue) noexcept
+      : context_(context), rma_(rma), overdue_(overdue) {}
 
   void add(std::shared_ptr<revocation> pending);
-  void hurry(const revocation& pending);
-  void release_settled() {
-    if (!waiting_.empty()) release(false);
-  }
+  void expedite(const revocation& pending);
+  void release_settled();
   /// Only once the link is closed.
-  void release_all() { release(true); }
+  void release_all() noexcept;
 
  private:
-  struct entry {
+  struct entry final : disposable {
     std::shared_ptr<revocation> pending;
-    std::uint64_t fence;
-    std::uint64_t mark;
+    std::uint64_t fence = 0;
+    std::uint64_t mark = 0;
     time_point deadline;  // Never before that of the entry in front.
   };
+  using entry_list = std::list<std::unique_ptr<entry>>;
 
-  void release(bool all);
-  void give_up();
+  void release_first() noexcept;
 
-  session_core& session_;
-  std::deque<entry> waiting_;
-  member_timer<settlements, &settlements::give_up> timer_;
+  session_context& context_;
+  const transfers& rma_;
+  timer& overdue_;
+  entry_list waiting_;
+  std::unordered_map<const revocation*, entry_list::iterator> places_;
 };
 
 }  // namespace cofab::detail

@@ -1,9 +1,6 @@
 #include "session/transfers.hpp"
 
-#include <bit>
-#include <cstring>
-
-#include "session/session_core.hpp"
+#include "support/log.hpp"
 
 namespace cofab::detail {
 namespace {
@@ -41,49 +38,65 @@ bool append(rma_post& post, const local_span& here, const remote_span& there, co
 
 }  // namespace
 
-void transfers::submit(transfer_job& job, queue into) { queues_[static_cast<unsigned>(into)].push_back(job); }
-
-unsigned transfers::free_slot() const noexcept { return static_cast<unsigned>(std::countr_one(busy_slots_)); }
+// A job that finds others in flight waits for the end of the turn, in case more follow that can share its report.
+void transfers::submit(transfer_job& job, queue into) {
+  const bool alone = idle();
+  queues_[static_cast<unsigned>(into)].push_back(job);
+  if (!alone && context_.traits->target_moves_data) return context_.wake();
+  pump();
+}
 
 bool transfers::has_room(const transfer_job& job) const noexcept {
-  if (free_slot() == transfer_slots || posts_in_flight_ == max_transfer_posts) return false;
+  if (chunks_ - retired_ == transfer_slots || posts_in_flight_ == max_transfer_posts) return false;
   if (share_.used_up()) return false;
   if (unreported_.posts != 0) return true;  // A chunk that has begun must reach its reporting post.
   const bool pause = job.kind_ == kind::read && read_without_pause_ >= chunks_between_pauses * pacing_.chunk() &&
-                     session_.owner().recently() - last_pause_ >= time_between_pauses;
+                     context_.owner.recently() - last_pause_ >= time_between_pauses;
   return pacing_.has_room() && !pause;
 }
 
-void transfers::pump() {
-  while (!halted_ && session_.channel().blocked() == frame_channel::blockage::none) {
+bool transfers::pump() {
+  for (bool first = true; link_; first = false) {
     if (queues_[turn_].empty()) turn_ ^= 1U;
-    if (queues_[turn_].empty()) return;
+    if (queues_[turn_].empty()) break;
     transfer_job& job = queues_[turn_].front();
-    if (!has_room(job)) return;
+    if (!has_room(job)) break;
+    if (first) context_.frames.flush_unless_short();
+    slots_.resize(transfer_slots);
     try {
-      if (!(job.kind_ == kind::write || job.kind_ == kind::read ? post_part(job) : post_atomic(job))) {
-        session_.channel().note_refusal(frame_channel::blockage::transfer);
-        return session_.pump_later();
-      }
+      if (!(job.kind_ == kind::write || job.kind_ == kind::read ? post_part(job) : post_atomic(job))) return false;
     } catch (const error& failure) {
       if (job.started_) {
-        halted_ = true;
-        return session_.end_soon(failure.code(), failure.what());
+        log(log_level::info, "a transfer cannot be finished: {}", failure.what());
+        link_ = nullptr;
+        context_.fail(failure.code());
+        break;
       }
       job.unlink();
       job.on_finished(failure.code());
     }
   }
+  return true;
 }
 
 bool transfers::end_turn() noexcept {
-  return share_.end_turn([&owner = session_.owner()] { return owner.now() - owner.recently(); });
+  return share_.end_turn([&owner = context_.owner] { return owner.now() - owner.recently(); });
+}
+
+// Where the target's loop acknowledges each report, separate writes share one too.
+transfer_job* transfers::write_behind(transfer_job& job) noexcept {
+  const domain_traits& traits = *context_.traits;
+  list<transfer_job>::iterator next{&job};
+  ++next;
+  if (!traits.target_moves_data || traits.registers_local_memory || next == queues_[turn_].end()) return nullptr;
+  return job.kind_ == kind::write && (*next).kind_ == kind::write ? &*next : nullptr;
 }
 
 bool transfers::post_part(transfer_job& job) {
-  const domain_traits& traits = session_.traits();
+  const domain_traits& traits = *context_.traits;
+  const std::size_t count = job.segments();
   const std::size_t left_in_chunk = pacing_.chunk() - std::min(unreported_.bytes, pacing_.chunk() - 1);
-  const bool copies = job.kind_ == kind::write && traits.needs_target_cpu;
+  const bool copies = job.kind_ == kind::write && traits.posting_copies;
   const std::size_t most = std::min({left_in_chunk, traits.max_transfer, copies ? share_.size() : SIZE_MAX});
   rma_post post;
   post.reading = job.kind_ == kind::read;
@@ -91,7 +104,7 @@ bool transfers::post_part(transfer_job& job) {
   std::size_t index = job.index_;
   std::size_t offset = job.offset_;
   // Stops at a byte that is still to be posted, or at the end: never at an empty segment.
-  for (; index < job.count_; ++index, offset = 0) {
+  for (; index < count; ++index, offset = 0) {
     const transfer_job::segment next = job.at(index);
     if (next.local.size == 0) continue;
     const std::size_t size = std::min(next.local.size - offset, most - bytes);
@@ -102,102 +115,98 @@ bool transfers::post_part(transfer_job& job) {
     if (offset < next.local.size) break;
   }
 
-  const bool ends_chunk =
-      index == job.count_ || bytes == left_in_chunk || unreported_.posts + 1 == most_posts_per_chunk;
-  if (ends_chunk || post.reading) post.slot = free_slot();
+  // Whole writes that wait behind this one join its post.
+  transfer_job* behind = index == count ? write_behind(job) : nullptr;
+  std::size_t whole_jobs = index == count ? 1 : 0;
+  for (; behind && behind->segments() == 1; behind = write_behind(*behind)) {
+    const transfer_job::segment next = behind->at(0);
+    const std::size_t size = next.local.size;
+    if (size > most - bytes || !append(post, next.local, {next.address, size, next.key}, traits)) break;
+    bytes += size;
+    ++whole_jobs;
+  }
+  // A write that the chunk has no room for would be cut in two for nothing.
+  const bool full = bytes == left_in_chunk || unreported_.posts + 1 == most_posts_per_chunk;
+  if (full || 2 * bytes > left_in_chunk) behind = nullptr;
+  if (full || post.reading || (index == count && !behind)) post.slot = next_slot();
   // Promising more is safe only if nothing but a refusal can stop the next post.
   post.more = post.slot == rma_post::silent && !copies && posts_in_flight_ + 1 < max_transfer_posts;
-  if (!session_.wire().post_rma(post)) return false;
+  if (!link_->post_rma(post)) return false;
+  if (behind) behind->started_ = true;  // Its post will speak for this one.
   job.index_ = index;
   job.offset_ = offset;
-  if (post.reading && traits.needs_target_cpu) {
-    if (read_without_pause_ == 0) last_pause_ = session_.owner().recently();
+  if (post.reading && traits.replies_go_first) {
+    if (read_without_pause_ == 0) last_pause_ = context_.owner.recently();
     read_without_pause_ += bytes;
   }
   if (copies) {
     share_.use(bytes);
-    session_.pump_later();
+    context_.wake();
   }
-  note_posted(job, bytes, post.slot);
+  note_posted(job, whole_jobs, bytes, post.slot);
   return true;
 }
 
 bool transfers::post_atomic(transfer_job& job) {
-  if (!atomic_words_) atomic_words_ = session_.frames().usual.take();
   const transfer_job::segment word = job.at(0);
-  const unsigned slot = free_slot();
-  const local_span words{atomic_words_.data() + (slot * sizeof job.words_), sizeof job.words_,
-                         atomic_words_.descriptor()};
-  std::memcpy(words.data, job.words_.data(), words.size);
-  if (!session_.wire().post_atomic({{word.address, 8, word.key}, words, slot, job.kind_ == kind::compare_swap}))
+  const unsigned slot = next_slot();
+  if (!link_->post_atomic(
+          {{word.address, 8, word.key}, job.operand_, job.comparand_, slot, job.kind_ == kind::compare_swap}))
     return false;
-  job.index_ = job.count_;
-  note_posted(job, 8, slot);
+  note_posted(job, 1, 8, slot);
   return true;
 }
 
-void transfers::note_posted(transfer_job& job, std::size_t bytes, unsigned slot) {
+void transfers::note_posted(transfer_job& job, std::size_t whole_jobs, std::size_t bytes, unsigned slot) {
   job.started_ = true;
-  if (unreported_.posts++ == 0) unreported_.began = session_.owner().recently();
+  if (unreported_.posts++ == 0) unreported_.began = context_.owner.recently();
   unreported_.bytes += bytes;
+  unreported_.writes = job.kind_ == kind::write;
   ++posts_in_flight_;
   pacing_.posted(bytes);
-  if (slot == rma_post::silent) return;
-
-  unreported_.job = &job;
-  unreported_.number = ++chunks_;
-  slots_[slot] = std::exchange(unreported_, {});
-  busy_slots_ |= std::uint64_t{1} << slot;
-  ++job.open_slots_;
-  turn_ ^= 1U;
-  session_.wire().stay_awake();
-  if (job.index_ != job.count_) return;
-  posted_.push_back(job);
-  job.on_posted();
+  list<transfer_job>& waiting = queues_[turn_];
+  const std::uint64_t number = chunks_ + 1;
+  if (slot != rma_post::silent) {
+    slots_[slot] = std::exchange(unreported_, {});
+    ++chunks_;
+    turn_ ^= 1U;
+  }
+  for (; whole_jobs > 0; --whole_jobs) {
+    transfer_job& whole = waiting.front();
+    whole.started_ = true;
+    whole.last_chunk_ = number;
+    posted_.push_back(whole);
+    whole.on_posted();
+  }
 }
 
-void transfers::on_transferred(unsigned slot) {
-  session_.wire().stay_awake();
+void transfers::on_transferred(unsigned slot, std::uint64_t fetched) {
   chunk& done = slots_[slot];
-  if (done.job->kind_ == kind::write && session_.traits().write_needs_fence) {
-    done.fence = session_.request_fence();
-  } else {
-    retire(slot);
+  assert(done.posts != 0 && !done.reported);
+  done.reported = true;
+  done.fetched = fetched;
+  if (done.writes && context_.traits->write_needs_fence) done.fence = context_.fences.request();
+  retire();
+}
+
+void transfers::retire() {
+  context_.wake();
+  while (retired_ != chunks_) {
+    const chunk& done = slots_[(retired_ + 1) % transfer_slots];
+    if (!done.reported || done.fence > context_.fences.answered()) return;
+    if (++retired_ == chunks_) read_without_pause_ = 0;
+    posts_in_flight_ -= done.posts;
+    pacing_.completed(done.bytes, context_.owner.recently() - done.began, context_.heartbeat);
+    context_.progress.feed();
+    while (!posted_.empty() && posted_.front().last_chunk_ <= retired_) {
+      posted_.front().operand_ = done.fetched;
+      posted_.pop_front().on_finished({});
+    }
   }
 }
 
-void transfers::on_fenced(std::uint64_t fence) {
-  for (std::uint64_t left = busy_slots_; left != 0; left &= left - 1) {
-    const auto slot = static_cast<unsigned>(std::countr_zero(left));
-    if (slots_[slot].fence != 0 && slots_[slot].fence <= fence) retire(slot);
-  }
-}
-
-void transfers::retire(unsigned slot) {
-  const chunk& done = slots_[slot];
-  transfer_job& job = *done.job;
-  busy_slots_ &= ~(std::uint64_t{1} << slot);
-  if (busy_slots_ == 0) read_without_pause_ = 0;
-  posts_in_flight_ -= done.posts;
-  pacing_.completed(done.bytes, session_.owner().recently() - done.began, session_.heartbeat());
-  session_.note_progress();
-  if (job.kind_ == kind::fetch_add || job.kind_ == kind::compare_swap) {
-    std::memcpy(job.words_.data(), atomic_words_.data() + (slot * sizeof job.words_), sizeof job.words_);
-  }
-  if (--job.open_slots_ != 0 || job.index_ != job.count_) return;
-  job.unlink();
-  job.on_finished({});
-}
-
-bool transfers::passed(std::uint64_t mark) const noexcept {
-  for (std::uint64_t left = busy_slots_; left != 0; left &= left - 1) {
-    if (slots_[static_cast<unsigned>(std::countr_zero(left))].number <= mark) return false;
-  }
-  return mark <= chunks_;
-}
-
-void transfers::halt(std::error_code reason) {
-  halted_ = true;
+void transfers::halt(std::error_code reason) noexcept {
+  link_ = nullptr;
   for (list<transfer_job>& waiting : queues_) {
     while (!waiting.empty()) {
       transfer_job& job = waiting.pop_front();
@@ -210,10 +219,8 @@ void transfers::halt(std::error_code reason) {
   }
 }
 
-void transfers::abandon(std::error_code reason) {
+void transfers::abandon(std::error_code reason) noexcept {
   halt(reason);
-  busy_slots_ = 0;
-  atomic_words_ = {};
   while (!posted_.empty()) posted_.pop_front().on_finished(reason);
 }
 

@@ -10,7 +10,7 @@ void side_request::reject(std::span<const std::byte> data) noexcept {
   if (const unique_fd closing = std::move(socket)) side_socket::send_to(closing, protocol::reject{data});
 }
 
-class side_listener::caller final : side_socket::events, timer {
+class side_listener::caller final : public disposable, side_socket::events, timer {
  public:
   caller(side_listener& from, unique_fd accepted)
       : timer(from.owner()),
@@ -25,7 +25,7 @@ class side_listener::caller final : side_socket::events, timer {
 
   socket_address address;
   side_socket socket;
-  std::list<std::shared_ptr<caller>>::iterator place;
+  std::list<std::unique_ptr<caller>>::iterator place;
 
  private:
   void on_records(protocol::reader records) override {
@@ -81,9 +81,9 @@ void side_listener::turn_away(caller& which, std::span<const std::byte> reason) 
 void side_listener::drop(caller& which) {
   which.stop();
   which.socket.close();
-  std::shared_ptr<caller> last = std::move(*which.place);
+  std::unique_ptr<caller> last = std::move(*which.place);
   callers_.erase(which.place);
-  owner().release_later(std::move(last));  // It may be reporting now.
+  owner().dispose(std::move(last));
 }
 
 bool side_listener::poll() {
@@ -98,7 +98,7 @@ bool side_listener::poll() {
   }
   if (callers_.size() == most_callers_)
     turn_away(*callers_.front(), protocol::server_handshake::refuse(protocol::refusal::busy).reply);
-  callers_.push_back(std::make_shared<caller>(*this, std::move(accepted)));
+  callers_.push_back(std::make_unique<caller>(*this, std::move(accepted)));
   callers_.back()->place = std::prev(callers_.end());
   return true;
 }

@@ -48,7 +48,7 @@ class side_listener final : public listening_point, poller {
   request_handler on_request_;
   duration patience_;
   std::size_t most_callers_;
-  std::list<std::shared_ptr<caller>> callers_;  // Oldest first.
+  std::list<std::unique_ptr<caller>> callers_;  // Oldest first.
   member_timer<side_listener, &side_listener::resume> pause_;
 };
 

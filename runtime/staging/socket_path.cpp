@@ -10,14 +10,16 @@ class isolated_path final : public socket_path {
  public:
   isolated_path(loop& owner, const socket_address& peer) : socket_path(owner, 0, peer) {}
 
-  std::span<std::byte> begin_packet(std::size_t /*wanted*/) override { return {}; }
+  [[nodiscard]] std::size_t packet_size() const noexcept override { return 0; }
+  std::span<std::byte> begin_packet() override { return {}; }
   void send_packet(std::size_t /*size*/) override {}
   void stay_awake() noexcept override {}
 
  private:
   [[nodiscard]] protocol::introduction introduce() const override { return {}; }
-  void meet(const protocol::introduction& /*other*/, bool /*dialled*/) override {}
+  void meet(const protocol::introduction& /*other*/) override {}
   void wake_fabric() noexcept override {}
+  void poll_fabric() override {}
   void leave_fabric() noexcept override {}
 };
 
@@ -35,7 +37,7 @@ void socket_path::answer(side_request& request) {
   if (const std::string ours = introduce().fabric; other.fabric != ours) {
     raise(errc::address_not_available, "it is on {:?} and this side on {:?}", other.fabric, ours);
   }
-  meet(other, false);
+  meet(other);
   accepted_ = std::move(request.socket);
   answering_ = true;
 }
@@ -67,16 +69,15 @@ void socket_path::close() noexcept {
   accepted_ = {};
 }
 
-// Timers fire after the pollers of their turn, so whatever has arrived is reported first.
 void socket_path::fail(std::error_code code, std::string reason) {
   if (failure_ || closed_) return;
   failure_ = code;
   reason_ = std::move(reason);
-  wake_fabric();
   report_.expire_after({});
 }
 
 void socket_path::report() {
+  if (failure_) poll_fabric();  // Whatever has arrived is reported first.
   if (!events_) return;
   failure_ ? events_->on_broken(failure_, reason_) : events_->on_connected({});
 }
@@ -103,7 +104,7 @@ void socket_path::on_records(protocol::reader records) {
 
 void socket_path::on_introduced(const protocol::introduction& other) {
   try {
-    meet(other, true);
+    meet(other);
   } catch (const error& failure) {
     return fail(failure.code(), failure.what());
   }

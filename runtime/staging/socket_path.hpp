@@ -23,9 +23,10 @@ class socket_path : public packet_path, side_socket::events {
   /// All but `data`.
   [[nodiscard]] virtual protocol::introduction introduce() const = 0;
   /// Throws cofab::error.
-  virtual void meet(const protocol::introduction& other, bool dialled) = 0;
-  /// Has the fabric polled soon.
+  virtual void meet(const protocol::introduction& other) = 0;
+  /// Has the fabric polled soon, or polls it now.
   virtual void wake_fabric() noexcept = 0;
+  virtual void poll_fabric() = 0;
   virtual void leave_fabric() noexcept = 0;
 
   /// Reports the first failure, after the fabric has been polled once more.

@@ -4,8 +4,8 @@
 
 namespace cofab::detail {
 
-struct staged_domain::exposure final : registration {
-  ~exposure() override {
+struct staged_domain::open_key final : registration {
+  ~open_key() override {
     if (on) on->close(key);
   }
 
@@ -15,9 +15,8 @@ struct staged_domain::exposure final : registration {
 staged_domain::staged_domain(std::string provider, std::string name) {
   traits_.provider = std::move(provider);
   traits_.name = std::move(name);
-  traits_.inject_size = inject_size;
   traits_.local_spans = traits_.remote_spans = rma_post::max_spans;
-  traits_.needs_target_cpu = true;
+  traits_.target_moves_data = traits_.completion_shows_life = traits_.posting_copies = true;
 }
 
 staged_domain::entry* staged_domain::entry_of(std::uint64_t key) const noexcept {
@@ -41,7 +40,7 @@ std::uint32_t staged_domain::take_place() {
 }
 
 std::unique_ptr<registration> staged_domain::register_memory(std::span<const std::byte> memory, usage purpose) {
-  auto made = std::make_unique<exposure>();
+  auto made = std::make_unique<open_key>();
   if (!purpose.remote_read && !purpose.remote_write) return made;
   const auto chance = random_value<std::array<std::uint64_t, 2>>();
   made->key = ((chance[0] | place_count) & ~(place_count - 1)) | take_place();

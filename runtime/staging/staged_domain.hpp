@@ -13,8 +13,6 @@ namespace cofab::detail {
 /// and checks the key each time.
 class staged_domain final : public domain, public std::enable_shared_from_this<staged_domain> {
  public:
-  static constexpr std::size_t inject_size = 256;
-
   staged_domain(std::string provider, std::string name);
 
   std::unique_ptr<registration> register_memory(std::span<const std::byte> memory, usage purpose) override;
@@ -24,7 +22,7 @@ class staged_domain final : public domain, public std::enable_shared_from_this<s
   [[nodiscard]] std::byte* resolve(const remote_span& named, bool writing) const noexcept;
 
  private:
-  struct exposure;
+  struct open_key;
 
   // A key's low bits are its entry's place. The rest, and the address of the first byte, are random.
   struct entry {

@@ -3,38 +3,26 @@
 #include <bit>
 
 #include "support/log.hpp"
-#include "support/streaming_copy.hpp"
 
 namespace cofab::detail {
 namespace {
 
+using protocol::frame_header;
 using protocol::violation;
 
 constexpr std::size_t most_copied_in_a_turn = std::size_t{512} << 10U;
 constexpr std::size_t most_replies = max_transfer_posts * rma_post::max_spans;
 
-/// Tells a function that reports whether the link outlived the report.
-class survival {
- public:
-  explicit survival(bool*& hook) noexcept : hook_(hook) { hook_ = &destroyed_; }
-  survival(const survival&) = delete;
-  survival& operator=(const survival&) = delete;
-  ~survival() {
-    if (!destroyed_) hook_ = nullptr;
-  }
-  explicit operator bool() const noexcept { return !destroyed_; }
-
- private:
-  bool*& hook_;
-  bool destroyed_ = false;
-};
+// A packet's number and the header of a frame part.
+constexpr std::size_t frame_offset = protocol::packet_header_size + protocol::record_header_size + 1;
+// Only a connected link has other sizes of receive.
+constexpr std::uint8_t header_version = 1;
 
 }  // namespace
 
 class staged_link::packet_writer {
  public:
-  packet_writer(std::span<std::byte> room, std::uint32_t number, bool shared = false) noexcept
-      : room_(room), shared_(shared) {
+  packet_writer(std::span<std::byte> room, std::uint32_t number) noexcept : room_(room) {
     protocol::writer(room.data()).put(number);
   }
 
@@ -49,23 +37,16 @@ class staged_link::packet_writer {
 
   template <class Record>
   void put(const Record& record) noexcept {
-    std::byte* const payload = protocol::encode_fields(record, 0, room_.data() + size_);
+    protocol::encode(record, 0, room_.data() + size_);
     size_ += protocol::encoded_size(record);
-    if constexpr (protocol::with_payload<Record>) {
-      if (shared_ && record.payload.size() >= smallest_streamed) return streaming_copy(payload, record.payload);
-      protocol::writer(payload).put_bytes(record.payload);
-    }
   }
 
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
 
+ private:
   static constexpr std::size_t longest_header = 28;
 
- private:
-  static constexpr std::size_t smallest_streamed = 8192;
-
   std::span<std::byte> room_;
-  bool shared_;
   std::size_t size_ = protocol::packet_header_size;
 };
 
@@ -83,19 +64,18 @@ bool staged_link::job::advance_remote(std::size_t size) noexcept {
   return remote == post.remote_count;
 }
 
-staged_link::job& staged_link::job_queue::add(job::kind what, const rma_post& spans) {
-  job& made = *std::make_unique<job>(what, spans).release();
-  push_back(made);
-  return made;
+staged_link::staged_link(loop& owner, std::shared_ptr<packet_path> path,
+                         std::shared_ptr<const staged_domain> keys) noexcept
+    : link(owner, keys->traits()), path_(std::move(path)), keys_(std::move(keys)), progress_(*this) {}
+
+void staged_link::close() noexcept {
+  path_->close();
+  progress_.unlink();
 }
 
-staged_link::staged_link(loop& owner, std::shared_ptr<packet_path> path, std::shared_ptr<const staged_domain> keys)
-    : owner_(owner), path_(std::move(path)), keys_(std::move(keys)), progress_(*this) {}
-
-staged_link::~staged_link() {
-  if (destroyed_) *destroyed_ = true;
-  path_->close();
-  owner_.release_later(std::move(path_));
+void staged_link::learn_peer(std::uint32_t receives, std::size_t frame_size) noexcept {
+  credits_.learn_peer_receives(receives);
+  peer_frame_size_ = std::min(frame_size, protocol::medium_frame_size);
 }
 
 void staged_link::fail(std::error_code code, std::string reason) {
@@ -110,67 +90,83 @@ void staged_link::refuse_access() { fail(errc::peer_lost, "the peer named memory
 
 void staged_link::progress() {
   if (failure_) return events_->on_broken(failure_, reason_);
+  if (!open_packet_.empty() || backlog_.frame_is_open()) return;  // Sending it brings us back.
+  const bool empty_frame_due = (heartbeat_wanted_ || credits_.return_due()) && credits_.may_send_empty();
+  if (empty_frame_due && !open_frame(0).empty()) seal_frame(0);
   send_queued();
-  const survival alive(destroyed_);
-  for (std::uint32_t slots = std::exchange(sent_, 0); alive && slots != 0; slots &= slots - 1) {
-    events_->on_sent(static_cast<unsigned>(std::countr_zero(slots)));
-  }
+  if (std::exchange(room_wanted_, false)) events_->on_writable();
+}
+
+void staged_link::tick() {
+  heartbeat_wanted_ = !std::exchange(sent_since_tick_, false);
+  if (parts_.empty()) parts_ = decltype(parts_)();
+  owner_.defer(progress_);
 }
 
 // Sending
 
-bool staged_link::post_send(local_span frame, unsigned slot) {
-  posts_.add(job::kind::frame, {.local = {frame}, .remote = {}, .local_count = 1, .slot = slot});
-  send_queued();
-  return true;
+std::span<std::byte> staged_link::begin_frame(std::size_t wanted) {
+  const std::span<std::byte> room = credits_.may_send_records() ? open_frame(wanted) : std::span<std::byte>();
+  if (room.empty()) room_wanted_ = true;
+  return room;
 }
 
-bool staged_link::inject(std::span<const std::byte> frame) {
-  const std::span<std::byte> room = has_work() ? std::span<std::byte>() : path_->begin_packet(frame.size());
-  if (room.empty()) {
-    job& queued = posts_.add(job::kind::frame, {.local = {}, .remote = {}, .local_count = 1});
-    protocol::writer(queued.copy.data()).put_bytes(frame);
-    queued.post.local[0] = {queued.copy.data(), frame.size(), nullptr};
-    send_queued();
-    return true;
+// In a packet if it can go next and fits, and otherwise behind the posts that wait.
+std::span<std::byte> staged_link::open_frame(std::size_t wanted) {
+  if (posts_.empty() && frame_offset + frame_header::size + wanted <= path_->packet_size())
+    open_packet_ = path_->begin_packet();
+  if (!open_packet_.empty()) {
+    const bool wide = credits_.next_size() == protocol::receive_size::wide;
+    const std::span<std::byte> frame = open_packet_.subspan(frame_offset);
+    return frame.first(std::min(frame.size(), wide ? protocol::wide_frame_size : peer_frame_size_))
+        .subspan(frame_header::size);
   }
-  packet_writer out(room, next_packet_++);
-  out.put(protocol::frame_part{1, frame});
-  path_->send_packet(out.size());
-  return true;
+  if (backlog_.full()) return {};
+  return backlog_.begin_frame().first(peer_frame_size_).subspan(frame_header::size);
+}
+
+void staged_link::send_frame(std::size_t size) {
+  seal_frame(size);
+  path_->stay_awake();
+  owner_.defer(progress_);
+}
+
+void staged_link::seal_frame(std::size_t size) {
+  ++counts_->frames_sent;
+  sent_since_tick_ = true;
+  heartbeat_wanted_ = false;
+  const frame_header header{credits_.spend()};
+  if (open_packet_.empty()) {
+    header.encode(header_version, backlog_.end_frame(frame_header::size + size).data());
+    posts_.add(job::kind::frame, {});
+    return send_queued();
+  }
+  std::byte* const packet = std::exchange(open_packet_, {}).data();
+  const protocol::frame_part whole{1, {packet + frame_offset, frame_header::size + size}};
+  header.encode(header_version,
+                protocol::encode_fields(whole, 0, protocol::writer(packet).put(next_packet_++).position()));
+  path_->send_packet(frame_offset + whole.payload.size());
 }
 
 // Left for the end of the turn, so that small transfers share packets.
 bool staged_link::post_rma(const rma_post& post) {
+  if (!open_packet_.empty()) {  // What is yet to be written in that frame would overtake it.
+    room_wanted_ = true;
+    return false;
+  }
+  if (post.reading) reads_.add(job::kind::read, post);
   posts_.add(post.reading ? job::kind::read : job::kind::write, post);
+  path_->stay_awake();
   owner_.defer(progress_);
   return true;
 }
 
-bool staged_link::post_atomic(const atomic_post& /*post*/) {
-  fail(errc::not_supported, "a connectionless link has no native atomics");
-  return false;
-}
-
-std::size_t staged_link::wanted_room() noexcept {
-  std::size_t wanted = 2 * packet_writer::longest_header;
-  for (job_queue* const queue : {&posts_, &replies_}) {
-    for (const job& next : *queue) {
-      wanted += packet_writer::longest_header * std::max(next.post.local_count, next.post.remote_count);
-      if (next.what == job::kind::reply) wanted += next.post.remote[0].size;
-      for (const local_span& part : next.post.local) wanted += next.what == job::kind::read ? 0 : part.size;
-      if (wanted > packet_path::small_packet) return packet_path::largest_packet;
-    }
-  }
-  return wanted;
-}
-
 void staged_link::send_queued() {
-  for (std::size_t copied = 0; has_work() && !failure_;) {
+  for (std::size_t copied = 0; (!posts_.empty() || !replies_.empty() || landed_ != 0) && !failure_;) {
     if (copied >= most_copied_in_a_turn) return owner_.defer(progress_);
-    const std::span<std::byte> room = path_->begin_packet(wanted_room());
+    const std::span<std::byte> room = path_->begin_packet();
     if (room.empty()) return;
-    packet_writer out(room, next_packet_++, path_->shares_memory());
+    packet_writer out(room, next_packet_++);
     if (landed_ != 0) out.put(protocol::writes_landed{std::exchange(landed_, 0)});
     // They take turns to go first, so that the peer's reads cannot starve our frames.
     const bool replies_first = next_packet_ % 2 == 0;
@@ -184,11 +180,10 @@ void staged_link::send_queued() {
 void staged_link::fill(packet_writer& out, job_queue& from) {
   while (!from.empty() && out.has_room() && !failure_) {
     job& next = from.front();
-    if (next.what == job::kind::read) {
-      if (put_read(out, next)) reads_.push_back(next);
-    } else if (next.what == job::kind::frame   ? put_frame(out, next)
-               : next.what == job::kind::write ? put_write(out, next)
-                                               : put_reply(out, next)) {
+    if (next.what == job::kind::frame   ? put_frame(out)
+        : next.what == job::kind::write ? put_write(out, next)
+        : next.what == job::kind::read  ? put_read(out, next)
+                                        : put_reply(out, next)) {
       from.drop_front();
     }
   }
@@ -196,15 +191,12 @@ void staged_link::fill(packet_writer& out, job_queue& from) {
 
 // Each of these adds one record, and returns whether it was the job's last.
 
-bool staged_link::put_frame(packet_writer& out, job& frame) {
-  const local_span left = frame.post.local[0];
-  const std::size_t size = out.fit<protocol::frame_part>(left.size);
-  const bool last = frame.advance_local(size);
-  out.put(protocol::frame_part{static_cast<std::uint8_t>(last), {left.data, size}});
-  if (last && frame.post.slot != rma_post::silent) {
-    sent_ |= 1U << frame.post.slot;
-    owner_.defer(progress_);
-  }
+bool staged_link::put_frame(packet_writer& out) {
+  const std::span<const std::byte> left = backlog_.front();
+  const std::size_t size = out.fit<protocol::frame_part>(left.size());
+  const bool last = size == left.size();
+  out.put(protocol::frame_part{static_cast<std::uint8_t>(last), left.first(size)});
+  backlog_.consume(size);
   return last;
 }
 
@@ -223,6 +215,7 @@ bool staged_link::put_write(packet_writer& out, job& write) {
 bool staged_link::put_read(packet_writer& out, job& read) {
   const remote_span from = read.post.remote[read.remote];
   out.put(protocol::read_request{from.key, from.address, from.size});
+  asked_ += from.size;
   return read.advance_remote(from.size);
 }
 
@@ -242,16 +235,10 @@ bool staged_link::put_reply(packet_writer& out, job& reply) {
 
 // Receiving
 
-bool staged_link::post_receive(local_span frame, unsigned slot, bool /*more*/) {
-  receives_[receives_posted_++ % receive_slots] = {frame, slot};
-  return true;
-}
-
 void staged_link::on_packet(std::span<const std::byte> packet) {
   if (failure_) return;
-  const survival alive(destroyed_);
-  const auto handle = [&](const auto& record, std::uint8_t /*lane*/) {
-    if (alive && !failure_) on_record(record);
+  const auto handle = [this](const auto& record, std::uint8_t /*lane*/) {
+    if (events_ && !failure_) on_record(record);
   };
   try {
     protocol::reader in(packet);
@@ -259,21 +246,30 @@ void staged_link::on_packet(std::span<const std::byte> packet) {
     in.get(number);
     if (!order_.arrived(number, in.rest())) return;
     protocol::parse_packet(in, handle);
-    while (alive && order_.has_next()) protocol::parse_packet(protocol::reader(order_.take_next()), handle);
+    while (events_ && order_.has_next()) protocol::parse_packet(protocol::reader(order_.take_next()), handle);
   } catch (const violation& cause) {
-    if (alive) fail(errc::protocol_violation, fmt::format("the peer broke the protocol: {}", cause.what()));
+    if (events_) fail(errc::protocol_violation, fmt::format("the peer broke the protocol: {}", cause.what()));
+  } catch (const std::bad_alloc&) {
+    if (events_) fail(errc::out_of_resources, "out of memory");
   }
 }
 
 void staged_link::on_record(const protocol::frame_part& record) {
-  if (receives_used_ == receives_posted_) throw violation("it sent a frame without a credit");
-  const auto [buffer, slot] = receives_[receives_used_ % receive_slots];
-  if (record.payload.size() > buffer.size - frame_filled_) throw violation("it sent a frame larger than agreed");
-  protocol::writer(buffer.data + frame_filled_).put_bytes(record.payload);
-  frame_filled_ += record.payload.size();
+  if (parts_.size() + record.payload.size() > protocol::wide_frame_size)
+    throw violation("it sent a frame larger than agreed");
+  std::span<const std::byte> frame = record.payload;
+  if (record.last == 0 || !parts_.empty()) {
+    parts_.insert(parts_.end(), frame.begin(), frame.end());
+    frame = parts_;
+  }
   if (record.last == 0) return;
-  ++receives_used_;
-  events_->on_received(slot, std::exchange(frame_filled_, 0));
+  protocol::reader in(frame);
+  credits_.frame_arrived(frame_header::decode(header_version, in).returned);
+  credits_.receive_reposted(protocol::receive_size::wide);
+  if (!in.rest().empty()) path_->stay_awake();
+  events_->on_frame(in.rest());
+  parts_.clear();
+  if (events_) owner_.defer(progress_);
 }
 
 void staged_link::on_record(const protocol::write_part& record) {
@@ -290,9 +286,9 @@ void staged_link::on_record(const protocol::write_part& record) {
 void staged_link::on_record(const protocol::writes_landed& record) {
   if ((record.number & ~writing_) != 0) throw violation("it confirmed a write that was never made");
   writing_ &= ~record.number;
-  const bool& destroyed = *destroyed_;
-  for (std::uint64_t slots = record.number; !destroyed && slots != 0; slots &= slots - 1) {
-    events_->on_transferred(static_cast<unsigned>(std::countr_zero(slots)));
+  path_->stay_awake();
+  for (std::uint64_t slots = record.number; events_ && slots != 0; slots &= slots - 1) {
+    events_->on_transferred(static_cast<unsigned>(std::countr_zero(slots)), 0);
   }
 }
 
@@ -304,20 +300,19 @@ void staged_link::on_record(const protocol::read_request& record) {
 }
 
 void staged_link::on_record(const protocol::read_part& record) {
-  // A read's first spans can be answered while its last has yet to be asked for.
-  const bool half_asked = !posts_.empty() && posts_.front().what == job::kind::read && posts_.front().remote != 0;
-  if (reads_.empty() && !half_asked) throw violation("it answered a read that was never made");
-  job& read = reads_.empty() ? posts_.front() : reads_.front();
+  if (asked_ == 0 || record.payload.size() > asked_) throw violation("it answered a read that was never made");
+  asked_ -= record.payload.size();
+  job& read = reads_.front();
   path_->stay_awake();
   for (protocol::reader in(record.payload); !in.rest().empty();) {
     const local_span into = read.post.local[read.local];
     const std::size_t size = std::min(into.size, in.rest().size());
     protocol::writer(into.data).put_bytes(in.take(size));
     if (!read.advance_local(size)) continue;
-    if (!in.rest().empty() || reads_.empty()) throw violation("it answered a read with too many bytes");
+    if (!in.rest().empty()) throw violation("it answered a read with too many bytes");
     const unsigned slot = read.post.slot;
     reads_.drop_front();
-    return events_->on_transferred(slot);
+    return events_->on_transferred(slot, 0);
   }
 }
 

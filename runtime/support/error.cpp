@@ -44,7 +44,7 @@ constexpr std::array meanings{
     meaning{
         errc::message_too_large, std_errc::message_size,
         "the message is too large: split it, or raise max_message_size (and max_received_bytes, which caps it) at both "
-        "ends; an all-gather takes 8 KiB at most"},
+        "ends; async_receive_into needs a region that holds it; an all-gather takes 8 KiB at most"},
     meaning{errc::out_of_range, std_errc::result_out_of_range,
             "the remote region or lent piece is smaller than the transfer, or no such piece was lent: slice the local "
             "region to fit"},
@@ -66,9 +66,10 @@ constexpr std::array meanings{
             "the peer is at a limit on sessions, handshakes or memory: try later, or raise its limits"},
     meaning{errc::not_admitted, std_errc::permission_denied,
             "the two sides do not hold the same secret: set options::secret or COFAB_SECRET_FILE alike on both"},
-    meaning{errc::incompatible_peer, std_errc::protocol_not_supported,
-            "the peer is not cofab, has another kind of endpoint, or shares no protocol version with this one: check "
-            "the port, and that COFAB_PROVIDER and COFAB_ENDPOINTS agree at both ends, or upgrade"},
+    meaning{
+        errc::incompatible_peer, std_errc::protocol_not_supported,
+        "the peer is not cofab, has another kind of endpoint, or shares no protocol version with this one: check "
+        "the port, and that COFAB_PROVIDER and COFAB_ENDPOINTS agree at both ends (shm needs one host), or upgrade"},
     meaning{errc::protocol_violation, std_errc::protocol_error,
             "the peer broke the protocol; session::close_reason() says how"},
     meaning{errc::not_supported, std_errc::operation_not_supported,
@@ -114,6 +115,8 @@ const std::error_category& error_category() noexcept {
 }
 
 std::error_code make_error_code(errc code) noexcept { return {static_cast<int>(code), error_category()}; }
+
+void detail::throw_code(std::error_code code) { throw std::system_error(code); }
 
 void detail::throw_null_handle(const char* kind) {
   raise(errc::null_handle,

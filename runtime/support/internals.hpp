@@ -7,6 +7,7 @@ namespace cofab::detail {
 /// The runtime's way into the public handles. Templates, so that it need not include them.
 struct internals {
   static auto& core(auto& holder) noexcept { return holder.core_; }
+  static auto& block(auto& message) noexcept { return message.block_; }
   static auto& view(auto& region) noexcept { return region.view_; }
 
   template <class T, class... Args>

@@ -15,8 +15,12 @@ void default_log_level(log_level level) noexcept;
 
 /// Format text from a user or a peer with {:?}, which escapes it.
 template <class... Args>
-void log(log_level level, fmt::format_string<Args...> format, Args&&... args) {
-  if (log_enabled(level)) write_log(level, fmt::format(format, std::forward<Args>(args)...));
+void log(log_level level, fmt::format_string<Args...> format, Args&&... args) noexcept {
+  try {
+    if (log_enabled(level)) write_log(level, fmt::format(format, std::forward<Args>(args)...));
+  } catch (const std::bad_alloc&) {
+    write_log(level, "a line was not logged, for lack of memory");
+  }
 }
 
 template <class... Args>

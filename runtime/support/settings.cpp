@@ -35,7 +35,8 @@ struct variable {
 constexpr std::array fields{"provider",        "nics",           "endpoints",        "spin",
                             "connect_timeout", "peer_timeout",   "cancel_grace",     "max_message_size",
                             "max_sessions",    "max_handshakes", "max_pinned_bytes", "max_received_bytes",
-                            "native_atomics",  "secret",         "secret_file",      "log"};
+                            "native_atomics",  "secret",         "secret_file",      "log",
+                            "same_host"};
 
 std::string variable_name(std::string_view field) {
   std::string name = fmt::format("COFAB_{}", field);
@@ -163,6 +164,20 @@ std::string choose_secret(const std::optional<std::string>& given) {
   return secret;
 }
 
+void choose_same_host(const options& given, settings& chosen) {
+  chosen.same_host = chosen.provider.empty() || chosen.ring_only();
+  const bool by_default = chosen.same_host;
+  const std::string source = choose("same_host", given.same_host, chosen.same_host);
+  if (chosen.ring_only() && !chosen.same_host) {
+    // A variable gives way to an option, as it does for one and the same setting.
+    chosen.same_host = given.provider && !given.same_host;
+    if (!chosen.same_host)
+      raise(errc::invalid_option, "{} is off, and the provider is shm: change one of them", source);
+  }
+  // Atomics over a ring are the owner's runtime's, so asking for both leaves none to the NIC.
+  if (chosen.same_host && !by_default) chosen.native_atomics = false;
+}
+
 void apply_log_variable() {
   const variable level = environment("log");
   if (level.value.empty()) return;
@@ -190,6 +205,7 @@ settings resolve_settings(const options& given) {
   choose_limit("max_received_bytes", given.max_received_bytes, chosen.max_received_bytes);
   choose("native_atomics", given.native_atomics, chosen.native_atomics);
   choose("endpoints", given.endpoints, chosen.endpoints);
+  choose_same_host(given, chosen);
   chosen.secret = choose_secret(given.secret);
   return chosen;
 }
@@ -213,7 +229,8 @@ options as_options(const settings& resolved) {
               .max_handshakes = resolved.max_handshakes,
               .max_pinned_bytes = resolved.max_pinned_bytes,
               .max_received_bytes = resolved.max_received_bytes,
-              .native_atomics = resolved.native_atomics};
+              .native_atomics = resolved.native_atomics,
+              .same_host = resolved.same_host};
   if (!resolved.provider.empty()) out.provider = resolved.provider;
   if (!resolved.nics.empty()) out.nics = resolved.nics;
   return out;

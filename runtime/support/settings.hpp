@@ -4,6 +4,8 @@
 
 #include <cofab/options.hpp>
 
+#include "protocol/handshake.hpp"
+
 namespace cofab::detail {
 
 /// A runtime's options after the environment and the defaults have had their say.
@@ -22,6 +24,14 @@ struct settings {
   std::string secret;  // Empty: none.
   bool native_atomics = true;
   std::optional<endpoint_kind> endpoints;  // Empty: whichever the provider has.
+  bool same_host = false;
+  std::uint8_t newest_version = protocol::versions().highest;  // No option: tests lower it to stand for an older peer.
+
+  [[nodiscard]] bool ring_only() const noexcept { return provider == "shm"; }
+  /// Version 1 has no ring.
+  [[nodiscard]] protocol::versions versions() const noexcept {
+    return {static_cast<std::uint8_t>(ring_only() ? 2 : 1), newest_version};
+  }
 };
 
 /// As COFAB_ENDPOINTS spells it.

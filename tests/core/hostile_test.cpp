@@ -38,7 +38,7 @@ task<std::string> recorded_request(stage& s) {
   const relay wire(s.io, listener.address());
   co_await s.client.async_connect(wire.address());
   const std::string& heard = wire.transcript();
-  co_return heard.substr(0, one_stream() ? 32 + 52 : protocol::first_record_size(std::as_bytes(std::span(heard))));
+  co_return heard.substr(0, !connectionless() ? 32 + 52 : protocol::first_record_size(std::as_bytes(std::span(heard))));
 }
 
 task<std::vector<tcp::socket>> strangers(stage& s, cofab::listener listener, std::string request) {
@@ -104,18 +104,18 @@ TEST_CASE("every broken record ends its own session, with the reason") {
       {"fence", records(fenced{1})},
       {"never asked", records(atomic_result{})},
       {"unknown kind", records(atomic_request{0, 0, 0, 0, 2})},
+      {"moved out of turn", records(protocol::move{1})},
+      {"confirmed a write", records(written{1})},
+      {"answered a read", records(read_reply{some})},
+      {"read nothing", records(read_bytes{0, 0, 0})},
       {"closed out of turn", records(closing{2})},
       {"unfinished", records(offer{0, MiB}, closing{1})}};
-  tampering controls;
   stage s;
   s.run_connected([&](session bystander, session its_peer) -> task<> {
-    const cofab::runtime hostile = tampered_runtime(s.io, controls);
-    const std::vector<std::byte> carrier(300);
     for (const auto& [reason, bytes] : cases) {
       CAPTURE(reason);
-      const session_pair ends = co_await connect(hostile, s.server);
-      controls.next_records = bytes;
-      co_await ends.dialled.async_send(carrier);
+      const session_pair ends = co_await connect(s.client, s.server);
+      send_records(ends.dialled, bytes);
       CHECK(co_await error_of(ends.accepted.lane(1).async_receive()) == errc::protocol_violation);
       CHECK_MESSAGE(contains(ends.accepted.close_reason(), reason), ends.accepted.close_reason());
       co_await round_trip(bystander, its_peer);

@@ -97,6 +97,9 @@ TEST_CASE("concurrent sends and receives are served in the order they were start
 TEST_CASE("the first small message leaves at once, and those behind it share frames") {
   stage s;
   s.run_connected([&](session a, session b) -> task<> {
+    const std::vector<std::size_t> warming(100, 10'000);  // An idle peer's receives are small.
+    co_await exchange(s.client, a, b, warming);
+    co_await round_trip(a, b);
     co_await s.client.async_sleep(0s);
     const std::uint64_t before = a.stats().frames_sent;
     CHECK(a.try_send("first"));
@@ -162,22 +165,28 @@ TEST_CASE("a large message takes no memory until it is received") {
     REQUIRE(got);
     CHECK(holds(got->bytes(), 1));
     CHECK(co_await sending.result() == success);
-    CHECK(a.stats().frames_sent < 20);  // It was written, not copied through frames.
+    if (!on_ring()) CHECK(a.stats().frames_sent < 20);  // It was written, not copied through frames.
     CHECK(s.server.stats().receive_memory == held);
   });
 }
 
-TEST_CASE("a large message goes through frames when either side cannot register it") {
-  for (const bool sender_fails : {false, true}) {
-    tampering controls;
-    controls.fail_registration = [](std::size_t size) { return size > MiB; };
-    stage s;
-    (sender_fails ? s.client : s.server) = tampered_runtime(s.io, controls, {.max_pinned_bytes = 2 * MiB});
-    s.run_connected([&](session a, session b) -> task<> {
-      const std::vector<std::size_t> sizes{3 * MiB, 7, (2 * MiB) + 1};
-      co_await exchange(s.client, a, b, sizes);
-      CHECK(a.stats().frames_sent > 300);
-    });
+TEST_CASE("a large message goes through frames when either side cannot register it, or is at its limit") {
+  for (const bool at_limit : {false, true}) {
+    for (const bool sender_fails : {false, true}) {
+      std::size_t failures = 0;
+      tampering controls;
+      controls.fail_registration = [&](std::size_t size) { return size > MiB + (MiB / 2) && ++failures != 0; };
+      stage s;
+      (sender_fails ? s.client : s.server) =
+          tampered_runtime(s.io, controls, {.max_pinned_bytes = at_limit ? 2 * MiB : 64 * MiB});
+      s.run_connected([&](session a, session b) -> task<> {
+        const std::vector<std::size_t> sizes{3 * MiB, 7, (2 * MiB) + 1};
+        co_await exchange(s.client, a, b, sizes);
+        const bool registers = traits_of(a).has_rma && (!sender_fails || traits_of(a).registers_local_memory);
+        CHECK((failures != 0) == (registers && !at_limit));
+        CHECK((a.stats().frames_sent > 70) == (registers || on_ring()));
+      });
+    }
   }
 }
 
@@ -195,6 +204,7 @@ TEST_CASE("a message over either side's limit is refused at once, and the sessio
 }
 
 TEST_CASE("EAGAIN on any kind of post never reaches the user") {
+  SKIP_UNLESS(makes_posts(), "the simulation refuses the packets of other links");
   for (const post kind : {post::receive, post::send, post::inject, post::write, post::read, post::atomic}) {
     CAPTURE(static_cast<int>(kind));
     std::size_t posts = 0;
@@ -213,6 +223,7 @@ TEST_CASE("EAGAIN on any kind of post never reaches the user") {
 }
 
 TEST_CASE("a refused post is retried without spinning, and holds up no other session") {
+  SKIP_UNLESS(makes_posts(), "the simulation refuses the packets of other links");
   std::size_t attempts = 0;
   bool refusing = true;
   tampering controls;
@@ -221,9 +232,9 @@ TEST_CASE("a refused post is retried without spinning, and holds up no other ses
   s.client = tampered_runtime(s.io, controls, s.server.settings());
   s.run_connected([&](session a, session b) -> task<> {
     const session_pair other = co_await connect(s.client, s.server);
-    const cofab::region target = s.server.allocate(64, access::remote_write);
+    const cofab::region target = s.server.allocate(past_frames, access::remote_write);
     const pending writing;
-    a.async_write(s.client.allocate(64), target.remote(), writing.token());
+    a.async_write(s.client.allocate(past_frames), target.remote(), writing.token());
     co_await a.async_send("behind the write");
     co_await round_trip(other.dialled, other.accepted);
 
@@ -240,13 +251,14 @@ TEST_CASE("a refused post is retried without spinning, and holds up no other ses
 }
 
 TEST_CASE("a post that is refused for ever fails with its session") {
+  SKIP_UNLESS(makes_posts(), "the simulation refuses the packets of other links");
   tampering controls;
   controls.refuse = [](post what) { return what == post::read; };
   stage s({.peer_timeout = patient(300ms)});
   s.client = tampered_runtime(s.io, controls);
   s.run_connected([&](session a, session /*b*/) -> task<> {
-    const cofab::region target = s.server.allocate(64, access::remote_read);
-    CHECK(co_await error_of(a.async_read(target.remote(), s.client.allocate(64))) == errc::peer_lost);
+    const cofab::region target = s.server.allocate(past_frames, access::remote_read);
+    CHECK(co_await error_of(a.async_read(target.remote(), s.client.allocate(past_frames))) == errc::peer_lost);
   });
 }
 

@@ -114,8 +114,8 @@ TEST_CASE("a handler's executor and allocator are honoured") {
 }
 
 TEST_CASE("cancelling an accept, a connect, a receive or a sleep ends it at once and loses nothing") {
-  for (const auto type :
-       {asio::cancellation_type::terminal, asio::cancellation_type::partial, asio::cancellation_type::total}) {
+  for (const auto type : {asio::cancellation_type::terminal, asio::cancellation_type::partial,
+                          asio::cancellation_type::total, asio::cancellation_type::all}) {
     stage s;
     s.run_connected([&](session a, session b) -> task<> {
       const cofab::listener listener = s.server.listen(any_port());
@@ -153,26 +153,34 @@ TEST_CASE("a send or write that the fabric does not hold is withdrawn, and the s
     const std::vector<std::byte> bytes = pattern(MiB, 1);
     CHECK(co_await error_of(a.async_send(bytes, within(20ms))) == errc::timed_out);
 
-    // The first fills most of the credits, the second is cut short by them, and the third is not begun.
-    const std::array<pending, 4> ops;
-    for (std::size_t index = 0; index < 3; ++index) a.async_send(std::span(bytes).first(120'000), ops[index].token());
-    ops[2].cancel(asio::cancellation_type::total);
-    ops[1].cancel(asio::cancellation_type::partial);
-    CHECK(co_await ops[1].result() == aborted);
-    CHECK(co_await ops[2].result() == aborted);
+    // Four take all of the window that they can, and the link has room for only some of them at once.
+    const std::array<pending, 7> ops;
+    for (std::size_t index = 0; index < 6; ++index) a.async_send(std::span(bytes).first(131'000), ops[index].token());
+    for (std::size_t index = 5; index > 0; --index)
+      ops[index].cancel(index % 2 == 0 ? asio::cancellation_type::total : asio::cancellation_type::partial);
+    std::size_t sent = 0;
+    for (std::size_t index = 0; index < 6; ++index) {
+      const std::error_code result = co_await ops[index].result();
+      CHECK((result == aborted || (!result && sent++ == index)));
+    }
+    CHECK((sent >= 1 && sent <= 4));
 
-    const region target = s.server.allocate(64, access::remote_write);
-    const region source = s.client.allocate(64);
+    const region target = s.server.allocate(past_frames, access::remote_write);
+    const region source = s.client.allocate(past_frames);
     fill(source.bytes(), 1);
     refusing = true;
-    a.async_write(source, target.remote(), ops[3].token());
-    ops[3].cancel();
+    // Where no post can be refused, it waits behind one that takes all the room.
+    const region ahead = s.server.allocate(8 * MiB, access::remote_write);
+    if (!makes_posts()) a.async_write(s.client.allocate(ahead.size()), ahead.remote(), asio::detached);
+    a.async_write(source, target.remote(), ops[6].token());
+    ops[6].cancel();
     refusing = false;
-    CHECK(co_await ops[3].result() == aborted);
+    CHECK(co_await ops[6].result() == aborted);
 
     co_await a.async_send("next");
-    CHECK((co_await b.async_receive()).size() == 120'000);
+    for (; sent > 0; --sent) CHECK((co_await b.async_receive()).size() == 131'000);
     CHECK((co_await b.async_receive()).text() == "next");
+    co_await a.async_close();
     CHECK(all_zero(target.bytes()));
   });
 }

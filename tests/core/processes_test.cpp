@@ -97,8 +97,7 @@ bool become_nobody() {
 
 const role unprivileged_role("unprivileged", [](const std::vector<std::string>& arguments) {
   const rlimit limit{8 * MiB, 8 * MiB};
-  const bool changes_user = ::getuid() == 0 && provider() != "shm";  // shm joins the processes of one user.
-  if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0 || (changes_user && !become_nobody())) return 2;
+  if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0 || (::getuid() == 0 && !become_nobody())) return 2;
   return run_role([&](cofab::runtime runtime) -> task<> {
     const std::function<void()> too_much = [&] { (void)runtime.allocate(9 * MiB); };
     std::cout << refusal_of(too_much).text << '\n';
@@ -230,7 +229,7 @@ TEST_CASE("a stopped peer ends every operation, and disturbs no other") {
 }
 
 TEST_CASE("a peer cut off silently ends every operation, and disturbs no other") {
-  SKIP_UNLESS(provider() != "shm", "shared memory has no network to cut");
+  SKIP_UNLESS(!on_ring(), "shared memory has no network to cut");
   if (!in_own_network()) return;
   bool over_tcp = false;
   stage probe;
@@ -274,7 +273,7 @@ void check_stuck_sessions() {
     for (const session& next : stuck) next.abort();
     for (const pending& write : writes) {
       const std::error_code result = co_await write.result();
-      CHECK((result == errc::closed || (!result && !traits_of(stuck.front()).needs_target_cpu)));  // A NIC answers.
+      CHECK((result == errc::closed || (!result && !traits_of(stuck.front()).target_moves_data)));  // A NIC answers.
     }
     co_await check_echo(bystander.link);
     co_await bystander.dial(s.client);
@@ -410,38 +409,6 @@ TEST_CASE("with the registration cache on, memory is not exposed") {
   const outcome tried = run_program(process::in_role("cached"));
   CHECK(tried.status == 0);
   CHECK_MESSAGE(contains(tried.output, "FI_MR_CACHE_MAX_COUNT=0"), tried.output);
-}
-
-TEST_CASE("shm leaves no file behind, even when a peer is killed") {
-  SKIP_UNLESS(provider() == "shm", "only shm makes files");
-  const auto files_of = [](pid_t id) {
-    std::ifstream maps("/proc/" + std::to_string(id) + "/maps");
-    std::set<std::string> names;
-    for (std::string word; maps >> word;) {
-      if (word.starts_with("/dev/shm/")) names.insert(word);
-    }
-    return names;
-  };
-  remote_peer peer;
-  stage s;
-  s.run([&]() -> task<> {
-    co_await peer.dial(s.client);
-    std::set<std::string> files = files_of(peer.program.id());
-    CHECK(files.size() == 3);
-    for (const std::string& file : files) CHECK(!std::filesystem::exists(file));
-
-    // A handshake that is never answered keeps its file only until it is given up.
-    peer.program.stop();
-    const pending dialling;
-    s.client.async_connect(peer.address, dialling.token());
-    files = files_of(::getpid());
-    const auto exists = [](const std::string& file) { return std::filesystem::exists(file); };
-    CHECK(std::ranges::count_if(files, exists) == 1);
-    peer.program.signal(SIGKILL);
-    CHECK(co_await dialling.result() != success);
-    CHECK(std::ranges::count_if(files, exists) == 0);
-    peer.link = {};
-  });
 }
 
 TEST_CASE("a signal ends a program as it would without libfabric") {

@@ -6,15 +6,16 @@
 
 #include <cofab/remote_region.hpp>
 
+#include "protocol/close_sequence.hpp"
 #include "protocol/credits.hpp"
 #include "protocol/descriptor.hpp"
-#include "protocol/farewell.hpp"
 #include "protocol/handshake.hpp"
 #include "protocol/liveness.hpp"
 #include "protocol/pacing.hpp"
 #include "protocol/packets.hpp"
 #include "protocol/packing.hpp"
 #include "protocol/records.hpp"
+#include "protocol/ring.hpp"
 #include "protocol/side_channel.hpp"
 #include "support/environment.hpp"
 
@@ -106,6 +107,56 @@ TEST_CASE("version 1 packets and side records keep their bytes") {
   CHECK_THROWS_AS(introduction::decode(std::span(golden).first(23)), violation);
 }
 
+TEST_CASE("version 2 and its features keep their bytes") {
+  const std::string no_proof(88, '0');
+  const client_handshake open(std::nullopt, some_nonce);
+  CHECK(hex(open.request()) == "636f666201010200" + no_proof);
+  CHECK(hex(server_handshake(std::nullopt, 7, 5s).judge(open.request(), 9ns).reply) == "636f666205020200" + no_proof);
+  CHECK(hex(server_handshake::refuse(refusal::busy).reply) == "636f666206010203" + no_proof);
+
+  const std::vector<std::byte> payload = unhex("616263");
+  check_golden(cofab::detail::protocol::move{1}, 0, "10000800 0100000000000000");
+  check_golden(write_bytes{1, 2, payload}, 0, "11001300 0100000000000000 0200000000000000 616263");
+  check_golden(written{1}, 0, "12000800 0100000000000000");
+  check_golden(read_bytes{1, 2, 3}, 0, "13001800 0100000000000000 0200000000000000 0300000000000000");
+  check_golden(read_reply{payload}, 0, "14000300 616263");
+
+  const hello_tail tail{feature::framed_access | feature::ring | feature::ring_only | feature::ring_busy,
+                        {{1, 2}, {3, 4}}};
+  const auto golden = unhex("0f00000000000000 0100000000000000 0200000000000000 0300000000000000 0400000000000000");
+  CHECK(hex(tail.encode()) == hex(golden));
+  CHECK(hex(hello_tail::decode(golden).encode()) == hex(golden));
+  CHECK(hello_tail::decode({}).features == 0);
+  CHECK(hello_tail::decode(pattern(100, 1)).features == hello_tail::decode(pattern(8, 1)).features);
+
+  struct alignas(ring_control) : std::array<std::byte, ring_control::least_used> {
+  } memory{};
+  ring_writer out(memory.data());
+  std::ranges::copy(payload, out.room().begin());
+  out.publish(3);
+  ring_reader in(memory.data());
+  in.take();
+  in.release();
+  CHECK(hex(std::span(memory).first(8)) == "4001000000000000");
+  CHECK(hex(std::span(memory).subspan(256, 11)) == "0300000001000000616263");
+  out.wrap();
+  CHECK(hex(std::span(memory).subspan(320, 8)) == "0000000002000000");
+}
+
+TEST_CASE("a frame's header keeps its bytes in each version") {
+  const auto check = [](std::uint8_t version, frame_header header, std::string_view golden) {
+    std::array<std::byte, frame_header::size> bytes{};
+    header.encode(version, bytes.data());
+    CHECK(hex(bytes) == golden);
+    reader in(bytes);
+    const frame_header found = frame_header::decode(version, in);
+    CHECK((found.returned.count == header.returned.count && found.returned.sizes == header.returned.sizes &&
+           found.continues == header.continues));
+  };
+  check(1, {{3, 0b01'00'01}}, "03000500");
+  check(2, {{3, 0b10'00'01}, true}, "83210000");
+}
+
 TEST_CASE("packets are put back in order, within bounds") {
   resequencer order;
   CHECK(!order.arrived(2, unhex("02")));
@@ -139,25 +190,25 @@ TEST_CASE("a frame is wide only if the receive that it will meet is") {
   frame_credits receiver(4);
   std::string seen;
   for (const bool wide : {true, false, true, true, false, false, false, false}) {
-    seen += sender.next_may_be_wide() ? 'W' : '-';
+    seen += sender.next_size() == receive_size::wide ? 'W' : '-';
     receiver.frame_arrived(sender.spend());
-    receiver.receive_reposted(wide);
+    receiver.receive_reposted(wide ? receive_size::wide : receive_size::base);
     sender.frame_arrived(receiver.spend());
     sender.receive_reposted();
   }
   CHECK(seen == "----W-WW");
-  CHECK_THROWS_AS(sender.frame_arrived({.count = 0, .wide = 1}), violation);
+  CHECK_THROWS_AS(sender.frame_arrived({.count = 0, .sizes = 1}), violation);
 }
 
 TEST_CASE("the version 1 handshake keeps its bytes") {
   const std::string no_proof(88, '0');
-  client_handshake open(std::nullopt, some_nonce);
+  client_handshake open(std::nullopt, some_nonce, {1, 1});
   CHECK(hex(open.request()) == "636f666201010100" + no_proof);
   CHECK(hex(server_handshake(std::nullopt, 7, 5s).judge(open.request(), 9ns).reply) == "636f666205010100" + no_proof);
-  CHECK(hex(server_handshake::refuse(refusal::busy).reply) == "636f666206010103" + no_proof);
+  CHECK(client_handshake(std::nullopt, {}).on_rejected(unhex("636f666206010103" + no_proof)) == errc::peer_busy);
 
   // The proofs were computed apart from this code, with Python's hashlib.blake2b.
-  client_handshake client(derive_key("secret"), some_nonce);
+  client_handshake client(derive_key("secret"), some_nonce, {1, 1});
   server_handshake server(derive_key("secret"), 7, 5s);
   const std::string challenge =
       "010203000000000000000000"
@@ -207,9 +258,9 @@ TEST_CASE("the handshake settles on a version that both speak, or says that ther
   server_handshake server(std::nullopt, 1, 5s);
   const auto newer = server.judge(handshake{.kind = handshake::step::request, .lowest = 1, .highest = 9}.encode(), 0s);
   CHECK(newer.admitted);
-  CHECK(handshake::decode(newer.reply)->highest == 1);
+  CHECK(handshake::decode(newer.reply)->highest == 2);
   const auto too_new =
-      server.judge(handshake{.kind = handshake::step::request, .lowest = 2, .highest = 9}.encode(), 0s);
+      server.judge(handshake{.kind = handshake::step::request, .lowest = 3, .highest = 9}.encode(), 0s);
   CHECK(!too_new.admitted);
   CHECK(client_handshake(std::nullopt, {}).on_rejected(too_new.reply) == errc::incompatible_peer);
   CHECK(!server.judge(pattern(52, 1), 0s).admitted);
@@ -264,7 +315,7 @@ TEST_CASE("frame credits never deadlock, and never answer each other for ever") 
 }
 
 TEST_CASE("the close goes through its stages in order") {
-  farewell first;
+  close_sequence first;
   CHECK(!first.next(false));
   CHECK(first.next(true) == 1);
   CHECK(!first.next(true));
@@ -276,7 +327,7 @@ TEST_CASE("the close goes through its stages in order") {
   CHECK((first.delivered() && !first.may_disconnect()));
   CHECK(first.next(true) == 3);
 
-  farewell second;
+  close_sequence second;
   second.heard(1);
   CHECK_THROWS_AS(second.heard(2), violation);
 }
@@ -308,12 +359,14 @@ TEST_CASE("a turn's share of copying follows how long turns take") {
 
 TEST_CASE("a burst's first message leaves at once, unless it answers a burst") {
   packing policy;
-  const auto sent_at = [&policy](int arrived, int written, bool goes_on) {
+  std::uint64_t round = 0;
+  const auto sent_at = [&](int arrived, int written, bool goes_on) {
+    policy.enter(++round);
     while (arrived-- > 0) policy.message_arrived();
     std::string places;
     for (int count = 1; count <= written; ++count)
       places += policy.message_written() ? std::to_string(count) + " " : "";
-    CHECK(policy.end_turn(goes_on) == goes_on);
+    policy.end_round(goes_on);
     return places;
   };
   CHECK(sent_at(1, 5, true) == "1 ");

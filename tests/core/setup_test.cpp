@@ -186,14 +186,18 @@ TEST_CASE("a peer on another kind of endpoint or provider is refused with a code
   SKIP_UNLESS(one_stream(), "it names its providers, so once with the default is enough");
   stage s({.provider = "tcp", .endpoints = cofab::endpoint_kind::connectionless}, {.provider = "tcp"});
   const cofab::runtime local(s.io, {.provider = "shm"});
+  const cofab::runtime other(s.io, {.provider = "sockets"});
   const captured_log log;
   s.run([&]() -> task<> {
-    CHECK(co_await error_of(connect(s.client, s.server)) == errc::incompatible_peer);
-    CHECK(co_await error_of(connect(s.server, s.client)) == errc::incompatible_peer);
-    CHECK(co_await error_of(connect(local, s.client)) == errc::connection_refused);
+    const std::array others{s.server, local};
+    for (const cofab::runtime& connected : others) {
+      CHECK(co_await error_of(connect(s.client, connected)) == errc::incompatible_peer);
+      CHECK(co_await error_of(connect(connected, s.client)) == errc::incompatible_peer);
+    }
+    CHECK(co_await error_of(connect(other, s.client)) == errc::connection_refused);
   });
-  CHECK_MESSAGE(contains(log.text, "it is on \"shm"), log.text);
-  const cofab::options impossible{.provider = "shm", .endpoints = cofab::endpoint_kind::connected};
+  CHECK_MESSAGE(contains(log.text, "it is on \"sockets"), log.text);
+  const cofab::options impossible{.provider = "sockets", .endpoints = cofab::endpoint_kind::connected};
   CHECK(contains(runtime_refusal(impossible).text, "no connected endpoints"));
 }
 
@@ -238,6 +242,7 @@ TEST_CASE("bad options and variables are refused by name") {
                                                         {"COFAB_LOG", "loud"},
                                                         {"COFAB_ENDPOINTS", "many"},
                                                         {"COFAB_NATIVE_ATOMICS", "maybe"},
+                                                        {"COFAB_SAME_HOST", "nearby"},
                                                         {"COFAB_SECRET_FILE", blank.path()},
                                                         {"COFAB_SECRET_FILE", blank.path() + "-missing"}}) {
     const scoped_variable bad(name, value);
@@ -298,8 +303,9 @@ TEST_CASE("a failed registration gives the figures and the remedy") {
 
 TEST_CASE("each limit refuses quickly, and stops refusing once there is room") {
   const std::array<cofab::options, 3> limits{
-      {{.max_sessions = 1}, {.max_pinned_bytes = 256 * KiB}, {.max_received_bytes = MiB}}};
+      {{.max_sessions = 1}, {.max_pinned_bytes = (on_ring() ? 64 : 32) * KiB}, {.max_received_bytes = MiB}}};
   for (const cofab::options& limit : limits) {
+    if (limit.max_pinned_bytes && connectionless()) continue;  // There a session has no frames of its own.
     stage s({}, limit);
     s.run_connected([&](session a, session b) -> task<> {
       CHECK(co_await error_of(connect(s.client, s.server)) == errc::peer_busy);

@@ -197,7 +197,8 @@ class Anywhere(Case):
         providers = report["providers"]
         self.assertEqual(providers["tcp"]["verdict"], "chosen")
         self.assertEqual(providers["verbs"]["verdict"], "chosen" if DEVICES else "ruled out")
-        self.assertEqual(providers["shm"]["verdict"], "not chosen")
+        self.assertEqual(providers["shm"]["verdict"], "chosen")
+        self.assertEqual(providers["sockets"]["verdict"], "not chosen")
         for name, provider in providers.items():
             self.assertEqual(provider["reason"] is None, provider["verdict"] == "chosen", name)
         self.assertEqual(providers["sockets"]["scalable_contexts"], {"transmit": 16, "receive": 16})

@@ -1,31 +1,25 @@
-// A real session is fed any frames at all, between operations of its own. It may end, but it must not crash, leak, or
-// leave an operation without its completion.
-#include <fuzzer/FuzzedDataProvider.h>
+// A real session on a connected link is fed any frames at all, between operations of its own and their cancellations.
+// It may end, but it must not crash, leak, leave an operation without its completion, or change what is read-only.
+#include <cofab/session.hpp>
 
-#include <cstdlib>
+#include <deque>
 
-#include "session/session_core.hpp"
+#include "connected/connected_link.hpp"
+#include "memory/region_state.hpp"
+#include "protocol/descriptor.hpp"
+#include "rig.hpp"
+#include "support/internals.hpp"
 
 namespace {
 
-using namespace cofab::detail;
-using cofab::detail::link;
-
-struct manual_driver final : driver {
-  void schedule_turn() override { due = true; }
-  void wake_at(std::optional<time_point> /*when*/) override {}
-  std::unique_ptr<descriptor_watch> watch(int /*fd*/, readiness /*awaited*/, poller& /*target*/) override {
-    return nullptr;
-  }
-  void post(std::function<void()> job) override { job(); }
-  bool due = false;
-};
+using namespace fuzz;
 
 /// Takes every post, and completes them when asked.
-struct open_link final : link {
+struct open_pair final : queue_pair {
   [[nodiscard]] std::uint32_t nic() const noexcept override { return 0; }
   [[nodiscard]] socket_address peer() const noexcept override { return {}; }
-  void start(std::span<const std::byte> /*data*/) override {}
+  void start(queue_pair_events& to, std::span<const std::byte> /*data*/) override { events = &to; }
+  void close() noexcept override {}
   bool post_receive(local_span frame, unsigned slot, bool /*more*/) override {
     return receives.emplace_back(frame, slot), true;
   }
@@ -34,26 +28,21 @@ struct open_link final : link {
   bool post_rma(const rma_post& post) override {
     return post.slot == rma_post::silent || (writes.push_back(post.slot), true);
   }
-  bool post_atomic(const atomic_post& /*post*/) override { return true; }
+  bool post_atomic(const atomic_post& /*post*/, local_span /*words*/) override { return true; }
   void stay_awake() noexcept override {}
-  [[nodiscard]] link_events& events() const { return *events_; }
 
+  void deliver(std::span<const std::byte> frame) {
+    if (receives.empty()) return;
+    const auto [buffer, slot] = receives.front();
+    receives.pop_front();
+    std::ranges::copy(frame, buffer.data);
+    events->on_received(slot, frame.size());
+  }
+
+  queue_pair_events* events = nullptr;
   std::deque<std::pair<local_span, unsigned>> receives;
   std::vector<unsigned> sends;
   std::vector<unsigned> writes;
-};
-
-struct plain_domain final : domain {
-  std::unique_ptr<registration> register_memory(std::span<const std::byte> /*memory*/, usage /*purpose*/) override {
-    return std::make_unique<registration>();
-  }
-};
-
-struct no_network final : network {
-  [[nodiscard]] std::vector<std::shared_ptr<domain>> domains() const override {
-    return {std::make_shared<plain_domain>()};
-  }
-  std::unique_ptr<transport> attach(loop& /*owner*/, std::size_t /*member*/) override { return nullptr; }
 };
 
 struct opener final : session_opener {
@@ -62,39 +51,43 @@ struct opener final : session_opener {
   bool open = false;
 };
 
-std::size_t pending = 0;
+std::vector<operation*> pending;
 
 template <class Operation, class... Args>
 void begin(Args&&... args) {
   Operation& op = *std::make_unique<Operation>(std::forward<Args>(args)...).release();
   op.finish = [](operation& done, bool /*invoke*/) {
-    --pending;
+    std::erase(pending, &done);
     std::unique_ptr<Operation>(static_cast<Operation*>(&done)).reset();
   };
-  ++pending;
+  pending.push_back(&op);
   op.start();
 }
 
-void deliver(open_link& wire, std::span<const std::byte> frame) {
-  if (wire.receives.empty()) return;
-  const auto [buffer, slot] = wire.receives.front();
-  wire.receives.pop_front();
-  std::ranges::copy(frame, buffer.data);
-  wire.events().on_received(slot, frame.size());
-}
-
-// A frame of one record with small numbers in it: most random bytes would stop at the first check.
-std::vector<std::byte> plausible_frame(FuzzedDataProvider& input) {
-  constexpr std::array<std::uint16_t, 16> lengths{0, 40, 5, 16, 16, 25, 11, 8, 8, 8, 8, 8, 8, 8, 33, 9};
-  const auto type = input.ConsumeIntegralInRange<std::uint8_t>(2, 15);
+// A frame of one record with small numbers, or a real region's id, in it: most random bytes would stop at the first
+// check.
+std::vector<std::byte> plausible_frame(FuzzedDataProvider& input, std::uint64_t region) {
+  constexpr std::array<std::uint16_t, 21> lengths{0, 40, 5, 16, 16, 25, 11, 8, 8,  8, 8,
+                                                  8, 8,  8, 33, 9,  8,  20, 8, 24, 4};
+  const auto type = input.ConsumeIntegralInRange<std::uint8_t>(2, 20);
+  const bool names_region = type == protocol::atomic_request::type || type == protocol::write_bytes::type ||
+                            type == protocol::read_bytes::type;
   std::vector<std::byte> frame(64);
   protocol::writer out(frame.data());
   out.put(input.ConsumeIntegralInRange<std::uint32_t>(0, 1), type, input.ConsumeIntegralInRange<std::uint8_t>(0, 1),
           lengths[type]);
+  if (names_region) out.put(region);
   for (int field = 0; field < 5; ++field)
     out.put(std::uint64_t{input.ConsumeIntegral<std::uint8_t>()} << (field == 1 && input.ConsumeBool() ? 9U : 0U));
   frame.resize(8U + lengths[type]);
   return frame;
+}
+
+cofab::region region_of(runtime_core& runtime, std::size_t size, cofab::access rights) {
+  const auto memory = std::make_shared<std::vector<std::byte>>(size);
+  cofab::region made;
+  internals::view(made) = {runtime.register_region(*memory, rights, memory), *memory};
+  return made;
 }
 
 }  // namespace
@@ -102,54 +95,78 @@ std::vector<std::byte> plausible_frame(FuzzedDataProvider& input) {
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   static const std::vector<std::byte> payload(200'000);
   FuzzedDataProvider input(data, size);
-  manual_driver runner;
-  time_point clock{};
-  const auto on = std::make_shared<loop>(runner, &clock);
-  const auto settle = [&] {
-    while (std::exchange(runner.due, false)) on->turn();
-  };
-  settings config;
-  config.max_message_size = 1 << 20;
-  const auto runtime = std::make_shared<runtime_core>(on, shared_resources(config, std::make_shared<no_network>()), 0);
-  auto owned = std::make_unique<open_link>();
-  open_link& wire = *owned;
+  rig host;
+  const std::array exposed{region_of(*host.runtime, 200, cofab::access::remote_read_write),
+                           region_of(*host.runtime, 200, cofab::access::remote_read)};
+  const cofab::region local = region_of(*host.runtime, 70'000, cofab::access::local);
+  const cofab::remote_region remote = internals::remote(std::make_shared<protocol::descriptor>(protocol::descriptor{
+                                                            1, 1, local.size(), true, true, false, 0, {{0, 0, 0}}}),
+                                                        0, local.size());
+
+  auto owned = std::make_unique<open_pair>();
+  open_pair& wire = *owned;
+  auto over = make_link<connected_link>(*host.on, std::make_shared<frame_pools>(host.runtime->memory(), 0));
+  over->take_frames(input.ConsumeBool() ? 1 : 2);
+  over->attach(std::move(owned), true);
   opener told;
   const handle held =
-      session_core::open(runtime, runtime->take_seat(), std::move(owned), session_core::role::acceptor, {}, told);
+      session_core::open(host.runtime, host.runtime->take_quota(), std::move(over), protocol::role::acceptor, {}, told);
   auto& session = held.as<session_core>();
-  settle();
-  wire.events().on_connected({});
+  const auto ended = [&session] { return session.life().is(protocol::lifecycle::state::ended); };
+  const auto step = [&host](std::function<void()> work) {
+    in_turn(*host.on, std::move(work));
+    host.settle();
+  };
+  host.settle();
+  step([&] { wire.events->on_connected({}); });
   if (input.ConsumeBool()) {
-    std::array<std::byte, 48> frame{};
+    std::array<std::byte, 49> frame{};
+    const std::array features{std::byte{input.ConsumeIntegral<std::uint8_t>()}};
     protocol::encode(
-        protocol::hello{1, 1 << 20, 0, input.ConsumeIntegralInRange(256U, 65'536U), 4, 1 << 19, 1024, 10'000}, 0,
-        &frame[4]);
-    deliver(wire, frame);
+        protocol::hello{1, 1 << 20, 0, input.ConsumeIntegralInRange(256U, 65'536U), 4, 1 << 19, 1024, 10'000, features},
+        0, &frame[4]);
+    step([&] { wire.deliver(frame); });
   }
 
-  while (input.remaining_bytes() > 0 && !session.ended()) {
-    const auto action = input.ConsumeIntegralInRange(0, told.open ? 9 : 0);
+  const auto act = [&] {
     const unsigned lane = input.ConsumeBool() ? 1 : 0;
-    if (action == 0) deliver(wire, input.ConsumeBytes<std::byte>(input.ConsumeIntegral<std::uint8_t>()));
-    if (action >= 1 && action <= 3) deliver(wire, plausible_frame(input));
-    if (action == 4) begin<receive_operation>(held, lane);
-    if (action == 5)
-      begin<send_operation>(held, lane,
-                            std::span(payload).first(input.ConsumeIntegralInRange<std::size_t>(0, payload.size())));
-    if (action == 6) begin<close_operation>(held, lane);
-    if (action == 7) {
-      for (const unsigned slot : std::exchange(wire.sends, {})) wire.events().on_sent(slot);
-      for (const unsigned slot : std::exchange(wire.writes, {})) wire.events().on_transferred(slot);
+    const auto any_size = [&input](std::size_t most) {
+      return input.ConsumeIntegralInRange<std::size_t>(0, input.ConsumeBool() ? most : 8);
+    };
+    switch (input.ConsumeIntegralInRange(0, told.open ? 13 : 0)) {
+      case 0: return wire.deliver(input.ConsumeBytes<std::byte>(input.ConsumeIntegral<std::uint8_t>()));
+      case 1: return begin<receive_operation>(held, lane);
+      case 2: return begin<region_receive>(held, lane, local.slice(0, any_size(local.size())));
+      case 3: return begin<send_operation>(held, lane, std::span(payload).first(any_size(payload.size())));
+      case 4: return begin<close_operation>(held, lane == 0);
+      case 5:
+        return begin<single_transfer>(held, static_cast<direction>(lane), local.slice(0, any_size(local.size())),
+                                      remote);
+      case 6: return begin<atomic_operation>(held, remote, atomic_kind::fetch_add, 1U, 0U);
+      case 7:
+        for (const unsigned slot : std::exchange(wire.sends, {})) {
+          if (!ended()) wire.events->on_sent(slot);
+        }
+        for (const unsigned slot : std::exchange(wire.writes, {})) {
+          if (!ended()) wire.events->on_transferred(slot);
+        }
+        return;
+      case 8: return (void)session.context().fences.request(), session.context().wake();
+      case 9: host.clock += std::chrono::seconds(3); return host.runner.schedule_turn();
+      case 10: {
+        operation* const op =
+            pending.empty() ? nullptr : pending[input.ConsumeIntegralInRange<std::size_t>(0, pending.size() - 1)];
+        if (op && op->cancel)
+          op->cancel(*op, input.PickValueInArray({cancellation::terminal, cancellation::partial, cancellation::total}));
+        return;
+      }
+      default: return wire.deliver(plausible_frame(input, internals::descriptor(exposed[lane].remote())->region));
     }
-    if (action == 8) session.request_fence();
-    if (action == 9) {
-      clock += std::chrono::seconds(3);
-      on->request_turn();
-    }
-    settle();
-  }
+  };
+  while (input.remaining_bytes() > 0 && !ended()) step(act);
   session.abort();
-  settle();
-  if (pending != 0) std::abort();
+  host.settle();
+  if (!pending.empty() || std::ranges::any_of(exposed[1].bytes(), [](std::byte each) { return each != std::byte{}; }))
+    std::abort();
   return 0;
 }

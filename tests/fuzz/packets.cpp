@@ -1,28 +1,18 @@
-// A staged link survives any packets, and they change no memory but what was exposed, posted or read into.
-#include <fuzzer/FuzzedDataProvider.h>
-
-#include <cstdlib>
-
-#include "protocol/side_channel.hpp"
+// A staged link survives any packets, and they change no memory but what was exposed or read into.
+#include "rig.hpp"
 #include "staging/staged_link.hpp"
 
-using namespace cofab::detail;
+using namespace fuzz;
 
 namespace {
-
-struct idle_driver final : driver {
-  void schedule_turn() override {}
-  void wake_at(std::optional<time_point> /*when*/) override {}
-  std::unique_ptr<descriptor_watch> watch(int /*fd*/, readiness /*awaited*/, poller& /*target*/) override { return {}; }
-  void post(std::function<void()> /*job*/) override {}
-};
 
 struct mute_path final : packet_path {
   [[nodiscard]] std::uint32_t nic() const noexcept override { return 0; }
   [[nodiscard]] socket_address peer() const noexcept override { return {}; }
   void start(packet_events& to, std::span<const std::byte> /*data*/) override { events = &to; }
   void close() noexcept override { events = nullptr; }
-  std::span<std::byte> begin_packet(std::size_t /*wanted*/) override { return room; }
+  [[nodiscard]] std::size_t packet_size() const noexcept override { return room.size(); }
+  std::span<std::byte> begin_packet() override { return room; }
   void send_packet(std::size_t size) override {
     if (size > room.size()) std::abort();
   }
@@ -32,54 +22,47 @@ struct mute_path final : packet_path {
   std::vector<std::byte> room = std::vector<std::byte>(small_packet);
 };
 
-/// Keeps two receives, a read and a write posted. Each buffer is an allocation of its own, for the sanitizer to guard.
+/// Keeps a read and a write posted. Each buffer is an allocation of its own, for the sanitizer to guard.
 struct user final : link_events {
   void on_connected(std::span<const std::byte> /*data*/) override {}
   void on_rejected(std::span<const std::byte> /*data*/) override {}
-  void on_broken(std::error_code /*code*/, std::string /*reason*/) override { over.reset(); }
-  void on_sent(unsigned /*slot*/) override {}
+  void on_broken(std::error_code /*code*/, std::string_view /*reason*/) override { over.reset(); }
 
-  void on_received(unsigned slot, std::size_t size) override {
-    if (size > buffers.at(slot).size()) std::abort();
-    if (size == 13) return over.reset();  // A report may destroy the link.
-    over->post_receive({buffers[slot].data(), buffers[slot].size(), nullptr}, slot, false);
+  void on_frame(std::span<const std::byte> records) override {
+    if (std::vector(records.begin(), records.end()).size() == 13) over.reset();  // A report may close the link.
   }
 
-  void on_transferred(unsigned slot) override {
+  void on_transferred(unsigned slot, std::uint64_t /*fetched*/) override {
     std::vector<std::byte>& memory = buffers.at(slot);
     over->post_rma({.local = {{{memory.data(), 8, nullptr}, {memory.data() + 8, memory.size() - 8, nullptr}}},
                     .remote = {{{0, memory.size(), 0}}},
                     .local_count = 2,
                     .remote_count = 1,
                     .slot = slot,
-                    .reading = slot == 2});
+                    .reading = slot == 1});
   }
 
-  std::vector<std::vector<std::byte>> buffers{4, std::vector<std::byte>(32)};
-  std::unique_ptr<cofab::detail::link> over;
+  std::vector<std::vector<std::byte>> buffers{2, std::vector<std::byte>(32)};
+  link_ptr over;
 };
 
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  try {
-    (void)protocol::introduction::decode(std::as_bytes(std::span(data, size)));
-  } catch (const protocol::violation&) {  // Refusing it is right.
-  }
-
   static const auto keys = std::make_shared<staged_domain>("fuzz", "fuzz");
   std::vector<std::byte> writable(64);
   const std::vector<std::byte> read_only(600);
   const std::array exposed{keys->register_memory(writable, {.remote_write = true}),
                            keys->register_memory(read_only, {.remote_read = true})};
-  idle_driver runner;
+  manual_driver runner;
   loop owner(runner);
+  cofab::session_stats counts;
   const auto path = std::make_shared<mute_path>();
   user session;
-  session.over = std::make_unique<staged_link>(owner, path, keys);
-  session.over->report_to(session);
+  session.over = make_link<staged_link>(owner, path, keys);
+  session.over->report_to(session, counts);
   session.over->start({});
-  for (unsigned slot = 0; slot < 4; ++slot) slot < 2 ? session.on_received(slot, 0) : session.on_transferred(slot);
+  for (unsigned slot = 0; slot < 2; ++slot) session.on_transferred(slot, 0);
 
   for (FuzzedDataProvider input(data, size); path->events && input.remaining_bytes() != 0;) {
     const auto choice = input.ConsumeIntegral<std::uint8_t>();
@@ -87,8 +70,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     // Keys are random, so the input may ask for a real one and its address in the first record.
     if (const registration& real = *exposed[choice % 2]; packet.size() >= 24 && (choice & 2U) != 0)
       protocol::writer(&packet[8]).put(real.key, real.base + std::to_integer<std::uint64_t>(packet[16]));
-    path->events->on_packet(packet);
-    if ((choice & 4U) != 0) owner.turn();
+    in_turn(owner, [&] { path->events->on_packet(packet); });
   }
   if (std::ranges::any_of(read_only, [](std::byte next) { return next != std::byte{}; })) std::abort();
   return 0;

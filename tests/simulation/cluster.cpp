@@ -32,6 +32,7 @@ void cluster::start(std::size_t index) {
   config.peer_timeout = config.connect_timeout = peer_timeout;
   config.cancel_grace = 2ms;
   config.secret = secret_;
+  if (world_.one_in(4)) config.newest_version = 1;
   next.runtime = detail::internals::make<cofab::runtime>(
       std::make_shared<detail::runtime_core>(next.loop, detail::shared_resources(config, next.host), 0));
   work_->on_start(index);
@@ -133,7 +134,9 @@ void cluster::run(workload& work) {
   for (node& each : nodes_) {
     const cofab::runtime_stats left = each.runtime->stats();
     require(left.sessions + left.operations_in_flight + left.receive_memory == 0, "a session was left at the end");
-    require(left.pinned_bytes <= 16 * (2 * detail::frame_size + detail::protocol::wide_frame_size),
+    // A slab of each size of frame.
+    require(left.pinned_bytes <= 16 * (detail::protocol::small_frame_size + detail::protocol::medium_frame_size +
+                                       detail::protocol::wide_frame_size),
             "memory was left pinned at the end");
     each.runtime.reset();
   }

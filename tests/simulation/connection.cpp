@@ -17,7 +17,7 @@ class request final : public detail::connection_request {
   void reject(std::span<const std::byte> data) noexcept override {
     if (!end) return;
     std::exchange(end, nullptr)->to_peer([reply = bytes(data.begin(), data.end())](endpoint& client) {
-      client.report([reply](link_events& to) { to.on_rejected(reply); });
+      client.report([reply](queue_pair_events& to) { to.on_rejected(reply); });
     });
   }
 
@@ -71,15 +71,15 @@ connection::~connection() {
 
 detail::socket_address connection::peer() const { return address_of(*end); }
 
-void connection::start(link_events& events, std::span<const std::byte> given) const {
+void connection::start(queue_pair_events& events, std::span<const std::byte> given) const {
   const bytes data(given.begin(), given.end());
   end->events = &events;
   if (end->dead) return end->collapse();
   if (port_) return end->transmit([data, port = *port_](endpoint& client) { knock(client, port, data); });
-  end->to_peer([data](endpoint& client) { client.report([data](link_events& to) { to.on_connected(data); }); });
+  end->to_peer([data](endpoint& client) { client.report([data](queue_pair_events& to) { to.on_connected(data); }); });
   // The client's first frame can be reported before this is.
   current().after(4 * current().latency(),
-                  [self = end] { self->report([](link_events& to) { to.on_connected({}); }); });
+                  [self = end] { self->report([](queue_pair_events& to) { to.on_connected({}); }); });
 }
 
 bool connection::refuses() {

@@ -8,7 +8,7 @@
 namespace simulation {
 
 namespace detail = cofab::detail;
-using detail::link_events;
+using detail::queue_pair_events;
 using bytes = std::vector<std::byte>;
 
 /// One end of a connection. It outlives its link, as packets on the wire do.
@@ -37,7 +37,7 @@ struct endpoint : std::enable_shared_from_this<endpoint> {
       if (self->dead) return;
       const world& w = current();
       const time_point held = std::max(w.cut_until[self->home->index][self->peer_index],
-                                       w.traits.needs_target_cpu ? self->home->frozen_until : time_point());
+                                       w.traits.target_moves_data ? self->home->frozen_until : time_point());
       if (held > w.now) return self->advance_at(held, queue);
       std::deque<step>& steps = (*self).*queue;
       steps.front()(*self);
@@ -46,7 +46,7 @@ struct endpoint : std::enable_shared_from_this<endpoint> {
     });
   }
 
-  void report(std::function<void(link_events&)> event, bool shows_life = false) {
+  void report(std::function<void(queue_pair_events&)> event, bool shows_life = false) {
     home->report([self = shared_from_this(), event = std::move(event), shows_life] {
       if (shows_life) self->last_heard = current().now;
       if (self->events) event(*self->events);
@@ -54,17 +54,17 @@ struct endpoint : std::enable_shared_from_this<endpoint> {
   }
 
   /// Completions of posts come late, and overtake each other.
-  void complete(void (link_events::*event)(unsigned), unsigned slot, bool shows_life) {
+  void complete(void (queue_pair_events::*event)(unsigned), unsigned slot, bool shows_life) {
     current().after(current().latency(), [self = shared_from_this(), event, slot, shows_life] {
       if (self->dead) return;
-      self->report([event, slot](link_events& to) { (to.*event)(slot); },
-                   shows_life && current().traits.needs_target_cpu);
+      self->report([event, slot](queue_pair_events& to) { (to.*event)(slot); },
+                   shows_life && current().traits.completion_shows_life);
     });
   }
 
   void collapse() {
     dead = true;
-    report([](link_events& to) { to.on_broken(cofab::errc::peer_lost, "the connection ended"); });
+    report([](queue_pair_events& to) { to.on_broken(cofab::errc::peer_lost, "the connection ended"); });
   }
 
   /// What a NIC does about a bad key.
@@ -77,7 +77,7 @@ struct endpoint : std::enable_shared_from_this<endpoint> {
   std::size_t peer_index;
   std::uint16_t number;
   std::weak_ptr<endpoint> peer;
-  link_events* events = nullptr;
+  queue_pair_events* events = nullptr;
   bool dead = false;
   std::deque<step> outgoing;
   std::deque<step> incoming;
@@ -96,7 +96,7 @@ class connection {
   ~connection();
 
   [[nodiscard]] detail::socket_address peer() const;
-  void start(link_events& events, std::span<const std::byte> given) const;
+  void start(queue_pair_events& events, std::span<const std::byte> given) const;
   /// Whether a post gets EAGAIN, as all do until `refuse_until`.
   bool refuses();
 

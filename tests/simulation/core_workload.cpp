@@ -168,6 +168,7 @@ class core final : public workload {
   std::size_t any_size() { return w_.one_in(12) ? 100'000 + w_.below(60'000) : w_.up_to(std::uint64_t{40'000}); }
 
   void check_result(const side& end, std::error_code code) const {
+    require(code != asio::error::eof || !end.handle.is_open(), "an open session gave eof");
     if (code && must_succeed_.contains(&end)) fail("an operation failed after the faults stopped:", code.message());
   }
 
@@ -181,8 +182,18 @@ class core final : public workload {
     }
     // A very short message could be mistaken for its neighbour, so it is never withdrawn.
     entry.may_be_withdrawn = size >= 8;
+    const auto start = [&](auto token) {
+      const session on = end.handle.lane(lane);
+      if (const region registered = w_.one_in(6) ? as_region(end.node, bytes) : region())
+        return on.async_send(registered, std::move(token));
+      if (!w_.one_in(5)) return on.async_send(bytes, std::move(token));
+      std::vector<asio::const_buffer> parts;
+      for (asio::const_buffer left(bytes.data(), size); left.size() != 0; left += parts.back().size())
+        parts.emplace_back(left.data(), parts.size() < 8 ? w_.below(left.size() + 1) : left.size());
+      on.async_send_gather(parts, std::move(token));
+    };
     issue_(
-        "send", end.node, [&](auto token) { end.handle.lane(lane).async_send(bytes, std::move(token)); },
+        "send", end.node, start,
         [this, &end, &entry, bytes, lane](outcome& done) {
           check_result(end, done.code);
           entry.result = done.code;
@@ -196,21 +207,39 @@ class core final : public workload {
         entry.may_be_withdrawn);
   }
 
-  void on_message(side& end, unsigned lane, const cofab::message& got) {
-    if (lane != notice_lane) return end.other->sent[lane].on_received(got.bytes());
-    const auto promised = notices_.extract(std::string(got.text()));
+  /// Null if it cannot be registered.
+  region as_region(std::size_t node, std::span<std::byte> bytes) {
+    try {
+      return nodes_.runtime(node).register_memory(bytes);
+    } catch (const cofab::error&) {
+      return {};
+    }
+  }
+
+  void on_message(side& end, unsigned lane, std::span<const std::byte> got) {
+    if (lane != notice_lane) return end.other->sent[lane].on_received(got);
+    const auto promised = notices_.extract(std::string(reinterpret_cast<const char*>(got.data()), got.size()));
     require(!promised.empty() && promised.mapped()(), "a notice arrived twice, or before its bytes");
   }
 
   void receive(side& end, unsigned lane) {
     if (!end.draining && w_.one_in(6)) lane = notice_lane;
-    issue_(
-        "receive", end.node, [&](auto token) { end.handle.lane(lane).async_receive(std::move(token)); },
-        [this, &end, lane, count = counted(end.receiving)](outcome& done) {
-          if (!done.code) on_message(end, lane, done.message);
-          if (done.code && !done.cancelled() && lane != notice_lane) end.other->sent[lane].on_end(done.code);
-          if (!done.code && end.draining && end.handle) receive(end, lane);
-        });
+    const std::size_t room = w_.flawless || w_.one_in(2) ? 160'000 : any_size();
+    const region into = !end.draining && w_.one_in(4) ? as_region(end.node, take_memory(room)) : region();
+    const auto start = [&](auto token) {
+      if (into) return end.handle.lane(lane).async_receive_into(into, std::move(token));
+      end.handle.lane(lane).async_receive(std::move(token));
+    };
+    issue_("receive", end.node, start,
+           [this, &end, lane, memory = into.bytes(), count = counted(end.receiving)](outcome& done) {
+             w_.completed.add(memory);
+             w_.freeze(memory);
+             if (done.code == errc::message_too_large)
+               return require(done.number > memory.size(), "a message that fits was refused");
+             if (!done.code) on_message(end, lane, memory.data() ? memory.first(done.number) : done.message.bytes());
+             if (done.code && !done.cancelled() && lane != notice_lane) end.other->sent[lane].on_end(done.code);
+             if (!done.code && end.draining && end.handle) receive(end, lane);
+           });
   }
 
   void poll(side& end, unsigned lane) {
@@ -221,7 +250,7 @@ class core final : public workload {
     }
     // A receive that has completed and not yet run would reach the ledger after this.
     if (end.receiving != 0) return;
-    if (const auto got = end.handle.lane(lane).try_receive()) on_message(end, lane, *got);
+    if (const auto got = end.handle.lane(lane).try_receive()) on_message(end, lane, got->bytes());
   }
 
   std::span<std::byte> take_memory(std::size_t size) {
@@ -343,6 +372,13 @@ class core final : public workload {
   }
 
   void close(side& end) {
+    if (w_.one_in(3)) {
+      issue_(
+          "wait for the end", end.node, [&](auto token) { end.handle.async_wait_closed(std::move(token)); },
+          [&end](outcome& done) {
+            require(done.cancelled() || !end.handle.is_open(), "an open session was said to have ended");
+          });
+    }
     issue_(
         "close", end.node, [&](auto token) { end.handle.async_close(std::move(token)); },
         [&end](outcome& done) { end.close_succeeded = end.close_succeeded || !done.code; });

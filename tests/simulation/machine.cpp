@@ -21,14 +21,15 @@ struct listening final : with_cleanup<detail::listening_point> {
   detail::socket_address bound;
 };
 
-}  // namespace
+std::unique_ptr<connection> connect(std::shared_ptr<machine> from, const detail::socket_address& peer) {
+  const auto number = static_cast<std::size_t>(peer.text().at(std::string_view("127.0.0.").size()) - '1');
+  return std::make_unique<connection>(std::move(from), number, peer.port());
+}
 
-class machine::transport final : public detail::transport, public detail::poller {
+class simulated_pairs final : public detail::queue_pair_transport {
  public:
-  transport(detail::loop& owner, std::shared_ptr<machine> on) : poller(owner, {}), machine_(std::move(on)) {
-    machine_->attached_ = this;
-  }
-  ~transport() override { machine_->attached_ = nullptr; }
+  simulated_pairs(detail::loop& owner, std::shared_ptr<detail::registry> memory, std::shared_ptr<machine> on)
+      : queue_pair_transport(owner, std::move(memory)), machine_(std::move(on)) {}
 
   std::unique_ptr<detail::listening_point> listen(const detail::socket_address& address,
                                                   detail::request_handler on_request) override {
@@ -38,21 +39,47 @@ class machine::transport final : public detail::transport, public detail::poller
     return point;
   }
 
-  std::unique_ptr<detail::link> accept(std::unique_ptr<detail::connection_request>& request) override {
-    return open(std::make_unique<connection>(std::move(request)));
+  std::unique_ptr<detail::queue_pair> accept_pair(std::unique_ptr<detail::connection_request>& request) override {
+    return pair_over(std::make_unique<connection>(std::move(request)));
   }
 
-  std::unique_ptr<detail::link> dial(const detail::socket_address& peer, bool /*isolated*/) override {
-    const auto number = static_cast<std::size_t>(peer.text().at(std::string_view("127.0.0.").size()) - '1');
-    return open(std::make_unique<connection>(machine_, number, peer.port()));
+  std::unique_ptr<detail::queue_pair> dial_pair(const detail::socket_address& peer, bool /*isolated*/) override {
+    return pair_over(connect(machine_, peer));
+  }
+
+ private:
+  std::shared_ptr<machine> machine_;
+};
+
+}  // namespace
+
+class machine::transport final : public detail::transport, public detail::poller {
+ public:
+  transport(detail::loop& owner, std::shared_ptr<detail::registry> memory, std::shared_ptr<machine> on)
+      : poller(owner, {}), machine_(std::move(on)), pairs_(owner, std::move(memory), machine_) {
+    machine_->attached_ = this;
+  }
+  ~transport() override { machine_->attached_ = nullptr; }
+
+  std::unique_ptr<detail::listening_point> listen(const detail::socket_address& address,
+                                                  detail::request_handler on_request) override {
+    return pairs_.listen(address, std::move(on_request));
+  }
+
+  detail::link_ptr accept(std::unique_ptr<detail::connection_request>& request, std::uint8_t version) override {
+    return machine_->staged_ ? stage(std::make_unique<connection>(std::move(request)))
+                             : pairs_.accept(request, version);
+  }
+
+  detail::link_ptr dial(const detail::socket_address& peer, bool isolated) override {
+    return machine_->staged_ ? stage(connect(machine_, peer)) : pairs_.dial(peer, isolated);
   }
 
   std::deque<std::function<void()>> reports;
 
  private:
-  std::unique_ptr<detail::link> open(std::unique_ptr<connection> made) {
-    if (!machine_->staged_) return link_over(std::move(made));
-    return std::make_unique<detail::staged_link>(owner(), path_over(std::move(made)), machine_->staged_);
+  detail::link_ptr stage(std::unique_ptr<connection> made) {
+    return detail::make_link<detail::staged_link>(owner(), path_over(std::move(made)), machine_->staged_);
   }
 
   bool poll() override {
@@ -63,6 +90,7 @@ class machine::transport final : public detail::transport, public detail::poller
   bool may_sleep() override { return true; }
 
   std::shared_ptr<machine> machine_;
+  simulated_pairs pairs_;
 };
 
 machine::machine(std::size_t number) : index(number) {
@@ -104,8 +132,9 @@ std::vector<std::shared_ptr<detail::domain>> machine::domains() const {
   return {std::const_pointer_cast<machine>(shared_from_this())};
 }
 
-std::unique_ptr<detail::transport> machine::attach(detail::loop& owner, std::size_t /*member*/) {
-  return std::make_unique<transport>(owner, shared_from_this());
+std::unique_ptr<detail::transport> machine::attach(detail::loop& owner, std::shared_ptr<detail::registry> memory,
+                                                   std::size_t /*member*/) {
+  return std::make_unique<transport>(owner, std::move(memory), shared_from_this());
 }
 
 std::optional<std::span<std::byte>> machine::resolve(const remote_span& named, bool writing) const {

@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "link/transport.hpp"
+#include "connected/queue_pair_transport.hpp"
 #include "loop/loop.hpp"
 #include "simulation/world.hpp"
 #include "staging/staged_domain.hpp"
@@ -28,7 +28,9 @@ class machine final : public cofab::detail::domain,
   std::unique_ptr<cofab::detail::registration> register_memory(std::span<const std::byte> memory,
                                                                cofab::detail::usage purpose) override;
   [[nodiscard]] std::vector<std::shared_ptr<domain>> domains() const override;
-  std::unique_ptr<cofab::detail::transport> attach(cofab::detail::loop& owner, std::size_t member) override;
+  std::unique_ptr<cofab::detail::transport> attach(cofab::detail::loop& owner,
+                                                   std::shared_ptr<cofab::detail::registry> memory,
+                                                   std::size_t member) override;
 
   /// The memory that a peer names, or nothing if the NIC refuses it.
   [[nodiscard]] std::optional<std::span<std::byte>> resolve(const remote_span& named, bool writing) const;

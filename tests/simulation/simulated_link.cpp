@@ -17,7 +17,7 @@ void deliver_frame(endpoint& to, const bytes& frame) {
   require(frame.size() <= buffer.size, "a frame was larger than its receive");
   to.home->use(buffer, &detail::usage::receive);
   std::memcpy(buffer.data, frame.data(), frame.size());
-  to.report([which = slot, size = frame.size()](link_events& events) { events.on_received(which, size); }, true);
+  to.report([which = slot, size = frame.size()](queue_pair_events& events) { events.on_received(which, size); }, true);
 }
 
 /// A post, cut where its spans end and at random.
@@ -66,14 +66,14 @@ void write_fragment(endpoint& from, const std::shared_ptr<transfer>& post, std::
   from.home->use(source, nullptr);
   const bool reports = index + 1 == post->parts.size() && post->slot != rma_post::silent;
   const bool falsely = current().traits.write_needs_fence;
-  if (reports && falsely) from.complete(&link_events::on_transferred, post->slot, false);
+  if (reports && falsely) from.complete(&queue_pair_events::on_transferred, post->slot, false);
   from.to_peer([=, data = bytes(source.data, source.data + source.size)](endpoint& target) {
     if (!post->admit(target, index, true)) return;
     current().touch(post->parts[index].target, true);
     std::memcpy(post->parts[index].target.data(), data.data(), data.size());
     if (!reports || falsely) return;
     target.transmit([post](endpoint& self) {
-      self.to_peer([post](endpoint& origin) { origin.complete(&link_events::on_transferred, post->slot, true); });
+      self.to_peer([post](endpoint& origin) { origin.complete(&queue_pair_events::on_transferred, post->slot, true); });
     });
   });
 }
@@ -85,7 +85,7 @@ void reply_fragment(endpoint& target, const std::shared_ptr<transfer>& post, std
   target.to_peer([=, data = bytes(source.begin(), source.end())](endpoint& origin) {
     origin.home->use(post->parts[index].local, &detail::usage::read_sink);
     std::memcpy(post->parts[index].local.data, data.data(), data.size());
-    if (index + 1 == post->parts.size()) origin.complete(&link_events::on_transferred, post->slot, true);
+    if (index + 1 == post->parts.size()) origin.complete(&queue_pair_events::on_transferred, post->slot, true);
   });
 }
 
@@ -102,7 +102,8 @@ void start_transfer(endpoint& from, const std::shared_ptr<transfer>& post, bool 
   });
 }
 
-void apply_atomic(endpoint& target, const detail::atomic_post& post, std::array<std::uint64_t, 2> operands) {
+void apply_atomic(endpoint& target, const detail::atomic_post& post, local_span words,
+                  std::array<std::uint64_t, 2> operands) {
   const auto memory = target.home->resolve(post.target, true);
   if (!memory) return target.refuse_access();
   current().touch(*memory, true);
@@ -110,21 +111,22 @@ void apply_atomic(endpoint& target, const detail::atomic_post& post, std::array<
   const std::uint64_t before = word;
   word = !post.compare ? before + operands[0] : before == operands[1] ? operands[0] : before;
   target.to_peer([=](endpoint& origin) {
-    origin.home->use(post.words, &detail::usage::receive);
-    std::memcpy(post.words.data + 16, &before, sizeof before);
-    origin.complete(&link_events::on_transferred, post.slot, true);
+    origin.home->use(words, &detail::usage::receive);
+    std::memcpy(words.data + 16, &before, sizeof before);
+    origin.complete(&queue_pair_events::on_transferred, post.slot, true);
   });
 }
 
-class simulated_link final : public detail::link {
+class simulated_pair final : public detail::queue_pair {
  public:
-  explicit simulated_link(std::unique_ptr<connection> over) : connection_(std::move(over)), end_(connection_->end) {}
+  explicit simulated_pair(std::unique_ptr<connection> over) : connection_(std::move(over)), end_(connection_->end) {}
 
   [[nodiscard]] std::uint32_t nic() const noexcept override { return 0; }
   [[nodiscard]] detail::socket_address peer() const noexcept override { return connection_->peer(); }
   void stay_awake() noexcept override {}
 
-  void start(std::span<const std::byte> data) override { connection_->start(*events_, data); }
+  void start(queue_pair_events& events, std::span<const std::byte> data) override { connection_->start(events, data); }
+  void close() noexcept override { connection_.reset(); }
 
   bool post_receive(local_span frame, unsigned slot, bool /*more*/) override {
     if (refuses()) return false;
@@ -137,7 +139,7 @@ class simulated_link final : public detail::link {
     end_->transmit([frame, slot](endpoint& self) {
       self.home->use(frame, nullptr);
       self.to_peer([data = bytes(frame.data, frame.data + frame.size)](endpoint& to) { deliver_frame(to, data); });
-      self.complete(&link_events::on_sent, slot, false);
+      self.complete(&queue_pair_events::on_sent, slot, false);
     });
     return true;
   }
@@ -160,12 +162,12 @@ class simulated_link final : public detail::link {
     return true;
   }
 
-  bool post_atomic(const detail::atomic_post& post) override {
+  bool post_atomic(const detail::atomic_post& post, local_span words) override {
     if (refuses()) return false;
-    end_->transmit([post](endpoint& self) {
+    end_->transmit([post, words](endpoint& self) {
       std::array<std::uint64_t, 2> operands{};
-      std::memcpy(operands.data(), post.words.data, sizeof operands);
-      self.to_peer([=](endpoint& target) { apply_atomic(target, post, operands); });
+      std::memcpy(operands.data(), words.data, sizeof operands);
+      self.to_peer([=](endpoint& target) { apply_atomic(target, post, words, operands); });
     });
     return true;
   }
@@ -179,8 +181,8 @@ class simulated_link final : public detail::link {
 
 }  // namespace
 
-std::unique_ptr<detail::link> link_over(std::unique_ptr<connection> made) {
-  return std::make_unique<simulated_link>(std::move(made));
+std::unique_ptr<detail::queue_pair> pair_over(std::unique_ptr<connection> made) {
+  return std::make_unique<simulated_pair>(std::move(made));
 }
 
 }  // namespace simulation

@@ -7,7 +7,7 @@
 namespace simulation {
 
 /// A connected provider: in order, and in fragments.
-std::unique_ptr<detail::link> link_over(std::unique_ptr<connection> made);
+std::unique_ptr<detail::queue_pair> pair_over(std::unique_ptr<connection> made);
 
 /// A connectionless one that, like EFA, delivers packets in any order.
 std::shared_ptr<detail::packet_path> path_over(std::unique_ptr<connection> made);

@@ -3,7 +3,7 @@
 namespace simulation {
 namespace {
 
-class simulated_path final : public detail::packet_path, link_events {
+class simulated_path final : public detail::packet_path, queue_pair_events {
  public:
   explicit simulated_path(std::unique_ptr<connection> over)
       : connection_(std::move(over)), room_(small_packet + current().up_to(largest_packet - small_packet)) {}
@@ -18,11 +18,13 @@ class simulated_path final : public detail::packet_path, link_events {
     connection_->start(*this, data);
   }
 
-  std::span<std::byte> begin_packet(std::size_t wanted) override {
-    if (!connection_->refuses()) return std::span(room_).first(wanted <= small_packet ? small_packet : room_.size());
+  [[nodiscard]] std::size_t packet_size() const noexcept override { return room_.size(); }
+
+  std::span<std::byte> begin_packet() override {
+    if (!connection_->refuses()) return room_;
     if (connection_->refuse_until == time_point::max() || std::exchange(room_promised_, true)) return {};
     current().at(connection_->refuse_until + 1ns, [end = connection_->end] {
-      end->report([](link_events& self) {
+      end->report([](queue_pair_events& self) {
         of(self).room_promised_ = false;
         of(self).events_->on_room();
       });
@@ -34,7 +36,7 @@ class simulated_path final : public detail::packet_path, link_events {
   void send_packet(std::size_t size) override {
     const auto packet = std::make_shared<const bytes>(room_.data(), room_.data() + size);
     const auto arrive = [packet](endpoint& to) {
-      to.report([packet](link_events& self) { of(self).events_->on_packet(*packet); }, true);
+      to.report([packet](queue_pair_events& self) { of(self).events_->on_packet(*packet); }, true);
     };
     current().after(4 * current().latency(), [end = connection_->end, arrive] {
       if (!end->dead) end->to_peer(arrive);
@@ -42,11 +44,11 @@ class simulated_path final : public detail::packet_path, link_events {
   }
 
  private:
-  static simulated_path& of(link_events& self) { return static_cast<simulated_path&>(self); }
+  static simulated_path& of(queue_pair_events& self) { return static_cast<simulated_path&>(self); }
 
   void on_connected(std::span<const std::byte> data) override { events_->on_connected(data); }
   void on_rejected(std::span<const std::byte> data) override { events_->on_rejected(data); }
-  void on_broken(std::error_code code, std::string reason) override { events_->on_broken(code, std::move(reason)); }
+  void on_broken(std::error_code code, std::string_view reason) override { events_->on_broken(code, reason); }
   void on_received(unsigned /*slot*/, std::size_t /*size*/) override {}
   void on_sent(unsigned /*slot*/) override {}
   void on_transferred(unsigned /*slot*/) override {}

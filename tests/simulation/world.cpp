@@ -30,16 +30,16 @@ cofab::detail::domain_traits provider_like(std::uint64_t which) {
   cofab::detail::domain_traits traits;
   traits.provider = "simulated";
   traits.name = std::array{"tcp", "roce", "iwarp", "connectionless"}[which];
-  traits.needs_target_cpu = which == 0 || which == 3;
+  traits.target_moves_data = traits.completion_shows_life = traits.posting_copies = which == 0 || which == 3;
   if (which == 3) return traits;
   traits.inject_size = std::array<std::size_t, 3>{128, 256, 2}[which];
   traits.local_spans = 4;
   if (which == 0) {
     traits.remote_spans = 4;
-    traits.revocation_needs_fence = true;
+    traits.revocation_needs_fence = traits.replies_go_first = true;
     return traits;
   }
-  traits.registers_local_memory = true;
+  traits.registers_local_memory = traits.registration_pins = true;
   traits.max_transfer = 50'000;
   traits.native_atomics = which == 1;
   traits.write_needs_fence = traits.read_sink_is_writable = which == 2;
@@ -92,7 +92,7 @@ void world::note(std::string_view what, std::uint64_t number, std::error_code re
 }
 
 void world::freeze(std::span<const std::byte> range) {
-  if (connectionless) frozen_.emplace_back(range, hash_of(range));
+  if (traits.target_moves_data) frozen_.emplace_back(range, hash_of(range));
 }
 
 void world::check_frozen() const {
@@ -102,7 +102,7 @@ void world::check_frozen() const {
 
 void world::touch(std::span<const std::byte> range, bool remotely) const {
   require(!released.overlaps(range), "memory was touched after its owner was released");
-  if (remotely) return require(!revoked.overlaps(range), "memory was touched after its revocation");
+  if (remotely) require(!revoked.overlaps(range), "memory was touched after its revocation");
   require(!completed.overlaps(range), "memory was touched after its operation completed");
 }
 

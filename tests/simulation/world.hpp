@@ -67,7 +67,8 @@ class world {
 
   /// Called for every byte that the fabric reads or writes.
   void touch(std::span<const std::byte> range, bool remotely) const;
-  /// A staged link copies without calling `touch`, so its runs check at the end that these ranges have not changed.
+  /// Records and staged links copy without calling `touch`, so their runs check at the end that these ranges have not
+  /// changed.
   void freeze(std::span<const std::byte> range);
   void check_frozen() const;
 

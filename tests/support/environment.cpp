@@ -8,6 +8,8 @@
 #include <filesystem>
 #include <fstream>
 
+#include "support/sanitizer.hpp"
+
 namespace test {
 
 std::string variable(const char* name) {
@@ -19,17 +21,20 @@ std::string host() { return variable("COFAB_TEST_HOST").empty() ? "127.0.0.1" : 
 std::string any_port() { return host() + ":0"; }
 std::string provider() { return variable("COFAB_PROVIDER").empty() ? "tcp" : variable("COFAB_PROVIDER"); }
 bool one_stream() { return provider() == "tcp" && !connectionless(); }
-bool listens_on_tcp() { return provider() == "tcp" || connectionless(); }
+bool on_ring() { return provider() == "shm"; }
+bool makes_posts() { return !connectionless() && !on_ring(); }
+bool listens_on_tcp() { return provider() != "verbs" || connectionless(); }
 
 bool connectionless() {
   const std::string kind = variable("COFAB_ENDPOINTS");
+  if (on_ring()) return false;
   return kind.empty() ? provider() != "tcp" && provider() != "verbs" : kind != "connected";
 }
 
 bool emulated() { return variable("COFAB_TEST_EMULATED") == "1"; }
 
 bool sanitized() {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#if defined(COFAB_ADDRESS_SANITIZER) || defined(__SANITIZE_THREAD__)
   return true;
 #else
   return false;
@@ -53,6 +58,12 @@ std::size_t resident_bytes() {
   std::size_t resident = 0;
   std::ifstream("/proc/self/statm") >> total >> resident;
   return resident * static_cast<std::size_t>(::getpagesize());
+}
+
+std::size_t mapped_bytes() {
+  std::size_t total = 0;
+  std::ifstream("/proc/self/statm") >> total;
+  return total * static_cast<std::size_t>(::getpagesize());
 }
 
 std::chrono::microseconds cpu_time() {

@@ -36,6 +36,9 @@ std::string provider();
 /// Whether sessions are on connectionless endpoints; and whether each is one TCP stream, which a relay can carry.
 bool connectionless();
 bool one_stream();
+/// Whether sessions are on shared memory; and whether they are on queue pairs, whose posts a test can refuse.
+bool on_ring();
+bool makes_posts();
 /// Whether a stranger can open a TCP connection to a listener.
 bool listens_on_tcp();
 /// Whether the machine is emulated, and so slow.
@@ -53,6 +56,7 @@ std::chrono::milliseconds patient(std::chrono::milliseconds limit);
 
 std::size_t open_descriptors();
 std::size_t resident_bytes();
+std::size_t mapped_bytes();
 /// User and system time of this process.
 std::chrono::microseconds cpu_time();
 

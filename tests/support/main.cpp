@@ -63,6 +63,8 @@ test::role::role(const char* name, int (*body)(const std::vector<std::string>&))
 int main(int argc, char** argv) {
   std::cout << std::unitbuf;
   if (argc > 2 && std::string_view(argv[1]) == "--role") return roles().at(argv[2])({argv + 3, argv + argc});
+  // Every peer of a test is on this host, and it is the provider that is under test.
+  if (!test::on_ring()) ::setenv("COFAB_SAME_HOST", "0", 0);
   // doctest names the test that a SIGABRT ends.
   (void)std::signal(SIGALRM, [](int) { std::abort(); });
   const int status = doctest::Context(argc, argv).run();

@@ -101,6 +101,9 @@ task<> until(cofab::runtime on, const std::function<bool()>& condition);
 /// Returns once each end has handled all that the other had sent. It uses lane 1.
 task<> round_trip(cofab::session a, cofab::session b);
 
+/// A read or write of this size goes as RMA on a link that has it, and not as records.
+constexpr std::size_t past_frames = 60'000;
+
 /// A seed for memory that nothing may touch.
 constexpr std::uint64_t canary = 99;
 

@@ -1,5 +1,6 @@
 #include "support/tampering.hpp"
 
+#include "connected/queue_pair_transport.hpp"
 #include "fabric/network.hpp"
 #include "loop/service.hpp"
 #include "protocol/descriptor.hpp"
@@ -12,15 +13,70 @@ namespace {
 using namespace cofab::detail;
 using cofab::detail::link;
 
-class tampered_link final : public link, link_events {
+class tampered_pair final : public queue_pair {
  public:
-  tampered_link(std::unique_ptr<link> real, tampering& controls) : real_(std::move(real)), controls_(controls) {
-    real_->report_to(*this);
-  }
+  tampered_pair(std::unique_ptr<queue_pair> real, tampering& controls) : real_(std::move(real)), controls_(controls) {}
 
   [[nodiscard]] std::uint32_t nic() const noexcept override { return real_->nic(); }
   [[nodiscard]] socket_address peer() const noexcept override { return real_->peer(); }
+  void start(queue_pair_events& events, std::span<const std::byte> data) override { real_->start(events, data); }
+  void close() noexcept override { real_->close(); }
   void stay_awake() noexcept override { real_->stay_awake(); }
+
+  bool post_receive(local_span frame, unsigned slot, bool /*more*/) override {
+    return !controls_.refuse(post::receive) && real_->post_receive(frame, slot, false);
+  }
+  bool post_send(local_span frame, unsigned slot) override {
+    return !controls_.refuse(post::send) && real_->post_send(frame, slot);
+  }
+  bool inject(std::span<const std::byte> frame) override {
+    return !controls_.refuse(post::inject) && real_->inject(frame);
+  }
+  bool post_rma(const rma_post& what) override {
+    return !controls_.refuse(what.reading ? post::read : post::write) && real_->post_rma(what);
+  }
+  bool post_atomic(const atomic_post& what, local_span words) override {
+    return !controls_.refuse(post::atomic) && real_->post_atomic(what, words);
+  }
+
+ private:
+  std::unique_ptr<queue_pair> real_;
+  tampering& controls_;
+};
+
+class tampered_pairs final : public queue_pair_transport {
+ public:
+  tampered_pairs(loop& owner, std::shared_ptr<registry> memory, std::unique_ptr<transport> real, tampering& controls)
+      : queue_pair_transport(owner, std::move(memory)),
+        real_(static_cast<queue_pair_transport*>(real.release())),
+        controls_(controls) {}
+
+  std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) override {
+    return real_->listen(address, std::move(on_request));
+  }
+  std::uint32_t nic_of(const connection_request& request) override { return real_->nic_of(request); }
+  std::unique_ptr<queue_pair> accept_pair(std::unique_ptr<connection_request>& request) override {
+    return std::make_unique<tampered_pair>(real_->accept_pair(request), controls_);
+  }
+  std::unique_ptr<queue_pair> dial_pair(const socket_address& peer, bool isolated) override {
+    return std::make_unique<tampered_pair>(real_->dial_pair(peer, isolated), controls_);
+  }
+
+ private:
+  std::unique_ptr<queue_pair_transport> real_;
+  tampering& controls_;
+};
+
+class tampered_link final : public link {
+ public:
+  tampered_link(loop& owner, link_ptr real, tampering& controls)
+      : link(owner, real->traits()), real_(std::move(real)), controls_(controls) {}
+
+  [[nodiscard]] std::uint32_t nic() const noexcept override { return real_->nic(); }
+  [[nodiscard]] socket_address peer() const noexcept override { return real_->peer(); }
+  void report_to(link_events& events, cofab::session_stats& counts) noexcept override {
+    real_->report_to(events, counts);
+  }
 
   void start(std::span<const std::byte> data) override {
     std::vector<std::byte> copy(data.begin(), data.end());
@@ -28,58 +84,42 @@ class tampered_link final : public link, link_events {
     real_->start(copy);
   }
 
-  bool post_receive(local_span frame, unsigned slot, bool /*more*/) override {
-    return !controls_.refuse(post::receive) && real_->post_receive(frame, slot, false);
+  void use_version(std::uint8_t version) override { real_->use_version(version); }
+  [[nodiscard]] std::uint32_t receives() const noexcept override { return real_->receives(); }
+  void learn_peer(std::uint32_t receives, std::size_t size) noexcept override { real_->learn_peer(receives, size); }
+  std::span<std::byte> begin_frame(std::size_t wanted) override {
+    return controls_.mute ? std::span<std::byte>() : real_->begin_frame(wanted);
   }
-
-  bool post_send(local_span frame, unsigned slot) override {
-    if (controls_.mute || controls_.refuse(post::send)) return false;
-    if (const auto records = frame.size > 256 ? std::exchange(controls_.next_records, {}) : std::nullopt) {
-      std::ranges::copy(*records, frame.data + protocol::frame_header_size);
-      frame.size = protocol::frame_header_size + records->size();
-    }
-    return real_->post_send(frame, slot);
-  }
-
-  bool inject(std::span<const std::byte> frame) override {
-    return !controls_.mute && !controls_.refuse(post::inject) && real_->inject(frame);
-  }
-  bool post_rma(const rma_post& what) override {
-    return !controls_.refuse(what.reading ? post::read : post::write) && real_->post_rma(what);
-  }
-  bool post_atomic(const atomic_post& what) override {
-    return !controls_.refuse(post::atomic) && real_->post_atomic(what);
-  }
+  void send_frame(std::size_t size) override { real_->send_frame(size); }
+  void tick() override { real_->tick(); }
+  bool post_rma(const rma_post& what) override { return real_->post_rma(what); }
+  bool post_atomic(const atomic_post& what) override { return real_->post_atomic(what); }
+  [[nodiscard]] std::size_t bytes_held() const noexcept override { return real_->bytes_held(); }
 
  private:
-  void on_connected(std::span<const std::byte> data) override { events_->on_connected(data); }
-  void on_rejected(std::span<const std::byte> data) override { events_->on_rejected(data); }
-  void on_broken(std::error_code code, std::string reason) override { events_->on_broken(code, std::move(reason)); }
-  void on_received(unsigned slot, std::size_t size) override { events_->on_received(slot, size); }
-  void on_sent(unsigned slot) override { events_->on_sent(slot); }
-  void on_transferred(unsigned slot) override { events_->on_transferred(slot); }
+  void close() noexcept override { real_.reset(); }
 
-  std::unique_ptr<link> real_;
+  link_ptr real_;
   tampering& controls_;
 };
 
 class tampered_transport final : public transport {
  public:
-  tampered_transport(std::unique_ptr<transport> real, tampering& controls)
-      : real_(std::move(real)), controls_(controls) {}
+  tampered_transport(loop& owner, std::unique_ptr<transport> real, tampering& controls)
+      : owner_(owner), real_(std::move(real)), controls_(controls) {}
 
   std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) override {
     return real_->listen(address, std::move(on_request));
   }
-  std::uint32_t nic_of(const connection_request& request) override { return real_->nic_of(request); }
-  std::unique_ptr<link> accept(std::unique_ptr<connection_request>& request) override {
-    return std::make_unique<tampered_link>(real_->accept(request), controls_);
+  link_ptr accept(std::unique_ptr<connection_request>& request, std::uint8_t version) override {
+    return make_link<tampered_link>(owner_, real_->accept(request, version), controls_);
   }
-  std::unique_ptr<link> dial(const socket_address& peer, bool isolated) override {
-    return std::make_unique<tampered_link>(real_->dial(peer, isolated), controls_);
+  link_ptr dial(const socket_address& peer, bool isolated) override {
+    return make_link<tampered_link>(owner_, real_->dial(peer, isolated), controls_);
   }
 
  private:
+  loop& owner_;
   std::unique_ptr<transport> real_;
   tampering& controls_;
 };
@@ -110,8 +150,11 @@ class tampered_network final : public network {
     for (auto& next : all) next = std::make_shared<tampered_domain>(next, controls_);
     return all;
   }
-  std::unique_ptr<transport> attach(loop& owner, std::size_t member) override {
-    return std::make_unique<tampered_transport>(real_->attach(owner, member), controls_);
+  std::unique_ptr<transport> attach(loop& owner, std::shared_ptr<registry> memory, std::size_t member) override {
+    std::unique_ptr<transport> real = real_->attach(owner, memory, member);
+    if (dynamic_cast<queue_pair_transport*>(real.get()))
+      real = std::make_unique<tampered_pairs>(owner, memory, std::move(real), controls_);
+    return std::make_unique<tampered_transport>(owner, std::move(real), controls_);
   }
 
  private:
@@ -127,7 +170,23 @@ cofab::runtime tampered_runtime(asio::io_context& io, tampering& controls, const
   return internals::make<cofab::runtime>(std::make_shared<runtime_core>(loop_for(io), shared, 0));
 }
 
-const domain_traits& traits_of(const cofab::session& peer) { return internals::core(peer).as<session_core>().traits(); }
+const domain_traits& traits_of(const cofab::session& peer) {
+  return *internals::core(peer).as<session_core>().context().traits;
+}
+
+void send_records(const cofab::session& peer, std::span<const std::byte> records) {
+  frame_writer& frames = internals::core(peer).as<session_core>().context().frames;
+  std::byte* const place = frames.try_reserve(records.size());
+  REQUIRE(place);
+  std::ranges::copy(records, place);
+  frames.flush();
+}
+
+cofab::runtime version_1_runtime(asio::io_context& io) {
+  settings config = resolve_settings({});
+  config.newest_version = 1;
+  return internals::make<cofab::runtime>(std::make_shared<runtime_core>(loop_for(io), shared_resources(config, 1), 0));
+}
 
 cofab::remote_region forged(const cofab::remote_region& honest, std::size_t size) {
   auto claim = std::make_shared<protocol::descriptor>(*internals::descriptor(honest));

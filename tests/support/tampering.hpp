@@ -9,12 +9,10 @@ namespace test {
 enum class post : std::uint8_t { receive, send, inject, write, read, atomic };
 
 struct tampering {
-  /// Answers EAGAIN in place of the provider.
+  /// Answers EAGAIN in place of the provider. Only connected links make posts.
   std::function<bool(post)> refuse = [](post) { return false; };
   /// Makes a registration fail as it does at the memlock limit.
   std::function<bool(std::size_t size)> fail_registration = [](std::size_t) { return false; };
-  /// Takes the place of the records in the next frame that is too long to inject.
-  std::optional<std::vector<std::byte>> next_records;
   /// Sees, and may change, what goes to the peer's connection manager.
   std::function<void(std::vector<std::byte>&)> on_handshake = [](auto&) {};
   /// Sends nothing at all once connected.
@@ -23,6 +21,12 @@ struct tampering {
 
 /// `controls` must outlive the io_context.
 cofab::runtime tampered_runtime(asio::io_context& io, tampering& controls, const cofab::options& settings = {});
+
+/// Puts these bytes in a frame, as if they were records.
+void send_records(const cofab::session& peer, std::span<const std::byte> records);
+
+/// A runtime that speaks only version 1, as the first release did.
+cofab::runtime version_1_runtime(asio::io_context& io);
 
 /// Of the domain that the session is on.
 const cofab::detail::domain_traits& traits_of(const cofab::session& peer);

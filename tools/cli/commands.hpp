@@ -22,7 +22,9 @@ inline void require_one_command(CLI::App& parent) {
 }
 
 inline void add_provider_option(CLI::App& command, options& settings) {
-  command.add_option("--provider", settings.provider, "The libfabric provider, such as tcp, verbs or shm")
+  command
+      .add_option("--provider", settings.provider,
+                  "A libfabric provider, such as tcp or verbs; or shm for shared memory")
       ->type_name("NAME");
 }
 

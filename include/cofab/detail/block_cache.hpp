@@ -32,7 +32,7 @@ struct block_cache {
 extern constinit thread_local block_cache thread_blocks;
 
 /// Aligned as malloc aligns. A block may be released on any thread, with the size that was asked for.
-inline void* allocate_block(std::size_t size) {
+[[gnu::always_inline]] inline void* allocate_block(std::size_t size) {
   const std::size_t index = block_cache::class_of(size);
   if (index >= block_cache::class_count) return block_cache::allocate_fresh(size);
   block_cache::size_class& cache = thread_blocks.classes[index];
@@ -43,7 +43,7 @@ inline void* allocate_block(std::size_t size) {
   return block;
 }
 
-inline void release_block(void* block, std::size_t size) noexcept {
+[[gnu::always_inline]] inline void release_block(void* block, std::size_t size) noexcept {
   const std::size_t index = block_cache::class_of(size);
   if (index >= block_cache::class_count || thread_blocks.classes[index].room == 0) return ::operator delete(block);
   block_cache::size_class& cache = thread_blocks.classes[index];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <system_error>
 #include <utility>
 
 namespace cofab::detail {
@@ -26,6 +27,7 @@ class counted {
   std::size_t handles_ = 0;
 };
 
+[[noreturn]] void throw_code(std::error_code code);
 [[noreturn]] void throw_null_handle(const char* kind);
 
 class handle {

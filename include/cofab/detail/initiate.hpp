@@ -125,10 +125,19 @@ struct initiation {
   }
 };
 
+/// Specialised for a token that has a shorter way to a `State`, with a `make(owner, args...)`.
+template <class Token, class State>
+struct in_place {};
+
 template <class State, class Token, class... Args>
 auto initiate(loop& owner, Token& token, Args&&... args) {
-  return asio::async_initiate<Token, typename State::signature>(initiation<State>{&owner}, token,
-                                                                std::forward<Args>(args)...);
+  using home = in_place<std::decay_t<Token>, State>;
+  if constexpr (requires { home::make(owner, std::forward<Args>(args)...); }) {
+    return home::make(owner, std::forward<Args>(args)...);
+  } else {
+    return asio::async_initiate<Token, typename State::signature>(initiation<State>{&owner}, token,
+                                                                  std::forward<Args>(args)...);
+  }
 }
 
 }  // namespace cofab::detail

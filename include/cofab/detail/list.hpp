@@ -1,6 +1,8 @@
 // An intrusive list: queueing allocates nothing, and a node leaves its list when it is destroyed.
 #pragma once
 
+#include <utility>
+
 namespace cofab::detail {
 
 class list_node {
@@ -14,14 +16,20 @@ class list_node {
 
   void unlink() noexcept {
     if (!next_) return;
-    previous_->next_ = next_;
-    next_->previous_ = previous_;
-    previous_ = next_ = nullptr;
+    leave();
+    next_ = nullptr;
   }
 
  private:
   template <class>
   friend class list;
+
+  void leave() noexcept {
+    list_node* const before = previous_;
+    list_node* const after = next_;
+    before->next_ = after;
+    after->previous_ = before;
+  }
 
   list_node* previous_ = nullptr;
   list_node* next_ = nullptr;
@@ -48,23 +56,32 @@ class list {
 
   [[nodiscard]] bool empty() const noexcept { return head_.next_ == &head_; }
   [[nodiscard]] T& front() const noexcept { return static_cast<T&>(*head_.next_); }
+  [[nodiscard]] T& back() const noexcept { return static_cast<T&>(*head_.previous_); }
   [[nodiscard]] iterator begin() noexcept { return {head_.next_}; }
   [[nodiscard]] iterator end() noexcept { return {&head_}; }
 
   /// Takes the item out of any list that it is in.
   void push_back(T& item) noexcept {
     list_node& node = item;
-    node.unlink();
-    node.previous_ = head_.previous_;
+    if (node.next_) node.leave();
+    list_node* const last = std::exchange(head_.previous_, &node);
+    node.previous_ = last;
     node.next_ = &head_;
-    head_.previous_->next_ = &node;
-    head_.previous_ = &node;
+    last->next_ = &node;
+  }
+
+  void push_front(T& item) noexcept {
+    list rest;
+    rest.splice(*this);
+    push_back(item);
+    splice(rest);
   }
 
   T& pop_front() noexcept {
-    T& item = front();
-    head_.next_->unlink();
-    return item;
+    list_node& node = *head_.next_;
+    node.leave();
+    node.next_ = nullptr;
+    return static_cast<T&>(node);
   }
 
   /// Moves all of `other` to the back of this list.

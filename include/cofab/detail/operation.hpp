@@ -13,8 +13,8 @@ namespace cofab::detail {
 class loop;
 class canceller;
 
-/// The bits of asio::cancellation_type.
-enum class cancellation : std::uint8_t { terminal = 1, partial = 2, total = 4 };
+/// The bits of asio::cancellation_type, and one of our own: `abandon` is terminal, and the memory is going now.
+enum class cancellation : std::uint8_t { terminal = 1, partial = 2, total = 4, abandon = 9 };
 
 constexpr bool is_terminal(cancellation type) noexcept { return (static_cast<unsigned>(type) & 1U) != 0; }
 
@@ -47,8 +47,9 @@ void report_timeout(operation& op) noexcept;
 /// Sits in a handler's cancellation slot. It and its operation may end in either order.
 class canceller {
  public:
-  /// A bit that `within` adds to its cancellation, so that tokens between it and the operation see errc::timed_out.
-  static constexpr unsigned by_deadline = 1U << 8U;
+  /// How `within` cancels, so that tokens between it and the operation see errc::timed_out. Like
+  /// `cancellation::abandon`, it is a whole value and not a bit, since `cancellation_type::all` has every bit.
+  static constexpr unsigned by_deadline = 0x101;
 
   explicit canceller(operation& target) noexcept : target_(&target) { target.in_slot = this; }
   canceller(const canceller&) = delete;
@@ -63,9 +64,11 @@ class canceller {
 
   template <class Type>
   void operator()(Type type) {
-    timed_out_ = timed_out_ || (target_ && target_->cancel && (static_cast<unsigned>(type) & by_deadline) != 0);
-    const auto bits = static_cast<std::uint8_t>(static_cast<unsigned>(type) & 7U);
-    if (target_ && target_->cancel && bits != 0) target_->cancel(*target_, cancellation{bits});
+    const auto value = static_cast<unsigned>(type);
+    if (!target_ || !target_->cancel || (value & 7U) == 0) return;
+    timed_out_ = timed_out_ || value == by_deadline;
+    const bool abandons = value == static_cast<unsigned>(cancellation::abandon);
+    target_->cancel(*target_, static_cast<cancellation>(abandons ? value : value & 7U));
   }
 
  private:

@@ -15,21 +15,26 @@ class region_state;
 std::shared_ptr<region_state> counted_apart(const std::shared_ptr<region_state>& state);
 
 /// A copy that is made on another thread gets its own count, which later copies there share. So threads that use one
-/// region do not write to one cache line for every operation.
+/// region do not write to one cache line for every operation. A pool's block has only the one count, which
+/// returns it.
 struct region_view {
   region_view() = default;
   region_view(std::shared_ptr<region_state> of, std::span<std::byte> part) noexcept
       : state(std::move(of)), bytes(part) {}
   region_view(const region_view& other)
-      : state(other.thread == &thread_blocks ? other.state : counted_apart(other.state)), bytes(other.bytes) {}
+      : state(other.thread == &thread_blocks || other.is_block() ? other.state : counted_apart(other.state)),
+        bytes(other.bytes),
+        thread(other.is_block() ? nullptr : &thread_blocks) {}
   region_view(region_view&&) noexcept = default;
   region_view& operator=(const region_view& other) { return *this = region_view(other); }
   region_view& operator=(region_view&&) noexcept = default;
   ~region_view() = default;
 
+  [[nodiscard]] bool is_block() const noexcept { return thread == nullptr; }
+
   std::shared_ptr<region_state> state;
   std::span<std::byte> bytes;
-  const void* thread = &thread_blocks;  // Whose count it is.
+  const void* thread = &thread_blocks;  // Whose count it is; null for a pool's block.
 };
 
 }  // namespace cofab::detail

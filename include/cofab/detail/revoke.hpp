@@ -45,7 +45,7 @@ struct revoke_initiation {
     auto target = std::make_shared<std::weak_ptr<revocation>>();
     if (slot.is_connected()) {
       slot.assign([target](asio::cancellation_type type) {
-        if ((type & asio::cancellation_type::terminal) != asio::cancellation_type::none) hurry_revocation(*target);
+        if ((type & asio::cancellation_type::terminal) != asio::cancellation_type::none) expedite_revocation(*target);
       });
     }
     start_revocation(region, std::move(waiter), *target);

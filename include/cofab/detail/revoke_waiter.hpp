@@ -20,6 +20,6 @@ class revoke_waiter {
 /// Sets `started` before the waiter can finish.
 void start_revocation(const region_view& region, std::shared_ptr<revoke_waiter> waiter,
                       std::weak_ptr<revocation>& started);
-void hurry_revocation(const std::weak_ptr<revocation>& target);
+void expedite_revocation(const std::weak_ptr<revocation>& target);
 
 }  // namespace cofab::detail

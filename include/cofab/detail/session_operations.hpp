@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include <cofab/detail/handle.hpp>
 #include <cofab/detail/operation.hpp>
@@ -12,7 +13,7 @@
 
 namespace cofab::detail {
 
-class grace_timer;
+class timer;
 
 /// What an operation has in common with the others of its session.
 struct session_part {
@@ -20,23 +21,62 @@ struct session_part {
       : session(std::move(target)), lane(static_cast<std::uint8_t>(on_lane)) {}
 
   handle session;
-  grace_timer* grace = nullptr;  // Runs after terminal cancellation; owned by the session.
+  timer* grace = nullptr;  // Runs after terminal cancellation; owned by the session.
   std::uint8_t lane;
 };
 
 struct send_operation : operation, session_part {
   send_operation(handle target, unsigned on_lane, std::span<const std::byte> what) noexcept
-      : session_part(std::move(target), on_lane), bytes(what) {}
+      : session_part(std::move(target), on_lane), bytes(what), size(what.size()) {}
   void start() noexcept;
+
+  /// The message, in one or more parts.
+  [[nodiscard]] std::span<const std::span<const std::byte>> parts() const noexcept {
+    return gathered.empty() ? std::span(&bytes, 1) : gathered;
+  }
 
   bool done = false;       // Sent, and waiting only for earlier sends to complete.
   bool committed = false;  // It is the notice of writes that have landed, so withdrawing it is not free of effects.
   std::span<const std::byte> bytes;
+  std::size_t size;
+  std::span<const std::span<const std::byte>> gathered;  // In place of `bytes`.
+  const region_view* registered = nullptr;               // The region that `bytes` are, if any.
+};
+
+/// These two do an awaited send or receive without an operation, if it can finish at once and its coroutine may go on.
+[[nodiscard]] bool send_now(const handle& session, unsigned lane, std::span<const std::byte> bytes) noexcept;
+[[nodiscard]] bool receive_now(const handle& session, unsigned lane, message& into) noexcept;
+
+struct gather_send_operation : send_operation {
+  using part_list = std::vector<std::span<const std::byte>, cached_allocator<std::span<const std::byte>>>;
+
+  gather_send_operation(handle target, unsigned on_lane, part_list what) noexcept
+      : send_operation(std::move(target), on_lane, {}), kept(std::move(what)) {
+    gathered = kept;
+    for (const std::span<const std::byte> part : kept) size += part.size();
+  }
+
+  part_list kept;
 };
 
 struct receive_operation : operation_with<message>, session_part {
   using session_part::session_part;
   void start() noexcept;
+
+  bool has_region = false;  // It is a `receive_into_operation`.
+};
+
+struct receive_into_operation : receive_operation {
+  using signature = void(std::error_code, std::size_t);
+
+  receive_into_operation(handle target, unsigned on_lane, region_view memory) noexcept
+      : receive_operation(std::move(target), on_lane), into(std::move(memory)) {
+    has_region = true;
+  }
+  std::tuple<std::error_code, std::size_t> take() noexcept { return {result, size}; }
+
+  region_view into;
+  std::size_t size = 0;
 };
 
 struct wait_readable_operation : operation, session_part {
@@ -44,9 +84,12 @@ struct wait_readable_operation : operation, session_part {
   void start() noexcept;
 };
 
+/// Completes when its session has ended.
 struct close_operation : operation, session_part {
-  using session_part::session_part;
+  close_operation(handle target, bool begins) noexcept : session_part(std::move(target), 0), closes(begins) {}
   void start() noexcept;
+
+  bool closes;  // Otherwise it only waits.
 };
 
 enum class direction : std::uint8_t { write, read };
@@ -64,7 +107,9 @@ struct transfer_operation : send_operation {
 
   transfer_entry (*entry)(const transfer_operation&, std::size_t index) = nullptr;
   std::size_t entries = 0;
-  list_node* job = nullptr;  // The session's record of its progress.
+  std::size_t total = 0;          // Bytes, in all the entries.
+  list_node* job = nullptr;       // If it goes as RMA: the session's record of its progress.
+  std::uint64_t last_record = 0;  // If it goes in frames: the number of the last that it has sent so far.
   direction way;
   bool has_notice = false;
 };

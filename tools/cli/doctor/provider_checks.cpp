@@ -19,6 +19,7 @@ std::string host_of(const detail::socket_address& address) {
 }
 
 std::string why_not_chosen(const provider_survey& provider, const detail::settings& config) {
+  if (provider.name == "shm") return "same_host is off, as it is when a provider is named";
   if (!config.provider.empty()) return fmt::format("{:?} was asked for", config.provider);
   if (provider.name != "tcp" && provider.name != "verbs") return "it is used only if COFAB_PROVIDER names it";
   return config.endpoints ? "it has no such endpoints as COFAB_ENDPOINTS asks for, or COFAB_NICS names none of its NICs"
@@ -38,6 +39,7 @@ void describe(report& out, json& facts, const provider_survey& provider, bool ch
                            scalable ? json{{"transmit", scalable->transmit}, {"receive", scalable->receive}} : json()}};
 
   out.show(provider.name, reason.empty() ? painted(verdict, tone::good) : fmt::format("{}: {}", verdict, reason));
+  if (provider.name == "shm") out.show("", "shared memory, for peers on this host");
   if (provider.nics.empty()) return;
   out.show("", fmt::format("{} on {}; {}", fmt::join(provider.endpoint_types, ", "), fmt::join(provider.nics, ", "),
                            scalable ? fmt::format("scalable endpoints of up to {} transmit and {} receive contexts",
@@ -59,6 +61,7 @@ std::string remedy_for_choice(const detail::settings& config) {
 
 std::set<std::string> chosen_providers(const detail::settings& config) {
   std::set<std::string> names;
+  if (config.same_host) names.emplace("shm");
   try {
     for (const nic_survey& nic : detail::fabric::survey_nics(config)) names.insert(nic.opened->traits().provider);
   } catch (const error&) {

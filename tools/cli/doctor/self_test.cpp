@@ -11,6 +11,7 @@
 #include "cli/run_loop.hpp"
 #include "link/interfaces.hpp"
 #include "support/log.hpp"
+#include "support/settings.hpp"
 
 namespace cofab::cli::doctor {
 namespace {
@@ -28,6 +29,8 @@ struct damage : std::runtime_error {
 options with_test_limits(options settings) {
   settings.max_message_size = largest_message;
   settings.max_sessions = most_sessions;
+  // It is the fabric that is in question, even between two ends on this host.
+  if (!detail::resolve_settings(settings).ring_only()) settings.same_host = false;
   return settings;
 }
 

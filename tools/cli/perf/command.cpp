@@ -118,10 +118,14 @@ void add_client_options(CLI::App& command, const test& kind, arguments& given) {
       .add_option("--warm-up", given.warm_up, "How long to run each size first; by default a fifth of that, up to 1")
       ->type_name("SECONDS");
   command.add_flag("--verify", given.common.verify, "Check the contents of every operation, which slows the test");
-  command.add_option("--idle-sessions", given.idle_sessions, "Keep this many more sessions open on both runtimes")
+  command.add_option("--idle-sessions", given.idle_sessions, "Open this many idle sessions first, on both runtimes")
       ->transform(decimal_range(std::size_t{0}, max_idle_sessions));
   if (kind.takes_try) {
     command.add_flag("--try", given.common.use_try, "Use try_send and try_receive, and await only when they fail");
+  }
+  if (kind.takes_awaiter) {
+    command.add_flag("--awaiter", given.common.use_awaiter,
+                     "Await with use_awaiter from a task, not with use_awaitable");
   }
   if (kind.takes_batch) {
     command.add_option("--batch", given.common.batch, "Move this many scattered entries of --size in each call")

@@ -49,7 +49,8 @@ std::string encode(const plan& wanted) {
                   {"depth", wanted.depth},
                   {"batch", wanted.batch},
                   {"try", wanted.use_try},
-                  {"verify", wanted.verify}});
+                  {"verify", wanted.verify},
+                  {"awaiter", wanted.use_awaiter}});
 }
 
 std::string encode(const reply& answer) {
@@ -68,7 +69,8 @@ plan decode_plan(std::string_view text) {
                 .depth = count_at(fields, "depth"),
                 .batch = count_at(fields, "batch"),
                 .use_try = fields.at("try"),
-                .verify = fields.at("verify")};
+                .verify = fields.at("verify"),
+                .use_awaiter = fields.value("awaiter", false)};
     check(wanted);
     return wanted;
   });

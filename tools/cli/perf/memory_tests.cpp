@@ -77,51 +77,47 @@ class transfer_client final : public client_end {
 
   asio::awaitable<tally> run_round(measure::meter& pace) override {
     corrupt_ = 0;
-    const std::function worker = [&](std::size_t index) {
-      return wanted().verify ? move_and_verify(index, pace) : move_all(pace);
-    };
+    const auto worker = [&](auto token, std::size_t index) { return move_all(token, index, pace); };
     co_await run_workers(worker);
     co_await peer().async_send(std::string_view());
     co_return tally{.corrupt = corrupt_};
   }
 
  private:
-  [[nodiscard]] asio::awaitable<void> move_once(const std::vector<transfer>& batch) const {
-    if (wanted().batch != 0) {
-      return way_ == direction::write ? peer().async_write_batch(batch) : peer().async_read_batch(batch);
-    }
-    const transfer& only = batch.front();
-    return way_ == direction::write ? peer().async_write(only.local, only.remote)
-                                    : peer().async_read(only.remote, only.local);
-  }
-
-  asio::awaitable<void> move_all(measure::meter& pace) {
-    for (auto began = measure::clock::now(); pace.admit(); began = pace.lap(began)) co_await move_once(batches_[0]);
-  }
-
-  asio::awaitable<void> move_and_verify(std::size_t buffer, measure::meter& pace) {
-    while (pace.admit()) {
-      const note current{.buffer = buffer, .number = ++last_number_};
-      if (way_ == direction::write) {
-        memory_.fill(current);
-      } else {
-        co_await tell_server(current);
+  template <class Token>
+  coroutine<Token> move_all(Token token, std::size_t worker, measure::meter& pace) {
+    const bool verify = wanted().verify;
+    const bool writes = way_ == direction::write;
+    const std::vector<transfer>& batch = batches_[verify ? worker : 0];
+    // Reading the clock costs a good part of a small operation that shares its frame.
+    const std::uint64_t timed_every = wanted().depth > 1 && wanted().batch == 0 && wanted().size <= 1024 ? 16 : 1;
+    for (std::uint64_t count = 0; pace.admit(); ++count) {
+      const note current{.buffer = worker, .number = ++last_number_};
+      if (verify) {
+        if (writes) memory_.fill(current);
+        if (!writes) co_await tell_server(token, current);
       }
-      const auto began = measure::clock::now();
-      co_await move_once(batches_[buffer]);
-      pace.lap(began);
-      if (way_ == direction::write) {
-        co_await tell_server(current);
+      const bool timed = (count & (timed_every - 1)) == 0;
+      const auto began = timed ? measure::clock::now() : measure::clock::time_point();
+      if (wanted().batch != 0) {
+        auto moving = writes ? peer().async_write_batch(batch, token) : peer().async_read_batch(batch, token);
+        co_await std::move(moving);
+      } else if (writes) {
+        co_await peer().async_write(batch.front().local, batch.front().remote, token);
       } else {
-        corrupt_ += memory_.count_corrupt(current);
+        co_await peer().async_read(batch.front().remote, batch.front().local, token);
       }
+      if (timed) pace.lap(began);
+      if (verify && writes) co_await tell_server(token, current);
+      if (verify && !writes) corrupt_ += memory_.count_corrupt(current);
     }
   }
 
   // Sends succeed in order, so the receives start in order too and each worker gets the answer to its own note.
-  asio::awaitable<void> tell_server(note current) {
-    co_await peer().async_send(asio::buffer(&current, sizeof current));
-    co_await peer().async_receive();
+  template <class Token>
+  coroutine<Token> tell_server(Token token, note current) {
+    co_await peer().async_send(asio::buffer(&current, sizeof current), token);
+    co_await peer().async_receive(token);
   }
 
   direction way_;
@@ -174,7 +170,7 @@ class atomic_client final : public client_end {
 
   asio::awaitable<tally> run_round(measure::meter& pace) override {
     imbalance_ = 0;
-    const std::function worker = [&](std::size_t /*index*/) { return add_all(pace); };
+    const auto worker = [&](auto token, std::size_t /*index*/) { return add_all(token, pace); };
     co_await run_workers(worker);
     co_await peer().async_send(std::string_view());
     co_return tally{.corrupt = imbalance_ == 0 ? 0U : 1U};
@@ -182,10 +178,11 @@ class atomic_client final : public client_end {
 
  private:
   // n additions must fetch each of 0 to n - 1 once, in any order: then their hashes cancel those of the counts.
-  asio::awaitable<void> add_all(measure::meter& pace) {
+  template <class Token>
+  coroutine<Token> add_all(Token token, measure::meter& pace) {
     for (auto began = measure::clock::now(); pace.admit(); began = pace.lap(began)) {
       const std::uint64_t count = pace.admitted() - 1;
-      const std::uint64_t before = co_await peer().async_fetch_add(word_, 1);
+      const std::uint64_t before = co_await peer().async_fetch_add(word_, 1, token);
       if (wanted().verify) imbalance_ += pattern_word(before, 0) - pattern_word(count, 0);
     }
   }

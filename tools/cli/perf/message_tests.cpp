@@ -28,21 +28,28 @@ class latency_client final : public sending_end {
   using sending_end::sending_end;
 
   asio::awaitable<tally> run_round(measure::meter& pace) override {
+    tally seen;
+    const auto worker = [&](auto token, std::size_t /*index*/) { return ping(token, pace, seen); };
+    co_await run_workers(worker);
+    co_await peer().async_send(end_marker(wanted()));
+    co_return seen;
+  }
+
+ private:
+  template <class Token>
+  coroutine<Token> ping(Token token, measure::meter& pace, tally& seen) {
     const std::span<std::byte> buffer = buffer_of(0);
     const bool verify = wanted().verify;
-    tally seen;
     for (auto began = measure::clock::now(); pace.admit();) {
       if (verify) {
         fill_pattern(buffer, pace.admitted());
         began = measure::clock::now();
       }
-      co_await peer().async_send(buffer);
-      const message echo = co_await peer().async_receive();
+      co_await peer().async_send(buffer, token);
+      const message echo = co_await peer().async_receive(token);
       began = pace.lap(began);
       if (echo.size() != buffer.size() || (verify && !has_pattern(echo.bytes(), pace.admitted()))) ++seen.corrupt;
     }
-    co_await peer().async_send(end_marker(wanted()));
-    co_return seen;
   }
 };
 
@@ -51,10 +58,19 @@ class latency_server final : public server_end {
   using server_end::server_end;
 
   asio::awaitable<tally> run_round() override {
-    for (std::uint64_t echoed = 0;; ++echoed) {
-      const message ping = co_await peer().async_receive();
-      if (ping.size() != wanted().size) co_return tally{.delivered = echoed};
-      co_await peer().async_send(ping.bytes());
+    std::uint64_t echoed = 0;
+    const auto worker = [&](auto token, std::size_t /*index*/) { return echo(token, echoed); };
+    co_await run_workers(worker);
+    co_return tally{.delivered = echoed};
+  }
+
+ private:
+  template <class Token>
+  coroutine<Token> echo(Token token, std::uint64_t& echoed) {
+    for (;; ++echoed) {
+      const message ping = co_await peer().async_receive(token);
+      if (ping.size() != wanted().size) co_return;
+      co_await peer().async_send(ping.bytes(), token);
     }
   }
 };
@@ -64,19 +80,20 @@ class rate_client final : public sending_end {
   using sending_end::sending_end;
 
   asio::awaitable<tally> run_round(measure::meter& pace) override {
-    const std::function worker = [&](std::size_t index) { return send_all(buffer_of(index), pace); };
+    const auto worker = [&](auto token, std::size_t index) { return send_all(token, buffer_of(index), pace); };
     co_await run_workers(worker);
     for (std::size_t i = 0; i < wanted().depth; ++i) co_await peer().async_send(end_marker(wanted()));
     co_return tally{};
   }
 
  private:
-  asio::awaitable<void> send_all(std::span<std::byte> buffer, measure::meter& pace) {
+  template <class Token>
+  coroutine<Token> send_all(Token token, std::span<std::byte> buffer, measure::meter& pace) {
     const bool verify = wanted().verify;
     const bool use_try = wanted().use_try;
     while (pace.admit()) {
       if (verify) fill_pattern(buffer, pace.admitted());
-      if (!use_try || !peer().try_send(buffer)) co_await peer().async_send(buffer);
+      if (!use_try || !peer().try_send(buffer)) co_await peer().async_send(buffer, token);
     }
   }
 };
@@ -88,14 +105,15 @@ class rate_server final : public server_end {
   asio::awaitable<tally> run_round() override {
     receives_ = 0;
     corrupt_ = 0;
-    const std::function worker = [this](std::size_t /*index*/) { return receive_all(); };
+    const auto worker = [this](auto token, std::size_t /*index*/) { return receive_all(token); };
     co_await run_workers(worker);
     co_return tally{.delivered = receives_ - wanted().depth, .corrupt = corrupt_};
   }
 
  private:
   // Sends and receives are both served in the order they were started, so the nth receive gets the nth pattern.
-  asio::awaitable<void> receive_all() {
+  template <class Token>
+  coroutine<Token> receive_all(Token token) {
     const bool use_try = wanted().use_try;
     for (;;) {
       const std::uint64_t number = ++receives_;
@@ -105,7 +123,7 @@ class rate_server final : public server_end {
           co_return;
         }
       }
-      const message arrived = co_await peer().async_receive();
+      const message arrived = co_await peer().async_receive(token);
       if (!take(arrived, number)) co_return;
     }
   }

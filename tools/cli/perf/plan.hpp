@@ -24,6 +24,7 @@ struct plan {
   std::size_t batch = 0;  ///< 0 uses the single calls.
   bool use_try = false;
   bool verify = false;
+  bool use_awaiter = false;
 
   [[nodiscard]] measure::scatter layout() const noexcept { return {batch == 0 ? 1 : batch, size}; }
   /// Operations in flight share one buffer, as in other fabric benchmarks, unless their contents matter.

@@ -44,6 +44,7 @@ json object_of(const result& measured) {
           {"depth", measured.wanted.depth},
           {"batch", measured.wanted.batch},
           {"try", measured.wanted.use_try},
+          {"awaiter", measured.wanted.use_awaiter},
           {"verified", measured.wanted.verify},
           {"operations", measured.operations},
           {"seconds", measured.elapsed.count()},
@@ -82,6 +83,7 @@ void report::print_heading(const plan& wanted) const {
   if (where_.threads != 1) line += fmt::format(", {} threads", where_.threads);
   if (!cores_.empty()) line += fmt::format(", cores {}", fmt::join(cores_, " and "));
   if (wanted.batch != 0) line += fmt::format(", batches of {}", wanted.batch);
+  if (wanted.use_awaiter) line += ", use_awaiter";
   if (wanted.use_try) line += ", try_send and try_receive";
   if (where_.idle_sessions != 0) line += fmt::format(", {} idle sessions", where_.idle_sessions);
   if (wanted.verify) line += ", contents verified";

@@ -61,7 +61,11 @@ class client {
     try {
       peer_ = co_await fabric_.async_connect(address);
       step = "cannot open the idle sessions to";
-      while (idle_.size() < work_.idle_sessions) idle_.push_back(co_await fabric_.async_connect(address));
+      // The last is the one that is measured, as a runtime may favour its first.
+      while (idle_.size() < work_.idle_sessions) {
+        session next = co_await fabric_.async_connect(address);
+        idle_.push_back(std::exchange(peer_, std::move(next)));
+      }
       step = "the test failed with";
       if (leads_) team_.begin(describe_venue());
       for (const plan& wanted : work_.plans) {
@@ -259,12 +263,12 @@ affinity affinity_of(const layout& how) { return how.pinned ? affinity::one_cpu_
 
 }  // namespace
 
-asio::awaitable<void> test_end::run_workers(const std::function<asio::awaitable<void>(std::size_t)>& worker) const {
+asio::awaitable<void> test_end::run_started(const starter& start) const {
   asio::steady_timer all_done(peer_.get_executor(), asio::steady_timer::time_point::max());
   std::size_t running = plan_.depth;
   std::exception_ptr first_failure;
   for (std::size_t index = 0; index < plan_.depth; ++index) {
-    asio::co_spawn(peer_.get_executor(), worker(index), [&](const std::exception_ptr& failure) {
+    start(index, [&](const std::exception_ptr& failure) {
       if (failure && !first_failure) {
         first_failure = failure;
         if (peer_.is_open()) peer_.abort();  // One that is ending has a better reason to give.

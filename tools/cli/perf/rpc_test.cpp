@@ -18,8 +18,10 @@ class rpc_client final : public client_end {
 
   asio::awaitable<tally> run_round(measure::meter& pace) override {
     tally seen;
-    const std::function worker = [&](std::size_t index) { return call_all(index, pace, seen); };
-    co_await run_workers(worker);
+    const starter start = [&](std::size_t index, const completion& done) {
+      asio::co_spawn(peer().get_executor(), call_all(index, pace, seen), done);
+    };
+    co_await run_started(start);
     co_await peer().lane(control_lane).async_send("over");
     co_return seen;
   }

@@ -4,12 +4,16 @@
 #include <functional>
 
 #include <cofab/cofab.hpp>
+#include <cofab/task.hpp>
 
 #include "cli/perf/control.hpp"
 #include "cli/perf/plan.hpp"
 #include "measure/meter.hpp"
 
 namespace cofab::cli::perf {
+
+template <class Token>
+using coroutine = std::conditional_t<std::same_as<Token, use_awaiter_t>, task<>, asio::awaitable<void>>;
 
 struct setting {
   runtime fabric;
@@ -32,7 +36,20 @@ class test_end {
   [[nodiscard]] const plan& wanted() const noexcept { return plan_; }
 
   /// Runs `depth` workers at once and waits for them all. The first to fail aborts the session, which ends the rest.
-  asio::awaitable<void> run_workers(const std::function<asio::awaitable<void>(std::size_t index)>& worker) const;
+  /// `worker(token, index)` gives a `coroutine` that awaits with the token that the plan asks for.
+  template <class Worker>
+  asio::awaitable<void> run_workers(Worker worker) const {
+    const starter start = [&](std::size_t index, const completion& done) {
+      if (plan_.use_awaiter) return spawn(peer_.get_executor(), worker(use_awaiter, index), done);
+      asio::co_spawn(peer_.get_executor(), worker(asio::use_awaitable, index), done);
+    };
+    co_await run_started(start);
+  }
+
+  using completion = std::function<void(const std::exception_ptr&)>;
+  using starter = std::function<void(std::size_t index, const completion& done)>;
+  /// The same, for workers that `start` spawns.
+  asio::awaitable<void> run_started(const starter& start) const;
 
  private:
   session peer_;

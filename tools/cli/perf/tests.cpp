@@ -62,7 +62,8 @@ constexpr std::array tests{
          .make_client = make_rpc_client,
          .make_server = make_rpc_server,
          .default_size = 64,
-         .greatest_size = max_size / 2},
+         .greatest_size = max_size / 2,
+         .takes_awaiter = false},
 };
 
 }  // namespace

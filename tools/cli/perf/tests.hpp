@@ -28,6 +28,7 @@ struct test {
   std::size_t greatest_depth = max_depth;
   bool takes_batch = false;
   bool takes_try = false;
+  bool takes_awaiter = true;
 };
 
 std::span<const test> all_tests();

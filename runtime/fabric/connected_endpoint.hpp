@@ -5,8 +5,8 @@
 
 namespace cofab::detail::fabric {
 
-/// What a link is opened on.
-struct link_place {
+/// What an endpoint is opened on.
+struct endpoint_place {
   std::shared_ptr<nic> on;
   std::uint32_t index;
   std::shared_ptr<completion_queue> completions;
@@ -14,12 +14,12 @@ struct link_place {
   bool events_are_private;
 };
 
-/// A link over FI_EP_MSG.
-class connected_link final : public posting_link, event_sink {
+/// A queue pair over FI_EP_MSG.
+class connected_endpoint final : public posting_endpoint, event_sink {
  public:
   /// `info` names the peer to dial, or the request to accept. Throws cofab::error.
-  connected_link(link_place place, fi_info& info);
-  ~connected_link() override;
+  connected_endpoint(endpoint_place place, fi_info& info);
+  ~connected_endpoint() override { connected_endpoint::close(); }
 
   /// Makes this the accepting side.
   void answer(std::unique_ptr<connection_request> request) noexcept { request_ = std::move(request); }
@@ -27,12 +27,12 @@ class connected_link final : public posting_link, event_sink {
   [[nodiscard]] std::uint32_t nic() const noexcept override { return index_; }
   [[nodiscard]] socket_address peer() const noexcept override { return peer_; }
   [[nodiscard]] socket_address local() const noexcept { return name_of(endpoint_->fid); }
-  void start(std::span<const std::byte> data) override;
+  void start(queue_pair_events& events, std::span<const std::byte> data) override;
+  void close() noexcept override;
 
  private:
   void on_event(std::uint32_t event, info_ptr info, std::span<const std::byte> data) override;
   void on_error(int code, std::span<const std::byte> data) override;
-  void close();
   void break_socket();
 
   std::shared_ptr<fabric::nic> nic_;

@@ -8,32 +8,32 @@ namespace cofab::detail {
 
 /// One listening address. It judges clients on its first runtime's thread, and passes those that it admits to its
 /// listeners in turn, each on its own thread.
-class doorway final : public std::enable_shared_from_this<doorway>, resident {
+class acceptor final : public std::enable_shared_from_this<acceptor>, closable {
  public:
-  class host {
+  class target {
    public:
     virtual void adopt(std::unique_ptr<connection_request> request, const protocol::handshake_bytes& reply) = 0;
 
    protected:
-    ~host() = default;
+    ~target() = default;
   };
 
   /// Throws cofab::error.
-  doorway(runtime_core& first, const std::string& address);
+  acceptor(runtime_core& first, const std::string& address);
 
   [[nodiscard]] const socket_address& address() const noexcept { return address_; }
 
   /// Only before any of the loops runs. Returns the place to leave.
-  std::size_t join(std::shared_ptr<loop> home, host& listener);
+  std::size_t join(std::shared_ptr<loop> home, target& listener);
   /// On the listener's own thread. The last to leave stops the listening.
   void leave(std::size_t place) noexcept;
 
  private:
   struct place {
-    place(std::shared_ptr<loop> on, host& who) noexcept : home(std::move(on)), listener(&who) {}
+    place(std::shared_ptr<loop> on, target& who) noexcept : home(std::move(on)), listener(&who) {}
 
     std::shared_ptr<loop> home;
-    std::atomic<host*> listener;  // Null once it has left, and followed only on its own thread.
+    std::atomic<target*> listener;  // Null once it has left, and followed only on its own thread.
   };
 
   void shut_down() noexcept override;

@@ -1,4 +1,4 @@
-#include "memory/frame_pool.hpp"
+#include "connected/frame_pool.hpp"
 
 #include <bit>
 
@@ -8,23 +8,28 @@ namespace cofab::detail {
 
 namespace {
 
-std::size_t room_for_wide_frames(const registry& books, std::uint32_t nic) noexcept {
-  return books.traits(nic).registers_local_memory ? 0
-                                                  : std::min(std::size_t{32} << 20U, books.most_pinned_bytes() / 16);
+constexpr std::chrono::milliseconds spare_slab_kept_for{500};
+
+std::size_t room_for_wide_frames(const registry& memory, std::uint32_t nic) noexcept {
+  return memory.traits(nic).registration_pins ? 0 : std::min(std::size_t{32} << 20U, memory.most_pinned_bytes() / 16);
 }
 
 }  // namespace
 
-frame_pools::frame_pools(registry& books, std::uint32_t nic) noexcept
-    : usual(books, nic, frame_size, SIZE_MAX),
-      wide(books, nic, protocol::wide_frame_size, room_for_wide_frames(books, nic)) {}
+frame_pools::frame_pools(std::shared_ptr<registry> of, std::uint32_t nic) noexcept
+    : memory(std::move(of)),
+      traits(memory->traits(nic)),
+      small(*memory, nic, protocol::small_frame_size, SIZE_MAX),
+      medium(*memory, nic, protocol::medium_frame_size, SIZE_MAX),
+      wide(*memory, nic, protocol::wide_frame_size, room_for_wide_frames(*memory, nic)) {}
 
 frame_pool::slab::slab(frame_pool& owner)
     : pool(owner),
       memory(frames_per_slab * pool.frame_size_),
-      pin(pool.books_.pin(pool.nic_, memory.bytes(), {.receive = true})) {}
+      pin(pool.registry_.pin(pool.nic_, memory.bytes(), {.receive = true})) {}
 
 frame_pool::frame frame_pool::take() {
+  taken_ = true;
   if (partial_.empty()) {
     if (unused_.empty()) {
       partial_.push_back(*std::make_unique<slab>(*this).release());
@@ -61,8 +66,13 @@ void frame_pool::give_back(slab& from, std::byte* data) noexcept {
   }
 }
 
-void frame_pool::trim(std::size_t keep) noexcept {
+void frame_pool::trim(time_point now) noexcept {
   exhausted_ = false;
+  if (std::exchange(taken_, false)) last_taken_ = now;
+  free_unused(now - last_taken_ < spare_slab_kept_for ? 1 : 0);
+}
+
+void frame_pool::free_unused(std::size_t keep) noexcept {
   for (; unused_count_ > keep; --unused_count_, --slab_count_) std::unique_ptr<slab>(&unused_.front()).reset();
 }
 

@@ -1,13 +1,12 @@
 #pragma once
 
 #include <cofab/detail/list.hpp>
+#include <cofab/detail/timer.hpp>
 
 #include "memory/mapping.hpp"
 #include "memory/registry.hpp"
 
 namespace cofab::detail {
-
-constexpr std::size_t frame_size = std::size_t{16} << 10U;
 
 /// One runtime's frames on one NIC, registered a slab at a time and never exposed. It must outlive its frames.
 class frame_pool {
@@ -41,18 +40,20 @@ class frame_pool {
   };
 
   /// `try_take` gives nothing beyond `most_bytes`.
-  frame_pool(registry& books, std::uint32_t nic, std::size_t size, std::size_t most_bytes) noexcept
-      : books_(books), nic_(nic), frame_size_(size), most_slabs_(most_bytes / (frames_per_slab * size)) {}
+  frame_pool(registry& memory, std::uint32_t nic, std::size_t size, std::size_t most_bytes) noexcept
+      : registry_(memory), nic_(nic), frame_size_(size), most_slabs_(most_bytes / (frames_per_slab * size)) {}
   frame_pool(const frame_pool&) = delete;
   frame_pool& operator=(const frame_pool&) = delete;
-  ~frame_pool() { trim(0); }
+  ~frame_pool() { free_unused(0); }
+
+  [[nodiscard]] std::size_t frame_size() const noexcept { return frame_size_; }
 
   /// Throws cofab::error.
   frame take();
   /// An empty frame in place of an error.
   frame try_take() noexcept;
-  /// Frees unused slabs, beyond `keep` of them.
-  void trim(std::size_t keep) noexcept;
+  /// Frees unused slabs: all but one, or all if nothing has been taken for a while.
+  void trim(time_point now) noexcept;
 
  private:
   static constexpr unsigned frames_per_slab = 16;
@@ -69,8 +70,9 @@ class frame_pool {
   };
 
   void give_back(slab& from, std::byte* data) noexcept;
+  void free_unused(std::size_t keep) noexcept;
 
-  registry& books_;
+  registry& registry_;
   std::uint32_t nic_;
   std::size_t frame_size_;
   std::size_t most_slabs_;
@@ -78,20 +80,24 @@ class frame_pool {
   list<slab> partial_;
   list<slab> unused_;
   std::size_t unused_count_ = 0;
+  bool taken_ = false;  // Since `trim` last looked.
+  time_point last_taken_;
   bool exhausted_ = false;  // Spares `try_take` a failing registration for every frame.
 };
 
-/// Where each frame costs a system call, busy sessions move to wide ones. A NIC needs none, and its locked memory is
-/// scarce.
+/// An idle session posts small receives, and a busy one medium. Where each frame costs a system call, the busiest post
+/// wide ones; a NIC needs none, and its locked memory is scarce.
 struct frame_pools {
-  frame_pools(registry& books, std::uint32_t nic) noexcept;
+  frame_pools(std::shared_ptr<registry> of, std::uint32_t nic) noexcept;
 
-  void trim() noexcept {
-    usual.trim(2);
-    wide.trim(1);
+  void trim(time_point now) noexcept {
+    for (frame_pool* const pool : {&small, &medium, &wide}) pool->trim(now);
   }
 
-  frame_pool usual;
+  std::shared_ptr<registry> memory;
+  const domain_traits& traits;
+  frame_pool small;
+  frame_pool medium;
   frame_pool wide;
 };
 

@@ -1,13 +1,14 @@
-#include "session/doorway.hpp"
+#include "session/acceptor.hpp"
 
 #include "support/log.hpp"
 #include "support/random.hpp"
 
 namespace cofab::detail {
 
-doorway::doorway(runtime_core& first, const std::string& address)
+acceptor::acceptor(runtime_core& first, const std::string& address)
     : home_(first.owner().shared_from_this()),
-      admission_(first.key(), random_value<std::uint64_t>(), first.config().connect_timeout) {
+      admission_(first.key(), random_value<std::uint64_t>(), first.config().connect_timeout,
+                 first.config().versions()) {
   std::vector<socket_address> choices = resolve_address(split_address(address));
   std::ranges::sort(choices, {}, &socket_address::family);  // IPv4 first: every client has it.
   for (const socket_address& choice : choices) {
@@ -24,24 +25,24 @@ doorway::doorway(runtime_core& first, const std::string& address)
   log(log_level::debug, "listening on {}", address_.text());
 }
 
-std::size_t doorway::join(std::shared_ptr<loop> home, host& listener) {
+std::size_t acceptor::join(std::shared_ptr<loop> home, target& listener) {
   places_.emplace_back(std::move(home), listener);
   return open_++;
 }
 
-void doorway::leave(std::size_t place) noexcept {
+void acceptor::leave(std::size_t place) noexcept {
   places_[place].listener = nullptr;
   if (--open_ != 0) return;
   if (places_[place].home == home_) return shut_down();
   home_->post([self = shared_from_this()] { self->shut_down(); });
 }
 
-void doorway::shut_down() noexcept {
+void acceptor::shut_down() noexcept {
   unlink();
   point_.reset();
 }
 
-void doorway::on_request(std::unique_ptr<connection_request> request) {
+void acceptor::on_request(std::unique_ptr<connection_request> request) {
   const auto verdict = admission_.judge(request->data(), home_->now().time_since_epoch());
   if (verdict.admitted) return pass_on(std::move(request), verdict.reply);
   if (verdict.reason != protocol::refusal::none) {
@@ -53,15 +54,15 @@ void doorway::on_request(std::unique_ptr<connection_request> request) {
 }
 
 // A request that nobody takes is rejected when it is destroyed.
-void doorway::pass_on(std::unique_ptr<connection_request> request, const protocol::handshake_bytes& reply) {
+void acceptor::pass_on(std::unique_ptr<connection_request> request, const protocol::handshake_bytes& reply) {
   for (std::size_t tried = 0; tried < places_.size(); ++tried) {
     place& next = places_[turn_++ % places_.size()];
-    host* const listener = next.listener;
+    target* const listener = next.listener;
     if (!listener) continue;
     if (next.home == home_) return listener->adopt(std::move(request), reply);
     const auto parcel = std::make_shared<std::unique_ptr<connection_request>>(std::move(request));
     return next.home->post([self = shared_from_this(), &next, parcel, reply] {
-      if (host* const still = next.listener) still->adopt(std::move(*parcel), reply);
+      if (target* const still = next.listener) still->adopt(std::move(*parcel), reply);
     });
   }
 }

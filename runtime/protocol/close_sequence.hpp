@@ -14,7 +14,7 @@ namespace cofab::detail::protocol {
 ///
 /// A side that hears 3 knows that nothing it sent is still needed, and disconnects. Disconnecting any sooner could
 /// destroy frames on their way.
-class farewell {
+class close_sequence {
  public:
   void heard(std::uint64_t stage) {
     if (stage != heard_ + 1U || stage > 3 || stage > said_ + 1U) throw violation("it closed out of turn");

@@ -1,12 +1,12 @@
-#include "fabric/connected_link.hpp"
+#include "fabric/connected_endpoint.hpp"
 
 #include "link/interfaces.hpp"
 #include "support/log.hpp"
 
 namespace cofab::detail::fabric {
 
-connected_link::connected_link(link_place place, fi_info& info)
-    : posting_link(std::move(place.completions)),
+connected_endpoint::connected_endpoint(endpoint_place place, fi_info& info)
+    : posting_endpoint(std::move(place.completions)),
       nic_(std::move(place.on)),
       index_(place.index),
       event_queue_(std::move(place.events)),
@@ -16,6 +16,7 @@ connected_link::connected_link(link_place place, fi_info& info)
   try {
     event_sink* const sink = this;
     endpoint_ = open<fid_ep>("fi_endpoint", [&](auto out) { return fi_endpoint(nic_->handle(), &info, out, sink); });
+    ++queue_->links;
     check(fi_ep_bind(endpoint_.get(), &event_queue_->handle()->fid, 0), "fi_ep_bind");
     check(fi_ep_bind(endpoint_.get(), &queue_->handle()->fid, FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION),
           "fi_ep_bind");
@@ -23,14 +24,13 @@ connected_link::connected_link(link_place place, fi_info& info)
     check(fi_enable(endpoint_.get()), "fi_enable");
     if (place.events_are_private) event_queue_->set_sole_sink(sink);
   } catch (...) {
-    close();
+    connected_endpoint::close();
     throw;
   }
 }
 
-connected_link::~connected_link() { close(); }
-
-void connected_link::close() {
+void connected_endpoint::close() noexcept {
+  if (!endpoint_) return;
   if (connected_) {
     if (reads_in_flight() && nic_->row().break_socket_before_close) break_socket();
     fi_shutdown(endpoint_.get(), 0);  // A forked child holds the socket too, so closing alone tells the peer nothing.
@@ -39,23 +39,24 @@ void connected_link::close() {
   close_endpoint();
   request_.reset();
   event_queue_->set_sole_sink(nullptr);
-  queue_->owner().release_later(std::move(event_queue_));  // It may be reporting to us now.
 }
 
 // Makes the provider meet the end of the stream by itself, on the path where it cleans up properly. It does not give
-// out its socket, so that is found by its addresses.
-void connected_link::break_socket() {
+// out its socket, so that is found among the queue's by its addresses.
+void connected_endpoint::break_socket() {
+  const auto broken = [this, ours = local()](int fd) {
+    return socket_address::peer_of(fd) == peer_ && socket_address::local_of(fd) == ours &&
+           ::shutdown(fd, SHUT_RDWR) == 0;
+  };
   const auto still_connected = [this] {
     sockaddr_storage storage{};
     std::size_t size = sizeof storage;
     return fi_getpeer(endpoint_.get(), &storage, &size) == 0;
   };
-  const socket_address ours = local();
-  for (int fd = 0; fd % 256 != 0 || still_connected(); ++fd) {
-    if (socket_address::peer_of(fd) == peer_ && socket_address::local_of(fd) == ours) {
-      ::shutdown(fd, SHUT_RDWR);
-      break;
-    }
+  if (const std::vector<int> known = queue_->descriptors(); !known.empty()) {
+    (void)std::ranges::find_if(known, broken);
+  } else {
+    for (int fd = 0; (fd % 256 != 0 || still_connected()) && !broken(fd);) ++fd;
   }
   // Each round consumes a frame or an RMA of what the socket holds. If the rounds run out, the stream is stuck behind
   // a frame that has no receive, which is not the middle of a reply.
@@ -65,7 +66,8 @@ void connected_link::break_socket() {
   for (int round = 0; round < most_rounds && !failed_in_provider() && !queue_->holds(flushed); ++round) queue_->drain();
 }
 
-void connected_link::start(std::span<const std::byte> data) {
+void connected_endpoint::start(queue_pair_events& events, std::span<const std::byte> data) {
+  events_ = &events;
   const int status = request_ ? fi_accept(endpoint_.get(), data.data(), data.size())
                               : fi_connect(endpoint_.get(), peer_.data(), data.data(), data.size());
   if (status != 0) {
@@ -76,14 +78,14 @@ void connected_link::start(std::span<const std::byte> data) {
   queue_->wake();
 }
 
-void connected_link::on_event(std::uint32_t event, info_ptr /*info*/, std::span<const std::byte> data) {
+void connected_endpoint::on_event(std::uint32_t event, info_ptr /*info*/, std::span<const std::byte> data) {
   if (event == FI_SHUTDOWN) return fail(errc::peer_lost, "the connection ended");
   connected_ = true;
   queue_->wake();
   events_->on_connected(data);
 }
 
-void connected_link::on_error(int code, std::span<const std::byte> data) {
+void connected_endpoint::on_error(int code, std::span<const std::byte> data) {
   if (!connected_ && code == FI_ECONNREFUSED) return events_->on_rejected(data);
   std::error_code ours = classify_errno(code);
   // Something answered, and then did not speak the provider's protocol.

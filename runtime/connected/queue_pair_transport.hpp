@@ -1,0 +1,50 @@
+#pragma once
+
+#include "connected/connected_link.hpp"
+#include "link/transport.hpp"
+#include "protocol/handshake.hpp"
+
+namespace cofab::detail {
+
+/// A transport whose links are over queue pairs. It has the frames, and a derived class makes the pairs.
+class queue_pair_transport : public transport {
+ public:
+  queue_pair_transport(loop& owner, std::shared_ptr<registry> memory)
+      : owner_(owner), memory_(std::move(memory)), pools_(memory_->nics()) {}
+
+  // The frames are taken first, so that a client can still be told of a shortage.
+  link_ptr accept(std::unique_ptr<connection_request>& request, std::uint8_t version) final {
+    auto made = make_link<connected_link>(owner_, pools_of(nic_of(*request)));
+    made->take_frames(version);
+    made->attach(accept_pair(request), true);
+    return made;
+  }
+
+  link_ptr dial(const socket_address& peer, bool isolated) final {
+    std::unique_ptr<queue_pair> pair = dial_pair(peer, isolated);
+    auto made = make_link<connected_link>(owner_, pools_of(pair->nic()));
+    made->attach(std::move(pair), false);
+    if (!isolated) made->take_frames(protocol::versions().highest);
+    return made;
+  }
+
+  /// The domain that `accept_pair` would put it on.
+  [[nodiscard]] virtual std::uint32_t nic_of(const connection_request& /*request*/) { return 0; }
+  /// As `accept` and `dial`.
+  virtual std::unique_ptr<queue_pair> accept_pair(std::unique_ptr<connection_request>& request) = 0;
+  virtual std::unique_ptr<queue_pair> dial_pair(const socket_address& peer, bool isolated) = 0;
+
+ protected:
+  loop& owner_;
+
+ private:
+  const std::shared_ptr<frame_pools>& pools_of(std::uint32_t nic) {
+    if (!pools_[nic]) pools_[nic] = std::make_shared<frame_pools>(memory_, nic);
+    return pools_[nic];
+  }
+
+  std::shared_ptr<registry> memory_;
+  std::vector<std::shared_ptr<frame_pools>> pools_;
+};
+
+}  // namespace cofab::detail

@@ -1,0 +1,156 @@
+// An inbox's messages that are on their way: where their bytes go, and when they are whole.
+#include "session/inbox.hpp"
+
+#include "support/log.hpp"
+
+namespace cofab::detail {
+
+using protocol::violation;
+
+void inbox::begin_arrival(protocol::message_receiver machine, message_ptr block) {
+  if (machine.id() != next_id_++ || block->size == 0)
+    throw violation("it began a message out of turn, or an empty one in pieces");
+  if (arrivals_.size() == protocol::max_unfinished) throw violation("it has too many messages unfinished");
+  block->state = progress::unfinished;
+  arrivals_.push_back({machine, block.get(), appended_});
+  append(std::move(block));
+}
+
+void inbox::on_record(const protocol::announce& record) {
+  check_size(record.size);
+  window_.admit(record.size);
+  begin_arrival(protocol::message_receiver(record), allocate_message(record.size));
+}
+
+void inbox::on_record(const protocol::offer& record) {
+  check_size(record.size);
+  window_.admit(0);
+  begin_arrival(protocol::message_receiver(record), allocate_offer(record.size));
+  if (discarding_) discard();
+}
+
+inbox::arrival* inbox::offer_in_front() noexcept {
+  if (!first_ || first_->state != progress::unfinished) return nullptr;
+  assert(arrivals_.front().block == first_);
+  return arrivals_.front().machine.now() == receiver_state::offered ? &arrivals_.front() : nullptr;
+}
+
+std::error_code inbox::give_buffer(large_block& block, message_buffers::purpose use) {
+  budget::ticket share = context_.received_bytes.take(block.size);
+  if (!share) return errc::limit_reached;
+  try {
+    block.buffer = context_.buffers().take(block.size, use);
+  } catch (const error& failure) {
+    return failure.code();
+  } catch (const std::bad_alloc&) {
+    return errc::out_of_resources;
+  }
+  block.share = std::move(share);
+  block.data = block.buffer.data();
+  return {};
+}
+
+std::error_code inbox::grant(arrival& offer) {
+  using enum message_buffers::purpose;
+  auto& block = static_cast<large_block&>(*offer.block);
+  const std::error_code refusal = give_buffer(block, context_.traits->has_rma ? exposed : plain);
+  if (!refusal) accept(offer, block.buffer.registered());
+  return refusal;
+}
+
+// Returns false where a copy from a buffer that is registered already costs less.
+bool inbox::grant_into(arrival& offer, receive_into_operation& op) {
+  const std::span<std::byte> memory = op.into.bytes.first(offer.block->size);
+  if (context_.traits->registration_pins && memory.size() <= largest_copied_message) return false;
+  try {
+    if (context_.traits->has_rma)
+      filling_exposure_ = context_.memory->pin(context_.nic, memory, {.remote_write = true});
+  } catch (const error& failure) {
+    log(log_level::debug, "a message comes through frames: {}", failure.what());
+  }
+  remove_receiver(op);
+  filling_ = &op;
+  offer.block->data = memory.data();
+  accept(offer, filling_exposure_.registered.get());
+  return true;
+}
+
+void inbox::accept(arrival& offer, const registration* exposed) {
+  using place = protocol::message_receiver::place;
+  context_.frames.write(
+      offer.machine.accept(exposed ? std::optional(place{exposed->key, exposed->base}) : std::nullopt), lane_);
+}
+
+// The receive is first in line again.
+void inbox::stop_filling() noexcept {
+  filling_exposure_ = {};
+  add_receiver(*std::exchange(filling_, nullptr), true);
+}
+
+inbox::arrival_list::iterator inbox::find_arrival(std::uint64_t id) noexcept {
+  return std::ranges::find_if(arrivals_, [id](const arrival& next) { return next.machine.id() == id; });
+}
+
+inbox::arrival_list::iterator inbox::require_arrival(std::uint64_t id) {
+  const auto found = find_arrival(id);
+  if (found == arrivals_.end()) protocol::message_receiver::refuse_part();
+  return found;
+}
+
+void inbox::on_record(const protocol::piece& record) {
+  const auto coming = require_arrival(record.id);
+  const std::size_t offset = coming->machine.heard(record);
+  protocol::writer(coming->block->data + offset).put_bytes(record.payload);
+  if (coming->machine.now() == receiver_state::whole) end_arrival(coming, progress::whole);
+}
+
+void inbox::on_record(const protocol::landed& record) {
+  const auto coming = require_arrival(record.number);
+  coming->machine.heard(record);
+  end_arrival(coming, progress::whole);
+}
+
+void inbox::on_record(const protocol::withdraw& record) {
+  if (record.number >= next_id_) throw violation("it withdrew a message that it never began");
+  // One that is gone crossed our decline.
+  if (const auto found = find_arrival(record.number); found != arrivals_.end()) end_arrival(found, progress::dropped);
+}
+
+void inbox::end_arrival(arrival_list::iterator which, progress outcome) {
+  message_block& block = *which->block;
+  if (filling_ && &block == first_) {
+    receive_into_operation& op = *filling_;
+    stop_filling();
+    if (outcome == progress::whole) {
+      count_received(op.size = block.size);
+      conclude(op, {});
+    } else if (op.grace) {
+      conclude(op, cancelled());
+    }
+    outcome = progress::dropped;  // Nothing is left for another receive.
+  }
+  block.state = outcome;
+  if (block.large) {
+    auto& large = static_cast<large_block&>(block);
+    large.buffer.finish();
+    if (outcome == progress::dropped)
+      std::tie(large.buffer, large.share) = std::tuple<message_buffers::buffer, budget::ticket>();
+  }
+  which = arrivals_.erase(which);
+  if (outcome != progress::dropped) return;
+  --appended_;
+  for (; which != arrivals_.end(); ++which) --which->place;
+}
+
+void inbox::discard() {
+  discarding_ = true;
+  end_ = errc::closed;
+  for (std::size_t index = arrivals_.size(); index-- > 0;) {
+    if (arrivals_[index].machine.now() != receiver_state::offered) continue;
+    context_.frames.write(protocol::decline{arrivals_[index].machine.id()}, lane_);
+    end_arrival(arrivals_.begin() + static_cast<std::ptrdiff_t>(index), progress::dropped);
+  }
+  deliver();
+}
+
+}  // namespace cofab::detail

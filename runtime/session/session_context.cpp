@@ -1,0 +1,27 @@
+#include "session/session_context.hpp"
+
+namespace cofab::detail {
+
+void session_context::conclude(operation& op, session_part& part, std::error_code result) noexcept {
+  assert(stats.operations_in_flight > 0);
+  const std::unique_ptr<timer> grace(std::exchange(part.grace, nullptr));
+  op.result = result == errc::closed && grace ? cancelled() : result;
+  if (result && result != errc::closed && result != cancelled() && result != end_of_session()) ++stats.errors;
+  --stats.operations_in_flight;
+  last_completion_ = owner.complete(op);
+}
+
+message_buffers& session_context::buffers() {
+  if (!buffers_) buffers_ = std::make_shared<message_buffers>(memory, nic);
+  return *buffers_;
+}
+
+void session_context::trim_buffers() noexcept {
+  if (buffers_) buffers_->trim();
+}
+
+void session_context::close_buffers() noexcept {
+  if (buffers_) std::exchange(buffers_, nullptr)->close();
+}
+
+}  // namespace cofab::detail

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <cofab/detail/session_operations.hpp>
+#include <cofab/error.hpp>
+
+#include "memory/message_buffers.hpp"
+#include "protocol/fences.hpp"
+#include "protocol/liveness.hpp"
+#include "session/frame_writer.hpp"
+
+namespace cofab::detail {
+
+/// What the parts of a session work with. It knows none of them, nor the session: a part that has more to do calls
+/// `wake`, and one that cannot go on throws or calls `fail`, which the session sees at the end of the turn.
+class session_context {
+ public:
+  session_context(loop& on, const settings& chosen, const std::shared_ptr<registry>& domains, budget& receive_limit,
+                  deferred_work& pump) noexcept
+      : frames(on, pump), owner(on), config(chosen), memory(domains), received_bytes(receive_limit), pump_(pump) {}
+  session_context(const session_context&) = delete;
+  session_context& operator=(const session_context&) = delete;
+  ~session_context() { close_buffers(); }
+
+  template <class Operation>
+  void complete(Operation& op, std::error_code result) noexcept {
+    conclude(op, op, result);
+  }
+  /// With success.
+  template <class Operation>
+  void complete(Operation& op) noexcept {
+    if (op.grace) [[unlikely]] {
+      return conclude(op, op, {});
+    }
+    --stats.operations_in_flight;
+    last_completion_ = owner.complete(op);
+  }
+  /// Whether an awaited operation that can finish at once may do so without the loop's queue.
+  [[nodiscard]] bool may_go_on() const noexcept { return owner.may_go_on(last_completion_); }
+  template <class Operation>
+  void complete_all(list<Operation>& pending, std::error_code result) noexcept {
+    while (!pending.empty()) complete(pending.front(), result);
+  }
+
+  /// Accounts for a read or write that has succeeded. One with a notice goes on to `notices`.
+  void complete_transfer(transfer_operation& op) noexcept {
+    (op.way == direction::read ? stats.bytes_read : stats.bytes_written) += op.total;
+    if (!op.has_notice) return complete(op);
+    op.committed = true;
+    notices.push_back(op);
+    wake();
+  }
+
+  void wake() noexcept {
+    woken = true;
+    owner.defer(pump_);
+  }
+  /// For an acknowledgement, which needs no other part to be pumped.
+  void acknowledge_soon() noexcept { owner.defer(pump_); }
+  void fail(std::error_code cause) noexcept {
+    if (!failure) failure = cause;
+    wake();
+  }
+
+  /// Writes a short record where there is no way to report a failure.
+  template <class Record>
+  void send(const Record& record, std::uint8_t lane) noexcept {
+    try {
+      frames.write(record, lane);
+    } catch (const std::bad_alloc&) {
+      fail(errc::out_of_resources);
+    }
+  }
+
+  message_buffers& buffers();
+  void trim_buffers() noexcept;
+  void close_buffers() noexcept;
+  [[nodiscard]] std::size_t buffer_bytes() const noexcept { return buffers_ ? buffers_->pinned_bytes() : 0; }
+
+  frame_writer frames;
+  session_stats stats;
+  std::size_t max_message_size = 0;
+  bool woken = false;
+
+  loop& owner;
+  const settings& config;
+  const std::shared_ptr<registry>& memory;
+  budget& received_bytes;
+  const domain_traits* traits = nullptr;  // Of the link.
+  std::uint32_t nic = 0;
+  protocol::hello peer{};
+  protocol::hello_tail peer_features;
+  duration heartbeat{};
+  protocol::fences fences;
+  protocol::watchdog progress;  // Fed by whatever brings a close nearer.
+  list<transfer_operation> notices;
+  std::error_code failure;
+
+ private:
+  void conclude(operation& op, session_part& part, std::error_code result) noexcept;
+
+  std::uint64_t last_completion_ = 0;
+  deferred_work& pump_;
+  std::shared_ptr<message_buffers> buffers_;
+};
+
+/// Where registering pins pages, a message of up to this size is copied through a buffer that stays registered. A
+/// larger one is registered where it lies, as copying it would hold up the loop for longer.
+constexpr std::size_t largest_copied_message = std::size_t{2} << 20U;
+
+}  // namespace cofab::detail
