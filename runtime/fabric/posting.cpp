@@ -52,9 +52,8 @@ bool posting_endpoint::post_receive(local_span frame, unsigned slot, bool more) 
   if (failure_) return false;
   errno = 0;
   const ssize_t status = fi_recvmsg(endpoint_.get(), &message, FI_COMPLETION | (more ? FI_MORE : 0));
-  // tcp reports a lack of memory as EAGAIN. An open session waits for some; a new one would only time out.
-  if (status == -FI_EAGAIN && errno == ENOMEM && !connected_)
-    fail(errc::out_of_resources, "the provider has no memory for a receive");
+  // tcp reports a lack of memory as EAGAIN. It reuses what a receive held, so this meets only new sessions.
+  if (status == -FI_EAGAIN && errno == ENOMEM) fail(errc::out_of_resources, "the provider has no memory for a receive");
   return accepted(status, "fi_recvmsg");
 }
 

@@ -120,6 +120,7 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
       }
     }
     if (op.lent.size() == 0) return conclude(op, cancellation_failure());
+    if (type == cancellation::abandon) return give_up(errc::closed, "a coroutine was destroyed while it lent memory");
     if (!is_terminal(type) || std::exchange(progress.in_grace, true)) return;
     auto expired = [id = op.id, kept = op.progress](client_core& self, std::error_code) { self.on_grace_over(id); };
     runtime_.async_sleep(grace_, continuation(*this, std::move(expired), progress.grace.slot()));

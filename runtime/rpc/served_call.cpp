@@ -89,7 +89,11 @@ void served_call::submit(loan_operation& op) {
   for (const transfer& entry : op.entries) {
     if (const std::error_code refusal = check(entry)) return complete(owner(), op, refusal);
   }
-  op.cancel = [](operation& base, cancellation /*type*/) { stop(static_cast<loan_operation&>(base)); };
+  op.cancel = [](operation& base, cancellation type) {
+    auto& self = static_cast<loan_operation&>(base);
+    stop(self);
+    if (type == cancellation::abandon) self.call.as<served_call>().peer().abort();
+  };
   moving_.push_back(op);
   move_portion(op);
 }

@@ -130,7 +130,7 @@ asio::awaitable<void> form_mesh(cofab::runtime runtime, session peer, std::strin
 
 asio::awaitable<void> run(cofab::runtime runtime, std::vector<std::string> arguments) {
   const bool serves = arguments.at(0) == "serve";
-  const std::string host = arguments.at(1);
+  const std::string& host = arguments.at(1);
   session peer;
   if (serves) {
     const cofab::listener listener = runtime.listen(host + ":0");

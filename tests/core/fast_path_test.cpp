@@ -86,6 +86,20 @@ eager read_into(session peer, cofab::remote_region from, region to, bool limited
   if (!limited) co_await peer.async_read(from, to, use_awaiter);
 }
 
+cofab::task<> read_as_task(session peer, cofab::remote_region from, region to, bool& resumed) {
+  std::error_code ignored;
+  co_await peer.async_read(from, to, asio::redirect_error(use_awaiter, ignored));
+  resumed = true;
+}
+
+eager await_spawned(session peer, cofab::task<> child) {
+  co_await cofab::spawn(peer.get_executor(), std::move(child), use_awaiter);
+}
+
+eager fetch_code(session peer, std::error_code& into) {
+  co_await peer.async_receive(asio::redirect_error(use_awaiter, into));
+}
+
 cofab::task<> bounce(session a, session b, std::size_t rounds) {
   for (; rounds > 0; --rounds) {
     co_await a.async_send("ping", use_awaiter);
@@ -165,6 +179,25 @@ TEST_CASE("a coroutine type that is not cofab's can await, and be destroyed whil
       CHECK(s.client.stats().operations_in_flight + s.server.stats().operations_in_flight == 0);
     });
   }
+}
+
+TEST_CASE("nothing that a destroyed coroutine was waiting for goes on to use its frame") {
+  stage s;
+  s.run_connected([&](session a, session b) -> task<> {
+    std::error_code untouched;
+    fetch_code(b, untouched).frame.destroy();
+    co_await round_trip(a, b);
+    CHECK(untouched == success);
+
+    const region source = s.server.allocate(64 * MiB, access::remote_read);
+    bool resumed = false;
+    const eager parent = await_spawned(a, read_as_task(a, source.remote(), s.client.allocate(64 * MiB), resumed));
+    while (a.stats().operations_in_flight == 0) co_await asio::post(s.io, asio::use_awaitable);
+    parent.frame.destroy();
+    CHECK(!a.is_open());
+    CHECK(co_await error_of(b.async_wait_closed()) == errc::peer_lost);
+    CHECK(!resumed);
+  });
 }
 
 TEST_CASE("a region, or a gathered sequence, is one message at every size, and can be received into a region") {

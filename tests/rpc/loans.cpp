@@ -197,6 +197,22 @@ TEST_CASE("rpc: a server that does not release a loan within the grace loses the
   });
 }
 
+TEST_CASE("rpc: a loan gets no grace when the coroutine that made it is destroyed") {
+  stage on(generous);
+  on.run_connected([&](cofab::session dialled, cofab::session silent) -> task<> {
+    const rpc::client client(on.client, dialled);
+    const cofab::region pages = on.client.allocate(64, access::remote_write);
+    asio::cancellation_signal signal;
+    bool called = false;
+    client.async_call<void>("any", "", rpc::loan(pages),
+                            asio::bind_cancellation_slot(signal.slot(), [&](auto&&...) { called = true; }));
+    signal.emit(static_cast<asio::cancellation_type>(cofab::detail::cancellation::abandon));
+    CHECK(!dialled.is_open());
+    CHECK(co_await error_of(silent.async_wait_closed()) == errc::peer_lost);
+    CHECK(!called);
+  });
+}
+
 TEST_CASE("rpc: closing a client ends the server's access to a loan before the call ends") {
   service on;
   const cofab::region source = filled(on.server, 8 * MiB, 7);

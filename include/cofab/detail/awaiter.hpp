@@ -29,7 +29,7 @@ asio::cancellation_slot slot_of(std::coroutine_handle<Promise> waiting) {
   return {};
 }
 
-/// The io_context is going, so the coroutine will never be resumed.
+/// The io_context is going, or what spawned the coroutine has gone, so it will never be resumed.
 template <class Promise>
 void abandon_coroutine(std::coroutine_handle<> waiting) {
   const auto typed = std::coroutine_handle<Promise>::from_address(waiting.address());
@@ -116,9 +116,9 @@ class [[nodiscard]] session_awaiter {
     in_frame& op = std::apply([this](Args&... each) -> auto& { return op_.emplace(std::move(each)...); }, args_);
     op.waiting = waiting;
     op.finish = [](operation& base, bool invoke) {
-      if (base.in_slot) base.in_slot->detach();
+      const bool wanted = leave_slot(base);
       const std::coroutine_handle<> coroutine = static_cast<in_frame&>(base).waiting;
-      invoke ? coroutine.resume() : abandon_coroutine<Promise>(coroutine);
+      invoke&& wanted ? coroutine.resume() : abandon_coroutine<Promise>(coroutine);
     };
     op.start();
     if (asio::cancellation_slot slot = slot_of(waiting); slot.is_connected() && op.cancel) slot.emplace<canceller>(op);

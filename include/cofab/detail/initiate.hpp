@@ -84,14 +84,14 @@ class handler_operation final : public State {
 
   static void free_and_invoke(operation& base, bool invoke) {
     auto& self = static_cast<handler_operation&>(base);
-    if (self.in_slot) self.in_slot->detach();
+    const bool wanted = leave_slot(self);
     Handler handler(std::move(self.handler_));
     auto elsewhere = std::move(self.elsewhere_);
     auto arguments = self.take();
     allocator source(asio::get_associated_allocator(handler, cached_allocator<void>{}));
     self.~handler_operation();
     traits::deallocate(source, &self, 1);
-    if (!invoke) return;
+    if (!invoke || !wanted) return;
     if constexpr (names_executor) {
       if (elsewhere) {
         asio::dispatch(*elsewhere,

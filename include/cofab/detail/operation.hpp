@@ -61,20 +61,31 @@ class canceller {
     if (target_) target_->in_slot = nullptr;
     target_ = nullptr;
   }
+  /// The waiting coroutine is gone. A handler may refer to its frame, and so must be dropped and not called.
+  [[nodiscard]] bool abandoned() const noexcept { return abandoned_; }
 
   template <class Type>
   void operator()(Type type) {
     const auto value = static_cast<unsigned>(type);
+    const bool abandons = value == static_cast<unsigned>(cancellation::abandon);
+    abandoned_ = abandoned_ || abandons;
     if (!target_ || !target_->cancel || (value & 7U) == 0) return;
     timed_out_ = timed_out_ || value == by_deadline;
-    const bool abandons = value == static_cast<unsigned>(cancellation::abandon);
     target_->cancel(*target_, static_cast<cancellation>(abandons ? value : value & 7U));
   }
 
  private:
   operation* target_;
   bool timed_out_ = false;
+  bool abandoned_ = false;
 };
+
+/// Parts a finished operation from its cancellation slot. Returns whether its handler is still wanted.
+inline bool leave_slot(operation& op) noexcept {
+  canceller* const slot = op.in_slot;
+  if (slot) slot->detach();
+  return !slot || !slot->abandoned();
+}
 
 /// Takes the operation out of its list and queues its handler, which never runs inside this call.
 void complete(loop& owner, operation& op, std::error_code result) noexcept;

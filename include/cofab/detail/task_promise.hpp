@@ -15,7 +15,8 @@ namespace detail {
 /// Shared by a spawned task and those that it awaits.
 class task_chain {
  public:
-  task_chain(asio::any_io_executor on, asio::cancellation_slot slot) : executor(std::move(on)), cancellation(slot) {}
+  task_chain(asio::any_io_executor on, asio::cancellation_slot slot)
+      : executor(std::move(on)), cancellation(slot, &passed_on) {}
   task_chain(const task_chain&) = delete;
   task_chain& operator=(const task_chain&) = delete;
   virtual ~task_chain() = default;
@@ -25,6 +26,12 @@ class task_chain {
 
   asio::any_io_executor executor;
   asio::cancellation_state cancellation;
+
+ private:
+  static asio::cancellation_type passed_on(asio::cancellation_type type) noexcept {
+    const bool abandons = type == static_cast<asio::cancellation_type>(detail::cancellation::abandon);
+    return abandons ? type : type & asio::cancellation_type::terminal;
+  }
 };
 
 class promise_base : public cached {
