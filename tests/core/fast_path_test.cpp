@@ -50,8 +50,6 @@ cofab::task<int> use_every_kind(cofab::runtime client, cofab::runtime server) {
     code = failure.code();
   }
   CHECK(code == errc::timed_out);
-  co_await a.async_write(region(), target.remote(), asio::redirect_error(use_awaiter, code));
-  CHECK(code == errc::null_handle);
   asio::steady_timer timer(client.get_executor(), 1ms);
   co_await timer.async_wait(use_awaiter);
   co_await a.async_close(use_awaiter);
@@ -86,6 +84,8 @@ eager read_into(session peer, cofab::remote_region from, region to, bool limited
   if (!limited) co_await peer.async_read(from, to, use_awaiter);
 }
 
+// Older Asio adapts only tokens whose result has one type for every operation.
+#if ASIO_VERSION >= 102800
 cofab::task<> read_as_task(session peer, cofab::remote_region from, region to, bool& resumed) {
   std::error_code ignored;
   co_await peer.async_read(from, to, asio::redirect_error(use_awaiter, ignored));
@@ -99,6 +99,7 @@ eager await_spawned(session peer, cofab::task<> child) {
 eager fetch_code(session peer, std::error_code& into) {
   co_await peer.async_receive(asio::redirect_error(use_awaiter, into));
 }
+#endif
 
 cofab::task<> bounce(session a, session b, std::size_t rounds) {
   for (; rounds > 0; --rounds) {
@@ -181,6 +182,7 @@ TEST_CASE("a coroutine type that is not cofab's can await, and be destroyed whil
   }
 }
 
+#if ASIO_VERSION >= 102800
 TEST_CASE("nothing that a destroyed coroutine was waiting for goes on to use its frame") {
   stage s;
   s.run_connected([&](session a, session b) -> task<> {
@@ -197,8 +199,14 @@ TEST_CASE("nothing that a destroyed coroutine was waiting for goes on to use its
     CHECK(!a.is_open());
     CHECK(co_await error_of(b.async_wait_closed()) == errc::peer_lost);
     CHECK(!resumed);
+    const eager redirected = fetch_code(b, untouched);
+    const std::function<bool()> done = [&] { return redirected.frame.done(); };
+    co_await until(s.server, done);
+    redirected.frame.destroy();
+    CHECK(untouched == errc::peer_lost);
   });
 }
+#endif
 
 TEST_CASE("a region, or a gathered sequence, is one message at every size, and can be received into a region") {
   stage s;

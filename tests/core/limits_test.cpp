@@ -90,9 +90,10 @@ TEST_CASE("a message that there is no memory for ends its session, and is not pa
     stage s;
     s.run_connected([&](session a, session b) -> task<> {
       const std::vector<std::byte> bytes(5000);
-      co_await a.async_send("before");
-      co_await a.async_send(bytes);
-      co_await a.async_send("after");
+      // Not awaited, so that none arrives before the allocator fails.
+      a.async_send("before", asio::detached);
+      a.async_send(bytes, asio::detached);
+      a.async_send("after", asio::detached);
       fail_allocations_of(8 * KiB);
       CHECK((co_await b.async_receive()).text() == "before");
       CHECK(co_await error_of(b.async_receive()) == errc::out_of_resources);

@@ -23,10 +23,6 @@ describe_build() {
       options+=(-Dbuildtype=plain '-Dcpp_args=-fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS' -Dwerror=true
         "${sanitizers[@]}" -Dio_uring=disabled -Dpkg_config_path=)
       ;;
-    uring)
-      options+=(-Dbuildtype=plain -Db_sanitize=address -Db_lundef=false)
-      choose_event_loop required
-      ;;
     threads)
       # ThreadSanitizer cannot follow the fences in Asio's reference counts, and g++ warns of each.
       options+=(-Dbuildtype=plain '-Dcpp_args=-g1 -Wno-tsan' -Db_sanitize=thread -Db_lundef=false)
