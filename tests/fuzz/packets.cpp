@@ -70,7 +70,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     // Keys are random, so the input may ask for a real one and its address in the first record.
     if (const registration& real = *exposed[choice % 2]; packet.size() >= 24 && (choice & 2U) != 0)
       protocol::writer(&packet[8]).put(real.key, real.base + std::to_integer<std::uint64_t>(packet[16]));
-    in_turn(owner, [&] { path->events->on_packet(packet); });
+    in_turn(owner, [&] {
+      if (path->events) path->events->on_packet(packet);  // Work ahead of this in the turn may have closed the link.
+    });
   }
   if (std::ranges::any_of(read_only, [](std::byte next) { return next != std::byte{}; })) std::abort();
   return 0;
