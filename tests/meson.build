@@ -80,7 +80,7 @@ executable('thread_tests', 'core/threads_test.cpp', dependencies: test_dep, buil
 
 if get_option('fuzz')
   fuzzers = []
-  foreach target : ['descriptor', 'frames', 'handshake', 'packets', 'ring', 'services']
+  foreach target : ['descriptor', 'frames', 'handshake', 'packets', 'scribbles', 'services']
     fuzzers += executable(
       'fuzz_' + target,
       'fuzz' / target + '.cpp',

@@ -65,7 +65,7 @@ check_cpp_units() {
   grouped_units >"$scratch/units"
   counted clang-tidy xargs --null --arg-file "$scratch/units" --max-args 1 --max-procs "$jobs" \
     clang-tidy-19 --quiet -p "$build_dir" --config-file "$root/.clang-tidy" \
-    --extra-arg={-Wno-unknown-warning-option,-fno-caret-diagnostics,-I"$root/runtime"}
+    --extra-arg={-Wno-unknown-warning-option,-fno-caret-diagnostics}
 }
 
 dev_lint() {
