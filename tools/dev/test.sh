@@ -119,6 +119,8 @@ dev_threads() {
   (($# == 0)) || misuse "threads takes no arguments"
   use_build threads
   build tests/thread_tests
+  # Under the sanitizer, opening ofi_rxm's endpoints can take longer than the default.
+  local -x COFAB_CONNECT_TIMEOUT=60s
   local form
   for form in COFAB_PROVIDER=tcp COFAB_PROVIDER=shm COFAB_ENDPOINTS=connectionless; do
     # Without address randomisation, which on some kernels puts memory where the sanitizer cannot follow it.
