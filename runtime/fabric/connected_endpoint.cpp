@@ -1,5 +1,7 @@
 #include "fabric/connected_endpoint.hpp"
 
+#include <algorithm>
+
 #include "link/interfaces.hpp"
 #include "support/log.hpp"
 
