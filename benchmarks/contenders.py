@@ -13,6 +13,7 @@ from typing import Any
 Figures = dict[str, Any]
 
 LOOPBACK = "127.0.0.1"
+TOOLS = Path(__file__).resolve().parent.parent / "tools"
 
 
 class BenchError(Exception):
@@ -56,10 +57,13 @@ class Program:
     path: str
     arguments: str
     duration_scale: float = 1
+    link_rates: tuple[str, ...] = ()
 
     def report(self, bench: Bench) -> Figures:
         duration = bench.duration * self.duration_scale
         command = [str(bench.build / self.path), *self.arguments.split(), "--duration", f"{duration:g}"]
+        if self.link_rates:
+            command = [str(TOOLS / "two-hosts"), *self.link_rates, "--", *command]
         rounds = self.arguments.count(",") + 1
         report: Figures = json.loads(output_of(command, default_environment(), 120 + 3 * duration * rounds))
         return report
@@ -145,3 +149,7 @@ def bare_ring(arguments: str) -> Program:
 
 def footprint(arguments: str, duration_scale: float = 1) -> Program:
     return Program("benchmarks/footprint", arguments, duration_scale)
+
+
+def over_links(arguments: str, *rates: str) -> Program:
+    return Program("benchmarks/paths", arguments, link_rates=rates)

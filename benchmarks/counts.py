@@ -4,7 +4,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from contenders import BenchError, default_environment, output_of
+from contenders import TOOLS, BenchError, default_environment, output_of
 from tables import markdown
 
 # For each mode: the work, and the most that it may take with use_awaitable and with use_awaiter.
@@ -46,7 +46,7 @@ def instructions_table(build: Path) -> str:
 
 
 def registrations_line(build: Path) -> str:
-    guest = Path(__file__).resolve().parent.parent / "tools" / "guest" / "run"
+    guest = TOOLS / "guest" / "run"
     text = output_of([str(guest), "rxe", str(build / "benchmarks" / "registrations")], default_environment(), 900)
     count = re.search(r"^(\d+) registrations", text, re.MULTILINE)
     if not count:

@@ -2,6 +2,7 @@
 //
 //   open                            time and memory for each of --sessions idle sessions
 //   idle                            CPU use with --sessions idle sessions
+//   expose                          the time of a request that exposes and drops a region, among --sessions sessions
 //   timer-sending, timer-receiving  how late a 1 ms Asio timer fires beside a saturating stream of --size messages
 #include <unistd.h>
 
@@ -38,6 +39,14 @@ asio::awaitable<void> echo(session peer) {
   }
 }
 
+asio::awaitable<void> fill_requests(session peer, region source) {
+  for (;;) {
+    const remote_region target = remote_region::decode((co_await peer.async_receive()).bytes());
+    co_await peer.async_write(source, target);
+    co_await peer.async_send("filled");
+  }
+}
+
 asio::awaitable<void> send_for_ever(session peer, std::size_t size) {
   const std::vector<std::byte> bytes(size, std::byte{1});
   for (;;) co_await peer.async_send(bytes);
@@ -55,11 +64,14 @@ void start_stream(const session& peer, std::size_t size, bool sending) {
   }
 }
 
-asio::awaitable<void> accept_all(listener door, const arguments& given) {
+asio::awaitable<void> accept_all(runtime fabric, listener door, const arguments& given) {
+  const region source = fabric.allocate(given.sizes.front());
   for (;;) {
     const session peer = co_await door.async_accept();
     if (given.mode.starts_with("timer")) {
       start_stream(peer, given.sizes.front(), given.mode == "timer-receiving");
+    } else if (given.mode == "expose") {
+      asio::co_spawn(peer.get_executor(), fill_requests(peer, source), rethrow);
     } else {
       asio::co_spawn(peer.get_executor(), echo(peer), rethrow);
     }
@@ -73,6 +85,7 @@ class experiment {
 
   asio::awaitable<figures> run() {
     if (given_.mode == "open") return cost_of_opening();
+    if (given_.mode == "expose") return cost_of_exposing();
     return given_.mode == "idle" ? cost_of_idling() : timer_lateness();
   }
 
@@ -122,6 +135,19 @@ class experiment {
     co_return found;
   }
 
+  asio::awaitable<figures> cost_of_exposing() {
+    while (sessions_.size() < given_.sessions) sessions_.push_back(co_await fabric_.async_connect(server_.address()));
+    measure::meter pace(given_.duration);
+    while (pace.admit()) {
+      const region target = fabric_.allocate(given_.sizes.front(), access::remote_write);
+      co_await sessions_.back().async_send(target.remote().encode());
+      co_await sessions_.back().async_receive();
+    }
+    figures found;
+    found["per_second"] = static_cast<double>(pace.admitted()) / pace.elapsed().count();
+    co_return found;
+  }
+
   asio::awaitable<figures> timer_lateness() {
     const session peer = co_await fabric_.async_connect(server_.address());
     start_stream(peer, given_.sizes.front(), given_.mode == "timer-sending");
@@ -155,7 +181,7 @@ void serve(const arguments& given, const measure::announce& listening) {
   const runtime fabric(io, {.provider = given.provider});
   const listener door = fabric.listen("127.0.0.1:0");
   listening(door.address());
-  asio::co_spawn(io, accept_all(door, given), rethrow);
+  asio::co_spawn(io, accept_all(fabric, door, given), rethrow);
   io.run();
 }
 
@@ -179,5 +205,5 @@ std::vector<figures> run(const arguments& given) {
 
 int main(int argc, char** argv) {
   return cofab::bench::run_program(argc, argv, "What cofab costs the program around it",
-                                   {"open", "idle", "timer-sending", "timer-receiving"}, cofab::bench::run);
+                                   {"open", "idle", "expose", "timer-sending", "timer-receiving"}, cofab::bench::run);
 }

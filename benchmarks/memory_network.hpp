@@ -133,7 +133,7 @@ class memory_network final : public detail::network {
       made->join(static_cast<request&>(*asked).client);
       return made;
     }
-    detail::link_ptr dial(const detail::socket_address& /*peer*/, bool /*isolated*/) override {
+    detail::link_ptr dial(const detail::dial_request& /*wanted*/) override {
       auto made = detail::make_link<memory_link>(owner, traits);
       made->on_dial = [this, &client = *made](auto data) { on_request(std::make_unique<request>(client, data)); };
       return made;

@@ -10,6 +10,7 @@ foreach name, parts : {
   'ring_peer': {'dependencies': harness_dep},
   'registrations': {'dependencies': [cofab_dep, fmt]},
   'footprint': {'dependencies': [harness_dep, cofab_dep]},
+  'paths': {'dependencies': [harness_dep, cofab_dep]},
   'overhead': {'dependencies': [cofab_internal_dep, cli11]},
 }
   executable(name, name + '.cpp', kwargs: parts, build_by_default: false)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from chart import size_label
-from contenders import Contender, Program, Ucx, asio, bare_ring, cofab, footprint, libfabric
+from contenders import Contender, Program, Ucx, asio, bare_ring, cofab, footprint, libfabric, over_links
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -143,7 +143,34 @@ def costs() -> list[Row]:
     return [*rows, Row("idle", "CPU use with 100 idle sessions", "cpu_percent", idle, at_most=0.5)]
 
 
-ROWS = [*round_trips(), *small_messages(), *calls(), *small_transfers(), *bulk(), *costs(), *shared_memory()]
+def rails() -> list[Row]:
+    link, figure = "1gbit", "bytes_per_second"
+    rows = []
+    for test, what in STREAMS.items():
+        arguments = f"{test} --size {64 * MIB}"
+        one = over_links(arguments, link)
+        for name, links, rates, least in (
+            ("2", "2 links", [link] * 2, 1.9),
+            ("4", "4 links", [link] * 4, 3.6),
+            ("unequal", "2 links, one ten times slower", [link, "100mbit"], 1),
+        ):
+            ours = over_links(arguments, *rates)
+            rows.append(Row(f"rails-{test}-{name}", f"64 MiB {what}, {links}", figure, ours, "1 link", one, least))
+    beside = over_links(f"beside --size {64 * MIB}", link)
+    down, silent = (over_links(f"{how} --size {256 * KIB}", link, link) for how in ("down", "silent"))
+    rows += [
+        Row("rails-down", "The standstill when a link is set down", "standstill_us", down, at_most=50_000),
+        Row("rails-silent", "The standstill when a link falls silent", "standstill_us", silent, at_most=1_000_000),
+        Row("rails-beside", "64 B round trip, p99, beside a saturating write", "p99_us", beside, at_most=20_000),
+    ]
+    for size in (4 * KIB, 256 * KIB):
+        many, alone = (footprint(f"expose --size {size} --sessions {count}") for count in (1000, 1))
+        work = f"A request that exposes and drops {size_label(size)}, with 1,000 sessions"
+        rows.append(Row(f"rails-expose-{size // KIB}k", work, "mean_us", many, "with one", alone, at_most=2))
+    return rows
+
+
+ROWS = [*round_trips(), *small_messages(), *calls(), *small_transfers(), *bulk(), *costs(), *shared_memory(), *rails()]
 
 # Where the way that bytes travel changes: frames, RMA, rendezvous and chunks.
 BOUNDARIES = (16 * KIB, 32 * KIB, 128 * KIB, MIB)

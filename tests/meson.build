@@ -12,6 +12,7 @@ test_support = static_library(
   'support/environment.cpp',
   'support/pattern.cpp',
   'support/process.cpp',
+  'support/relay.cpp',
   'support/stage.cpp',
   dependencies: [cofab_internal_dep, doctest],
 )
@@ -25,19 +26,21 @@ test_dep = declare_dependency(
 
 subdir('docs')
 
-core_test_support = static_library(
-  'core_test_support',
-  'support/heap_counter.cpp',
-  'support/own_network.cpp',
-  'support/relay.cpp',
-  'support/tampering.cpp',
-  cpp_args: test_flags,
-  dependencies: [cofab_internal_dep, doctest],
-)
 programs = configuration_data()
 programs.set_quoted('README_PROGRAM', readme_program.full_path())
 programs.set_quoted('ECHO_EXAMPLE', echo_example.full_path())
 programs.set_quoted('REMOTE_WRITE_EXAMPLE', remote_write_example.full_path())
+programs.set_quoted('TWO_HOSTS_TOOL', meson.project_source_root() / 'tools/two-hosts')
+configure_file(output: 'programs.hpp', configuration: programs)
+core_test_support = static_library(
+  'core_test_support',
+  'support/heap_counter.cpp',
+  'support/own_network.cpp',
+  'support/remote_peer.cpp',
+  'support/tampering.cpp',
+  cpp_args: test_flags,
+  dependencies: [cofab_internal_dep, doctest],
+)
 cofab_tests = executable(
   'cofab_tests',
   'core/examples_test.cpp',
@@ -46,13 +49,14 @@ cofab_tests = executable(
   'core/limits_test.cpp',
   'core/messages_test.cpp',
   'core/operations_test.cpp',
+  'core/paths_test.cpp',
   'core/processes_test.cpp',
+  'core/rails_test.cpp',
   'core/ring_test.cpp',
   'core/rma_test.cpp',
   'core/setup_test.cpp',
   'core/threads_test.cpp',
-  configure_file(output: 'programs.hpp', configuration: programs),
-  link_with: core_test_support,
+  link_whole: core_test_support,
   dependencies: [test_dep, sodium],
 )
 test('core', cofab_tests, depends: [readme_program, echo_example, remote_write_example], timeout: 600, priority: 1)
@@ -76,6 +80,7 @@ simulate = executable(
 test('simulation', simulate, args: ['--seeds', get_option('b_sanitize') == 'none' ? '2000' : '150'], timeout: 300)
 
 executable('compatibility_peer', 'compatibility/peer.cpp', cpp_args: test_flags, dependencies: cofab_dep, build_by_default: false)
+executable('loop_tests', 'core/operations_test.cpp', 'support/tampering.cpp', dependencies: [test_dep, sodium], build_by_default: false)
 executable('thread_tests', 'core/threads_test.cpp', dependencies: test_dep, build_by_default: false)
 
 if get_option('fuzz')

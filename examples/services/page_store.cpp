@@ -121,6 +121,7 @@ struct settings {
   std::size_t pages = 4096;
   unsigned rounds = 20;
   double deadline_ms = 10;
+  bool show_rails = false;
 };
 
 asio::awaitable<void> serve(cofab::runtime runtime, settings given) {
@@ -146,15 +147,20 @@ class exercise {
 
   asio::awaitable<void> run() {
     const limit deadline(given_.deadline_ms);
+    client_ = co_await service::dial(runtime_, given_.address);
     for (unsigned round = 0; round < given_.rounds; ++round) {
       std::ranges::generate(names_, std::ref(random_));
       co_await put(deadline);
       // Had the server gone on reading after a timeout, it would now hold pages that `put` wiped.
       co_await get(patience);
       co_await put(patience);
-      co_await get(deadline);
+      if (!co_await get(deadline)) co_await get(patience);
     }
     fmt::print("{} calls, {} timed out; {} pages verified, {} missing\n", calls_, timeouts_, verified_, missing_);
+    if (!given_.show_rails) co_return;
+    for (const cofab::rail_status& rail : client_.peer().rails())
+      fmt::print("the path to {} failed {} times {}\n", rail.peer_address, rail.failures, rail.reason);
+    fmt::print("the session moved {} times\n", client_.peer().stats().failovers);
   }
 
  private:
@@ -168,7 +174,8 @@ class exercise {
     wipe();
   }
 
-  asio::awaitable<void> get(limit deadline) {
+  /// Returns whether it was in time.
+  asio::awaitable<bool> get(limit deadline) {
     const std::optional<hits> found = co_await call("get", scatter(), deadline);
     if (found && found->size() != names_.size()) throw std::runtime_error("the server answered for other keys");
     for (std::size_t index = 0; found && index < names_.size(); ++index) {
@@ -177,17 +184,16 @@ class exercise {
       ++(hit ? verified_ : missing_);
     }
     wipe();
-    if (found) co_return;
+    if (found) co_return true;
     // The reply to an empty call comes behind anything that the server was still writing.
     const keys none;
-    if (client_.peer().is_open()) co_await client_.async_call<void>("get", none, cofab::within(patience));
+    co_await client_.async_call<void>("get", none, cofab::within(patience));
     require_filled(all_words(), 0, "a page was written after its call had timed out");
+    co_return false;
   }
 
   /// Empty after a timeout.
   asio::awaitable<std::optional<hits>> call(const char* method, rpc::loan lent, limit deadline) {
-    // A timeout costs the session if the server is too slow to give the pages back.
-    if (!client_ || !client_.peer().is_open()) client_ = co_await service::dial(runtime_, given_.address);
     ++calls_;
     try {
       co_return co_await client_.async_call<hits>(method, names_, std::move(lent), cofab::within(deadline));
@@ -262,9 +268,11 @@ int main(int argc, char** argv) try {
   exercising.add_option("server", given.address, "HOST:PORT")->required();
   exercising.add_option("--pages", given.pages, "Pages a call")
       ->check(CLI::Range(std::size_t{1}, rpc::loan::max_pieces));
-  exercising.add_option("--rounds", given.rounds, "Each is two puts and two gets")->check(CLI::PositiveNumber);
+  exercising.add_option("--rounds", given.rounds, "Each is two puts and two gets, and a third if the last times out")
+      ->check(CLI::PositiveNumber);
   exercising.add_option("--deadline-ms", given.deadline_ms, "For one put and one get of each round")
       ->check(CLI::Range(0.0, 20000.0));
+  exercising.add_flag("--rails", given.show_rails, "Say at the end what became of each path");
   CLI11_PARSE(app, argc, argv);
 
   asio::io_context io{1};

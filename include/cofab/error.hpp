@@ -45,6 +45,7 @@ enum class errc {  // NOLINT(performance-enum-size): std::error_code holds an in
   server_draining,
   member_lost,
   invalid_host_file,
+  outcome_unknown,
 };
 
 /// The category of every `errc`.

@@ -40,7 +40,8 @@ class listener {
   [[nodiscard]] std::string address() const;
 
   /// Stops listening and drops clients that were not accepted. Pending accepts end with
-  /// asio::error::operation_aborted, and later ones with errc::closed. Accepted sessions go on.
+  /// asio::error::operation_aborted, and later ones with errc::closed. Accepted sessions go on, and take
+  /// their rails on another port.
   void close() const noexcept;
 
  private:

@@ -33,7 +33,7 @@ struct options {
   std::optional<std::chrono::milliseconds> connect_timeout{};
   /// How long a silent peer is taken to be alive. Default: 10 s.
   std::optional<std::chrono::milliseconds> peer_timeout{};
-  /// How long a cancelled operation that the fabric holds may take before its session is closed. Default: 100 ms.
+  /// How long a cancelled operation that the fabric holds may take before it is cut off. Default: 100 ms.
   std::optional<std::chrono::milliseconds> cancel_grace{};
   /// A session's limit is the lower of its two ends'. Default: 1 GiB.
   std::optional<std::size_t> max_message_size{};
@@ -54,6 +54,9 @@ struct options {
   std::optional<bool> native_atomics{};
   /// Moves a session with a peer on this host to shared memory. Default: true unless a provider is named.
   std::optional<bool> same_host{};
+  /// Rails that a session may have at once, up to 32; with 0 everything is copied through frames. A session's limit is
+  /// the lower of its two ends'. Default: one for each usable NIC.
+  std::optional<std::size_t> max_rails{};
 };
 
 }  // namespace cofab

@@ -24,9 +24,10 @@ class region {
   [[nodiscard]] remote_region remote() const;
 
   /// Ends all remote access, in flight or later; the region stays usable locally. A slice is refused with
-  /// errc::invalid_argument. Sessions that do not confirm within `peer_timeout` are closed.
+  /// errc::invalid_argument. A peer that does not confirm within `cancel_grace` loses its rails; one of the first
+  /// release loses its session, after `peer_timeout`.
   ///
-  /// Completes with `(std::error_code)`. Revocation cannot be taken back: terminal cancellation shortens the wait to
+  /// Completes with `(std::error_code)`. Revocation cannot be taken back: terminal cancellation shortens any wait to
   /// `cancel_grace`, and the result is still success.
   template <class Token = detail::default_token>
   auto async_revoke(Token&& token = {}) const {

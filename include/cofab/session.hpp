@@ -107,7 +107,8 @@ class byte_source {
 ///
 /// "Bytes" below are a `std::span<const std::byte>`, an `asio::const_buffer` or a `std::string_view`, or anything that
 /// converts to one, such as `{pointer, size}` to `std::byte`s. A mutable `char` array is refused, as it may not be
-/// text. Every member throws errc::null_handle on a null session, unless it is noexcept.
+/// text. Every member throws errc::null_handle on a null session, unless it is noexcept. With a peer of the first
+/// release, an operation that outlasts `cancel_grace` closes the session.
 class session {
  public:
   using executor_type = asio::io_context::executor_type;
@@ -125,7 +126,7 @@ class session {
   /// until the peer receives it. Sends arrive, and succeed, in the order they were started.
   ///
   /// Completes with `(std::error_code)`. Cancelling withdraws the message at once, unless the fabric is moving it: then
-  /// terminal cancellation closes the session after `cancel_grace`, and other kinds do nothing.
+  /// terminal cancellation withdraws it within `cancel_grace`, and other kinds do nothing.
   template <class Token = detail::default_token>
   auto async_send(detail::byte_source bytes, Token&& token = {}) const {
     return detail::initiate<detail::send_operation, Token>(owner(), token, core_, lane_, bytes.bytes);
@@ -171,8 +172,8 @@ class session {
   /// errc::message_too_large with the size that it needs.
   ///
   /// Completes with `(std::error_code, std::size_t size)`. Cancelling ends it at once and loses nothing, though `into`
-  /// may have changed; unless the peer is writing a large message straight into it: then terminal cancellation closes
-  /// the session after `cancel_grace`, and other kinds do nothing.
+  /// may have changed; unless the peer is writing a large message straight into it: then terminal cancellation does
+  /// that within `cancel_grace`, and other kinds do nothing.
   template <class Token = detail::default_token>
   auto async_receive_into(region into, Token&& token = {}) const {
     return detail::initiate<detail::region_receive, Token>(owner(), token, core_, lane_, std::move(into));
@@ -193,7 +194,7 @@ class session {
   /// Writes `from.size()` bytes to the start of `to`. Success means that they have landed.
   ///
   /// Completes with `(std::error_code)`. Cancelling ends it at once if none of it has been posted. Otherwise terminal
-  /// cancellation closes the session after `cancel_grace`, leaving it partly applied, and other kinds do nothing.
+  /// cancellation ends it within `cancel_grace`, perhaps partly applied, and other kinds do nothing.
   template <class Token = detail::default_token>
   auto async_write(region from, remote_region to, Token&& token = {}) const {
     return detail::initiate<detail::single_transfer, Token>(owner(), token, core_, detail::direction::write,
@@ -289,6 +290,9 @@ class session {
   /// The other end, as a numeric "host:port".
   [[nodiscard]] std::string peer_address() const;
   [[nodiscard]] session_stats stats() const;
+  /// Every pair of addresses that this side knows of: all that it considered if it dialled, and otherwise those that
+  /// the peer has used. Empty for a session that takes no rails.
+  [[nodiscard]] std::vector<rail_status> rails() const;
 
  private:
   friend struct detail::internals;

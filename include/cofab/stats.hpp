@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace cofab {
@@ -19,6 +20,27 @@ struct session_stats {
   std::uint64_t credit_stalls = 0;  ///< Times sending had to wait for the peer.
   std::uint64_t errors = 0;         ///< Operations that failed, other than by cancellation or an orderly close.
   std::uint64_t pinned_bytes = 0;   ///< Held now: a session's frames and large messages; a runtime's regions too.
+  std::uint64_t rails_opened = 0;
+  std::uint64_t rails_lost = 0;  ///< Rails that broke or fell silent; not those closed on purpose.
+  std::uint64_t failovers = 0;   ///< Times the frames moved to another link.
+};
+
+/// A pair of addresses between which a session has, or could have, a rail.
+struct rail_status {
+  enum class state_type : std::uint8_t {
+    idle,        ///< No rail is needed on it now.
+    connecting,  ///< A rail is being opened.
+    open,
+    failed,   ///< It is down, or its last rail failed. It will be tried again.
+    refused,  ///< It is never used.
+  };
+
+  std::string local_address;  ///< A numeric host; empty if none pairs with the peer's.
+  std::string peer_address;   ///< A numeric host.
+  state_type state = state_type::idle;
+  std::uint64_t bytes = 0;  ///< That this side's reads, writes and large messages have moved on it.
+  std::uint64_t failures = 0;
+  std::string reason;  ///< Why it is refused, or last failed.
 };
 
 /// The sums over every session that a runtime has had, and what belongs to the runtime alone.

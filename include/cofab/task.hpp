@@ -10,7 +10,7 @@ namespace cofab {
 /// The operation starts when it is awaited, and a failure is thrown as a `std::system_error`.
 ///
 /// A session's operation lives in the coroutine's frame, and resumes it directly on the runtime's thread. Destroying a
-/// coroutine that waits cancels its operation, and aborts the session if the fabric holds its memory.
+/// coroutine that waits cancels its operation with no grace.
 ///
 /// The coroutine's promise may have `get_cancellation_slot()`; `cancelled()`, after which an await throws
 /// asio::error::operation_aborted without starting; `get_executor()`, on which other operations resume it; and

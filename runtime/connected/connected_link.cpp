@@ -20,9 +20,15 @@ connected_link::connected_link(loop& owner, std::shared_ptr<frame_pools> pools) 
     : link(owner, pools->traits), pools_(std::move(pools)), progress_(*this), retry_(*this), backstop_(owner, *this) {}
 
 void connected_link::take_frames(std::uint8_t version) {
-  if (std::exchange(version_, version) == version) return;
-  spare_ = base_pool().take();
-  receives_.fill(*pools_, base_pool());
+  if (std::exchange(version_, version) != version) use_pool(version == 1 ? pools_->medium : pools_->small);
+}
+
+void connected_link::use_as_rail() { use_pool(pools_->for_rails); }
+
+void connected_link::use_pool(frame_pool& base) {
+  base_pool_ = &base;
+  spare_ = base.take();
+  receives_.fill(*pools_, base);
 }
 
 void connected_link::attach(std::unique_ptr<queue_pair> pair, bool accepting) noexcept {

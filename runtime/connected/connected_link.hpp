@@ -22,8 +22,10 @@ class connected_link final : public link, queue_pair_events {
 
   [[nodiscard]] std::uint32_t nic() const noexcept override { return pair_->nic(); }
   [[nodiscard]] socket_address peer() const noexcept override { return pair_->peer(); }
+  [[nodiscard]] socket_address local() const noexcept override { return pair_->local(); }
   void start(std::span<const std::byte> data) override;
   void use_version(std::uint8_t version) override;
+  void use_as_rail() override;
   [[nodiscard]] std::uint32_t receives() const noexcept override { return receive_slots; }
   void learn_peer(std::uint32_t receives, std::size_t frame_size) noexcept override;
 
@@ -39,6 +41,7 @@ class connected_link final : public link, queue_pair_events {
   enum class blockage : std::uint8_t { none, frame, transfer };
 
   void close() noexcept override;
+  void use_pool(frame_pool& base);
 
   void on_connected(std::span<const std::byte> data) override;
   void on_rejected(std::span<const std::byte> data) override { events_->on_rejected(data); }
@@ -47,7 +50,7 @@ class connected_link final : public link, queue_pair_events {
   void on_sent(unsigned slot) override;
   void on_transferred(unsigned slot) override;
 
-  [[nodiscard]] frame_pool& base_pool() const noexcept { return version_ == 1 ? pools_->medium : pools_->small; }
+  [[nodiscard]] frame_pool& base_pool() const noexcept { return *base_pool_; }
   [[nodiscard]] bool may_post() const noexcept {
     return blocked_ == blockage::none && connected_ && receives_.primed();
   }
@@ -71,6 +74,7 @@ class connected_link final : public link, queue_pair_events {
   void note_refusal();
 
   std::shared_ptr<frame_pools> pools_;
+  frame_pool* base_pool_ = nullptr;
   std::uint8_t version_ = 0;
   bool receiving_ = false;
   bool connected_ = false;

@@ -19,6 +19,7 @@ std::size_t room_for_wide_frames(const registry& memory, std::uint32_t nic) noex
 frame_pools::frame_pools(std::shared_ptr<registry> of, std::uint32_t nic) noexcept
     : memory(std::move(of)),
       traits(memory->traits(nic)),
+      for_rails(*memory, nic, protocol::rail_frame_size, SIZE_MAX),
       small(*memory, nic, protocol::small_frame_size, SIZE_MAX),
       medium(*memory, nic, protocol::medium_frame_size, SIZE_MAX),
       wide(*memory, nic, protocol::wide_frame_size, room_for_wide_frames(*memory, nic)) {}

@@ -91,11 +91,12 @@ struct frame_pools {
   frame_pools(std::shared_ptr<registry> of, std::uint32_t nic) noexcept;
 
   void trim(time_point now) noexcept {
-    for (frame_pool* const pool : {&small, &medium, &wide}) pool->trim(now);
+    for (frame_pool* const pool : {&for_rails, &small, &medium, &wide}) pool->trim(now);
   }
 
   std::shared_ptr<registry> memory;
   const domain_traits& traits;
+  frame_pool for_rails;
   frame_pool small;
   frame_pool medium;
   frame_pool wide;

@@ -27,6 +27,7 @@ class queue_pair {
 
   [[nodiscard]] virtual std::uint32_t nic() const noexcept = 0;
   [[nodiscard]] virtual socket_address peer() const noexcept = 0;
+  [[nodiscard]] virtual socket_address local() const noexcept = 0;
 
   /// Connects or accepts. Only receives may be posted before `on_connected`.
   virtual void start(queue_pair_events& events, std::span<const std::byte> data) = 0;

@@ -20,11 +20,11 @@ class queue_pair_transport : public transport {
     return made;
   }
 
-  link_ptr dial(const socket_address& peer, bool isolated) final {
-    std::unique_ptr<queue_pair> pair = dial_pair(peer, isolated);
+  link_ptr dial(const dial_request& wanted) final {
+    std::unique_ptr<queue_pair> pair = dial_pair(wanted);
     auto made = make_link<connected_link>(owner_, pools_of(pair->nic()));
     made->attach(std::move(pair), false);
-    if (!isolated) made->take_frames(protocol::versions().highest);
+    if (!wanted.isolated) made->take_frames(protocol::versions().highest);
     return made;
   }
 
@@ -32,7 +32,7 @@ class queue_pair_transport : public transport {
   [[nodiscard]] virtual std::uint32_t nic_of(const connection_request& /*request*/) { return 0; }
   /// As `accept` and `dial`.
   virtual std::unique_ptr<queue_pair> accept_pair(std::unique_ptr<connection_request>& request) = 0;
-  virtual std::unique_ptr<queue_pair> dial_pair(const socket_address& peer, bool isolated) = 0;
+  virtual std::unique_ptr<queue_pair> dial_pair(const dial_request& wanted) = 0;
 
  protected:
   loop& owner_;

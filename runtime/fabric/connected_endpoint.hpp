@@ -26,7 +26,7 @@ class connected_endpoint final : public posting_endpoint, event_sink {
 
   [[nodiscard]] std::uint32_t nic() const noexcept override { return index_; }
   [[nodiscard]] socket_address peer() const noexcept override { return peer_; }
-  [[nodiscard]] socket_address local() const noexcept { return name_of(endpoint_->fid); }
+  [[nodiscard]] socket_address local() const noexcept override { return name_of(endpoint_->fid); }
   void start(queue_pair_events& events, std::span<const std::byte> data) override;
   void close() noexcept override;
 

@@ -23,6 +23,10 @@ struct endpoint_set final : listening_point {
   raise(errc::address_not_available, "the request came in on a NIC that is not in use");
 }
 
+socket_address source_of(const dial_request& wanted) {
+  return wanted.source.valid() ? wanted.source : route_source(wanted.peer);
+}
+
 // Fills the kernel's neighbour cache, so that the same call inside fi_endpoint returns at once.
 void resolve_neighbour(socket_address source, socket_address peer) {
   constexpr int timeout_ms = 2000;
@@ -133,21 +137,37 @@ std::unique_ptr<queue_pair> connected_transport::accept_pair(std::unique_ptr<con
   return made;
 }
 
-std::function<void()> connected_transport::preparation(const socket_address& peer) {
+std::function<void()> connected_transport::preparation(const dial_request& wanted) {
   if (!nics_.front().on->row().endpoint_resolves) return {};
-  const socket_address source = route_source(peer);
+  const socket_address source = source_of(wanted);
   if (!nic_for(source).on->row().endpoint_resolves) return {};
-  return [source, peer] { resolve_neighbour(source, peer); };
+  return [source, peer = wanted.peer] { resolve_neighbour(source, peer); };
 }
 
-std::unique_ptr<queue_pair> connected_transport::dial_pair(const socket_address& peer, bool isolated) {
-  const socket_address source = route_source(peer);
+std::unique_ptr<queue_pair> connected_transport::dial_pair(const dial_request& wanted) {
+  const socket_address source = source_of(wanted);
   nic_queues& routed = nic_for(source);
   const info_ptr info =
-      with_addresses(routed.on->info(), routed.on->row().domain_per_device ? source : socket_address(), peer);
-  if (!isolated) return std::make_unique<connected_endpoint>(place_on(routed, true), *info);
+      with_addresses(routed.on->info(), routed.on->row().domain_per_device ? source : wanted.source, wanted.peer);
+  if (!wanted.isolated) return std::make_unique<connected_endpoint>(place_on(routed, true), *info);
   nic_queues apart{{std::make_shared<nic>(routed.on->about()), routed.index}, {}, {}};
   return std::make_unique<connected_endpoint>(place_on(apart, true), *info);
+}
+
+std::vector<nic_address> connected_transport::addresses() {
+  std::vector<nic_address> found;
+  for (const interface_address& local : interface_addresses()) {
+    if (local.loopback || local.address.is_link_local()) continue;
+    const auto on = std::ranges::find_if(nics_, [&](const nic_queues& next) { return next.on->serves(local.address); });
+    if (on != nics_.end()) found.push_back({local, on->index});
+  }
+  return found;
+}
+
+std::shared_ptr<interface_watch> connected_transport::watch_interfaces() {
+  std::shared_ptr<interface_watch> shared = watch_.lock();
+  if (!shared) watch_ = shared = std::make_shared<interface_watch>(owner_);
+  return shared;
 }
 
 }  // namespace cofab::detail::fabric

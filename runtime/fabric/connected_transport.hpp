@@ -20,8 +20,10 @@ class connected_transport final : public queue_pair_transport {
   std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) override;
   std::uint32_t nic_of(const connection_request& request) override { return nic_for(request).index; }
   std::unique_ptr<queue_pair> accept_pair(std::unique_ptr<connection_request>& request) override;
-  std::function<void()> preparation(const socket_address& peer) override;
-  std::unique_ptr<queue_pair> dial_pair(const socket_address& peer, bool isolated) override;
+  std::function<void()> preparation(const dial_request& wanted) override;
+  std::unique_ptr<queue_pair> dial_pair(const dial_request& wanted) override;
+  std::vector<nic_address> addresses() override;
+  std::shared_ptr<interface_watch> watch_interfaces() override;
 
  private:
   struct nic_queues : numbered_nic {
@@ -41,6 +43,7 @@ class connected_transport final : public queue_pair_transport {
 
   settings config_;
   std::vector<nic_queues> nics_;
+  std::weak_ptr<interface_watch> watch_;
 };
 
 }  // namespace cofab::detail::fabric

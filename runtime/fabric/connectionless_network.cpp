@@ -118,9 +118,9 @@ class connectionless_transport final : public transport {
     return link_over(path);
   }
 
-  link_ptr dial(const socket_address& peer, bool isolated) override {
-    const socket_address plain = peer.unmapped();
-    return link_over(isolated ? make_isolated_path(owner_, plain) : open_path(route_source(plain), plain));
+  link_ptr dial(const dial_request& wanted) override {
+    const socket_address plain = wanted.peer.unmapped();
+    return link_over(wanted.isolated ? make_isolated_path(owner_, plain) : open_path(route_source(plain), plain));
   }
 
  private:

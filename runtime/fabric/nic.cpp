@@ -62,7 +62,9 @@ nic::nic(const candidate& chosen) : about_{duplicate(*chosen.info), chosen.row, 
   traits_.local_spans = std::clamp<std::size_t>(info.tx_attr->iov_limit, 1, rma_post::max_spans);
   traits_.remote_spans = std::clamp<std::size_t>(info.tx_attr->rma_iov_limit, 1, rma_post::max_spans);
   traits_.registers_local_memory = (info.domain_attr->mr_mode & FI_MR_LOCAL) != 0;
+  traits_.keys_recycle = (info.domain_attr->mr_mode & FI_MR_PROV_KEY) != 0;
   traits_.registration_pins = traits_.registers_local_memory;
+  traits_.takes_rails = !about_.connectionless();
   traits_.target_moves_data = row().target_moves_data;
   // A NIC answers for a frozen process, and where a write needs a fence its completion is only local.
   traits_.completion_shows_life = row().target_moves_data && !row().write_needs_fence;

@@ -3,6 +3,7 @@
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_rma.h>
 
+#include "link/interfaces.hpp"
 #include "support/log.hpp"
 
 namespace cofab::detail::fabric {
@@ -125,7 +126,9 @@ void posting_endpoint::on_completion(const completion& done) {
     if (!connected_ || failure_) return;
     if (done.error == FI_ECANCELED) return fail(errc::peer_lost, "the connection ended");
     if (done.error == FI_ETRUNC) return fail(errc::protocol_violation, "the peer sent a frame larger than agreed");
-    return fail(errc::peer_lost,
+    // verbs gives EIO when its retries run out.
+    const bool path_failed = done.error == FI_EIO || classify_errno(done.error) == errc::unreachable;
+    return fail(path_failed ? errc::unreachable : errc::peer_lost,
                 fmt::format("the provider reported {} ({})", fi_strerror(done.error),
                             fi_cq_strerror(queue_->handle(), done.provider_error, nullptr, nullptr, 0)));
   }

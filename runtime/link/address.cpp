@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <charconv>
 #include <cstring>
 #include <memory>
@@ -76,10 +77,32 @@ bool socket_address::same_host(const socket_address& other) const noexcept {
   return valid() && other.valid() && IN6_ARE_ADDR_EQUAL(&ours, &theirs);
 }
 
+socket_address socket_address::from_bytes(const std::array<std::byte, 16>& host) noexcept {
+  const sockaddr_in6 raw{AF_INET6, 0, 0, std::bit_cast<in6_addr>(host), 0};
+  return socket_address(&raw).unmapped();
+}
+
+std::array<std::byte, 16> socket_address::host_bytes() const noexcept {
+  return std::bit_cast<std::array<std::byte, 16>>(as_v6());
+}
+
+bool socket_address::same_subnet(const socket_address& other, unsigned prefix) const noexcept {
+  const auto ours = host_bytes();
+  const auto theirs = other.host_bytes();
+  const auto [here, there] = std::ranges::mismatch(ours, theirs);
+  if (here == ours.end()) return true;
+  const auto equal_bits = (8 * (here - ours.begin())) + std::countl_zero(std::to_integer<std::uint8_t>(*here ^ *there));
+  return equal_bits >= prefix + (family() == AF_INET ? 96 : 0);
+}
+
+std::string socket_address::host() const {
+  std::array<char, NI_MAXHOST> name{};
+  return ::getnameinfo(data(), size(), name.data(), name.size(), nullptr, 0, NI_NUMERICHOST) == 0 ? name.data() : "";
+}
+
 std::string socket_address::text() const {
-  std::array<char, NI_MAXHOST> host{};
-  if (::getnameinfo(data(), size(), host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) != 0) return "unknown";
-  return family() == AF_INET ? fmt::format("{}:{}", host.data(), port()) : fmt::format("[{}]:{}", host.data(), port());
+  if (!valid()) return "unknown";
+  return family() == AF_INET ? fmt::format("{}:{}", host(), port()) : fmt::format("[{}]:{}", host(), port());
 }
 
 host_and_port split_address(std::string_view address) {

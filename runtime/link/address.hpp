@@ -4,6 +4,7 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -18,6 +19,10 @@ class socket_address {
   socket_address() = default;
   /// Any other family gives an address that is not `valid`.
   explicit socket_address(const void* raw) noexcept;
+
+  /// From the 16 bytes of an IPv6 address, or of an IPv4 one in its mapped form.
+  static socket_address from_bytes(const std::array<std::byte, 16>& host) noexcept;
+  [[nodiscard]] std::array<std::byte, 16> host_bytes() const noexcept;
 
   static socket_address local_of(int socket) noexcept;
   static socket_address peer_of(int socket) noexcept;
@@ -39,10 +44,14 @@ class socket_address {
   }
   /// An IPv4 address and its IPv6-mapped form are the same host.
   [[nodiscard]] bool same_host(const socket_address& other) const noexcept;
+  /// Whether the hosts agree in their first `prefix` bits.
+  [[nodiscard]] bool same_subnet(const socket_address& other, unsigned prefix) const noexcept;
   bool operator==(const socket_address& other) const noexcept { return same_host(other) && port() == other.port(); }
 
   /// "host:port" or "[v6]:port".
   [[nodiscard]] std::string text() const;
+  /// Empty unless it is valid.
+  [[nodiscard]] std::string host() const;
 
  private:
   [[nodiscard]] in6_addr as_v6() const noexcept;

@@ -17,6 +17,7 @@ struct domain_traits {
   std::size_t remote_spans = 1;
 
   bool has_rma = true;                  // Otherwise every read, write and message travels in frames.
+  bool takes_rails = false;             // Links can be dialled at will, and closing one stops its RMA.
   bool target_moves_data = false;       // The target's loop carries out an RMA, so a record does as well.
   bool completion_shows_life = false;   // An RMA's completion proves that the peer's process is running.
   bool posting_copies = false;          // Posting a write takes as long as copying it.
@@ -26,6 +27,7 @@ struct domain_traits {
   bool write_needs_fence = false;       // A write's completion does not prove that it landed.
   bool revocation_needs_fence = false;  // Closing a registration does not stop a transfer that has begun.
   bool read_sink_is_writable = false;   // Whoever has the key of memory that we read into can write it.
+  bool keys_recycle = false;            // A closed registration's key may be given to a later one.
   bool native_atomics = false;
 
   /// Why memory cannot be exposed safely; empty if it can.

@@ -3,12 +3,26 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 
+#include <bit>
 #include <memory>
+#include <span>
 
 #include "support/log.hpp"
 #include "support/unique_fd.hpp"
 
 namespace cofab::detail {
+
+namespace {
+
+unsigned bits_in(const socket_address& mask) noexcept {
+  const auto bytes = mask.host_bytes();
+  int count = 0;
+  for (const std::byte next : std::span(bytes).last(mask.family() == AF_INET ? 4 : 16))
+    count += std::popcount(std::to_integer<std::uint8_t>(next));
+  return static_cast<unsigned>(count);
+}
+
+}  // namespace
 
 void raise_errno(std::string_view what) {
   const int code = errno;
@@ -23,7 +37,8 @@ std::vector<interface_address> interface_addresses() {
   for (const ifaddrs* entry = first; entry; entry = entry->ifa_next) {
     const socket_address address(entry->ifa_addr);
     if (address.valid() && (entry->ifa_flags & IFF_UP) != 0) {
-      found.push_back({entry->ifa_name, address, (entry->ifa_flags & IFF_LOOPBACK) != 0});
+      found.push_back({entry->ifa_name, address, (entry->ifa_flags & IFF_LOOPBACK) != 0,
+                       (entry->ifa_flags & IFF_RUNNING) != 0, bits_in(socket_address(entry->ifa_netmask))});
     }
   }
   return found;

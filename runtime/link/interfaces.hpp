@@ -10,7 +10,9 @@ namespace cofab::detail {
 struct interface_address {
   std::string name;
   socket_address address;
-  bool loopback;
+  bool loopback = false;
+  bool has_carrier = true;
+  unsigned prefix = 0;  // The bits of its subnet.
 };
 
 /// Of the interfaces that are up.

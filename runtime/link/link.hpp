@@ -58,7 +58,7 @@ class connection_events {
   virtual void on_connected(std::span<const std::byte> data) = 0;
   /// The peer's connection manager said no; `data` is what it gave with that, if anything.
   virtual void on_rejected(std::span<const std::byte> data) = 0;
-  /// Follows every frame that arrived.
+  /// Follows every frame that arrived. Once connected, errc::unreachable blames the path and not the peer.
   virtual void on_broken(std::error_code code, std::string_view reason) = 0;
 
  protected:
@@ -90,6 +90,8 @@ class link : public disposable {
   /// The index, among the transport's domains, of the one that this link is on.
   [[nodiscard]] virtual std::uint32_t nic() const noexcept = 0;
   [[nodiscard]] virtual socket_address peer() const noexcept = 0;
+  /// Only where the traits take rails.
+  [[nodiscard]] virtual socket_address local() const noexcept { return {}; }
 
   /// The link counts its frames and refused posts in `counts`.
   virtual void report_to(link_events& events, session_stats& counts) noexcept {
@@ -101,6 +103,8 @@ class link : public disposable {
   virtual void start(std::span<const std::byte> data) = 0;
   /// A dialled link is told this before its first frame. Throws cofab::error.
   virtual void use_version(std::uint8_t /*version*/) {}
+  /// Before its first frame: this is a rail, whose frames are short. Throws cofab::error.
+  virtual void use_as_rail() {}
   /// How many frames the peer may have on their way, for our hello; and the same from its hello.
   [[nodiscard]] virtual std::uint32_t receives() const noexcept = 0;
   virtual void learn_peer(std::uint32_t /*receives*/, std::size_t /*frame_size*/) noexcept {}

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <functional>
 
+#include "link/interface_watch.hpp"
 #include "link/link.hpp"
 
 namespace cofab::detail {
@@ -30,6 +31,17 @@ class listening_point {
   [[nodiscard]] virtual socket_address address() const noexcept = 0;
 };
 
+struct dial_request {
+  socket_address peer;
+  socket_address source{};  // Without one, the route decides.
+  bool isolated = false;    // The link is on a domain where nothing is registered, and is good only for being rejected.
+};
+
+/// A local address that a rail could use.
+struct nic_address : interface_address {
+  std::uint32_t nic = 0;
+};
+
 /// Everything here throws cofab::error.
 class transport {
  public:
@@ -41,10 +53,13 @@ class transport {
   virtual link_ptr accept(std::unique_ptr<connection_request>& request, std::uint8_t version) = 0;
 
   /// Work that may block, to be done on another thread before `dial`; empty if there is none.
-  virtual std::function<void()> preparation(const socket_address& /*peer*/) { return {}; }
+  virtual std::function<void()> preparation(const dial_request& /*wanted*/) { return {}; }
+  virtual link_ptr dial(const dial_request& wanted) = 0;
 
-  /// An `isolated` link is on a domain where nothing is registered, and is good only for being rejected.
-  virtual link_ptr dial(const socket_address& peer, bool isolated) = 0;
+  /// All but loopback and link-local ones.
+  virtual std::vector<nic_address> addresses() { return {}; }
+  /// Null if the addresses are not the kernel's.
+  virtual std::shared_ptr<interface_watch> watch_interfaces() { return nullptr; }
 };
 
 class registry;

@@ -172,14 +172,16 @@ class loop : public std::enable_shared_from_this<loop> {
   friend class timer;
 
   /// Changes every few milliseconds, and is cheap enough to read after each handler, so that one slow handler ends the
-  /// turn.
+  /// turn. Once a turn's handlers have proved quick, it is read after every fourth.
   static long kernel_tick() noexcept {
     timespec coarse;  // NOLINT(*-member-init): filled next
     ::clock_gettime(CLOCK_MONOTONIC_COARSE, &coarse);
     return coarse.tv_nsec;
   }
   /// Each returns whether another handler may run. If the first cannot tell, the second does.
-  bool cheap_step() noexcept { return --steps_to_look_ != 0 && kernel_tick() == tick_; }
+  bool cheap_step() noexcept {
+    return --steps_to_look_ != 0 && ((looks_ != 0 && steps_to_look_ % 4 != 0) || kernel_tick() == tick_);
+  }
   bool look_at_clock() noexcept;
 
   bool poll(poller& next);

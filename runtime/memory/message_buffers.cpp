@@ -50,7 +50,7 @@ bool message_buffers::reuse(buffer& into, std::size_t size, purpose use) {
   kept.in_use = true;
   kept.spare_share = {};
   into.memory_ = std::move(kept.spare);
-  into.registered_ = kept.pin.registered.get();
+  into.registered_ = kept.pin.registered ? &kept.pin : nullptr;
   return true;
 }
 
@@ -58,9 +58,10 @@ bool message_buffers::reuse(buffer& into, std::size_t size, purpose use) {
 void message_buffers::enrol(buffer& fresh, purpose use) {
   auto made = std::make_unique<entry>(entry{fresh.memory_.bytes(), use});
   try {
-    made->pin.share = registry_->reserve(made->bytes.size());
+    made->pin = {
+        registry_->reserve(made->bytes.size()), nullptr, nic_, made->bytes, {.remote_write = use == purpose::exposed}};
     if (use != purpose::plain)
-      made->pin.registered = registry_->register_internal(nic_, made->bytes, {.remote_write = use == purpose::exposed});
+      made->pin.registered = registry_->register_internal(nic_, made->bytes, made->pin.purpose);
   } catch (const error& failure) {
     return log(log_level::debug, "a message's buffer is not registered, so it goes through frames: {}", failure.what());
   }
@@ -69,7 +70,8 @@ void message_buffers::enrol(buffer& fresh, purpose use) {
     const auto oldest = std::ranges::find_if(entries_, [](const auto& known) { return !known->in_use; });
     if (oldest != entries_.end()) entries_.erase(oldest);
   }
-  fresh.registered_ = entries_.emplace_back(std::move(made))->pin.registered.get();
+  pinned& pin = entries_.emplace_back(std::move(made))->pin;
+  if (pin.registered) fresh.registered_ = &pin;
 }
 
 void message_buffers::buffer::finish() noexcept {

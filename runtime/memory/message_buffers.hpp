@@ -36,7 +36,7 @@ class message_buffers final : public std::enable_shared_from_this<message_buffer
 
     [[nodiscard]] std::byte* data() const noexcept { return memory_.bytes().data(); }
     /// Null if it could not be registered, and after `finish`.
-    [[nodiscard]] const registration* registered() const noexcept { return registered_; }
+    [[nodiscard]] pinned* registered() const noexcept { return registered_; }
     /// The fabric has done with it, so its registration may be closed to make room.
     void finish() noexcept;
 
@@ -45,7 +45,7 @@ class message_buffers final : public std::enable_shared_from_this<message_buffer
 
     mapping memory_;
     std::weak_ptr<message_buffers> home_;
-    const registration* registered_ = nullptr;
+    pinned* registered_ = nullptr;
   };
 
   message_buffers(std::shared_ptr<registry> memory, std::uint32_t nic);

@@ -56,6 +56,13 @@ region_state::region_state(std::shared_ptr<registry> domains, std::shared_ptr<lo
     described.keys.push_back({nic, bound.published->key, bound.published->base});
   }
   if (rights == access::local) return;
+  if (registry_->claims() && !memory.empty()) {
+    const claim_table::slot& slot = claim_slot_.emplace(*registry_->claims());
+    slot.open_for(described.region);
+    for (std::uint32_t nic = 0; nic < bindings_.size(); ++nic) {
+      if (registry_->traits(nic).keys_recycle) described.keys.push_back(slot.key(nic));
+    }
+  }
   descriptor_ = std::make_shared<const protocol::descriptor>(std::move(described));
   const bool atomics = rights == access::remote_read_write && !descriptor_->native_atomics;
   registry_->publish(descriptor_->region, {memory, descriptor_->readable, descriptor_->writable, atomics});
@@ -71,7 +78,7 @@ void* region_state::local_descriptor(std::uint32_t nic, bool read_sink) {
   return bound.unpublished_descriptor = bound.unpublished->descriptor;
 }
 
-void region_state::begin_revocation() noexcept {
+claim_marks region_state::begin_revocation() noexcept {
   revoking_ = true;
   registry_->withdraw(descriptor_->region);
   const std::scoped_lock lock(mutex_);
@@ -79,11 +86,13 @@ void region_state::begin_revocation() noexcept {
     // Elsewhere our own posts in flight still need the registration.
     if (!registry_->traits(nic).registers_local_memory) bindings_[nic].published.reset();
   }
+  return claim_slot_ ? claim_slot_->close() : claim_marks();
 }
 
 void region_state::finish_revocation() noexcept {
   const std::scoped_lock lock(mutex_);
   for (binding& bound : bindings_) bound.published.reset();
+  claim_slot_.reset();
   revoked_ = true;
 }
 

@@ -3,7 +3,7 @@
 #include <cofab/detail/region_view.hpp>
 #include <cofab/remote_region.hpp>
 
-#include "memory/registry.hpp"
+#include "memory/claim_table.hpp"
 
 namespace cofab::detail {
 
@@ -32,8 +32,9 @@ class region_state {
   /// unpublished one, and so may throw cofab::error.
   void* local_descriptor(std::uint32_t nic, bool read_sink);
 
-  /// Stops whatever can be stopped before the sessions have settled, and then the rest.
-  void begin_revocation() noexcept;
+  /// Stops whatever can be stopped before the sessions have settled, and then the rest. The first returns the marks of
+  /// those who may have claimed the region.
+  claim_marks begin_revocation() noexcept;
   void finish_revocation() noexcept;
 
  private:
@@ -54,6 +55,7 @@ class region_state {
   std::span<std::byte> memory_;
   budget::ticket share_;
   std::vector<binding> bindings_;
+  std::optional<claim_table::slot> claim_slot_;
   std::shared_ptr<const protocol::descriptor> descriptor_;
   std::atomic<bool> revoking_ = false;
   std::atomic<bool> revoked_ = false;

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "protocol/descriptor.hpp"
+#include "memory/claim_table.hpp"
 #include "support/log.hpp"
 #include "support/random.hpp"
 
@@ -26,13 +26,18 @@ registry::registry(std::vector<std::shared_ptr<domain>> domains, const settings&
                       std::ranges::all_of(domains_, [](const auto& nic) { return nic->traits().native_atomics; })),
       pinned_(config.max_pinned_bytes),
       spare_(std::min(std::size_t{512} << 20U, config.max_pinned_bytes / 4)) {
-  if (domains_.size() > protocol::max_keys) {
+  const auto recycling = static_cast<std::size_t>(
+      std::ranges::count_if(domains_, [](const auto& nic) { return nic->traits().keys_recycle; }));
+  if (recycling != 0) claims_ = std::make_unique<claim_table>(*this);
+  if (domains_.size() > protocol::max_keys - std::min(recycling, protocol::max_keys)) {
     raise(errc::limit_reached,
           "{} domains would be open, and a remote_region holds keys for at most {}: on this provider each thread of a "
           "group has a domain, so run fewer threads",
-          domains_.size(), protocol::max_keys);
+          domains_.size(), protocol::max_keys - std::min(recycling, protocol::max_keys));
   }
 }
+
+registry::~registry() = default;
 
 void registry::add(pin_cache& cache) {
   const std::scoped_lock lock(caches_mutex_);
@@ -103,10 +108,17 @@ std::unique_ptr<registration> registry::register_region(std::uint32_t nic, std::
 }
 
 pinned registry::pin(std::uint32_t nic, std::span<const std::byte> memory, usage purpose) {
-  pinned made{reserve(memory.size()), nullptr};
+  pinned made{reserve(memory.size()), nullptr, nic, memory, purpose};
   if (purpose.remote_write || traits(nic).registers_local_memory)
     made.registered = register_internal(nic, memory, purpose);
   return made;
+}
+
+const registration& registry::extend(pinned& known, std::uint32_t nic) {
+  if (nic == known.nic) return *known.registered;
+  known.elsewhere.resize(nics());
+  if (!known.elsewhere[nic]) known.elsewhere[nic] = register_internal(nic, known.memory, known.purpose);
+  return *known.elsewhere[nic];
 }
 
 std::unique_ptr<registration> registry::register_internal(std::uint32_t nic, std::span<const std::byte> memory,

@@ -13,12 +13,17 @@
 
 namespace cofab::detail {
 
+class claim_table;
 class revocation_subscriber;
 
 /// Memory that a NIC knows for the runtime's own purposes, with its share of the pinned bytes.
 struct pinned {
   budget::ticket share;
   std::unique_ptr<registration> registered;  // Null where the domain needs none.
+  std::uint32_t nic = 0;
+  std::span<const std::byte> memory{};
+  usage purpose{};
+  std::vector<std::unique_ptr<registration>> elsewhere{};  // By NIC, as `registry::extend` makes them.
 
   [[nodiscard]] void* descriptor() const noexcept { return registered ? registered->descriptor : nullptr; }
 };
@@ -46,6 +51,9 @@ class registry {
  public:
   /// Throws errc::limit_reached for more domains than a descriptor can name.
   registry(std::vector<std::shared_ptr<domain>> domains, const settings& config);
+  registry(const registry&) = delete;
+  registry& operator=(const registry&) = delete;
+  ~registry();
 
   [[nodiscard]] std::uint32_t nics() const noexcept { return static_cast<std::uint32_t>(domains_.size()); }
   [[nodiscard]] const domain_traits& traits(std::uint32_t nic) const noexcept { return domains_[nic]->traits(); }
@@ -54,12 +62,17 @@ class registry {
   /// Whether every NIC does atomics itself. Otherwise none may, since a NIC's and a CPU's do not exclude each other.
   [[nodiscard]] bool native_atomics() const noexcept { return native_atomics_; }
 
+  /// Null unless a NIC recycles keys.
+  [[nodiscard]] claim_table* claims() const noexcept { return claims_.get(); }
+
   /// An empty ticket at the limit.
   budget::ticket try_reserve(std::size_t bytes) noexcept { return pinned_.take(bytes); }
-  /// These four empty the caches before they give up, and then throw cofab::error.
+  /// These five empty the caches before they give up, and then throw cofab::error.
   budget::ticket reserve(std::size_t bytes);
   std::unique_ptr<registration> register_region(std::uint32_t nic, std::span<const std::byte> memory, usage purpose);
   pinned pin(std::uint32_t nic, std::span<const std::byte> memory, usage purpose);
+  /// The registration of memory that has one, on its own NIC or another.
+  const registration& extend(pinned& known, std::uint32_t nic);
   std::unique_ptr<registration> register_internal(std::uint32_t nic, std::span<const std::byte> memory, usage purpose);
 
   void add(pin_cache& cache);
@@ -91,6 +104,8 @@ class registry {
   budget spare_;
   std::atomic<std::uint64_t> region_registrations_ = 0;
   std::atomic<std::uint64_t> internal_registrations_ = 0;
+
+  std::unique_ptr<claim_table> claims_;
 
   std::mutex caches_mutex_;  // Taken before a cache's own.
   list<pin_cache> caches_;

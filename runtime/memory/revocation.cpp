@@ -24,7 +24,7 @@ revocation::~revocation() {
 }
 
 void revocation::start(const std::shared_ptr<revocation>& self) {
-  self->region_->begin_revocation();
+  self->claimed_by_ = self->region_->begin_revocation();
   tell_subscribers(self, [](auto& runtime, const auto& pending) { runtime.settle(pending); });
 }
 

@@ -20,10 +20,12 @@ class revocation {
   static void start(const std::shared_ptr<revocation>& self);
 
   [[nodiscard]] const region_state& region() const noexcept { return *region_; }
+  [[nodiscard]] const claim_marks& claimed_by() const noexcept { return claimed_by_; }
 
  private:
   std::shared_ptr<region_state> region_;
   std::shared_ptr<revoke_waiter> waiter_;
+  claim_marks claimed_by_;
 };
 
 /// A runtime's side of revocations, which reach it through its loop.

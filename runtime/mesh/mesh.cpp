@@ -5,6 +5,8 @@
 #include "link/interfaces.hpp"
 #include "mesh/launcher.hpp"
 #include "mesh/mesh_core.hpp"
+#include "session/listener_core.hpp"
+#include "support/internals.hpp"
 #include "support/log.hpp"
 #include "support/text.hpp"
 
@@ -117,6 +119,7 @@ mesh mesh::from_launcher(const runtime& on, const std::string& host) {
   }
   const detail::launcher::job job = detail::launcher::this_job();
   const listener own = listen_for_job(on, host, job.on_one_host);
+  if (host.empty()) detail::internals::core(own).as<detail::listener_core>().offer_every_device();
   return {on, job.rank, detail::launcher::exchange(own.address()), own};
 }
 

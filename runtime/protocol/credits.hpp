@@ -12,6 +12,7 @@ namespace cofab::detail::protocol {
 /// What a posted receive holds. `base` is the size that the version and the hello name; version 1 has no `medium`.
 enum class receive_size : std::uint8_t { base, wide, medium };
 
+constexpr std::size_t rail_frame_size = 256;
 constexpr std::size_t small_frame_size = 2048;  // Version 2's base.
 constexpr std::size_t medium_frame_size = 16'384;
 constexpr std::size_t wide_frame_size = 65'024;

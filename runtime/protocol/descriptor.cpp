@@ -31,6 +31,13 @@ std::uint64_t checksum(std::span<const std::byte> bytes) noexcept {
 
 }  // namespace
 
+std::uint64_t claim_word(std::uint64_t region) noexcept {
+  std::array<std::uint64_t, 2> hash{};
+  crypto_generichash_blake2b(reinterpret_cast<unsigned char*>(hash.data()), sizeof hash,
+                             reinterpret_cast<const unsigned char*>(&region), sizeof region, nullptr, 0);
+  return hash[0] | 1U;
+}
+
 std::vector<std::byte> encode_descriptor(const descriptor& whole, std::uint64_t offset, std::uint64_t size) {
   std::vector<std::byte> bytes(descriptor_fixed_size + (whole.keys.size() * key_size) + checksum_size);
   const auto flags =

@@ -13,20 +13,6 @@ using step = handshake::step;
 
 constexpr std::uint32_t magic = 0x62666f63;  // "cofb"
 
-// Covers every other field, the step included, so one side's proof never serves as the other's.
-proof mac_of(const handshake& message, const secret_key& key) noexcept {
-  const handshake_bytes bytes = message.encode();
-  proof mac{};
-  crypto_generichash_blake2b(reinterpret_cast<unsigned char*>(mac.data()), mac.size(),
-                             reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size() - mac.size(),
-                             key.data(), key.size());
-  return mac;
-}
-
-bool proved(const handshake& message, const secret_key& key) noexcept {
-  return sodium_memcmp(mac_of(message, key).data(), message.mac.data(), message.mac.size()) == 0;
-}
-
 bool shares_a_version(const handshake& message, versions ours) noexcept {
   return std::max(message.lowest, ours.lowest) <= std::min(message.highest, ours.highest);
 }
@@ -49,6 +35,19 @@ handshake_bytes handshake::encode() const noexcept {
       .put(server, issued)
       .put_bytes(mac);
   return bytes;
+}
+
+proof handshake::mac_with(const secret_key& key) const noexcept {
+  const handshake_bytes bytes = encode();
+  proof made{};
+  crypto_generichash_blake2b(reinterpret_cast<unsigned char*>(made.data()), made.size(),
+                             reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size() - made.size(),
+                             key.data(), key.size());
+  return made;
+}
+
+bool handshake::proved(const secret_key& key) const noexcept {
+  return sodium_memcmp(mac_with(key).data(), mac.data(), mac.size()) == 0;
 }
 
 std::optional<handshake> handshake::decode(std::span<const std::byte> bytes) noexcept {
@@ -78,11 +77,11 @@ std::error_code client_handshake::on_rejected(std::span<const std::byte> data) n
   const auto reply = handshake::decode(data);
   if (!reply) return errc::connection_refused;
   if (reply->kind == step::challenge && key_ && probing()) {
-    if (reply->client != sent_.client || !proved(*reply, *key_)) return errc::not_admitted;
+    if (reply->client != sent_.client || !reply->proved(*key_)) return errc::not_admitted;
     sent_.kind = step::answer;
     sent_.server = reply->server;
     sent_.issued = reply->issued;
-    sent_.mac = mac_of(sent_, *key_);
+    sent_.mac = sent_.mac_with(*key_);
     return {};
   }
   if (reply->kind == step::refuse && reply->reason == refusal::secret) return errc::not_admitted;
@@ -98,7 +97,7 @@ std::error_code client_handshake::on_accepted(std::span<const std::byte> data) c
   }
   if (!key_) return {};
   const bool fresh = reply->client == sent_.client && reply->server == sent_.server && reply->issued == sent_.issued;
-  if (probing() || !fresh || !proved(*reply, *key_)) return errc::not_admitted;
+  if (probing() || !fresh || !reply->proved(*key_)) return errc::not_admitted;
   return {};
 }
 
@@ -124,10 +123,10 @@ server_handshake::verdict server_handshake::judge(std::span<const std::byte> req
     reply.kind = step::challenge;
     reply.server = identity_;
     reply.issued = time;
-  } else if (asked->kind != step::answer || !proved(*asked, *key_) || !redeem(*asked, time)) {
+  } else if (asked->kind != step::answer || !asked->proved(*key_) || !redeem(*asked, time)) {
     return refuse(refusal::secret);
   }
-  reply.mac = mac_of(reply, *key_);
+  reply.mac = reply.mac_with(*key_);
   return {reply.kind == step::accept, refusal::none, reply.encode()};
 }
 

@@ -24,6 +24,8 @@ struct versions {
   std::uint8_t highest = 2;
 };
 
+constexpr std::size_t most_rails = 32;
+
 /// verbs carries at most 55 bytes.
 using handshake_bytes = std::array<std::byte, 52>;
 using nonce = std::array<std::byte, 12>;
@@ -36,7 +38,7 @@ std::optional<secret_key> derive_key(std::string_view secret);
 enum class refusal : std::uint8_t { none, version, secret, busy };
 
 struct handshake {
-  enum class step : std::uint8_t { request = 1, probe, challenge, answer, accept, refuse };
+  enum class step : std::uint8_t { request = 1, probe, challenge, answer, accept, refuse, attach, attached };
 
   step kind{};
   std::uint8_t lowest = versions().lowest;
@@ -48,6 +50,9 @@ struct handshake {
   proof mac{};
 
   [[nodiscard]] handshake_bytes encode() const noexcept;
+  /// Covers every other field, the step included, so one side's proof never serves as the other's.
+  [[nodiscard]] proof mac_with(const secret_key& key) const noexcept;
+  [[nodiscard]] bool proved(const secret_key& key) const noexcept;
   /// Ignores the padding that providers add.
   static std::optional<handshake> decode(std::span<const std::byte> bytes) noexcept;
 };

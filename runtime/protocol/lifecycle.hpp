@@ -17,7 +17,7 @@ class lifecycle {
   enum class state : std::uint8_t {
     connecting,  ///< The dialler awaits the connection manager.
     greeting,    ///< Awaits the peer's hello.
-    moving,      ///< Awaits the peer's word on a ring.
+    moving,      ///< Awaits the peer's word on a ring, or on numbering frames.
     open,
     peer_closing,  ///< The peer has declined a message, and may still send its own.
     peer_closed,   ///< The peer sends no more messages.
@@ -40,6 +40,7 @@ class lifecycle {
   /// Whether the stages of the close are being announced.
   [[nodiscard]] bool winding_up() const noexcept { return is(state::peer_closed) || is(state::closing); }
   [[nodiscard]] bool peer_finished() const noexcept { return stages_.peer_finished(); }
+  [[nodiscard]] bool delivered() const noexcept { return stages_.delivered(); }
   [[nodiscard]] bool may_disconnect() const noexcept { return stages_.may_disconnect(); }
   /// What a new operation ends with; no error while the session is open.
   [[nodiscard]] std::error_code refusal() const noexcept { return refusal_; }

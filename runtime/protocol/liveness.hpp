@@ -12,6 +12,16 @@ constexpr std::chrono::nanoseconds heartbeat_interval(std::chrono::milliseconds 
   return std::chrono::nanoseconds(std::min(ours, theirs)) / 4;
 }
 
+/// How often a path that is in use is checked, where there is another to move to.
+constexpr std::chrono::nanoseconds probe_interval(std::chrono::nanoseconds heartbeat) noexcept {
+  return std::min<std::chrono::nanoseconds>(heartbeat / 4, std::chrono::milliseconds(100));
+}
+
+/// How long a rail's chunks may queue, so that they drain well within the grace and a cancellation closes nothing.
+constexpr std::chrono::nanoseconds longest_queue(std::chrono::milliseconds grace) noexcept {
+  return std::clamp(grace / 4, std::chrono::milliseconds(8), std::chrono::milliseconds(25));
+}
+
 /// Tells when something has not happened for a whole timeout. It counts ticks and not time, so that a stall of our own
 /// loop is never blamed on the peer.
 class watchdog {

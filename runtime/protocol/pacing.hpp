@@ -7,8 +7,8 @@
 
 namespace cofab::detail::protocol {
 
-/// Sizes the chunks of RMA so that a heartbeat never waits long behind those in flight: they grow while they complete
-/// quickly, and shrink on a slow link.
+/// Sizes the chunks of RMA so that those in flight queue for only a short time: they grow while they complete quickly,
+/// and shrink on a slow link. It also learns the link's rate.
 class pacing {
  public:
   static constexpr std::size_t smallest_chunk = std::size_t{16} << 10U;
@@ -21,19 +21,35 @@ class pacing {
 
   void posted(std::size_t bytes) noexcept { in_flight_ += bytes; }
 
-  void completed(std::size_t bytes, std::chrono::nanoseconds took, std::chrono::nanoseconds heartbeat) noexcept {
+  /// `took` is since the chunk was posted, and `alone` since then or since the last one completed, if that is less.
+  void completed(std::size_t bytes, std::chrono::nanoseconds took, std::chrono::nanoseconds alone,
+                 std::chrono::nanoseconds longest_queue) noexcept {
     const std::size_t was_in_flight = in_flight_;
     in_flight_ -= bytes;
-    if (took > heartbeat / 2) {
+    quickest_ = std::min(quickest_, took);
+    if (took - quickest_ > longest_queue) {
       chunk_ = std::max(chunk_ / 2, smallest_chunk);
-    } else if (took < heartbeat / 16 && was_in_flight >= chunk_) {  // A quick small transfer proves no bandwidth.
-      chunk_ = std::min(chunk_ + bytes, largest_chunk);
+    } else if (took - quickest_ < longest_queue / 8 && was_in_flight >= chunk_) {
+      chunk_ = std::min(chunk_ + bytes, largest_chunk);  // A quick small transfer proves no bandwidth.
     }
+    if (bytes < smallest_chunk) return;
+    constexpr double memory = 0.875;
+    recent_bytes_ = (recent_bytes_ * memory) + static_cast<double>(bytes);
+    recent_time_ = (recent_time_ * memory) + static_cast<double>(alone.count());
   }
+
+  /// In how many nanoseconds this many more bytes would be through; 0 while the rate is unknown.
+  [[nodiscard]] double time_for(std::size_t bytes) const noexcept {
+    return recent_bytes_ == 0 ? 0 : static_cast<double>(in_flight_ + bytes) * recent_time_ / recent_bytes_;
+  }
+  void forget_rate() noexcept { recent_bytes_ = recent_time_ = 0; }
 
  private:
   std::size_t chunk_ = first_chunk;
   std::size_t in_flight_ = 0;
+  std::chrono::nanoseconds quickest_ = std::chrono::nanoseconds::max();
+  double recent_bytes_ = 0;
+  double recent_time_ = 0;
 };
 
 /// Where posting a write copies it, sizes what one turn of the loop posts. Large posts are cheaper, and make timers

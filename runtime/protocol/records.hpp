@@ -4,7 +4,9 @@
 #include <algorithm>
 #include <array>
 #include <tuple>
+#include <vector>
 
+#include "protocol/attachment.hpp"
 #include "protocol/bytes.hpp"
 
 namespace cofab::detail::protocol {
@@ -12,10 +14,12 @@ namespace cofab::detail::protocol {
 constexpr std::size_t record_header_size = 4;  // Type, lane, length.
 constexpr unsigned lane_count = 4;
 
-/// Messages of one lane that may be announced and not yet finished, and atomics and reads that may await their answers.
+/// Messages of one lane that may be announced and not yet finished, and requests of each kind that may await answers.
 constexpr std::size_t max_unfinished = 64;
 constexpr std::size_t max_atomics = 64;
 constexpr std::size_t max_reads = 1024;
+constexpr std::size_t max_writes = 8192;
+constexpr std::size_t max_recalled = std::size_t{1} << 18U;
 
 /// The first record each way.
 struct hello {
@@ -33,10 +37,11 @@ void check(const hello& greeting);
 
 /// Bits of a hello's feature word. One that a side does not know means nothing to it.
 namespace feature {
-constexpr std::uint64_t framed_access = 1;  // It takes reads and writes as records.
+constexpr std::uint64_t framed_access = 1;  // It takes reads and writes as records, and recalls loans.
 constexpr std::uint64_t ring = 2;           // The dialler's: it awaits a ring. The acceptor's: it has passed one.
 constexpr std::uint64_t ring_only = 4;      // It has no session but on a ring.
 constexpr std::uint64_t ring_busy = 8;      // The acceptor's: it lacked the resources for one.
+constexpr std::uint64_t rails = 16;         // It takes rails.
 }  // namespace feature
 
 /// Where a dialler awaits a ring, and what its sender must know.
@@ -45,14 +50,20 @@ struct ring_invitation {
   std::array<std::uint64_t, 2> secret{};
 };
 
-struct hello_tail {
-  using bytes = std::array<std::byte, 40>;
+/// An IPv6 address, or an IPv4 one in its mapped form.
+using host_bytes = std::array<std::byte, 16>;
 
+struct hello_tail {
   std::uint64_t features = 0;
   ring_invitation invitation{};
+  // With `feature::rails`. All but the first are the acceptor's.
+  std::uint8_t max_rails = 0;
+  session_token token{};
+  std::uint16_t port = 0;
+  std::vector<host_bytes> hosts{};
 
   [[nodiscard]] bool has(std::uint64_t bit) const noexcept { return (features & bit) != 0; }
-  [[nodiscard]] bytes encode() const noexcept;
+  [[nodiscard]] std::vector<std::byte> encode() const;
   /// What is missing reads as zeros, and what is extra is ignored.
   static hello_tail decode(std::span<const std::byte> tail);
 };
@@ -82,6 +93,14 @@ struct grant {
   std::uint64_t id, key, address;
   std::uint8_t writable;  // Zero: send pieces.
   auto fields() { return std::tie(id, key, address, writable); }
+};
+
+/// Comes before a grant, for each NIC other than the hello's that a rail may lead to.
+struct grant_key {
+  static constexpr std::uint8_t type = 30;
+  std::uint64_t id, key, address;
+  std::uint32_t nic;
+  auto fields() { return std::tie(id, key, address, nic); }
 };
 
 struct piece {
@@ -120,8 +139,13 @@ struct atomic_result {
   auto fields() { return std::tie(before, applied); }
 };
 
-/// Ends the offer of a ring: 1 moves the session to it, and 0 leaves the session where it is.
+/// The dialler's answer to an offer of a ring or of addresses.
 using move = numbered<16>;
+namespace destination {
+constexpr std::uint64_t stay = 0;
+constexpr std::uint64_t ring = 1;
+constexpr std::uint64_t numbered_frames = 2;  // The session stays, and has several paths.
+}  // namespace destination
 
 struct write_bytes {
   static constexpr std::uint8_t type = 17;
@@ -144,6 +168,41 @@ struct read_reply {
   std::span<const std::byte> payload;
   static auto fields() { return std::tie(); }
 };
+
+using write_refused = numbered<21>;  // That `write_bytes` was not stored. It confirms those before it.
+using read_refused = numbered<22>;   // The rest of that `read_bytes`, the oldest, does not come.
+using borrow = numbered<23>;         // The reads and writes that follow are of this loan; 0 for none.
+
+/// The lender has taken a loan's memory back; or, later, has seen its call released.
+struct recall {
+  static constexpr std::uint8_t type = 24;
+  std::uint64_t loan;
+  std::uint8_t in_force;
+  auto fields() { return std::tie(loan, in_force); }
+};
+
+/// The peer may post on this rail, with the keys of this NIC, and claims regions with this mark.
+struct rail_open {
+  static constexpr std::uint8_t type = 25;
+  std::uint64_t epoch;
+  std::uint32_t nic;
+  std::uint8_t mark;
+  auto fields() { return std::tie(epoch, nic, mark); }
+};
+
+/// The sender's end of that rail is closed: close yours, and say so.
+struct rail_closed {
+  static constexpr std::uint8_t type = 26;
+  std::uint64_t epoch;
+  std::uint8_t failed;  // Otherwise it was closed on purpose.
+  auto fields() { return std::tie(epoch, failed); }
+};
+
+using rail_fenced = numbered<27>;   // The answer.
+using rails_wanted = numbered<28>;  // Whether the acceptor has work for rails.
+using rail_port = numbered<29>;     // The acceptor takes attachments on this port from now on.
+
+using region_revoked = numbered<31>;  // On a rail: post nothing more to it, and answer fences after what was posted.
 
 template <class Record>
 concept with_payload = requires(Record record) { record.payload; };
@@ -203,9 +262,14 @@ inline std::size_t whole_records(std::span<const std::byte> records, std::size_t
   return size;
 }
 
-/// Calls `visit(record, lane)` for each record, which must be of one of these types. Put the common ones first.
+/// Calls `visit(record, lane)` if the body is of one of these types, and returns whether it is.
 template <class... Record>
-void parse_as(reader in, auto&& visit) {
+[[gnu::always_inline]] inline bool visit_as(std::uint8_t type, std::uint8_t lane, reader body, auto& visit) {
+  return ((type == Record::type && (visit(decode<Record>(body), lane), true)) || ...);
+}
+
+/// Calls `take(type, lane, body)` for each record. It returns whether it knows the type.
+[[gnu::always_inline]] inline void split_records(reader in, auto take) {
   while (!in.rest().empty()) {
     std::uint8_t type = 0;
     std::uint8_t lane = 0;
@@ -213,16 +277,28 @@ void parse_as(reader in, auto&& visit) {
     in.get(type, lane, length);
     const reader body(in.take(length));
     if (lane >= lane_count) refuse("a record names a lane that does not exist");
-    const bool known = ((type == Record::type && (visit(decode<Record>(body), lane), true)) || ...);
-    if (!known) refuse("a record has an unknown type");
+    if (!take(type, lane, body)) refuse("a record has an unknown type");
   }
 }
 
+/// Calls `visit(record, lane)` for each record, which must be of one of these types.
+template <class... Record>
+void parse_as(reader in, auto&& visit) {
+  split_records(in, [&](auto... found) { return visit_as<Record...>(found..., visit); });
+}
+
+// Out of line, so that the common records do not pay for the registers and the stack that these need.
+[[gnu::noinline]] bool visit_rarer(std::uint8_t type, std::uint8_t lane, reader body, auto& visit) {
+  return visit_as<read_bytes, read_reply, written, piece, window, announce, offer, grant, landed, withdraw, decline,
+                  fence, fenced, closing, atomic_request, atomic_result, hello, move, write_refused, read_refused,
+                  borrow, recall, rail_open, rail_closed, rail_fenced, rails_wanted, rail_port, grant_key>(type, lane,
+                                                                                                           body, visit);
+}
+
 /// Calls `visit(record, lane)` for each record of a frame.
-template <class Visitor>
-void parse_records(reader in, Visitor&& visit) {
-  parse_as<whole, write_bytes, read_bytes, read_reply, written, piece, window, announce, offer, grant, landed, withdraw,
-           decline, fence, fenced, closing, atomic_request, atomic_result, hello, move>(in, visit);
+[[gnu::always_inline]] inline void parse_records(reader in, auto&& visit) {
+  split_records(
+      in, [&](auto... found) { return visit_as<whole, write_bytes>(found..., visit) || visit_rarer(found..., visit); });
 }
 
 }  // namespace cofab::detail::protocol

@@ -1,13 +1,14 @@
 // A message that does not travel as one record, as each end sees it.
 //
 //   sender     offered -> granted -> writing        announced messages start at `streaming`, and
-//                   `--------`-----> streaming      either end may fall back to it
+//                   `--------`---------`--> streaming      either end may fall back to it
 //   receiver   offered -> exposed -> whole
 //                   `--------`-----> streaming -> whole
 #pragma once
 
 #include <cassert>
 #include <optional>
+#include <utility>
 
 #include "protocol/records.hpp"
 
@@ -25,9 +26,13 @@ class message_sender {
   /// Bytes not yet sent as pieces.
   [[nodiscard]] std::size_t left() const noexcept { return size_ - streamed_; }
 
-  void heard(const grant& record) {
+  /// Returns false for a second grant, by which the receiver takes back the place that it gave.
+  bool heard(const grant& record) {
+    if (record.writable == 0 && std::exchange(has_place_, false)) return false;
     require_offered();
-    now_ = record.writable != 0 ? state::granted : state::streaming;
+    has_place_ = record.writable != 0;
+    now_ = has_place_ ? state::granted : state::streaming;
+    return true;
   }
   /// The message ends here.
   void heard(const decline& /*record*/) const { require_offered(); }
@@ -36,6 +41,12 @@ class message_sender {
   void begin(bool can_write) noexcept {
     assert(now_ == state::granted);
     now_ = can_write ? state::writing : state::streaming;
+  }
+
+  /// The writes have stopped short, so all of it goes in pieces.
+  void fall_back() noexcept {
+    assert(now_ == state::writing);
+    now_ = state::streaming;
   }
 
   void streamed(std::size_t bytes) noexcept {
@@ -51,6 +62,7 @@ class message_sender {
   std::uint64_t id_;
   std::size_t size_;
   std::size_t streamed_ = 0;
+  bool has_place_ = false;
   state now_ = state::streaming;
 };
 

@@ -2,6 +2,7 @@
 
 #include <sys/socket.h>
 
+#include "support/cache_line.hpp"
 #include "support/log.hpp"
 
 namespace cofab::detail {
@@ -11,14 +12,6 @@ using step = protocol::ring_writer::step;
 
 constexpr std::size_t most_read_in_a_poll = std::size_t{128} << 10U;
 constexpr std::size_t growth = 4;
-
-void claim_cache_line(const std::byte* address) noexcept {
-#ifdef __x86_64__
-  asm volatile("prefetchw (%0)" : : "r"(address));  // The builtin asks only to read, unless a flag names the processor.
-#else
-  __builtin_prefetch(address, 1);
-#endif
-}
 
 const domain_traits& ring_traits() {
   static const auto& traits = *new domain_traits{
@@ -84,7 +77,7 @@ void ring_link::send_frame(std::size_t size) {
   publish(size);
   rings_.stay_awake();
   // The reader is about to poll the next entry's first line, but those behind it can be ours before they are needed.
-  for (const std::size_t line : {1U, 2U}) claim_cache_line(out_.room().data() + (line * protocol::ring_control::line));
+  for (const std::size_t line : {1U, 2U}) claim_cache_line(out_.room().data(), line * protocol::ring_control::line);
 }
 
 // Either the reader sees the entry after saying that it sleeps, or we see that it does.

@@ -7,6 +7,7 @@
 
 #include "rpc/continuation.hpp"
 #include "rpc/wire.hpp"
+#include "session/loans.hpp"
 #include "support/internals.hpp"
 #include "support/log.hpp"
 
@@ -96,6 +97,7 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
     progress.sending = false;
     if (!result && progress.cancelled) return send_cancel(id);
     call_operation* const op = find(id);
+    if (result && progress.cancelled) forget_loan(internals::core(calls_), id);
     if (!op) return;
     // After these two the server never sees the call. Any other failure is the session's, and ends the receive too.
     if (result == cancelled()) conclude(*op, cancellation_failure());
@@ -120,13 +122,13 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
       }
     }
     if (op.lent.size() == 0) return conclude(op, cancellation_failure());
-    if (type == cancellation::abandon) return give_up(errc::closed, "a coroutine was destroyed while it lent memory");
+    if (type == cancellation::abandon) return recall(op, "a coroutine was destroyed while it lent memory");
     if (!is_terminal(type) || std::exchange(progress.in_grace, true)) return;
     auto expired = [id = op.id, kept = op.progress](client_core& self, std::error_code) { self.on_grace_over(id); };
     runtime_.async_sleep(grace_, continuation(*this, std::move(expired), progress.grace.slot()));
   }
 
-  // Terminal cancellation of a message on the move would close the session.
+  // Terminal cancellation of a message on the move could close an older peer's session.
   static void withdraw(call_progress& progress) { progress.send.emit(asio::cancellation_type::partial); }
 
   void send_cancel(std::uint64_t id) {
@@ -136,10 +138,13 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
   }
 
   void on_grace_over(std::uint64_t id) {
-    if (!find(id)) return;
-    give_up(errc::closed,
-            fmt::format("the server did not release a cancelled call's memory within cancel_grace ({} ms)",
-                        grace_.count()));
+    if (call_operation* const op = find(id))
+      recall(*op, "the server did not release a cancelled call's memory within cancel_grace");
+  }
+
+  // An older server lets go only when its session ends.
+  void recall(call_operation& op, const char* cause) {
+    recall_loan(internals::core(calls_), op.id) ? conclude(op, cancellation_failure()) : give_up(errc::closed, cause);
   }
 
   template <session client_core::* Lane>
@@ -201,7 +206,9 @@ class client_core final : public counted, public std::enable_shared_from_this<cl
   }
 
   void on_released(const message& received) {
-    call_operation* const op = find_answered(wire::parse_notice(wire::kind::released, received.bytes()));
+    const std::uint64_t id = wire::parse_notice(wire::kind::released, received.bytes());
+    call_operation* const op = find_answered(id);
+    forget_loan(internals::core(calls_), id);
     if (!op) return;
     if (!op->progress || !op->progress->cancelled) throw wire::violation("it released a call that was not cancelled");
     conclude(*op, cancellation_failure());

@@ -1,23 +1,23 @@
 // The server's side of one call, and its reads and writes of what was lent.
 #include "rpc/server_core.hpp"
+#include "session/loans.hpp"
+#include "support/internals.hpp"
 #include "support/log.hpp"
 
 namespace cofab::rpc {
 namespace detail {
 namespace {
 
-// What the fabric holds cannot be recalled, so a cancellation waits for no more than this of each batch.
-constexpr std::size_t portion_bytes = std::size_t{4} << 20U;
+// A batch is checked and sliced in portions, so that a long one does not hold up the loop.
 constexpr std::size_t portion_entries = 1024;
 
 struct discard_operation {
   void operator()(operation* op) const noexcept { op->finish(*op, false); }
 };
 
-// Never terminal, which would close the session if the portion outlasted cancel_grace.
-void stop(loan_operation& op) {
+void stop(loan_operation& op, cancellation type = cancellation::terminal) {
   op.stopped = true;
-  op.portion.emit(asio::cancellation_type::partial);
+  op.portion.emit(static_cast<asio::cancellation_type>(type));
 }
 
 served_call& state_of(const handle& call) { return static_cast<served_call&>(call.checked("rpc::call")); }
@@ -90,9 +90,8 @@ void served_call::submit(loan_operation& op) {
     if (const std::error_code refusal = check(entry)) return complete(owner(), op, refusal);
   }
   op.cancel = [](operation& base, cancellation type) {
-    auto& self = static_cast<loan_operation&>(base);
-    stop(self);
-    if (type == cancellation::abandon) self.call.as<served_call>().peer().abort();
+    // An abandoned portion's handler would be dropped, and the call must hear of its end.
+    stop(static_cast<loan_operation&>(base), is_final(type) ? cancellation::overdue : cancellation::terminal);
   };
   moving_.push_back(op);
   move_portion(op);
@@ -101,18 +100,9 @@ void served_call::submit(loan_operation& op) {
 std::vector<cofab::transfer> served_call::next_portion(loan_operation& op) const {
   std::vector<cofab::transfer> portion;
   portion.reserve(std::min(op.entries.size() - op.next_entry, portion_entries));
-  std::size_t room = portion_bytes;
-  while (op.next_entry < op.entries.size() && room != 0 && portion.size() < portion_entries) {
-    const transfer& entry = op.entries[op.next_entry];
-    const std::size_t size = std::min(entry.local.size() - op.next_byte, room);
-    portion.emplace_back(entry.local.slice(op.next_byte, size),
-                         pieces_[entry.piece].slice(entry.offset + op.next_byte, size));
-    room -= size;
-    op.next_byte += size;
-    if (op.next_byte == entry.local.size()) {
-      ++op.next_entry;
-      op.next_byte = 0;
-    }
+  while (op.next_entry < op.entries.size() && portion.size() < portion_entries) {
+    const transfer& entry = op.entries[op.next_entry++];
+    portion.emplace_back(entry.local, pieces_[entry.piece].slice(entry.offset, entry.local.size()));
   }
   return portion;
 }
@@ -123,11 +113,7 @@ void served_call::move_portion(loan_operation& op) {
     on_portion_moved(*owned.release(), result);
   };
   continuation then(*connection_, std::move(moved), op.portion.slot());
-  if (op.way == direction::write) {
-    peer_.async_write_batch(next_portion(op), std::move(then));
-  } else {
-    peer_.async_read_batch(next_portion(op), std::move(then));
-  }
+  initiate<loan_transfer, decltype(then)>(owner(), then, internals::core(peer_), op.way, next_portion(op), id_);
 }
 
 void served_call::on_portion_moved(loan_operation& op, std::error_code result) {

@@ -1,28 +1,50 @@
 #include "session/acceptor.hpp"
 
+#include "rails/pairing.hpp"
 #include "support/log.hpp"
 #include "support/random.hpp"
 
 namespace cofab::detail {
 
-acceptor::acceptor(runtime_core& first, const std::string& address)
+acceptor::acceptor(runtime_core& first, std::vector<socket_address> choices)
     : home_(first.owner().shared_from_this()),
-      admission_(first.key(), random_value<std::uint64_t>(), first.config().connect_timeout,
-                 first.config().versions()) {
-  std::vector<socket_address> choices = resolve_address(split_address(address));
+      admission_(first.key(), random_value<std::uint64_t>(), first.config().connect_timeout, first.config().versions()),
+      directory_(first.directory()) {
   std::ranges::sort(choices, {}, &socket_address::family);  // IPv4 first: every client has it.
   for (const socket_address& choice : choices) {
     try {
-      point_ = first.links().listen(choice, [this](auto request) { on_request(std::move(request)); });
+      points_.push_back(first.links().listen(choice, [this](auto request) { on_request(std::move(request)); }));
       break;
     } catch (const error& failure) {
       if (failure.code() == errc::address_not_available && &choice != &choices.back()) continue;
       throw error(failure.code(), fmt::format("cannot listen on {}: {}", choice.text(), failure.what()));
     }
   }
-  address_ = point_->address();
+  address_ = points_.front()->address();
+  listen_for_attachments(first, !first.config().nics.empty());
   home_->add(*this);
   log(log_level::debug, "listening on {}", address_.text());
+}
+
+void acceptor::listen_for_attachments(runtime_core& first, bool every_nic) {
+  if (first.config().max_rails == 0) return;
+  points_.resize(1);
+  hosts_ = first.links().addresses();
+  if (address_.is_wildcard()) return;
+  hosts_ = one_for_each_interface(hosts_, address_);
+  const std::string provider = hosts_.empty() ? "" : first.memory()->traits(hosts_.front().nic).provider;
+  std::erase_if(hosts_, [&](const nic_address& host) {
+    if (host.address.same_host(address_)) return false;
+    if (!every_nic || first.memory()->traits(host.nic).provider != provider) return true;
+    try {
+      points_.push_back(first.links().listen(host.address.with_port(address_.port()),
+                                             [this](auto request) { route_attachment(request); }));
+      return false;
+    } catch (const error& failure) {
+      log(log_level::info, "{} takes no rails: {}", host.name, failure.what());
+      return true;
+    }
+  });
 }
 
 std::size_t acceptor::join(std::shared_ptr<loop> home, target& listener) {
@@ -39,10 +61,17 @@ void acceptor::leave(std::size_t place) noexcept {
 
 void acceptor::shut_down() noexcept {
   unlink();
-  point_.reset();
+  points_.clear();
+}
+
+bool acceptor::route_attachment(std::unique_ptr<connection_request>& request) {
+  const auto session = protocol::attach_handshake::session_named(request->data());
+  if (session) directory_->route(*session, *home_, std::move(request));
+  return session.has_value();
 }
 
 void acceptor::on_request(std::unique_ptr<connection_request> request) {
+  if (route_attachment(request)) return;
   const auto verdict = admission_.judge(request->data(), home_->now().time_since_epoch());
   if (verdict.admitted) return pass_on(std::move(request), verdict.reply);
   if (verdict.reason != protocol::refusal::none) {

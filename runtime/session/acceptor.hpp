@@ -7,7 +7,8 @@
 namespace cofab::detail {
 
 /// One listening address. It judges clients on its first runtime's thread, and passes those that it admits to its
-/// listeners in turn, each on its own thread.
+/// listeners in turn, each on its own thread. A link that joins a session goes to that session, so with no listeners it
+/// takes only those.
 class acceptor final : public std::enable_shared_from_this<acceptor>, closable {
  public:
   class target {
@@ -19,9 +20,14 @@ class acceptor final : public std::enable_shared_from_this<acceptor>, closable {
   };
 
   /// Throws cofab::error.
-  acceptor(runtime_core& first, const std::string& address);
+  acceptor(runtime_core& first, std::vector<socket_address> choices);
 
   [[nodiscard]] const socket_address& address() const noexcept { return address_; }
+  /// Where it takes attachments, on the port of `address`.
+  [[nodiscard]] const std::vector<nic_address>& hosts() const noexcept { return hosts_; }
+
+  /// Chooses the `hosts`. One that is bound to an address listens on other NICs only with `every_nic`.
+  void listen_for_attachments(runtime_core& first, bool every_nic);
 
   /// Only before any of the loops runs. Returns the place to leave.
   std::size_t join(std::shared_ptr<loop> home, target& listener);
@@ -37,13 +43,17 @@ class acceptor final : public std::enable_shared_from_this<acceptor>, closable {
   };
 
   void shut_down() noexcept override;
+  /// Returns whether it has taken the request.
+  bool route_attachment(std::unique_ptr<connection_request>& request);
   void on_request(std::unique_ptr<connection_request> request);
   void pass_on(std::unique_ptr<connection_request> request, const protocol::handshake_bytes& reply);
 
   std::shared_ptr<loop> home_;
   protocol::server_handshake admission_;
-  std::unique_ptr<listening_point> point_;
+  std::shared_ptr<session_directory> directory_;
+  std::vector<std::unique_ptr<listening_point>> points_;
   socket_address address_;
+  std::vector<nic_address> hosts_;
   std::deque<place> places_;
   std::atomic<std::size_t> open_ = 0;
   std::size_t turn_ = 0;

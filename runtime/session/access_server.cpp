@@ -1,29 +1,21 @@
 #include "session/access_server.hpp"
 
-#include "support/log.hpp"
-
 namespace cofab::detail {
 
 using protocol::violation;
 
-std::byte* access_server::require(std::uint64_t region, std::uint64_t offset, std::uint64_t size,
-                                  bool exposure::* right) {
-  std::byte* const memory = exposed_.resolve(region, offset, size, right);
-  if (!memory) raise(errc::peer_lost, "the peer named memory that it has no access to");
-  return memory;
-}
-
 void access_server::on_record(const protocol::write_bytes& record) {
-  protocol::writer(require(record.region, record.offset, record.payload.size(), &exposure::writable))
-      .put_bytes(record.payload);
+  std::byte* const memory = exposed_.resolve(record.region, record.offset, record.payload.size(), &exposure::writable);
   ++written_;
+  if (!memory || is_recalled(loan_)) return context_.frames.write(protocol::write_refused{acknowledged_ = written_});
+  protocol::writer(memory).put_bytes(record.payload);
   context_.acknowledge_soon();
 }
 
 void access_server::on_record(const protocol::read_bytes& record) {
   if (record.size == 0) throw violation("it asked to read nothing");
   if (reads_.size() == protocol::max_reads) throw violation("it has too many reads unanswered");
-  protocol::read_bytes left = record;
+  unanswered_read left{record, loan_};
   if (!reads_.empty() || !reply(left)) reads_.push_back(left);
 }
 
@@ -31,15 +23,28 @@ void access_server::pump() {
   while (!reads_.empty() && reply(reads_.front())) reads_.pop_front();
 }
 
-bool access_server::reply(protocol::read_bytes& request) {
+bool access_server::reply(unanswered_read& request) {
   while (request.size != 0) {
-    const std::byte* const memory = require(request.region, request.offset, request.size, &exposure::readable);
+    const std::byte* const memory = exposed_.resolve(request.region, request.offset, request.size, &exposure::readable);
+    if (!memory || is_recalled(request.loan)) {
+      if (!context_.frames.try_write(protocol::read_refused{replied_ + 1})) return false;
+      break;
+    }
     const std::size_t taken = context_.frames.write_part(protocol::read_reply{{memory, request.size}});
     if (taken == 0) return false;
     request.offset += taken;
     request.size -= taken;
   }
+  ++replied_;
   return true;
+}
+
+void access_server::recall(std::uint64_t loan) {
+  if (recalled_.insert(loan).second) context_.frames.write(protocol::recall{loan, 1});
+}
+
+void access_server::forget(std::uint64_t loan) {
+  if (recalled_.erase(loan) != 0) context_.frames.write(protocol::recall{loan, 0});
 }
 
 void access_server::on_record(const protocol::atomic_request& record) {

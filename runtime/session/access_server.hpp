@@ -7,8 +7,8 @@
 
 namespace cofab::detail {
 
-/// Carries out the peer's reads, writes and atomics that come as records. It checks the region for each, and again for
-/// each part of a reply. A read or write that it refuses throws errc::peer_lost, as a NIC would drop the connection.
+/// Carries out the peer's reads, writes and atomics that come as records. It checks the region and the loan for each,
+/// and again for each part of a reply.
 class access_server {
  public:
   access_server(session_context& context, exposure_cache& exposed) noexcept : context_(context), exposed_(exposed) {}
@@ -16,6 +16,12 @@ class access_server {
   void on_record(const protocol::write_bytes& record);
   void on_record(const protocol::read_bytes& record);
   void on_record(const protocol::atomic_request& record);
+  void on_record(const protocol::borrow& record) noexcept { loan_ = record.number; }
+
+  /// Refuses the loan's records from now on, and tells the peer; and the reverse.
+  void recall(std::uint64_t loan);
+  void forget(std::uint64_t loan);
+  [[nodiscard]] std::size_t recalled() const noexcept { return recalled_.size(); }
 
   void acknowledge() {
     if (acknowledged_ != written_ && context_.frames.try_write(protocol::written{written_})) acknowledged_ = written_;
@@ -23,15 +29,22 @@ class access_server {
   void pump();
 
  private:
-  std::byte* require(std::uint64_t region, std::uint64_t offset, std::uint64_t size, bool exposure::* right);
+  struct unanswered_read : protocol::read_bytes {
+    std::uint64_t loan;
+  };
+
+  [[nodiscard]] bool is_recalled(std::uint64_t loan) const noexcept { return loan != 0 && recalled_.contains(loan); }
   /// Shortens the request by what it sends, and returns whether that was all.
-  bool reply(protocol::read_bytes& request);
+  bool reply(unanswered_read& request);
 
   session_context& context_;
   exposure_cache& exposed_;
   std::uint64_t written_ = 0;
   std::uint64_t acknowledged_ = 0;
-  std::list<protocol::read_bytes, cached_allocator<protocol::read_bytes>> reads_;
+  std::uint64_t replied_ = 0;
+  std::list<unanswered_read, cached_allocator<unanswered_read>> reads_;
+  std::uint64_t loan_ = 0;
+  std::unordered_set<std::uint64_t> recalled_;
 };
 
 }  // namespace cofab::detail

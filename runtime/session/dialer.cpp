@@ -1,9 +1,8 @@
 // runtime::async_connect: resolve, then try each address in turn, all under one deadline.
-#include <thread>
-
 #include <cofab/detail/runtime_operations.hpp>
 
 #include "link/interfaces.hpp"
+#include "loop/background_step.hpp"
 #include "session/session_core.hpp"
 #include "support/log.hpp"
 #include "support/random.hpp"
@@ -67,22 +66,10 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
     }
   }
 
-  // getaddrinfo cannot be interrupted, so its thread is left to finish by itself if we give up first.
   void off_loop(std::function<void()> work, std::function<void()> then) {
-    self_ = std::make_shared<dialer*>(this);
-    std::thread([work = std::move(work), then = std::move(then), home = owner().shared_from_this(),
-                 waiting = std::weak_ptr(self_)] {
-      std::exception_ptr failure;
-      try {
-        work();
-      } catch (...) {
-        failure = std::current_exception();
-      }
-      home->post([waiting, then, failure] {
-        if (const auto self = waiting.lock())
-          (*self)->guarded([&] { failure ? std::rethrow_exception(failure) : then(); });
-      });
-    }).detach();
+    background_.run(owner(), std::move(work), [this, then = std::move(then)](const std::exception_ptr& failure) {
+      guarded([&] { failure ? std::rethrow_exception(failure) : then(); });
+    });
   }
 
   void try_next_address() {
@@ -94,7 +81,7 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
     if (peer_.is_wildcard())
       peer_ = numeric_address({peer_.family() == AF_INET ? "127.0.0.1" : "::1", peer_.port()}).value_or(peer_);
     handshake_.emplace(runtime_.key(), random_value<protocol::nonce>(), runtime_.config().versions());
-    if (std::function<void()> work = runtime_.links().preparation(peer_))
+    if (std::function<void()> work = runtime_.links().preparation({peer_}))
       return off_loop(std::move(work), [this] { connect(); });
     connect();
   }
@@ -102,7 +89,7 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
   void connect() {
     const protocol::handshake_bytes request = handshake().request();
     runtime_core::quota quota = runtime_.take_quota();
-    link_ptr over = runtime_.links().dial(peer_, handshake().probing());
+    link_ptr over = runtime_.links().dial({.peer = peer_, .isolated = handshake().probing()});
     if (handshake().probing()) {
       probe_ = std::move(over);
       probe_->report_to(*this, probe_counts_);
@@ -123,7 +110,7 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
   }
 
   void drop_attempt() noexcept {
-    self_.reset();
+    background_.disown();
     probe_.reset();
     session_ = {};
   }
@@ -142,6 +129,8 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
   void on_expiry() override { attempt_failed(errc::timed_out, "connect_timeout passed"); }
 
   std::error_code vet(std::span<const std::byte> data) override { return handshake().on_accepted(data); }
+
+  [[nodiscard]] socket_address dialled() const noexcept override { return peer_; }
 
   void on_opened() override {
     op_.made = std::move(session_);
@@ -171,7 +160,7 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
   connect_operation& op_;
   runtime_core& runtime_;
   time_point deadline_;
-  std::shared_ptr<dialer*> self_;  // Reset to disown work that is still running on another thread.
+  background_step background_;
   std::vector<socket_address> left_;
   socket_address peer_;
   std::optional<protocol::client_handshake> handshake_;

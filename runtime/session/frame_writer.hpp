@@ -7,6 +7,7 @@
 #include "protocol/credits.hpp"
 #include "protocol/packing.hpp"
 #include "protocol/records.hpp"
+#include "support/cache_line.hpp"
 
 namespace cofab::detail {
 
@@ -21,14 +22,20 @@ class frame_writer {
   void learn_frame_size(std::size_t size) noexcept {
     capacity_ = std::min(size, protocol::medium_frame_size) - protocol::frame_header::size;
   }
+  /// Frames go to this link, which stands on the last and takes `overhead` bytes of each. None may be open.
+  void wrap(link& over, std::size_t overhead) noexcept {
+    assert(!cursor_ && backlog_.empty());
+    link_ = &over;
+    capacity_ -= overhead;
+  }
   /// The largest record that every frame holds.
   [[nodiscard]] std::size_t capacity() const noexcept { return capacity_; }
 
   /// Takes `size` bytes of a frame for one record, or returns null if there is no frame for it now. `note_departure` or
   /// `flush` must follow.
-  std::byte* try_reserve(std::size_t size) {
+  [[gnu::always_inline]] std::byte* try_reserve(std::size_t size) {
     if (size > room() && !open_next_frame(size)) return nullptr;
-    return std::exchange(cursor_, cursor_ + size);
+    return advance(size);
   }
 
   template <class Record>
@@ -58,7 +65,7 @@ class frame_writer {
     const std::size_t least = header + std::min(record.payload.size(), smallest_part);
     if (share_used_up() || (least > room() && !open_next_frame(least))) return 0;
     record.payload = record.payload.first(std::min(record.payload.size(), room() - header));
-    protocol::encode(record, lane, std::exchange(cursor_, cursor_ + header + record.payload.size()));
+    protocol::encode(record, lane, advance(header + record.payload.size()));
     copied_ += record.payload.size();
     owner_.defer(at_end_of_turn_);
     return record.payload.size();
@@ -102,6 +109,13 @@ class frame_writer {
   static constexpr std::size_t share_of_a_turn = std::size_t{512} << 10U;
 
   [[nodiscard]] std::size_t room() const noexcept { return static_cast<std::size_t>(limit_ - cursor_); }
+  // Another core, or a NIC, read these lines last. A store that has to wait for one soon stalls everything behind it.
+  std::byte* advance(std::size_t size) noexcept {
+    constexpr std::size_t lead = 1024;
+    claim_cache_line(cursor_, lead);
+    claim_cache_line(cursor_, lead + 64);
+    return std::exchange(cursor_, cursor_ + size);
+  }
   [[nodiscard]] bool share_used_up() const noexcept { return copied_ >= share_of_a_turn; }
   /// Leaves a frame open with `wanted` bytes of room and the backlog written, or none open at all.
   bool open_next_frame(std::size_t wanted) {

@@ -35,16 +35,18 @@ void inbox::conclude(receive_operation& op, std::error_code result) noexcept {
   context_.complete(op, result);
 }
 
-bool inbox::cancel(receive_operation& op) {
+bool inbox::cancel(receive_operation& op, cancellation type) {
   if (&op == filling_) {
-    // What has come in pieces moves to a buffer of our own.
+    // What has come moves to a buffer of our own. Writes may have reached any of it, or all.
     const arrival& coming = arrivals_.front();
-    const std::byte* const so_far = coming.block->data;
-    if (coming.machine.now() == receiver_state::exposed ||
-        give_buffer(static_cast<large_block&>(*coming.block), message_buffers::purpose::plain)) {
+    const bool exposed = coming.machine.now() == receiver_state::exposed;
+    if (exposed && !(is_final(type) && rails_.close_all())) return false;
+    const std::span<const std::byte> so_far(coming.block->data, exposed ? coming.block->size : coming.machine.filled());
+    // At the last, the limit gives way: it is no larger than the region that the application had ready for it.
+    if (give_buffer(static_cast<large_block&>(*coming.block), message_buffers::purpose::plain, is_final(type)))
       return false;
-    }
-    protocol::writer(coming.block->data).put_bytes({so_far, coming.machine.filled()});
+    protocol::writer(coming.block->data).put_bytes(so_far);
+    if (exposed) context_.frames.write(protocol::grant{coming.machine.id(), 0, 0, 0}, lane_);
     stop_filling();
   }
   conclude(op, cancelled());
@@ -94,7 +96,7 @@ void inbox::deliver_to_waiting() {
     if (const std::error_code refusal = grant(*offer)) context_.complete_all(waiters_, refusal);
   }
 
-  if (end_ && (!first_ || discarding_)) {
+  if (end_ && (!first_ || discarding_) && !filling_) {
     context_.complete_all(waiters_, end_);
     while (!receivers_.empty()) conclude(receivers_.front(), end_);
   } else if (first_ && receivers_.empty() && (first_->state == progress::whole || offer_in_front())) {

@@ -2,7 +2,7 @@
 
 #include "memory/messages.hpp"
 #include "protocol/rendezvous.hpp"
-#include "session/session_context.hpp"
+#include "rails/rail_set.hpp"
 
 namespace cofab::detail {
 
@@ -11,8 +11,8 @@ namespace cofab::detail {
 /// straight into the region of the receive that is waiting for it.
 class inbox {
  public:
-  inbox(session_context& context, std::uint8_t lane, std::size_t window) noexcept
-      : context_(context), lane_(lane), window_(window) {}
+  inbox(session_context& context, rail_set& rails, std::uint8_t lane, std::size_t window) noexcept
+      : context_(context), rails_(rails), lane_(lane), window_(window) {}
   inbox(const inbox&) = delete;
   inbox& operator=(const inbox&) = delete;
   ~inbox() { drop_from(first_); }
@@ -38,7 +38,7 @@ class inbox {
   }
   void submit(wait_readable_operation& op);
   /// Returns false if the peer may be writing into its region.
-  bool cancel(receive_operation& op);
+  bool cancel(receive_operation& op, cancellation type);
 
   /// Returns whether `deliver` has anything to do about it.
   bool on_record(const protocol::whole& record);
@@ -117,13 +117,14 @@ class inbox {
   arrival_list::iterator require_arrival(std::uint64_t id);
   void end_arrival(arrival_list::iterator which, progress outcome);
   [[nodiscard]] arrival* offer_in_front() noexcept;
-  std::error_code give_buffer(large_block& block, message_buffers::purpose use);
+  std::error_code give_buffer(large_block& block, message_buffers::purpose use, bool past_limit = false);
   std::error_code grant(arrival& offer);
   bool grant_into(arrival& offer, receive_into_operation& op);
-  void accept(arrival& offer, const registration* exposed);
+  void accept(arrival& offer, pinned* exposed);
   void stop_filling() noexcept;
 
   session_context& context_;
+  rail_set& rails_;
   std::uint8_t lane_;
   bool discarding_ = false;
   bool refused_to_poller_ = false;

@@ -35,9 +35,9 @@ inbox::arrival* inbox::offer_in_front() noexcept {
   return arrivals_.front().machine.now() == receiver_state::offered ? &arrivals_.front() : nullptr;
 }
 
-std::error_code inbox::give_buffer(large_block& block, message_buffers::purpose use) {
+std::error_code inbox::give_buffer(large_block& block, message_buffers::purpose use, bool past_limit) {
   budget::ticket share = context_.received_bytes.take(block.size);
-  if (!share) return errc::limit_reached;
+  if (!share && !past_limit) return errc::limit_reached;
   try {
     block.buffer = context_.buffers().take(block.size, use);
   } catch (const error& failure) {
@@ -53,7 +53,7 @@ std::error_code inbox::give_buffer(large_block& block, message_buffers::purpose 
 std::error_code inbox::grant(arrival& offer) {
   using enum message_buffers::purpose;
   auto& block = static_cast<large_block&>(*offer.block);
-  const std::error_code refusal = give_buffer(block, context_.traits->has_rma ? exposed : plain);
+  const std::error_code refusal = give_buffer(block, context_.has_rma ? exposed : plain);
   if (!refusal) accept(offer, block.buffer.registered());
   return refusal;
 }
@@ -63,22 +63,30 @@ bool inbox::grant_into(arrival& offer, receive_into_operation& op) {
   const std::span<std::byte> memory = op.into.bytes.first(offer.block->size);
   if (context_.traits->registration_pins && memory.size() <= largest_copied_message) return false;
   try {
-    if (context_.traits->has_rma)
-      filling_exposure_ = context_.memory->pin(context_.nic, memory, {.remote_write = true});
+    if (context_.has_rma) filling_exposure_ = context_.memory->pin(context_.nic, memory, {.remote_write = true});
   } catch (const error& failure) {
     log(log_level::debug, "a message comes through frames: {}", failure.what());
   }
   remove_receiver(op);
   filling_ = &op;
   offer.block->data = memory.data();
-  accept(offer, filling_exposure_.registered.get());
+  accept(offer, filling_exposure_.registered ? &filling_exposure_ : nullptr);
   return true;
 }
 
-void inbox::accept(arrival& offer, const registration* exposed) {
-  using place = protocol::message_receiver::place;
-  context_.frames.write(
-      offer.machine.accept(exposed ? std::optional(place{exposed->key, exposed->base}) : std::nullopt), lane_);
+void inbox::accept(arrival& offer, pinned* exposed) {
+  if (!exposed) return context_.frames.write(offer.machine.accept(std::nullopt), lane_);
+  try {
+    for (const auto& next : rails_.all()) {
+      if (next->nics.ours == context_.nic) continue;
+      const registration& other = context_.memory->extend(*exposed, next->nics.ours);
+      context_.frames.write(protocol::grant_key{offer.machine.id(), other.key, other.base, next->nics.ours}, lane_);
+    }
+  } catch (const error& failure) {
+    log(log_level::debug, "a message may come through frames: {}", failure.what());
+  }
+  const registration& first = *exposed->registered;
+  context_.frames.write(offer.machine.accept({{first.key, first.base}}), lane_);
 }
 
 // The receive is first in line again.

@@ -14,7 +14,7 @@ listener_core::listener_core(std::shared_ptr<runtime_core> runtime, std::shared_
 
 std::vector<handle> listener_core::open(std::span<const std::shared_ptr<runtime_core>> runtimes,
                                         const std::string& address) {
-  const auto shared = std::make_shared<acceptor>(*runtimes.front(), address);
+  const auto shared = std::make_shared<acceptor>(*runtimes.front(), resolve_address(split_address(address)));
   std::vector<handle> made;
   made.reserve(runtimes.size());
   for (const auto& runtime : runtimes) made.emplace_back(new listener_core(runtime, shared));
@@ -35,6 +35,25 @@ void listener_core::close() noexcept {
   while (!handshakes_.empty()) handshakes_.front()->close();
   for (; !ready_.empty(); ready_.pop_front()) ready_.front().as<session_core>().abort();
   while (!accepts_.empty()) owner().complete(accepts_.front(), cancelled());
+  hand_on_attachments();
+}
+
+void listener_core::offer_every_device() {
+  const std::vector<nic_address>& hosts = acceptor_->hosts();
+  if (hosts.empty() || runtime_->memory()->traits(hosts.front().nic).target_moves_data) return;
+  acceptor_->listen_for_attachments(*runtime_, true);
+}
+
+// Its port is free for others now, and its sessions still need rails.
+void listener_core::hand_on_attachments() noexcept {
+  if (attach_points_.empty()) return;
+  try {
+    const std::shared_ptr<acceptor> successor = runtime_->acceptor_for_attachments(address().with_port(0));
+    if (successor->hosts().size() < acceptor_->hosts().size()) successor->listen_for_attachments(*runtime_, true);
+    while (!attach_points_.empty()) attach_points_.pop_front().move_to(successor);
+  } catch (const std::exception& failure) {
+    log(log_level::debug, "the sessions from {} get no more rails: {}", address(), failure.what());
+  }
 }
 
 void listener_core::adopt(std::unique_ptr<connection_request> request, const protocol::handshake_bytes& reply) {
@@ -90,6 +109,11 @@ void listener_core::handshake::close() noexcept {
   std::unique_ptr<handshake> self = std::move(*place);
   listener_.handshakes_.erase(place);
   owner().dispose(std::move(self));
+}
+
+const acceptor* listener_core::handshake::enrol(attach_point& point) {
+  listener_.attach_points_.push_back(point);
+  return listener_.acceptor_.get();
 }
 
 void listener_core::handshake::on_opened() {

@@ -18,6 +18,8 @@ class listener_core final : public counted, public disposable, closable, accepto
 
   void submit(accept_operation& op);
   void close() noexcept;
+  /// If it is on an RDMA NIC, its sessions may have rails on every other.
+  void offer_every_device();
   [[nodiscard]] const socket_address& address() const noexcept { return acceptor_->address(); }
 
  private:
@@ -30,6 +32,7 @@ class listener_core final : public counted, public disposable, closable, accepto
     void close() noexcept;
 
    private:
+    const acceptor* enrol(attach_point& point) override;
     void on_opened() override;
     void on_not_opened(std::error_code code, std::span<const std::byte> rejection) override;
     void on_expiry() override;
@@ -44,6 +47,7 @@ class listener_core final : public counted, public disposable, closable, accepto
 
   void adopt(std::unique_ptr<connection_request> request, const protocol::handshake_bytes& reply) override;
   void hand_over();
+  void hand_on_attachments() noexcept;
 
   std::shared_ptr<runtime_core> runtime_;
   std::shared_ptr<acceptor> acceptor_;
@@ -51,6 +55,7 @@ class listener_core final : public counted, public disposable, closable, accepto
   std::list<std::unique_ptr<handshake>> handshakes_;
   std::deque<handle> ready_;
   list<accept_operation> accepts_;
+  list<attach_point> attach_points_;
   bool closed_ = false;
 };
 

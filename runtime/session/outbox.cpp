@@ -82,9 +82,20 @@ outbox::outgoing* outbox::find_answered(std::uint64_t id) {
 void outbox::on_record(const protocol::grant& record) {
   outgoing* const message = find_answered(record.id);
   if (!message) return;
-  message->machine.heard(record);
-  if (message->machine.now() == sender_state::granted) message->machine.begin(message->prepare(record));
+  if (!message->machine.heard(record)) {
+    if (message->machine.now() == sender_state::writing) message->stop(no_rail);
+    return;
+  }
+  message->places.push_back({context_.peer.nic, record.key, record.address});
+  if (message->machine.now() == sender_state::granted) message->machine.begin(message->prepare());
   if (message->machine.now() == sender_state::writing) rma_.submit(*message, transfers::queue::messages);
+}
+
+void outbox::on_record(const protocol::grant_key& record) {
+  outgoing* const message = find_answered(record.id);
+  if (!message) return;
+  if (message->places.size() > 2 * protocol::most_rails) throw protocol::violation("it granted too many keys");
+  message->places.push_back({record.nic, record.key, record.address});
 }
 
 void outbox::on_record(const protocol::decline& record) {
@@ -119,8 +130,8 @@ void outbox::complete_finished() noexcept {
 
 bool outbox::cancel(send_operation& op, cancellation type) {
   const auto found = std::ranges::find_if(unfinished_, [&op](const auto& next) { return &next->op == &op; });
-  if (found != unfinished_.end() && (*found)->started()) return false;
   if (op.committed && !op.done && !is_terminal(type)) return true;
+  if (found != unfinished_.end() && (*found)->machine.now() == sender_state::writing) return rma_.cancel(**found, type);
   context_.wake();
   if (found == unfinished_.end()) {
     context_.complete(op, op.done ? std::error_code() : cancelled());
@@ -132,7 +143,8 @@ bool outbox::cancel(send_operation& op, cancellation type) {
 }
 
 void outbox::fail(std::error_code reason) noexcept {
-  std::erase_if(unfinished_, [](const auto& next) { return !next->started(); });
+  failure_ = reason;
+  std::erase_if(unfinished_, [](const auto& next) { return !next->held(); });
   list<send_operation> ending;
   ending.splice(started_);
   for (const auto& held : unfinished_) started_.push_back(held->op);
@@ -164,10 +176,9 @@ bool outbox::outgoing::stream() {
   return true;
 }
 
-bool outbox::outgoing::prepare(const protocol::grant& place) {
+bool outbox::outgoing::prepare() {
   session_context& context = box_.context_;
-  target_ = place;
-  if (!context.traits->has_rma) return false;
+  if (!context.has_rma) return false;
   if (!context.traits->registers_local_memory || op.registered) return true;
   try {
     if (op.size > largest_copied_message && op.parts().size() == 1) {
@@ -185,27 +196,40 @@ bool outbox::outgoing::prepare(const protocol::grant& place) {
   return true;
 }
 
-transfer_job::segment outbox::outgoing::at(std::size_t index) {
-  if (copy_.data()) return {{copy_.data(), op.size, copy_.registered()->descriptor}, target_.address, target_.key};
-  // A refused post is built again, from a part that we have passed.
+transfer_job::segment outbox::outgoing::at(std::size_t index, nic_pair nics) {
+  registry& memory = *box_.context_.memory;
+  const auto place = std::ranges::find(places, nics.theirs, &protocol::nic_key::nic);
+  if (place == places.end()) raise(no_rail, "a rail was opened after the message was granted");
+  if (copy_.data())
+    return {{copy_.data(), op.size, memory.extend(*copy_.registered(), nics.ours).descriptor}, place->base, place->key};
+  // A refused or lost post is built again, from a part that we have passed.
   while (part_ < index) before_ += op.parts()[part_++].size();
   while (part_ > index) before_ -= op.parts()[--part_].size();
   const std::span<const std::byte> part = op.parts()[index];
-  void* const descriptor =
-      op.registered ? op.registered->state->local_descriptor(box_.context_.nic, false) : in_place.descriptor();
-  return {{const_cast<std::byte*>(part.data()), part.size(), descriptor}, target_.address + before_, target_.key};
+  void* descriptor = op.registered ? op.registered->state->local_descriptor(nics.ours, false) : nullptr;
+  if (in_place.registered) descriptor = memory.extend(in_place, nics.ours).descriptor;
+  return {{const_cast<std::byte*>(part.data()), part.size(), descriptor}, place->base + before_, place->key};
 }
 
-void outbox::outgoing::on_posted() noexcept { box_.context_.send(protocol::landed{machine.id()}, box_.lane_); }
-
+// The peer is told only now, since writes on different rails land in any order.
 void outbox::outgoing::on_finished(std::error_code result) noexcept {
   outbox& box = box_;
-  if (!result) {
-    ++box.context_.stats.messages_sent;
-    box.context_.stats.bytes_sent += op.size;
+  session_context& context = box.context_;
+  if (box.failure_) {
+    box.finish(*this, result ? result : box.failure_);
+  } else if (!result) {
+    context.send(protocol::landed{machine.id()}, box.lane_);
+    ++context.stats.messages_sent;
+    context.stats.bytes_sent += op.size;
+    box.finish(*this, {});
+  } else if (result == cancelled()) {
+    box.withdraw(*this, result);
+  } else {
+    machine.fall_back();
+    part_ = before_ = 0;
   }
-  started() ? box.finish(*this, result) : box.withdraw(*this, result);
   box.complete_finished();
+  context.wake();
 }
 
 }  // namespace cofab::detail

@@ -1,13 +1,14 @@
 #pragma once
 
+#include "protocol/descriptor.hpp"
 #include "protocol/rendezvous.hpp"
-#include "session/transfers.hpp"
+#include "rails/transfers.hpp"
 
 namespace cofab::detail {
 
 /// One lane's sends. A small message is copied into a frame, and a medium one into several. A large one is offered;
 /// when the peer's application receives it, the peer grants a buffer and we write into it. Our own memory is never
-/// exposed, so a message can be taken back at any time until a write is posted.
+/// exposed, so a message can be taken back at any time that no rail holds a part of it.
 class outbox {
  public:
   outbox(session_context& context, transfers& rma, std::uint8_t lane, std::size_t window) noexcept
@@ -18,9 +19,13 @@ class outbox {
         largest_whole_(std::min({context.frames.capacity() - protocol::record_header_size,
                                  protocol::eager_limit(window), context.max_message_size})) {}
 
-  [[nodiscard]] bool try_send(std::span<const std::byte> bytes) { return queued_.empty() && copy_whole(bytes); }
+  [[nodiscard, gnu::always_inline]] bool try_send(std::span<const std::byte> bytes) {
+    return queued_.empty() && copy_whole(bytes);
+  }
   /// As a send that succeeds at once.
-  [[nodiscard]] bool send_now(std::span<const std::byte> bytes) { return started_.empty() && try_send(bytes); }
+  [[nodiscard, gnu::always_inline]] bool send_now(std::span<const std::byte> bytes) {
+    return started_.empty() && try_send(bytes);
+  }
   void submit(send_operation& op) {
     if (!op.gathered.empty() || !send_now(op.bytes)) return enqueue(op);
     context_.complete(op);
@@ -30,6 +35,7 @@ class outbox {
   void pump();
 
   void on_record(const protocol::grant& record);
+  void on_record(const protocol::grant_key& record);
   void on_record(const protocol::decline& record);
   void on_record(const protocol::window& record);
 
@@ -44,25 +50,23 @@ class outbox {
   class outgoing final : public transfer_job, public cached {
    public:
     outgoing(outbox& from, send_operation& send, protocol::message_sender first) noexcept
-        : transfer_job(kind::write), op(send), machine(first), box_(from) {}
+        : transfer_job(kind::write, send.size), op(send), machine(first), box_(from) {}
 
     /// Makes its bytes known to the fabric, and returns whether that could be done.
-    bool prepare(const protocol::grant& place);
+    bool prepare();
     /// Returns whether all of it has gone.
     bool stream();
 
     send_operation& op;
     protocol::message_sender machine;
     pinned in_place;
+    std::vector<protocol::nic_key, cached_allocator<protocol::nic_key>> places;  // Where it goes, by the peer's NIC.
 
    private:
-    [[nodiscard]] std::size_t segments() const noexcept override { return copy_.data() ? 1 : op.parts().size(); }
-    segment at(std::size_t index) override;
-    void on_posted() noexcept override;
+    segment at(std::size_t index, nic_pair nics) override;
     void on_finished(std::error_code result) noexcept override;
 
     outbox& box_;
-    protocol::grant target_{};
     message_buffers::buffer copy_;
     std::size_t part_ = 0;    // The part that it has come to, and
     std::size_t before_ = 0;  // the bytes in those before that.
@@ -101,6 +105,7 @@ class outbox {
   transfers& rma_;
   std::uint8_t lane_;
   bool stalled_ = false;
+  std::error_code failure_;  // Once set, the peer is told of no message any more.
 
   protocol::send_window window_;
   std::size_t largest_whole_;  // The largest message that is one record.

@@ -3,66 +3,73 @@
 #include "memory/region_state.hpp"
 #include "protocol/descriptor.hpp"
 #include "support/internals.hpp"
+#include "support/log.hpp"
 
 namespace cofab::detail {
 namespace {
 
 // Above this, copying an entry into frames and out again costs more than the post that it saves.
 constexpr std::size_t largest_framed_entry = std::size_t{32} << 10U;
+// Frames have only one path.
+constexpr std::size_t largest_unstriped_batch = std::size_t{256} << 10U;
 
-transfer_job::segment segment_of(const session_context& context, local_span local,
-                                 const remote_region& remote) noexcept {
-  const protocol::nic_key& key = *internals::descriptor(remote)->key_for(context.peer.nic);
-  return {local, key.base + internals::offset(remote), key.key};
+transfer_job::segment segment_of(local_span local, const remote_region& remote, nic_pair nics) {
+  const protocol::nic_key* const key = internals::descriptor(remote)->key_for(nics.theirs);
+  if (!key) raise(errc::foreign_region, "the descriptor has no key for the peer's NIC {}", nics.theirs);
+  return {local, key->base + internals::offset(remote), key->key, internals::descriptor(remote)};
 }
 
-// These two own themselves, from their submission until they finish or are withdrawn.
+// These two own themselves, from their submission until they finish.
 
 class read_or_write final : public transfer_job, public cached {
  public:
-  read_or_write(session_context& context, transfer_operation& op) noexcept
-      : transfer_job(op.way == direction::read ? kind::read : kind::write), context_(context), op_(op) {
+  read_or_write(session_context& context, access_client& records, transfer_operation& op) noexcept
+      : transfer_job(op.way == direction::read ? kind::read : kind::write, op.total, op.loan),
+        context_(context),
+        records_(records),
+        op_(op) {
     op.job = this;
   }
 
  private:
-  [[nodiscard]] std::size_t segments() const noexcept override { return op_.entries; }
-
-  segment at(std::size_t index) override {
+  segment at(std::size_t index, nic_pair nics) override {
     const transfer_entry entry = op_.entry(op_, index);
     const std::span<std::byte> bytes = entry.local.bytes;
     if (bytes.empty()) return {};
-    void* const descriptor = entry.local.state->local_descriptor(context_.nic, op_.way == direction::read);
-    return segment_of(context_, {bytes.data(), bytes.size(), descriptor}, entry.remote);
+    void* const descriptor = entry.local.state->local_descriptor(nics.ours, op_.way == direction::read);
+    return segment_of({bytes.data(), bytes.size(), descriptor}, entry.remote, nics);
   }
 
   void on_finished(std::error_code result) noexcept override {
     const std::unique_ptr<read_or_write> self(this);
-    result ? context_.complete(op_, result) : context_.complete_transfer(op_);
+    op_.job = nullptr;
+    if (result != no_rail) return result ? context_.complete(op_, result) : context_.complete_transfer(op_);
+    op_.next = next();
+    records_.enqueue(op_);
   }
 
   session_context& context_;
+  access_client& records_;
   transfer_operation& op_;
 };
 
 class native_atomic final : public transfer_job, public cached {
  public:
   native_atomic(session_context& context, atomic_operation& op) noexcept
-      : transfer_job(op.kind == atomic_kind::fetch_add ? kind::fetch_add : kind::compare_swap),
+      : transfer_job(op.kind == atomic_kind::fetch_add ? kind::fetch_add : kind::compare_swap, sizeof op.operand),
         context_(context),
         op_(op) {
     op.job = this;
-    operand_ = op.operand;
-    comparand_ = op.expected;
+    operand = op.operand;
+    comparand = op.expected;
   }
 
  private:
-  [[nodiscard]] std::size_t segments() const noexcept override { return 1; }
-  segment at(std::size_t /*index*/) override { return segment_of(context_, {}, op_.target); }
+  segment at(std::size_t /*index*/, nic_pair nics) override { return segment_of({}, op_.target, nics); }
 
   void on_finished(std::error_code result) noexcept override {
     const std::unique_ptr<native_atomic> self(this);
-    if (!result) op_.value = operand_;
+    if (!result) op_.value = operand;
     context_.complete(op_, result);
   }
 
@@ -70,19 +77,9 @@ class native_atomic final : public transfer_job, public cached {
   atomic_operation& op_;
 };
 
-template <class Operation>
-bool take_back(session_context& context, Operation& op, bool asked) noexcept {
-  auto* const job = static_cast<transfer_job*>(op.job);
-  if (job ? job->started() : asked) return false;
-  std::unique_ptr<transfer_job>(job).reset();
-  context.complete(op, cancelled());
-  context.wake();
-  return true;
-}
-
 }  // namespace
 
-// A target that refuses an access drops the connection, so everything that can be checked here is.
+// A target that refuses a post drops the link, so everything that can be checked here is.
 std::error_code remote_access::check(const remote_region& remote, std::size_t size, bool reading,
                                      bool writing) const noexcept {
   const protocol::descriptor* const whole = internals::descriptor(remote);
@@ -95,9 +92,9 @@ std::error_code remote_access::check(const remote_region& remote, std::size_t si
 }
 
 bool remote_access::goes_in_frames(const transfer_operation& op) const noexcept {
-  if (!context_.traits->has_rma) return true;
-  return context_.traits->target_moves_data && context_.peer_features.has(protocol::feature::framed_access) &&
-         op.total <= op.entries * largest_framed_entry;
+  if (!context_.has_rma) return true;
+  if (context_.several_paths && op.total > largest_unstriped_batch) return false;
+  return context_.traits->target_moves_data && !context_.old_peer && op.total <= op.entries * largest_framed_entry;
 }
 
 void remote_access::submit(transfer_operation& op) {
@@ -113,7 +110,7 @@ void remote_access::submit(transfer_operation& op) {
   }
   if (op.total == 0) return context_.complete_transfer(op);
   if (goes_in_frames(op)) return records_.submit(op);
-  rma_.submit(*std::make_unique<read_or_write>(context_, op).release(), transfers::queue::application);
+  rma_.submit(*std::make_unique<read_or_write>(context_, records_, op).release(), transfers::queue::application);
 }
 
 void remote_access::submit(atomic_operation& op) {
@@ -121,11 +118,16 @@ void remote_access::submit(atomic_operation& op) {
   const protocol::descriptor& whole = *internals::descriptor(op.target);
   if ((whole.misalignment + internals::offset(op.target)) % 8 != 0) return context_.complete(op, errc::misaligned);
   if (!whole.native_atomics) return records_.submit(op);
-  if (!context_.traits->native_atomics) return context_.complete(op, errc::not_supported);
+  if (!context_.traits->native_atomics || !context_.has_rma) return context_.complete(op, errc::not_supported);
   rma_.submit(*std::make_unique<native_atomic>(context_, op).release(), transfers::queue::application);
 }
 
-bool remote_access::cancel(transfer_operation& op) noexcept { return take_back(context_, op, op.last_record != 0); }
-bool remote_access::cancel(atomic_operation& op) noexcept { return take_back(context_, op, op.committed); }
+bool remote_access::cancel(transfer_operation& op, cancellation type) {
+  return op.job ? rma_.cancel(static_cast<transfer_job&>(*op.job), type) : records_.cancel(op, type);
+}
+
+bool remote_access::cancel(atomic_operation& op, cancellation type) {
+  return op.job ? rma_.cancel(static_cast<transfer_job&>(*op.job), type) : records_.cancel(op, type);
+}
 
 }  // namespace cofab::detail

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "rails/transfers.hpp"
 #include "session/access_client.hpp"
-#include "session/transfers.hpp"
 
 namespace cofab::detail {
 
@@ -13,9 +13,9 @@ class remote_access {
 
   void submit(transfer_operation& op);
   void submit(atomic_operation& op);
-  /// These return false if it is too late.
-  bool cancel(transfer_operation& op) noexcept;
-  bool cancel(atomic_operation& op) noexcept;
+  /// These return false if the operation has yet to end.
+  bool cancel(transfer_operation& op, cancellation type);
+  bool cancel(atomic_operation& op, cancellation type);
 
  private:
   [[nodiscard]] std::error_code check(const remote_region& remote, std::size_t size, bool reading,

@@ -12,7 +12,8 @@ void add_counts(session_stats& total, const session_stats& part) noexcept {
   for (const auto field : {&session_stats::messages_sent, &session_stats::messages_received, &session_stats::bytes_sent,
                            &session_stats::bytes_received, &session_stats::bytes_written, &session_stats::bytes_read,
                            &session_stats::frames_sent, &session_stats::operations_in_flight,
-                           &session_stats::refused_posts, &session_stats::credit_stalls, &session_stats::errors}) {
+                           &session_stats::refused_posts, &session_stats::credit_stalls, &session_stats::errors,
+                           &session_stats::rails_opened, &session_stats::rails_lost, &session_stats::failovers}) {
     total.*field += part.*field;
   }
 }
@@ -53,8 +54,21 @@ void runtime_core::each_open(auto visit) {
   }
 }
 
+// A visit returns whether the session is to stay in the list.
+void runtime_core::each_reaching(auto visit) {
+  const auto keep_alive = shared_from_this();
+  list<reaching_session> left;
+  for (left.splice(reaching_); !left.empty();) {
+    reaching_session& next = left.front();
+    const handle session(next.session);
+    reaching_.push_back(next);
+    if (!visit(*next.session)) next.unlink();
+  }
+}
+
 void runtime_core::shut_down() noexcept {
   const auto keep_alive = shared_from_this();
+  closing_ = true;
   while (!openers_.empty()) openers_.pop_front().shut_down();
   while (!open_.empty()) open_.front().end(errc::closed, "the io_context was destroyed");
   transport_.reset();
@@ -69,9 +83,16 @@ void runtime_core::close_all(std::function<void()> when_closed) {
 }
 
 transport& runtime_core::links() {
-  if (closing_) raise(errc::closed, "this runtime's group has been stopped");
   if (!transport_) raise(errc::closed, "the io_context that this runtime ran on has been destroyed");
+  if (closing_) raise(errc::closed, "this runtime's group has been stopped");
   return *transport_;
+}
+
+std::shared_ptr<acceptor> runtime_core::acceptor_for_attachments(const socket_address& address) {
+  std::weak_ptr<acceptor>& known = for_attachments_[address.text()];
+  std::shared_ptr<acceptor> shared = known.lock();
+  if (!shared) known = shared = std::make_shared<acceptor>(*this, std::vector{address});
+  return shared;
 }
 
 runtime_core::quota runtime_core::take_quota() {
@@ -91,15 +112,21 @@ std::shared_ptr<region_state> runtime_core::register_region(std::span<std::byte>
 
 void runtime_core::settle(const std::shared_ptr<revocation>& pending) {
   exposed_.forget(pending->region().descriptor()->region);
-  each_open([&pending](session_core& session) { session.settle(pending); });
+  for (std::size_t mark = 0; pending->claimed_by().any() && mark < by_mark_.size(); ++mark) {
+    if (!pending->claimed_by()[mark]) continue;
+    for (const reaching_session& next : by_mark_[mark]) next.session->context().may_reach_memory();
+  }
+  each_reaching([&pending](session_core& session) { return session.settle(pending); });
 }
 
 void runtime_core::expedite(const revocation& pending) {
-  each_open([&pending](session_core& session) { session.expedite(pending); });
+  each_reaching([&pending](session_core& session) { return session.expedite(pending); });
 }
 
 void runtime_core::link_opened(session_core& session) noexcept {
   open_.push_back(session);
+  session.context().mark = static_cast<std::uint8_t>(links_opened_++ % by_mark_.size());
+  by_mark_[session.context().mark].push_back(session.context().with_mark);
   ++subscriber_->links;
 }
 

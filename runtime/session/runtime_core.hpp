@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include <cofab/stats.hpp>
 
 #include "link/transport.hpp"
@@ -7,10 +9,12 @@
 #include "memory/revocation.hpp"
 #include "protocol/handshake.hpp"
 #include "protocol/records.hpp"
+#include "session/session_context.hpp"
+#include "session/session_directory.hpp"
 
 namespace cofab::detail {
 
-class session_core;
+class acceptor;
 
 /// Unread bytes that a session may hold on lane 0, and on each other lane.
 constexpr std::uint32_t main_window = std::uint32_t{512} << 10U;
@@ -26,6 +30,7 @@ struct shared_resources {
   settings config;
   std::shared_ptr<network> fabric;
   std::shared_ptr<registry> memory;
+  std::shared_ptr<session_directory> directory = std::make_shared<session_directory>();
 };
 
 /// One runtime: its transport, limits and sessions.
@@ -46,10 +51,15 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   [[nodiscard]] const settings& config() const noexcept { return shared_.config; }
   [[nodiscard]] const std::shared_ptr<registry>& memory() const noexcept { return shared_.memory; }
   [[nodiscard]] const std::optional<protocol::secret_key>& key() const noexcept { return key_; }
+  [[nodiscard]] const std::shared_ptr<session_directory>& directory() const noexcept { return shared_.directory; }
+  list<reaching_session>& reaching() noexcept { return reaching_; }
   exposure_cache& exposed() noexcept { return exposed_; }
   budget& received_bytes() noexcept { return received_; }
   /// Throws errc::closed once the io_context is gone, or after `close_all`.
   transport& links();
+
+  /// One with no listeners, which those who ask for the same address share. Throws cofab::error.
+  std::shared_ptr<acceptor> acceptor_for_attachments(const socket_address& address);
 
   /// Throws errc::limit_reached.
   quota take_quota();
@@ -74,6 +84,7 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
 
  private:
   void each_open(auto visit);
+  void each_reaching(auto visit);
   void shut_down() noexcept override;
   void settle(const std::shared_ptr<revocation>& pending) override;
   void expedite(const revocation& pending) override;
@@ -89,6 +100,10 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   list<session_core> open_;
   list<session_core> unvisited_;  // Open, and taken aside by `each_open`.
   list<session_core> ended_;      // Still held by a handle.
+  list<reaching_session> reaching_;
+  std::array<list<reaching_session>, protocol::claim_marks> by_mark_;
+  std::size_t links_opened_ = 0;
+  std::map<std::string, std::weak_ptr<acceptor>> for_attachments_;
   exposure_cache exposed_;
   runtime_stats totals_;
   bool closing_ = false;

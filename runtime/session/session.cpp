@@ -88,6 +88,7 @@ bool session::is_open() const noexcept {
 std::string session::close_reason() const { return core_of(core_).close_reason(); }
 std::string session::provider() const { return core_of(core_).context().traits->provider; }
 std::string session::peer_address() const { return core_of(core_).peer_address().text(); }
+std::vector<rail_status> session::rails() const { return core_of(core_).rails().status(); }
 session_stats session::stats() const { return core_of(core_).snapshot(); }
 
 }  // namespace cofab

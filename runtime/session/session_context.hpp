@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_set>
+
 #include <cofab/detail/session_operations.hpp>
 #include <cofab/error.hpp>
 
@@ -10,13 +12,26 @@
 
 namespace cofab::detail {
 
+class session_core;
+
+/// A session's place in one of its runtime's lists of those that a revocation may concern.
+struct reaching_session : list_node {
+  session_core* session = nullptr;
+};
+
 /// What the parts of a session work with. It knows none of them, nor the session: a part that has more to do calls
 /// `wake`, and one that cannot go on throws or calls `fail`, which the session sees at the end of the turn.
 class session_context {
  public:
   session_context(loop& on, const settings& chosen, const std::shared_ptr<registry>& domains, budget& receive_limit,
-                  deferred_work& pump) noexcept
-      : frames(on, pump), owner(on), config(chosen), memory(domains), received_bytes(receive_limit), pump_(pump) {}
+                  list<reaching_session>& concerned, deferred_work& pump) noexcept
+      : frames(on, pump),
+        owner(on),
+        config(chosen),
+        memory(domains),
+        received_bytes(receive_limit),
+        pump_(pump),
+        concerned_(concerned) {}
   session_context(const session_context&) = delete;
   session_context& operator=(const session_context&) = delete;
   ~session_context() { close_buffers(); }
@@ -41,8 +56,11 @@ class session_context {
     while (!pending.empty()) complete(pending.front(), result);
   }
 
-  /// Accounts for a read or write that has succeeded. One with a notice goes on to `notices`.
+  /// Ends a read or write with the result that it has. One that succeeded and has a notice goes on to `notices`.
   void complete_transfer(transfer_operation& op) noexcept {
+    if (op.result) [[unlikely]] {
+      return complete(op, op.result);
+    }
     (op.way == direction::read ? stats.bytes_read : stats.bytes_written) += op.total;
     if (!op.has_notice) return complete(op);
     op.committed = true;
@@ -61,14 +79,27 @@ class session_context {
     wake();
   }
 
-  /// Writes a short record where there is no way to report a failure.
-  template <class Record>
-  void send(const Record& record, std::uint8_t lane) noexcept {
+  /// Takes a step where there is no way to report a failure.
+  template <class Step>
+  void attempt(Step step) noexcept {
     try {
-      frames.write(record, lane);
+      step();
     } catch (const std::bad_alloc&) {
       fail(errc::out_of_resources);
     }
+  }
+  template <class Record>
+  void send(const Record& record, std::uint8_t lane = 0) noexcept {
+    attempt([&] { frames.write(record, lane); });
+  }
+
+  /// Call before the fabric may touch a user's memory for this session.
+  void may_reach_memory() noexcept {
+    if (!reach.linked()) concerned_.push_back(reach);
+  }
+  /// Whether a rail could be on that domain. A session's rails share its provider.
+  [[nodiscard]] bool could_use(std::uint32_t other_nic) const noexcept {
+    return memory->traits(other_nic).provider == traits->provider;
   }
 
   message_buffers& buffers();
@@ -89,7 +120,17 @@ class session_context {
   std::uint32_t nic = 0;
   protocol::hello peer{};
   protocol::hello_tail peer_features;
+  bool old_peer = true;  // It speaks version 1, so its RMA is on the frame link.
+  bool has_rma = false;  // Otherwise every read, write and message travels in frames.
+  bool several_paths = false;
   duration heartbeat{};
+  duration probe_interval{};     // How often a path is checked, where there are several.
+  duration longest_queue{};      // That a rail's chunks should make.
+  bool writes_in_doubt = false;  // Records that were given up may yet be applied, so no rail may overtake them.
+  std::unordered_set<std::uint64_t> recalled_by_peer;
+  reaching_session reach;
+  reaching_session with_mark;
+  std::uint8_t mark = 0;  // With which the peer claims our regions. Sessions share them.
   protocol::fences fences;
   protocol::watchdog progress;  // Fed by whatever brings a close nearer.
   list<transfer_operation> notices;
@@ -100,6 +141,7 @@ class session_context {
 
   std::uint64_t last_completion_ = 0;
   deferred_work& pump_;
+  list<reaching_session>& concerned_;
   std::shared_ptr<message_buffers> buffers_;
 };
 

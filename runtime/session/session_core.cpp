@@ -7,16 +7,14 @@ namespace cofab::detail {
 
 class session_core::grace_timer final : public timer {
  public:
-  explicit grace_timer(session_core& session) : timer(session.owner()), session_(session) {
+  grace_timer(session_core& session, operation& op) : timer(session.owner()), op_(op) {
     expire_after(session.context_.config.cancel_grace);
   }
 
  private:
-  void on_expiry() override {
-    session_.end(errc::closed, "an operation was cancelled while the fabric held it, and outlasted cancel_grace");
-  }
+  void on_expiry() override { op_.cancel(op_, cancellation::overdue); }
 
-  session_core& session_;
+  operation& op_;
 };
 
 session_core::~session_core() {
@@ -33,7 +31,7 @@ void session_core::on_last_handle() noexcept {
 
 session_core::message_lane::message_lane(session_context& context, transfers& rma, std::uint8_t index) noexcept
     : out(context, rma, index, index == 0 ? context.peer.window : context.peer.side_window),
-      in(context, index, index == 0 ? main_window : side_window) {}
+      in(context, rma.rails, index, index == 0 ? main_window : side_window) {}
 
 session_core::message_lane& session_core::make_lane(std::uint8_t index) {
   lanes_[index] = std::make_unique<message_lane>(context_, transfers_, index);
@@ -44,7 +42,10 @@ session_core::message_lane& session_core::make_lane(std::uint8_t index) {
 }
 
 void session_core::on_broken(std::error_code code, std::string_view reason) {
-  if (transfers_.idle() && access_client_.idle()) return end(code, reason);
+  const bool connection_failed = code == errc::peer_lost || code == errc::unreachable;
+  if (failover_ && connection_failed && !life_.delivered()) return guarded([&] { failover_->on_broken(code, reason); });
+  if (connection_failed && !life_.is(state::connecting)) code = errc::peer_lost;
+  if (!context_.old_peer || transfers_.idle()) return end(code, reason);
   guarded([&] {
     end(code, fmt::format("{}; a read or write was in flight, so its region may have been revoked or dropped", reason));
   });
@@ -52,13 +53,13 @@ void session_core::on_broken(std::error_code code, std::string_view reason) {
 
 void session_core::on_writable() {
   guarded([this] {
-    if (transfers_.pump()) context_.wake();
+    if (!context_.old_peer || transfers_.pump()) context_.wake();
   });
 }
 
 void session_core::on_transferred(unsigned slot, std::uint64_t fetched) {
   if (context_.traits->completion_shows_life) silence_.feed();
-  guarded([&] { transfers_.on_transferred(slot, fetched); });
+  rails().borrowed()->window.on_transferred(slot, fetched);
 }
 
 void session_core::pump() {
@@ -73,10 +74,14 @@ void session_core::pump() {
     if (context_.failure) return end(context_.failure, context_.failure.message());
     context_.woken = false;
     if (context_.frames.end_turn() || more) context_.wake();
+    if (failover_) failover_->keep_watch();
+    if (opening_) finish_opening();
   });
 }
 
 void session_core::pump_parts() {
+  if (failover_) failover_->pump();
+  transfers_.maintain(awaits_rail());
   while (!context_.notices.empty()) {
     transfer_operation& op = context_.notices.front();
     life_.peer_finished() ? context_.complete(op, end_of_session()) : lane(op.lane).out.submit(op);
@@ -102,16 +107,32 @@ void session_core::pump_parts() {
     each_lane([&drained](const message_lane& next) { drained = drained && next.out.idle(); });
     while (const auto stage = life_.next_stage(drained)) context_.frames.write(protocol::closing{*stage});
   }
-  settlements_.release_settled();
 }
 
-// A dialled link that is not yet up reaches nothing.
-void session_core::settle(const std::shared_ptr<revocation>& pending) noexcept {
-  if (!life_.is(state::connecting)) guarded([&] { settlements_.add(pending); });
+bool session_core::settle(const std::shared_ptr<revocation>& pending) noexcept {
+  bool concerned = false;
+  guarded([&] { concerned = rails().settle(pending); });
+  return concerned;
 }
 
-void session_core::expedite(const revocation& pending) noexcept {
-  guarded([&] { settlements_.expedite(pending); });
+bool session_core::expedite(const revocation& pending) noexcept {
+  guarded([&] { rails().expedite(pending); });
+  return true;
+}
+
+// The recall comes before any new rail can be announced, so the peer posts nothing of the loan on one.
+bool session_core::recall(std::uint64_t loan) noexcept {
+  if (life_.is(state::ended)) return true;
+  if (context_.old_peer || access_server_.recalled() == protocol::max_recalled) return false;
+  guarded([&] {
+    access_server_.recall(loan);
+    rails().close_all();
+  });
+  return true;
+}
+
+void session_core::forget(std::uint64_t loan) noexcept {
+  guarded([&] { access_server_.forget(loan); });
 }
 
 // On multiples of the interval, so that one wake-up serves all of a runtime's sessions.
@@ -126,16 +147,20 @@ void session_core::on_tick() {
     if (life_.winding_up() && context_.progress.tick_and_expired())
       raise(errc::timed_out, "closing made no progress for {} ms: the peer is not receiving", timeout);
     link_->tick();
+    rails().tick();
+    if (failover_) failover_->tick();
     each_lane([](message_lane& next) { next.in.return_window(); });
     context_.trim_buffers();
     schedule_tick();
   });
 }
 
-void session_core::begin_grace(session_part& part, cancellation type) {
+void session_core::on_held(operation& op, session_part& part, cancellation type) {
   if (type == cancellation::abandon)
     return end(errc::closed, "a coroutine was destroyed while the fabric held its operation");
-  if (is_terminal(type) && !part.grace) part.grace = std::make_unique<grace_timer>(*this).release();
+  if (type == cancellation::overdue)
+    return end(errc::closed, "an operation was cancelled while the fabric held it, and outlasted cancel_grace");
+  if (is_terminal(type) && !part.grace) part.grace = std::make_unique<grace_timer>(*this, op).release();
 }
 
 void session_core::await_end(close_operation& op) noexcept {
@@ -187,12 +212,17 @@ void session_core::end(std::error_code code, std::string_view reason) noexcept {
   if (!result.orderly) set_reason(reason);
   log(result.lost ? log_level::info : log_level::debug, "session with {} ended: {}", peer_address_, reason_);
   context_.frames.attach(nullptr);
+  failover_.reset();
   link_.reset();
   if (opening_) opening_->other.reset();
   tick_.stop();
 
   each_lane([&](message_lane& next) { next.out.fail(result.pending); });
-  transfers_.abandon(result.pending);
+  transfers_.halt(result.pending);
+  rails().end();
+  context_.reach.unlink();
+  context_.with_mark.unlink();
+  leave_directory();
   access_client_.abandon(result.pending);
   context_.complete_all(context_.notices, result.pending);
   context_.close_buffers();
@@ -202,7 +232,6 @@ void session_core::end(std::error_code code, std::string_view reason) noexcept {
   quota_.session = {};
   release_quota_if_read();
   runtime_->link_closed(*this, result.lost);
-  settlements_.release_all();
   if (!opening_) return;
   session_opener* const opener = opening_->opener;
   const std::span<const std::byte> rejection = opening_->rejection;
@@ -223,6 +252,7 @@ bool session_core::failed_silently() const noexcept {
 session_stats session_core::snapshot() const noexcept {
   session_stats now = context_.stats;
   now.pinned_bytes = (link_ ? link_->bytes_held() : 0) + context_.buffer_bytes();
+  for (const auto& next : transfers_.rails.all()) now.pinned_bytes += next->bytes_held();
   each_lane([&now](const message_lane& next) { now.pinned_bytes += next.out.pinned_bytes() + next.in.pinned_bytes(); });
   return now;
 }

@@ -1,13 +1,14 @@
 #pragma once
 
 #include "protocol/lifecycle.hpp"
+#include "rails/failover.hpp"
 #include "ring/ring_upgrade.hpp"
 #include "session/access_server.hpp"
+#include "session/attach_point.hpp"
 #include "session/inbox.hpp"
 #include "session/outbox.hpp"
 #include "session/remote_access.hpp"
 #include "session/runtime_core.hpp"
-#include "session/settlements.hpp"
 
 namespace cofab::detail {
 
@@ -16,6 +17,10 @@ class session_opener {
  public:
   /// A dialled link is up, with this from the peer's connection manager. An error ends the session.
   virtual std::error_code vet(std::span<const std::byte> /*data*/) { return {}; }
+  /// For a dialled session: the address that its rails are to dial too.
+  [[nodiscard]] virtual socket_address dialled() const noexcept { return {}; }
+  /// For an accepted session that takes rails. Returns what they come through, if anything.
+  virtual const acceptor* enrol(attach_point& /*point*/) { return nullptr; }
   virtual void on_opened() = 0;
   /// `rejection` is what came with errc::connection_refused.
   virtual void on_not_opened(std::error_code code, std::span<const std::byte> rejection) = 0;
@@ -26,7 +31,7 @@ class session_opener {
 
 /// Owns a link and the parts that run the protocol over it, and calls them; they never call it. It lives until it has
 /// ended and its last handle is gone.
-class session_core final : public counted, public list_node, public disposable, link_events {
+class session_core final : public counted, public list_node, public disposable, link_events, session_directory::target {
  public:
   struct message_lane {
     message_lane(session_context& context, transfers& rma, std::uint8_t index) noexcept;
@@ -41,7 +46,8 @@ class session_core final : public counted, public list_node, public disposable, 
   ~session_core() override;
 
   /// Counts the operation, and calls `submit()`. The session holds it until it completes, and passes its cancellation
-  /// to `Withdraw(session, op, type)`, which returns false if the fabric holds it.
+  /// to `Withdraw(session, op, type)`, which returns false if the fabric holds it. After a final cancellation, that
+  /// ends the session.
   template <auto Withdraw, class Operation, class Submit>
   void start(Operation& op, Submit submit) noexcept;
 
@@ -54,6 +60,7 @@ class session_core final : public counted, public list_node, public disposable, 
     return lanes_[on_lane] && lanes_[on_lane]->in.has_whole();
   }
   remote_access& access() noexcept { return access_; }
+  rail_set& rails() noexcept { return transfers_.rails; }
   session_context& context() noexcept { return context_; }
   [[nodiscard]] const protocol::lifecycle& life() const noexcept { return life_; }
   /// Whether it ended with nothing for an application to see.
@@ -62,10 +69,15 @@ class session_core final : public counted, public list_node, public disposable, 
   [[nodiscard]] const socket_address& peer_address() const noexcept { return peer_address_; }
   [[nodiscard]] session_stats snapshot() const noexcept;
 
-  void settle(const std::shared_ptr<revocation>& pending) noexcept;
-  void expedite(const revocation& pending) noexcept;
+  /// These two return whether later revocations may concern the session.
+  bool settle(const std::shared_ptr<revocation>& pending) noexcept;
+  bool expedite(const revocation& pending) noexcept;
 
-  /// Closes the link, and only then completes everything that is pending.
+  /// As in loans.hpp.
+  bool recall(std::uint64_t loan) noexcept;
+  void forget(std::uint64_t loan) noexcept;
+
+  /// Closes the links, and only then completes everything that is pending.
   void end(std::error_code code, std::string_view reason) noexcept;
   /// Calls `step`, and ends the session if that throws.
   template <class Step>
@@ -87,7 +99,7 @@ class session_core final : public counted, public list_node, public disposable, 
   void on_last_handle() noexcept override;
   [[gnu::cold]] void end_by_exception() noexcept;
   void set_reason(std::string_view reason) noexcept;
-  void begin_grace(session_part& part, cancellation type);
+  void on_held(operation& op, session_part& part, cancellation type);
 
   // In session_opening.cpp.
   void on_connected(std::span<const std::byte> data) override;
@@ -95,6 +107,12 @@ class session_core final : public counted, public list_node, public disposable, 
   void on_hello(const protocol::hello& record);
   void on_move(const protocol::move& record);
   void greet();
+  void offer_rails();
+  void answer_hello(const protocol::hello_tail& theirs);
+  void number_frames();
+  void attach(std::unique_ptr<connection_request> request) noexcept override;
+  void leave_directory() noexcept;
+  [[nodiscard]] bool awaits_rail() noexcept;
   void use(link_ptr over);
   void enter_open();
   void finish_opening();
@@ -104,6 +122,8 @@ class session_core final : public counted, public list_node, public disposable, 
   template <class Record>
   void on_record(const Record& record, std::uint8_t on_lane);
   void on_closing(const protocol::closing& record);
+  void check_backlog(std::size_t before_frame);
+  void on_recall(const protocol::recall& record);
 
   void on_broken(std::error_code code, std::string_view reason) override;
   void on_writable() override;
@@ -120,29 +140,29 @@ class session_core final : public counted, public list_node, public disposable, 
   void release_quota_if_read() noexcept;
   void on_tick();
   void schedule_tick();
-  void on_revocation_overdue() { end(errc::peer_lost, "the peer did not confirm a revocation in time"); }
 
   std::shared_ptr<runtime_core> runtime_;
   runtime_core::quota quota_;
   protocol::lifecycle life_;
   member_work<session_core, &session_core::pump> pump_;
   member_timer<session_core, &session_core::on_tick> tick_;
-  member_timer<session_core, &session_core::on_revocation_overdue> revocation_overdue_;
   session_context context_;
 
   transfers transfers_;
   access_client access_client_;
   access_server access_server_;
   remote_access access_;
-  settlements settlements_;
   std::array<std::unique_ptr<message_lane>, protocol::lane_count> lanes_;
   unsigned lanes_with_arrivals_ = 0;  // A bit for each, in the frame being parsed.
   unsigned first_to_pump_ = 0;
+  std::size_t owed_in_backlog_ = 0;
   list<close_operation> awaiting_end_;
 
   socket_address peer_address_;
   std::string reason_;
   protocol::watchdog silence_;
+  std::unique_ptr<attach_point> attach_point_;
+  std::unique_ptr<failover> failover_;
   std::unique_ptr<opening> opening_;  // Until the opener has heard.
   link_ptr link_;                     // After all that holds memory for it, so that it would be closed first.
 };
@@ -164,7 +184,7 @@ struct session_core::opening final : disposable, link_events {
   protocol::hello_tail ours;
   ring_upgrade upgrade;
   link_ptr other;  // While moving: the acceptor's ring, or the dialler's first link.
-  bool acceptor_moves = false;
+  std::uint64_t acceptor_moves = protocol::destination::stay;  // Once the frame in hand has been parsed.
   std::span<const std::byte> rejection;
 };
 
@@ -175,7 +195,7 @@ template <auto Withdraw, class Operation, class Submit>
     auto& self = static_cast<Operation&>(base);
     auto& session = self.session.template as<session_core>();
     session.guarded([&] {
-      if (!Withdraw(session, self, type)) session.begin_grace(self, type);
+      if (!Withdraw(session, self, type)) session.on_held(self, self, type);
     });
   };
   try {

@@ -1,7 +1,8 @@
 // From a link to an open session: the hellos, and the move to a ring.
 //
 // The dialler speaks first, as iWARP requires. If the acceptor has passed a ring, the dialler says on the first link
-// whether it moves, and the acceptor then closes that link and confirms on the ring.
+// whether it moves, and the acceptor then closes that link and confirms on the ring. If the acceptor has listed
+// addresses, the dialler says in the same way whether there are several paths, and so whether frames are numbered.
 #include "session/session_core.hpp"
 
 #include "support/log.hpp"
@@ -9,6 +10,8 @@
 namespace cofab::detail {
 
 using protocol::role;
+namespace destination = protocol::destination;
+namespace feature = protocol::feature;
 
 handle session_core::open(std::shared_ptr<runtime_core> runtime, runtime_core::quota share, link_ptr over, role side,
                           std::span<const std::byte> connection_data, session_opener& opener) {
@@ -25,18 +28,18 @@ session_core::session_core(std::shared_ptr<runtime_core> runtime, runtime_core::
       life_(side),
       pump_(*this),
       tick_(owner(), *this),
-      revocation_overdue_(owner(), *this),
-      context_(owner(), runtime_->config(), runtime_->memory(), runtime_->received_bytes(), pump_),
-      transfers_(context_),
+      context_(owner(), runtime_->config(), runtime_->memory(), runtime_->received_bytes(), runtime_->reaching(),
+               pump_),
+      transfers_(context_, side),
       access_client_(context_),
       access_server_(context_, runtime_->exposed()),
       access_(context_, transfers_, access_client_),
-      settlements_(context_, transfers_, revocation_overdue_),
       peer_address_(over->peer()),
       opening_(std::make_unique<opening>(*this, side, opener)) {
   const settings& config = context_.config;
   context_.max_message_size = std::min(config.max_message_size, config.max_received_bytes - all_windows);
   context_.nic = over->nic();
+  context_.reach.session = context_.with_mark.session = this;
   use(std::move(over));
   runtime_->link_opened(*this);
 }
@@ -46,7 +49,6 @@ void session_core::use(link_ptr over) {
   link_->report_to(*this, context_.stats);
   context_.traits = &link_->traits();
   context_.frames.attach(link_.get());
-  transfers_.attach(*link_);
 }
 
 void session_core::on_connected(std::span<const std::byte> data) {
@@ -68,8 +70,10 @@ void session_core::on_rejected(std::span<const std::byte> data) {
 
 void session_core::greet() {
   const settings& config = context_.config;
-  opening_->ours.features |= protocol::feature::framed_access;
-  const protocol::hello_tail::bytes tail = opening_->ours.encode();
+  protocol::hello_tail& ours = opening_->ours;
+  ours.max_rails = static_cast<std::uint8_t>(context_.traits->takes_rails ? config.max_rails : 0);
+  ours.features |= feature::framed_access | (ours.max_rails != 0 ? feature::rails : 0);
+  const std::vector<std::byte> tail = ours.encode();
   context_.frames.write(protocol::hello{.incarnation = context_.memory->incarnation(),
                                         .max_message_size = context_.max_message_size,
                                         .nic = context_.nic,
@@ -91,17 +95,45 @@ void session_core::on_hello(const protocol::hello& record) {
   link_->learn_peer(record.receives, record.frame_size);
 
   const protocol::hello_tail& theirs = context_.peer_features;
-  if (opening_->side == role::acceptor) {
-    opening_->other = opening_->upgrade.answer(theirs);
-    greet();
-    // Where only a ring will do, a dialler that has none hangs up.
-    const bool needs_ring = context_.config.ring_only() || theirs.has(protocol::feature::ring_only);
-    return opening_->other || needs_ring ? life_.advance(state::moving) : enter_open();
+  context_.old_peer = !theirs.has(feature::framed_access);
+  if (context_.old_peer && context_.traits->has_rma) rails().borrow(*link_);
+  if (!context_.old_peer && context_.traits->takes_rails)
+    rails().allow(std::min<std::size_t>(theirs.max_rails, context_.config.max_rails));
+  if (opening_->side == role::dialler) return answer_hello(theirs);
+
+  if (!context_.old_peer) opening_->other = opening_->upgrade.answer(theirs);
+  if (rails().allowed()) offer_rails();
+  greet();
+  // Where only a ring will do, a dialler that has none hangs up.
+  const bool needs_ring = context_.config.ring_only() || theirs.has(feature::ring_only);
+  opening_->other || needs_ring || !opening_->ours.hosts.empty() ? life_.advance(state::moving) : enter_open();
+}
+
+void session_core::offer_rails() {
+  attach_point_ = std::make_unique<attach_point>(*runtime_, context_, static_cast<session_directory::target&>(*this));
+  protocol::hello_tail& ours = opening_->ours;
+  ours.token = attach_point_->token;
+  const acceptor* const through = opening_->opener->enrol(*attach_point_);
+  if (!through) return;
+  ours.port = through->address().port();
+  for (const nic_address& host : one_for_each_interface(through->hosts(), link_->local())) {
+    if (context_.could_use(host.nic)) ours.hosts.push_back(host.address.host_bytes());
   }
-  link_ptr ring = opening_->upgrade.collect(theirs);
-  if (theirs.has(protocol::feature::ring)) context_.frames.write(protocol::move{ring ? 1U : 0U});
+}
+
+void session_core::answer_hello(const protocol::hello_tail& theirs) {
+  link_ptr ring = context_.old_peer && !context_.config.ring_only() ? nullptr : opening_->upgrade.collect(theirs);
+  if (!ring && rails().allowed())
+    rails().paths.learn(runtime_->links(), *link_, opening_->opener->dialled(), theirs, runtime_->key());
+  const bool several_paths = rails().paths.usable() > 1;
+  if (theirs.has(feature::ring) || !theirs.hosts.empty()) {
+    context_.frames.write(protocol::move{ring            ? destination::ring
+                                         : several_paths ? destination::numbered_frames
+                                                         : destination::stay});
+    context_.frames.flush();
+  }
+  if (several_paths) number_frames();
   if (!ring) return enter_open();
-  context_.frames.flush();
   life_.advance(state::moving);
   link_->report_to(*opening_, context_.stats);
   opening_->other = std::move(link_);
@@ -110,13 +142,49 @@ void session_core::on_hello(const protocol::hello& record) {
 }
 
 void session_core::on_move(const protocol::move& record) {
-  if (!opening_->other || opening_->acceptor_moves || record.number > 1 ||
-      (record.number == 0 && (opening_->side == role::dialler || context_.config.ring_only()))) {
-    throw protocol::violation("it moved out of turn");
+  const bool accepting = opening_->side == role::acceptor;
+  const bool may_stay = accepting && !context_.config.ring_only();
+  const bool allowed = record.number == destination::ring              ? opening_->other != nullptr
+                       : record.number == destination::numbered_frames ? may_stay && !opening_->ours.hosts.empty()
+                                                                       : may_stay && record.number == destination::stay;
+  if (!allowed || opening_->acceptor_moves != destination::stay) throw protocol::violation("it moved out of turn");
+  if (accepting) opening_->acceptor_moves = record.number;
+  if (opening_->acceptor_moves == destination::stay) enter_open();
+}
+
+void session_core::number_frames() {
+  if (context_.frames.backlog() != 0) throw protocol::violation("it takes no frames");
+  auto made = make_link<resumable_link>(owner(), std::move(link_), context_.frames.capacity());
+  resumable_link& numbered = *made;
+  link_ = std::move(made);
+  link_->report_to(*this, context_.stats);
+  context_.frames.wrap(numbered, resumable_link::header_size);
+  context_.several_paths = true;
+  failover_ = std::make_unique<failover>(context_, rails(), numbered, opening_->side);
+  rails().paths.watch_carriers(runtime_->links());
+}
+
+void session_core::attach(std::unique_ptr<connection_request> request) noexcept {
+  using protocol::server_handshake;
+  const auto asked = attach_point_->handshake.admit(request->data());
+  if (!asked) return request->reject(server_handshake::refuse(protocol::refusal::secret).reply);
+  const bool for_frames = asked->purpose == protocol::attachment::use::frames;
+  try {
+    if (for_frames ? !failover_ : !rails().has_room()) raise(errc::limit_reached, "the session has no room for it");
+    link_ptr made = runtime_->links().accept(request, protocol::versions().highest);
+    made->learn_peer(context_.peer.receives, context_.peer.frame_size);
+    const protocol::handshake_bytes reply = attach_point_->handshake.reply(*asked);
+    for_frames ? failover_->link.await(std::move(made), asked->epoch, reply)
+               : rails().adopt(std::move(made), asked->epoch, reply);
+  } catch (const std::exception& failure) {
+    log(log_level::debug, "refused a link from {}: {}", peer_address_, failure.what());
+    if (request) request->reject(server_handshake::refuse(protocol::refusal::busy).reply);
   }
-  // The frame being parsed is the first link's, so the acceptor closes that afterwards.
-  opening_->acceptor_moves = opening_->side == role::acceptor && record.number == 1;
-  if (!opening_->acceptor_moves) enter_open();
+}
+
+void session_core::leave_directory() noexcept {
+  if (attach_point_) attach_point_->close();
+  owner().dispose(std::move(attach_point_));
 }
 
 void session_core::enter_open() {
@@ -124,20 +192,36 @@ void session_core::enter_open() {
   const auto timeout = context_.config.peer_timeout;
   context_.heartbeat = protocol::heartbeat_interval(timeout, std::chrono::milliseconds(context_.peer.timeout_ms));
   silence_ = context_.progress = protocol::watchdog(timeout, context_.heartbeat);
+  context_.probe_interval = protocol::probe_interval(context_.heartbeat);
+  context_.longest_queue =
+      context_.old_peer ? context_.heartbeat / 2 : protocol::longest_queue(context_.config.cancel_grace);
+  if (!context_.traits->has_rma) {
+    rails().end();
+    leave_directory();
+  }
+  context_.has_rma = rails().allowed() || rails().borrowed();
   schedule_tick();
   context_.wake();
 }
 
+// Where RMA is one-sided, a program may stop its loop as soon as it has the session.
+bool session_core::awaits_rail() noexcept {
+  return opening_ && life_.is(state::open) && rails().allowed() && !context_.traits->target_moves_data &&
+         !rails().any_open() && rails().waited() == rail_set::wait::brief;
+}
+
 void session_core::finish_opening() {
-  if (opening_->acceptor_moves) {
+  const std::uint64_t moves_to = std::exchange(opening_->acceptor_moves, destination::stay);
+  if (moves_to == destination::ring) {
     use(std::move(opening_->other));
     link_->start({});
-    context_.frames.write(protocol::move{1});
-    enter_open();
+    context_.frames.write(protocol::move{destination::ring});
   }
+  if (moves_to == destination::numbered_frames) number_frames();
+  if (moves_to != destination::stay) enter_open();
   if (life_.opening()) return;
   opening_->other.reset();
-  if (!context_.traits->has_rma) settlements_.release_all();  // Only the first link could have been touching them.
+  if (awaits_rail()) return;
   runtime_->session_established();
   log(log_level::debug, "session with {} is open, on {}", peer_address_, context_.traits->name);
   session_opener& opener = *opening_->opener;

@@ -1,5 +1,6 @@
 // Where each of a session's operations enters it, and where its cancellation goes.
 #include "memory/region_state.hpp"
+#include "session/loans.hpp"
 #include "session/session_core.hpp"
 
 namespace cofab::detail {
@@ -24,8 +25,8 @@ bool withdraw_send(session_core& session, send_operation& op, cancellation type)
   return session.lane(op.lane).out.cancel(op, type);
 }
 
-bool withdraw_receive(session_core& session, receive_operation& op, cancellation /*type*/) {
-  return session.lane(op.lane).in.cancel(op);
+bool withdraw_receive(session_core& session, receive_operation& op, cancellation type) {
+  return session.lane(op.lane).in.cancel(op, type);
 }
 
 bool withdraw_wait(session_core& session, wait_readable_operation& op, cancellation /*type*/) {
@@ -40,11 +41,14 @@ bool withdraw_close(session_core& session, close_operation& op, cancellation typ
 }
 
 bool withdraw_transfer(session_core& session, transfer_operation& op, cancellation type) {
-  return op.committed ? withdraw_send(session, op, type) : session.access().cancel(op);
+  if (op.committed) return withdraw_send(session, op, type);
+  // A handler's cancellation never costs an older peer its session: its caller's grace is the limit.
+  const bool waits_on = op.loan != 0 && session.context().old_peer && !is_final(type);
+  return session.access().cancel(op, type) || waits_on;
 }
 
-bool withdraw_atomic(session_core& session, atomic_operation& op, cancellation /*type*/) {
-  return session.access().cancel(op);
+bool withdraw_atomic(session_core& session, atomic_operation& op, cancellation type) {
+  return session.access().cancel(op, type);
 }
 
 }  // namespace
@@ -63,6 +67,9 @@ bool receive_now(const handle& session, unsigned lane, message& into) noexcept {
   internals::block(into) = core.lane(static_cast<std::uint8_t>(lane)).in.take_whole().release();
   return true;
 }
+
+bool recall_loan(const handle& session, std::uint64_t loan) noexcept { return session.as<session_core>().recall(loan); }
+void forget_loan(const handle& session, std::uint64_t loan) noexcept { session.as<session_core>().forget(loan); }
 
 void send_operation::start() noexcept {
   auto& core = session.as<session_core>();

@@ -31,16 +31,22 @@ template <class Record>
       lane(on_lane).in.on_record(record);
     }
     lanes_with_arrivals_ |= 1U << on_lane;
-  } else if constexpr (is_one_of<Record, grant, decline, window>) {
+  } else if constexpr (is_one_of<Record, grant, grant_key, decline, window>) {
     lane(on_lane).out.on_record(record);
     if (std::same_as<Record, decline> && life_.peer_declined()) set_reason("the peer closed the session");
-  } else if constexpr (is_one_of<Record, write_bytes, read_bytes, atomic_request>) {
+  } else if constexpr (is_one_of<Record, write_bytes, read_bytes, atomic_request, borrow>) {
     access_server_.on_record(record);
-  } else if constexpr (is_one_of<Record, written, read_reply, atomic_result>) {
+  } else if constexpr (is_one_of<Record, written, read_reply, atomic_result, write_refused, read_refused>) {
     access_client_.on_record(record);
   } else if constexpr (is_one_of<Record, fence, fenced>) {
     context_.fences.heard(record);
-    transfers_.retire();
+    if (rail* const borrowed = rails().borrowed()) borrowed->window.retire();
+    context_.wake();
+  } else if constexpr (is_one_of<Record, rail_open, rail_closed, rail_fenced, rails_wanted, rail_port>) {
+    if (!rails().allowed()) refuse("it spoke of rails, which the session does not take");
+    rails().on_record(record);
+  } else if constexpr (std::same_as<Record, protocol::recall>) {
+    on_recall(record);
   } else if constexpr (std::same_as<Record, closing>) {
     on_closing(record);
   } else if constexpr (std::same_as<Record, protocol::move>) {
@@ -54,15 +60,29 @@ void session_core::on_frame(std::span<const std::byte> records) {
   silence_.feed();
   if (records.empty()) return;
   guarded([&] {
+    const std::size_t backlog_before = context_.frames.backlog();
     protocol::parse_records(protocol::reader(records),
                             [this](const auto& record, std::uint8_t on_lane) { on_record(record, on_lane); });
     for (unsigned left = std::exchange(lanes_with_arrivals_, 0); left != 0; left &= left - 1)
       lanes_[static_cast<unsigned>(std::countr_zero(left))]->in.deliver();
     if (opening_) finish_opening();
-    if (context_.frames.backlog() > longest_backlog) refuse("it asks for answers and gives no credits for them");
+    if (context_.frames.backlog() != 0) check_backlog(backlog_before);
     if (life_.is(state::open)) return;
     life_.may_disconnect() ? end({}, {}) : context_.wake();
   });
+}
+
+// Our own records may be as many as we have loans, so only what its frames have added is the peer's doing.
+void session_core::check_backlog(std::size_t before_frame) {
+  const std::size_t now = context_.frames.backlog();
+  owed_in_backlog_ = std::min(owed_in_backlog_, before_frame) + now - std::min(now, before_frame);
+  if (owed_in_backlog_ > longest_backlog) refuse("it asks for answers and gives no credits for them");
+}
+
+void session_core::on_recall(const protocol::recall& record) {
+  if (record.in_force == 0) return (void)context_.recalled_by_peer.erase(record.loan);
+  if (context_.recalled_by_peer.size() == protocol::max_recalled) refuse("it has recalled too many loans");
+  context_.recalled_by_peer.insert(record.loan);
 }
 
 void session_core::on_closing(const protocol::closing& record) {

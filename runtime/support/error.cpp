@@ -22,7 +22,7 @@ using std_errc = std::errc;
 constexpr std::array meanings{
     meaning{errc::timed_out, std_errc::timed_out, "timed out"},
     meaning{errc::peer_lost, std_errc::connection_reset,
-            "the peer died, went silent, or refused a remote access; session::close_reason() says more"},
+            "the peer died or went silent; session::close_reason() says more"},
     meaning{errc::closed, std_errc::connection_aborted, "closed on this side; session::close_reason() says why"},
     meaning{errc::connection_refused, std_errc::connection_refused,
             "connection refused: check that the server listens at that address, on the same provider"},
@@ -82,6 +82,8 @@ constexpr std::array meanings{
     meaning{errc::server_draining, std_errc::connection_refused, "the server takes no more calls: use another"},
     meaning{errc::member_lost, std_errc::connection_reset, "a member of the mesh was lost"},
     meaning{errc::invalid_host_file, std_errc::invalid_argument, "the host file is malformed"},
+    meaning{errc::outcome_unknown, std_errc{},
+            "the rail that carried the atomic closed, so it may or may not have been applied: read the word to tell"},
 };
 
 const meaning* find_meaning(int value) noexcept {

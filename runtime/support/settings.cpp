@@ -36,7 +36,7 @@ constexpr std::array fields{"provider",        "nics",           "endpoints",   
                             "connect_timeout", "peer_timeout",   "cancel_grace",     "max_message_size",
                             "max_sessions",    "max_handshakes", "max_pinned_bytes", "max_received_bytes",
                             "native_atomics",  "secret",         "secret_file",      "log",
-                            "same_host"};
+                            "same_host",       "max_rails"};
 
 std::string variable_name(std::string_view field) {
   std::string name = fmt::format("COFAB_{}", field);
@@ -206,6 +206,10 @@ settings resolve_settings(const options& given) {
   choose("native_atomics", given.native_atomics, chosen.native_atomics);
   choose("endpoints", given.endpoints, chosen.endpoints);
   choose_same_host(given, chosen);
+  if (const std::string source = choose("max_rails", given.max_rails, chosen.max_rails);
+      chosen.max_rails > protocol::most_rails) {
+    raise(errc::invalid_option, "{} is {}: set it to at most {}", source, chosen.max_rails, protocol::most_rails);
+  }
   chosen.secret = choose_secret(given.secret);
   return chosen;
 }
@@ -230,7 +234,8 @@ options as_options(const settings& resolved) {
               .max_pinned_bytes = resolved.max_pinned_bytes,
               .max_received_bytes = resolved.max_received_bytes,
               .native_atomics = resolved.native_atomics,
-              .same_host = resolved.same_host};
+              .same_host = resolved.same_host,
+              .max_rails = resolved.max_rails};
   if (!resolved.provider.empty()) out.provider = resolved.provider;
   if (!resolved.nics.empty()) out.nics = resolved.nics;
   return out;

@@ -25,6 +25,7 @@ struct settings {
   bool native_atomics = true;
   std::optional<endpoint_kind> endpoints;  // Empty: whichever the provider has.
   bool same_host = false;
+  std::size_t max_rails = protocol::most_rails;
   std::uint8_t newest_version = protocol::versions().highest;  // No option: tests lower it to stand for an older peer.
 
   [[nodiscard]] bool ring_only() const noexcept { return provider == "shm"; }

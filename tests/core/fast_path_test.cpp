@@ -173,9 +173,8 @@ TEST_CASE("a coroutine type that is not cofab's can await, and be destroyed whil
       const region source = s.server.allocate(MiB, access::remote_read);
       const region sink = s.client.allocate(MiB);
       read_into(a, source.remote(), sink, limited).frame.destroy();
-      CHECK(contains(a.close_reason(), "coroutine was destroyed"));
       fill(sink.bytes(), canary);
-      CHECK(co_await error_of(b.async_wait_closed()) == errc::peer_lost);
+      co_await a.async_read(source.remote(), s.client.allocate(MiB));
       CHECK(holds(sink.bytes(), canary));
       CHECK(s.client.stats().operations_in_flight + s.server.stats().operations_in_flight == 0);
     });
@@ -196,7 +195,8 @@ TEST_CASE("nothing that a destroyed coroutine was waiting for goes on to use its
     const eager parent = await_spawned(a, read_as_task(a, source.remote(), s.client.allocate(64 * MiB), resumed));
     while (a.stats().operations_in_flight == 0) co_await asio::post(s.io, asio::use_awaitable);
     parent.frame.destroy();
-    CHECK(!a.is_open());
+    CHECK(a.stats().operations_in_flight == 0);
+    a.abort();
     CHECK(co_await error_of(b.async_wait_closed()) == errc::peer_lost);
     CHECK(!resumed);
     const eager redirected = fetch_code(b, untouched);
@@ -262,17 +262,15 @@ TEST_CASE("a receive into a region that is half written ends only once the fabri
   for (const bool closes : {false, true}) {
     stage s;
     s.run([&]() -> task<> {
-      const cofab::listener listener = s.server.listen(any_port());
-      const relay wire(s.io, listener.address());
-      const session a = co_await s.client.async_connect(wire.address());
-      const session b = co_await listener.async_accept();
+      relayed link(s);
+      co_await link.open();
+      const auto& [listener, wire, client, a, b] = link;
       const region into = s.server.allocate(200'000);
       wire.allow(relay::to_server, 30'000);
       a.async_send(pattern(into.size(), 1), asio::detached);
       const pending receiving;
       b.async_receive_into(into, receiving.token());
-      const std::function<bool()> begun = [&] { return !all_zero(into.bytes()); };
-      co_await until(s.server, begun);
+      co_await until_touched(s.server, into.bytes());
       closes ? b.async_close(asio::detached) : receiving.cancel(asio::cancellation_type::partial);
       co_await s.server.async_sleep(0s);
       CHECK(!receiving.done());
@@ -281,8 +279,8 @@ TEST_CASE("a receive into a region that is half written ends only once the fabri
       CHECK(co_await receiving.result() == aborted);
       fill(into.bytes(), canary);
       wire.release(relay::to_server);
-      a.abort();
       co_await wire.finished();
+      if (!closes) CHECK(holds((co_await b.async_receive()).bytes(), 1));
       CHECK(holds(into.bytes(), canary));
     });
   }

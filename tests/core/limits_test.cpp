@@ -120,11 +120,10 @@ TEST_CASE("revocations that time out together cost no more each as they grow in 
   CHECK(grows_linearly(sanitized() ? 8000 : 64'000, [](std::size_t count) {
     stage s;
     s.run([&]() -> task<> {
-      const cofab::listener listener = s.server.listen(any_port());
-      const relay wire(s.io, listener.address());
-      const session a = co_await s.client.async_connect(wire.address());
-      const session b = co_await listener.async_accept();
-      wire.allow(relay::to_server, 0);
+      relayed link(s);
+      co_await link.open();
+      const region target = s.server.allocate(past_frames, access::remote_write);
+      co_await half_a_write(s, link, target);
       const region whole = s.server.allocate(8);
       std::vector<asio::cancellation_signal> signals(count);
       std::size_t done = 0;
@@ -135,7 +134,7 @@ TEST_CASE("revocations that time out together cost no more each as they grow in 
       for (asio::cancellation_signal& signal : signals) signal.emit(asio::cancellation_type::terminal);
       const std::function<bool()> all_done = [&] { return done == count; };
       co_await until(s.server, all_done);
-      a.abort();
+      link.a.abort();
     });
   }));
 }

@@ -4,8 +4,10 @@
 #include <random>
 
 #include "protocol/lifecycle.hpp"
+#include "protocol/rail_life.hpp"
 #include "protocol/rendezvous.hpp"
 #include "protocol/ring.hpp"
+#include "rails/pairing.hpp"
 #include "support/environment.hpp"
 
 using namespace test;
@@ -124,4 +126,54 @@ TEST_CASE("a ring delivers every frame in order while it wraps, grows and shrink
     }
   }
   CHECK(most_used == ring_control::memory_size);
+}
+
+TEST_CASE("an attachment needs the session's token and the secret, and is good once") {
+  const session_token token{1, {2, 3}};
+  const auto key = derive_key("sesame");
+  const attach_handshake dialler(token, key);
+  attach_handshake acceptor(token, key);
+  CHECK(attach_handshake::session_named(dialler.request({5})) == 1);
+  CHECK(!acceptor.admit(attach_handshake(token, std::nullopt).request({1})));
+  CHECK(!acceptor.admit(attach_handshake({1, {2, 4}}, key).request({1})));
+  CHECK(!acceptor.admit(acceptor.reply({1})));
+  for (const std::uint64_t epoch : {2U, 1U, 70U, 7U}) {
+    CHECK(acceptor.admit(dialler.request({epoch})).value_or(attachment()).epoch == epoch);
+    CHECK(!acceptor.admit(dialler.request({epoch})));
+  }
+  CHECK(!acceptor.admit(dialler.request({6})));  // Too old to tell.
+  CHECK(dialler.is_reply(acceptor.reply({7}), {7}));
+  CHECK(!dialler.is_reply(acceptor.reply({7}), {8}));
+  CHECK(!dialler.is_reply(dialler.request({7}), {7}));
+}
+
+TEST_CASE("a rail opens at the acceptor only once the dialler has announced it and spoken on it") {
+  rail_life dialler(cofab::detail::protocol::role::dialler);
+  rail_life acceptor(cofab::detail::protocol::role::acceptor);
+  CHECK((dialler.take_announcement() && !dialler.take_announcement()));
+  CHECK(dialler.now() == rail_life::state::opening);
+  acceptor.heard_announcement();
+  CHECK(!acceptor.take_announcement());
+  acceptor.peer_spoke();
+  CHECK(acceptor.take_announcement());
+  dialler.heard_announcement();
+  CHECK((dialler.now() == rail_life::state::open && acceptor.now() == rail_life::state::open));
+  CHECK_THROWS_AS(dialler.heard_announcement(), violation);
+}
+
+TEST_CASE("addresses pair by subnet, or by name, and never with one that this host has too") {
+  using namespace cofab::detail;
+  const auto at = [](const char* host) { return numeric_address({host, 0}).value_or(socket_address()); };
+  const std::vector<nic_address> ours{{{.name = "a", .address = at("10.0.0.1"), .prefix = 24}},
+                                      {{.name = "b", .address = at("10.0.4.1"), .prefix = 22}},
+                                      {{.name = "bridge", .address = at("172.17.0.1"), .prefix = 16}}};
+  const std::vector theirs{at("10.0.0.2"), at("10.0.8.2"), at("172.17.0.1"), at("10.0.7.2")};
+  const auto pairs = [&](bool named) {
+    std::string all;
+    for (const path& next : pair_up({.local = ours[0].address, .remote = theirs[0]}, ours, theirs, named))
+      all += next.local.host() + ">" + next.remote.host() + " ";
+    return all;
+  };
+  CHECK(pairs(false) == "10.0.4.1>10.0.7.2 >10.0.8.2 >172.17.0.1 ");
+  CHECK(pairs(true) == "10.0.4.1>10.0.7.2 10.0.0.1>10.0.8.2 10.0.4.1>10.0.8.2 172.17.0.1>10.0.8.2 >172.17.0.1 ");
 }

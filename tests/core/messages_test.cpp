@@ -165,7 +165,7 @@ TEST_CASE("a large message takes no memory until it is received") {
     REQUIRE(got);
     CHECK(holds(got->bytes(), 1));
     CHECK(co_await sending.result() == success);
-    if (!on_ring()) CHECK(a.stats().frames_sent < 20);  // It was written, not copied through frames.
+    if (has_rma(a)) CHECK(a.stats().frames_sent < 20);  // It was written, not copied through frames.
     CHECK(s.server.stats().receive_memory == held);
   });
 }
@@ -182,9 +182,9 @@ TEST_CASE("a large message goes through frames when either side cannot register 
       s.run_connected([&](session a, session b) -> task<> {
         const std::vector<std::size_t> sizes{3 * MiB, 7, (2 * MiB) + 1};
         co_await exchange(s.client, a, b, sizes);
-        const bool registers = traits_of(a).has_rma && (!sender_fails || traits_of(a).registers_local_memory);
+        const bool registers = has_rma(a) && (!sender_fails || traits_of(a).registers_local_memory);
         CHECK((failures != 0) == (registers && !at_limit));
-        CHECK((a.stats().frames_sent > 70) == (registers || on_ring()));
+        CHECK((a.stats().frames_sent > 70) == (registers || !has_rma(a)));
       });
     }
   }
@@ -235,7 +235,9 @@ TEST_CASE("a refused post is retried without spinning, and holds up no other ses
     const cofab::region target = s.server.allocate(past_frames, access::remote_write);
     const pending writing;
     a.async_write(s.client.allocate(past_frames), target.remote(), writing.token());
-    co_await a.async_send("behind the write");
+    const std::function<bool()> tried = [&] { return attempts != 0; };
+    co_await until(s.client, tried);
+    co_await round_trip(a, b);
     co_await round_trip(other.dialled, other.accepted);
 
     attempts = 0;
@@ -245,21 +247,24 @@ TEST_CASE("a refused post is retried without spinning, and holds up no other ses
     // Outside the loop's turns, so that only the backstop timer finds it.
     asio::steady_timer later(s.io, 50ms);
     later.async_wait([&refusing](std::error_code) { refusing = false; });
-    CHECK((co_await b.async_receive(cofab::within(10s))).text() == "behind the write");
     CHECK(co_await writing.result() == success);
   });
 }
 
-TEST_CASE("a post that is refused for ever fails with its session") {
+TEST_CASE("a post that is refused for ever goes in frames, or fails with an older peer's session") {
   SKIP_UNLESS(makes_posts(), "the simulation refuses the packets of other links");
   tampering controls;
   controls.refuse = [](post what) { return what == post::read; };
-  stage s({.peer_timeout = patient(300ms)});
-  s.client = tampered_runtime(s.io, controls);
-  s.run_connected([&](session a, session /*b*/) -> task<> {
-    const cofab::region target = s.server.allocate(past_frames, access::remote_read);
-    CHECK(co_await error_of(a.async_read(target.remote(), s.client.allocate(past_frames))) == errc::peer_lost);
-  });
+  for (const bool older : {false, true}) {
+    stage s({.peer_timeout = patient(300ms)});
+    s.client = tampered_runtime(s.io, controls, s.server.settings());
+    if (older) s.server = version_1_runtime(s.io, s.server.settings());
+    s.run_connected([&](session a, session /*b*/) -> task<> {
+      const cofab::region target = s.server.allocate(past_frames, access::remote_read);
+      const std::error_code result = co_await error_of(a.async_read(target.remote(), s.client.allocate(past_frames)));
+      CHECK(result == (older ? errc::peer_lost : success));
+    });
+  }
 }
 
 TEST_CASE("traffic from an earlier session never enters a later one") {

@@ -188,8 +188,9 @@ TEST_CASE("a send or write that the fabric does not hold is withdrawn, and the s
 TEST_CASE("a cancelled write that finishes within the grace reports success") {
   stage s({.cancel_grace = 30s});
   s.run_connected([&](session a, session b) -> task<> {
-    const region target = s.server.allocate(MiB, access::remote_write);
-    const region source = s.client.allocate(MiB);
+    const region target = s.server.allocate(past_frames, access::remote_write);
+    const region source = s.client.allocate(past_frames);
+    co_await a.async_write(source, target.remote());
     fill(source.bytes(), 1);
     co_await a.async_write(source, target.remote(), within(0s));
     CHECK(holds(target.bytes(), 1));

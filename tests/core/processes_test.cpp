@@ -13,7 +13,7 @@
 #include <set>
 
 #include "support/own_network.hpp"
-#include "support/process.hpp"
+#include "support/remote_peer.hpp"
 #include "support/tampering.hpp"
 
 using namespace test;
@@ -23,51 +23,6 @@ using cofab::session;
 using cofab::within;
 
 namespace {
-
-constexpr std::uint64_t peer_seed = 7;
-
-std::size_t exposed_size() { return scaled(16 * MiB, MiB); }
-
-task<> echo(session peer) {
-  for (;;) {
-    const cofab::message next = co_await peer.async_receive();
-    co_await peer.async_send(next.bytes());
-  }
-}
-
-// Lane 1 carries the peer's descriptor out, and perhaps one of ours back, which it then writes to until it fails.
-task<> attend(cofab::runtime runtime, session peer, region memory) {
-  asio::co_spawn(runtime.get_executor(), echo(peer), asio::detached);
-  co_await peer.lane(1).async_send(memory.remote().encode());
-  const auto target = remote_region::decode((co_await peer.lane(1).async_receive()).bytes());
-  const std::vector<cofab::transfer> batch(64, cofab::transfer(memory.slice(0, target.size()), target));
-  for (;;) co_await peer.async_write_batch(batch);
-}
-
-task<> serve(cofab::runtime runtime, std::string on) {
-  const region memory = runtime.allocate(exposed_size(), access::remote_read_write);
-  fill(memory.bytes(), peer_seed);
-  const cofab::listener listener = runtime.listen(on + ":0");
-  std::cout << listener.address() << '\n';
-  for (;;)
-    asio::co_spawn(runtime.get_executor(), attend(runtime, co_await listener.async_accept(), memory), asio::detached);
-}
-
-int run_role(const std::function<task<>(cofab::runtime)>& body) try {
-  asio::io_context io{1};
-  asio::co_spawn(io, body(cofab::runtime(io)), [](const std::exception_ptr& failure) {
-    if (failure) std::rethrow_exception(failure);
-  });
-  io.run();
-  return 0;
-} catch (const std::system_error& failure) {
-  std::cerr << failure.what() << '\n';
-  return 1;
-}
-
-const role peer_role("peer", [](const std::vector<std::string>& arguments) {
-  return run_role([&](const cofab::runtime& runtime) { return serve(runtime, arguments.at(0)); });
-});
 
 // Adds to the first word by fetch-add, and to the second by compare-swap.
 const role contender_role("contender", [](const std::vector<std::string>& arguments) {
@@ -114,25 +69,6 @@ const role cached_role("cached", [](const std::vector<std::string>&) {
   std::cout << refusal_of([&] { (void)runtime.allocate(4096, access::remote_read); }).text;
   return runtime.allocate(4096) ? 0 : 1;
 });
-
-struct remote_peer {
-  explicit remote_peer(const std::string& on = host()) : program(process::in_role("peer", {on})) {}
-
-  task<> dial(cofab::runtime from) {
-    link = co_await from.async_connect(address);
-    memory = remote_region::decode((co_await link.lane(1).async_receive()).bytes());
-  }
-
-  process program;
-  std::string address = program.read_line();
-  session link;
-  remote_region memory;
-};
-
-task<> check_echo(session peer) {
-  co_await peer.async_send("still there?");
-  CHECK((co_await peer.async_receive()).text() == "still there?");
-}
 
 task<> keep_echoing(session peer, const bool& stop) {
   while (!stop) co_await check_echo(peer);

@@ -121,6 +121,24 @@ TEST_CASE("version 2 and its features keep their bytes") {
   check_golden(read_bytes{1, 2, 3}, 0, "13001800 0100000000000000 0200000000000000 0300000000000000");
   check_golden(read_reply{payload}, 0, "14000300 616263");
 
+  check_golden(write_refused{1}, 0, "15000800 0100000000000000");
+  check_golden(read_refused{1}, 0, "16000800 0100000000000000");
+  check_golden(borrow{1}, 0, "17000800 0100000000000000");
+  check_golden(recall{2, 1}, 0, "18000900 0200000000000000 01");
+  check_golden(rail_open{1, 2, 3}, 0, "19000d00 0100000000000000 02000000 03");
+  check_golden(rail_closed{2, 1}, 0, "1a000900 0200000000000000 01");
+  check_golden(rail_fenced{1}, 0, "1b000800 0100000000000000");
+  check_golden(rails_wanted{1}, 0, "1c000800 0100000000000000");
+  check_golden(rail_port{1}, 0, "1d000800 0100000000000000");
+  check_golden(grant_key{1, 2, 3, 4}, 0, "1e001c00 0100000000000000 0200000000000000 0300000000000000 04000000");
+
+  const hello_tail with_rails{feature::rails, {}, 2, {3, {4, 5}}, 6, {host_bytes{std::byte{7}}}};
+  const auto rails_golden =
+      unhex("1000000000000000" + std::string(64, '0') +
+            "02 0300000000000000 0400000000000000 0500000000000000 0600 01 07" + std::string(30, '0'));
+  CHECK(hex(with_rails.encode()) == hex(rails_golden));
+  CHECK(hex(hello_tail::decode(rails_golden).encode()) == hex(rails_golden));
+
   const hello_tail tail{feature::framed_access | feature::ring | feature::ring_only | feature::ring_busy,
                         {{1, 2}, {3, 4}}};
   const auto golden = unhex("0f00000000000000 0100000000000000 0200000000000000 0300000000000000 0400000000000000");
@@ -382,7 +400,7 @@ TEST_CASE("chunks grow on a fast link and shrink on a slow one") {
     for (int count = 0; count < 10; ++count) {
       const std::size_t size = pace.chunk();
       pace.posted(size);
-      pace.completed(size, each, 1s);
+      pace.completed(size, each, each, 500ms);
     }
   };
   move_chunks(1ms);

@@ -17,39 +17,6 @@ namespace {
 
 remote_region sent_over(const region& memory) { return remote_region::decode(memory.remote().encode()); }
 
-/// A session whose bytes pass through a relay.
-struct relayed {
-  explicit relayed(stage& s)
-      : listener(s.server.listen(any_port())), wire(s.io, listener.address()), client(s.client) {}
-
-  task<> open() {
-    a = co_await client.async_connect(wire.address());
-    b = co_await listener.async_accept();
-  }
-
-  cofab::listener listener;
-  relay wire;
-  cofab::runtime client;
-  session a;
-  session b;
-};
-
-task<> until_touched(cofab::runtime on, std::span<const std::byte> memory) {
-  const std::function<bool()> touched = [memory] { return !all_zero(memory); };
-  co_await until(on, touched);
-}
-
-/// Starts a write of one chunk, and returns when only a part of it has landed.
-task<pending> half_a_write(stage& s, relayed& link, region target) {
-  const region source = s.client.allocate(target.size());
-  fill(source.bytes(), 1);
-  link.wire.allow(relay::to_server, target.size() / 2);
-  const pending writing;
-  link.a.async_write(source, target.remote(), writing.token());
-  co_await until_touched(s.server, target.bytes());
-  co_return writing;
-}
-
 }  // namespace
 
 TEST_CASE("reads and writes of every boundary size move exactly their bytes") {
@@ -184,31 +151,36 @@ TEST_CASE("a refused write never reports success, and the target itself refuses 
   enum class attempt : std::uint8_t { write_read_only, read_write_only, past_the_end, revoked, revoked_among_good };
   for (const attempt what : {attempt::write_read_only, attempt::read_write_only, attempt::past_the_end,
                              attempt::revoked, attempt::revoked_among_good}) {
-    CAPTURE(static_cast<int>(what));
-    stage s;
-    s.run_connected([&](session a, session b) -> task<> {
-      const region whole = s.server.allocate(8192);
-      const auto rights = what == attempt::write_read_only ? access::remote_read : access::remote_write;
-      const region part = s.server.register_memory(whole.bytes().first(4096), rights);
-      const region good = s.server.allocate(64, access::remote_write);
-      const remote_region claim = forged(part.remote(), 8192);
-      const region local = s.client.allocate(64);
-      fill(local.bytes(), 1);
-      if (what == attempt::write_read_only) {
-        // Reading into it must not make it writable, as it would on iWARP.
-        const region theirs = s.client.allocate(4096, access::remote_read);
-        co_await b.async_read(theirs.remote(), part);
-      }
-      if (what >= attempt::revoked) co_await part.async_revoke();
+    for (const std::size_t size : {std::size_t{64}, past_frames}) {
+      CAPTURE(static_cast<int>(what));
+      CAPTURE(size);
+      stage s;
+      s.run_connected([&](session a, session b) -> task<> {
+        const region whole = s.server.allocate(128 * KiB);
+        const auto rights = what == attempt::write_read_only ? access::remote_read : access::remote_write;
+        const region part = s.server.register_memory(whole.bytes().first(64 * KiB), rights);
+        const region good = s.server.allocate(size, access::remote_write);
+        const remote_region claim = forged(part.remote(), whole.size());
+        const region local = s.client.allocate(size);
+        fill(local.bytes(), 1);
+        if (what == attempt::write_read_only) {
+          // Reading into it must not make it writable, as it would on iWARP.
+          const region theirs = s.client.allocate(part.size(), access::remote_read);
+          co_await b.async_read(theirs.remote(), part);
+        }
+        if (what >= attempt::revoked) co_await part.async_revoke();
 
-      std::vector<cofab::transfer> batch;
-      batch.emplace_back(local, claim.slice(what == attempt::past_the_end ? 4090 : 0, 64));
-      if (what == attempt::revoked_among_good) batch.insert(batch.end(), 10, cofab::transfer(local, good.remote()));
-      task<> operation = what == attempt::read_write_only ? a.async_read_batch(batch) : a.async_write_batch(batch);
-      CHECK(co_await error_of(std::move(operation)) == errc::peer_lost);
-      CHECK(all_zero(whole.bytes()));
-      CHECK(holds(local.bytes(), 1));
-    });
+        std::vector<cofab::transfer> batch;
+        batch.emplace_back(local, claim.slice(what == attempt::past_the_end ? part.size() - 6 : 0, size));
+        if (what == attempt::revoked_among_good) batch.insert(batch.end(), 10, cofab::transfer(local, good.remote()));
+        task<> operation = what == attempt::read_write_only ? a.async_read_batch(batch) : a.async_write_batch(batch);
+        CHECK(co_await error_of(std::move(operation)) == errc::access_denied);
+        CHECK(all_zero(whole.bytes()));
+        CHECK(holds(local.bytes(), 1));
+        co_await a.async_write(local, good.remote());
+        CHECK(holds(good.bytes(), 1));
+      });
+    }
   }
 }
 
@@ -232,14 +204,20 @@ TEST_CASE("a revoked region stays usable locally, even by a write in flight") {
 
 TEST_CASE("a write in flight cannot land after async_revoke") {
   SKIP_UNLESS(one_stream(), "only a TCP stream can be held at an exact byte");
-  enum class peer : std::uint8_t { resumes, stays_silent, is_hurried };
-  for (const peer behaviour : {peer::resumes, peer::stays_silent, peer::is_hurried}) {
-    stage s({.peer_timeout = behaviour == peer::stays_silent ? 400ms : 60s});
+  enum class peer : std::uint8_t { resumes, stays_silent, is_older_and_silent, is_older_and_hurried };
+  for (const peer behaviour :
+       {peer::resumes, peer::stays_silent, peer::is_older_and_silent, peer::is_older_and_hurried}) {
+    CAPTURE(static_cast<int>(behaviour));
+    const bool older = behaviour >= peer::is_older_and_silent;
+    const std::size_t connection = older ? relay::frames : relay::first_rail;
+    stage s({.peer_timeout = behaviour == peer::is_older_and_silent ? 1s : 60s,
+             .cancel_grace = behaviour == peer::resumes ? 60s : 500ms});
+    if (older) s.client = version_1_runtime(s.io, s.server.settings());
     s.run([&]() -> task<> {
       relayed link(s);
       co_await link.open();
-      const region target = s.server.allocate(60'000, access::remote_write);
-      const pending writing = co_await half_a_write(s, link, target);
+      const region target = s.server.allocate(past_frames, access::remote_write);
+      const pending writing = co_await half_a_write(s, link, target, connection);
       const pending revoking;
       target.async_revoke(revoking.token());
       co_await link.b.async_send("after the fence");
@@ -247,14 +225,16 @@ TEST_CASE("a write in flight cannot land after async_revoke") {
       CHECK(!revoking.done());
 
       if (behaviour == peer::resumes) link.wire.release(relay::to_server);
-      if (behaviour == peer::is_hurried) revoking.cancel();
+      if (behaviour == peer::is_older_and_hurried) revoking.cancel();
       CHECK(co_await revoking.result() == success);
-      CHECK(link.b.is_open() == (behaviour == peer::resumes));
+      CHECK(link.b.is_open() == !older);
       fill(target.bytes(), canary);
-      link.wire.release(relay::to_server);
-      CHECK((co_await writing.result() == success) == (behaviour == peer::resumes));
+      link.wire.release(relay::to_server, connection);
+      CHECK(co_await writing.result() == (behaviour == peer::resumes ? success
+                                          : older                    ? errc::peer_lost
+                                                                     : errc::access_denied));
       link.a.abort();
-      co_await link.wire.finished();
+      co_await link.wire.finished(connection);
       CHECK(holds(target.bytes(), canary));
     });
   }
@@ -262,7 +242,7 @@ TEST_CASE("a write in flight cannot land after async_revoke") {
 
 TEST_CASE("dropping a region releases its owner only once a write in flight has ended") {
   SKIP_UNLESS(one_stream(), "only a TCP stream can be held at an exact byte");
-  stage s;
+  stage s({.cancel_grace = 60s});
   s.run([&]() -> task<> {
     relayed link(s);
     co_await link.open();
@@ -277,8 +257,8 @@ TEST_CASE("dropping a region releases its owner only once a write in flight has 
     CHECK(!owner.expired());
     link.wire.release(relay::to_server);
     CHECK(co_await writing.result() == success);
-    co_await round_trip(link.a, link.b);
-    CHECK(owner.expired());
+    const std::function<bool()> released = [&] { return owner.expired(); };
+    co_await until(s.server, released);
   });
 }
 
@@ -302,11 +282,12 @@ TEST_CASE("a read that times out half received leaves memory and queues intact")
 
       reading.cancel();
       CHECK(co_await reading.result() == aborted);
-      CHECK(contains(link.a.close_reason(), "cancel_grace"));
       fill(sink.bytes(), canary);
       link.wire.release(relay::to_client);
       co_await link.wire.finished();
       CHECK(holds(sink.bytes(), canary));
+      co_await link.a.async_read(source.remote(), sink);
+      CHECK(holds(sink.bytes(), 1));
 
       const session_pair next = co_await connect(s.client, s.server);
       for (int turn = 0; turn < 20; ++turn) co_await round_trip(next.dialled, next.accepted);
@@ -379,8 +360,7 @@ TEST_CASE("atomics return the old value, and refuse what is not an exposed, alig
     co_await round_trip(a, b);
 
     co_await words.async_revoke();
-    CHECK(co_await error_of(a.async_fetch_add(second, 1)) ==
-          (traits_of(a).native_atomics ? errc::peer_lost : errc::access_denied));
+    CHECK(co_await error_of(a.async_fetch_add(second, 1)) == errc::access_denied);
   });
 }
 

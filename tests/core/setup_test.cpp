@@ -391,7 +391,7 @@ TEST_CASE("a recorded handshake does not hold the secret, and cannot be replayed
   s.run([&]() -> task<> {
     const cofab::listener listener = s.server.listen(any_port());
     const session genuine = co_await s.client.async_connect(listener.address());
-    REQUIRE(recorded.size() == 3);
+    REQUIRE(recorded.size() >= 3);  // On verbs a rail's follow.
     for (const auto& data : recorded)
       CHECK(!contains(std::string_view(reinterpret_cast<const char*>(data.data()), data.size()), "sesame"));
     CHECK(co_await error_of(tampered_runtime(s.io, replayer).async_connect(listener.address())) == errc::not_admitted);

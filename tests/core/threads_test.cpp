@@ -173,7 +173,7 @@ TEST_CASE("threads: a revocation on one thread stops the writes that every threa
     }
     co_await target.async_revoke();
     fill(target.bytes(), 2);
-    for (const pending& writer : writers) CHECK(co_await writer.result() == errc::peer_lost);
+    for (const pending& writer : writers) CHECK(co_await writer.result() == errc::access_denied);
     CHECK(holds(target.bytes(), 2));
   });
 }

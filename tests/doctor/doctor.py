@@ -208,6 +208,8 @@ class Anywhere(Case):
         own = {"127.0.0.1"}.union(*(nic["addresses"] for nic in report["nics"]))
         self.assertEqual(len(report["self_tests"]), len(report["nics"]))
         self.assertLessEqual({result["address"].rpartition(":")[0] for result in report["self_tests"]}, own)
+        for result in report["self_tests"]:
+            self.assertEqual([(rail["state"], rail["bytes"] > 0) for rail in result["rails"]], [("open", True)])
         self.assertEqual(report["files"]["limit"], resource.getrlimit(resource.RLIMIT_NOFILE)[0])
         if not DEVICES:
             self.assert_finding(report["notes"], "no RDMA device", "rdma link add")

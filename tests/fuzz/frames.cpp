@@ -18,6 +18,7 @@ using namespace fuzz;
 struct open_pair final : queue_pair {
   [[nodiscard]] std::uint32_t nic() const noexcept override { return 0; }
   [[nodiscard]] socket_address peer() const noexcept override { return {}; }
+  [[nodiscard]] socket_address local() const noexcept override { return {}; }
   void start(queue_pair_events& to, std::span<const std::byte> /*data*/) override { events = &to; }
   void close() noexcept override {}
   bool post_receive(local_span frame, unsigned slot, bool /*more*/) override {

@@ -1,6 +1,10 @@
 // Lent memory, and peers that break the protocol.
+#include <future>
+#include <thread>
+
 #include "rpc/fixture.hpp"
 #include "rpc/wire.hpp"
+#include "support/relay.hpp"
 
 namespace test {
 namespace {
@@ -121,7 +125,7 @@ TEST_CASE("rpc: a reply waits for writes that its handler left in flight") {
 }
 
 TEST_CASE("rpc: pages are the caller's again as soon as a cancelled call ends, whatever the handler does") {
-  // The server's own grace is too short for any write, so terminal cancellation of one would close the session.
+  // The server's own grace is too short for any write, so it closes its rails.
   stage on(generous, {.cancel_grace = 1ms});
   const rpc::server server(on.server);
   const cofab::region source = filled(on.server, scaled(32, 9) * MiB, 5);
@@ -172,7 +176,7 @@ TEST_CASE("rpc: a loan is released while its call waits behind a full server") {
   });
 }
 
-TEST_CASE("rpc: a server that does not release a loan within the grace loses the session") {
+TEST_CASE("rpc: a server that does not release a loan within the grace loses the loan, and nothing else") {
   stage on({.cancel_grace = 30ms});
   on.run_connected([&](cofab::session dialled, cofab::session silent) -> task<> {
     const rpc::client client(on.client, dialled);
@@ -190,10 +194,9 @@ TEST_CASE("rpc: a server that does not release a loan within the grace loses the
     lending.cancel();
     CHECK(co_await lending.result() == aborted);
     CHECK(on.client.now() - began >= 30ms);
-    CHECK(co_await bystander.result() == errc::closed);
-    CHECK(contains(bystander.text(), "cancel_grace"));
-    CHECK(co_await error_of(silent.async_write(filled(on.server, 64, 6), pages.remote())) != success);
-    CHECK(all_zero(pages.bytes()));
+    co_await round_trip(dialled, silent);
+    CHECK(!bystander.done());
+    bystander.cancel();
   });
 }
 
@@ -207,9 +210,88 @@ TEST_CASE("rpc: a loan gets no grace when the coroutine that made it is destroye
     client.async_call<void>("any", "", rpc::loan(pages),
                             asio::bind_cancellation_slot(signal.slot(), [&](auto&&...) { called = true; }));
     signal.emit(static_cast<asio::cancellation_type>(cofab::detail::cancellation::abandon));
-    CHECK(!dialled.is_open());
-    CHECK(co_await error_of(silent.async_wait_closed()) == errc::peer_lost);
+    co_await round_trip(dialled, silent);
     CHECK(!called);
+  });
+}
+
+TEST_CASE("rpc: a loan that times out at a busy server fails no other call, and is not written afterwards") {
+  for (const std::size_t size : {4 * KiB, MiB}) {
+    asio::io_context far{1};
+    asio::io_context io{1};
+    const cofab::runtime there(far);
+    const cofab::runtime here(io);
+    const rpc::server server(there);
+    const cofab::region source = filled(there, size, 8);
+    std::promise<void> lender_done;
+    server.add("echo", [](std::string_view text) -> task<std::string_view> { co_return text; });
+    // It does not hear of its cancellation before it writes.
+    server.add("late", [&](rpc::call call) -> task<> {
+      co_await call.async_write(source, 0, 0);
+      lender_done.get_future().wait();
+      co_await call.async_write(source, 0, 0);
+    });
+    const cofab::listener listener = there.listen(any_port());
+    const std::string address = listener.address();
+    server.serve(listener);
+    const std::jthread serving([&far](const std::stop_token& stop) {
+      const std::stop_callback stopper(stop, [&far] { far.stop(); });
+      far.run();
+    });
+    run(io, [&]() -> task<> {
+      const rpc::client client(here, co_await here.async_connect(address));
+      const cofab::region pages = here.allocate(size, access::remote_write);
+      const started_call lending(client, "late", "", rpc::loan(pages));
+      co_await until_touched(here, pages.bytes().last(8));
+      std::vector<started_call> plain;
+      while (plain.size() < 50) plain.emplace_back(client, "echo", "kept");
+      lending.cancel();
+      CHECK(co_await lending.result() == aborted);
+      fill(pages.bytes(), canary);
+      lender_done.set_value();
+      for (const started_call& next : plain) CHECK(co_await next.result() == success);
+      co_await check_echo(client);
+      co_await client.async_close();
+      CHECK(holds(pages.bytes(), canary));
+    });
+  }
+}
+
+TEST_CASE("rpc: on a slow link, callers that give up free it for the others") {
+  SKIP_UNLESS(one_stream(), "only a TCP stream can be slowed by a relay");
+  service on;
+  const cofab::region source = filled(on.server, 8 * MiB, 9);
+  on.handlers.add("fill", [&](rpc::call call) -> task<> { co_await call.async_write(source, 0, 0); });
+  on.run([&]() -> task<> {
+    relayed link(on);
+    co_await link.open();
+    link.wire.limit_rate(37'500'000);
+    on.handlers.serve(link.b);
+    const rpc::client client(on.client, link.a);
+    std::vector<cofab::region> pages;
+    std::vector<started_call> calls;
+    while (calls.size() < 16)
+      calls.emplace_back(client, "fill", "",
+                         rpc::loan(pages.emplace_back(on.client.allocate(8 * MiB, access::remote_write))));
+    co_await until_touched(on.client, pages[0].bytes().first(8));
+    for (std::size_t index = 0; index < 14; ++index) calls[index].cancel();
+    for (std::size_t index = 0; index < calls.size(); ++index) {
+      CHECK(co_await calls[index].result() == (index < 14 ? aborted : success));
+      CHECK(holds(pages[index].bytes(), 9) == (index >= 14));
+    }
+  });
+}
+
+TEST_CASE("rpc: thousands of loans that time out together leave the session open") {
+  service on({}, {.cancel_grace = 0ms});
+  on.run_client([&](rpc::client client) -> task<> {
+    const rpc::loan lent(on.client.allocate(64, access::remote_write));
+    std::vector<started_call> calls;
+    while (calls.size() < scaled(20'000, 1500)) calls.emplace_back(client, "hold", "", lent);
+    co_await on.until_held(1);
+    for (const started_call& next : calls) next.cancel();
+    for (const started_call& next : calls) REQUIRE(co_await next.result() == aborted);
+    co_await check_echo(client);
   });
 }
 

@@ -213,6 +213,15 @@ class PageStore(Service):
         self.assertGreater(sum(timeouts), 0)
         self.assertEqual(self.exercise(20_000, rounds=1), [4, 0, 2 * 2048, 0])
 
+    def test_pages_check_out_when_a_link_is_cut(self) -> None:
+        if subprocess.run(["unshare", "--net", "--map-root-user", "true"], check=False).returncode != 0:
+            self.skipTest("needs the right to make a network namespace")
+        script = Path(__file__).parents[2] / "examples/services/cut_a_link"
+        done = subprocess.run([script, PROGRAM], capture_output=True, text=True, timeout=TIME_LIMIT, check=False)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        self.assertRegex(done.stdout, r"[1-9]\d* timed out; [1-9]\d* pages verified")
+        self.assertRegex(done.stdout, r"the session moved [1-9]")
+
     def test_too_many_pages_are_refused(self) -> None:
         done = run("exercise", self.address, "--pages", 2049, "--deadline-ms", 20_000)
         self.assert_fails(done, "2049 pages in one call, and this store takes 2048")

@@ -3,6 +3,7 @@
 #include "loop/service.hpp"
 #include "protocol/credits.hpp"
 #include "session/runtime_core.hpp"
+#include "simulation/connection.hpp"
 #include "support/internals.hpp"
 
 namespace simulation {
@@ -14,7 +15,15 @@ cluster::ticket::~ticket() {
   if (!completed_) --cluster_.pending_;
 }
 
+void cluster::ticket::cancel(asio::cancellation_type type) {
+  if (type == asio::cancellation_type::terminal) given_up_ = std::min(given_up_, cluster_.world_.now);
+  signal.emit(type);
+}
+
 void cluster::ticket::complete(std::error_code result) {
+  const std::shared_ptr<machine>& host = cluster_.nodes_[node_].host;
+  if (cluster_.world_.now - cancel_grace > std::max(given_up_, host->frozen_until))
+    fail("a cancelled operation outlasted cancel_grace:", what_);
   require(!std::exchange(completed_, true), "an operation completed twice");
   require(cluster_.serving_, "an operation completed inside the call that started or cancelled it");
   require(result != cofab::errc::protocol_violation, "an honest peer was accused of breaking the protocol");
@@ -30,9 +39,10 @@ void cluster::start(std::size_t index) {
   next.loop = detail::loop_for(*next.io, &world_.now);
   detail::settings config;
   config.peer_timeout = config.connect_timeout = peer_timeout;
-  config.cancel_grace = 2ms;
+  config.cancel_grace = cancel_grace;
   config.secret = secret_;
-  if (world_.one_in(4)) config.newest_version = 1;
+  if (!world_.survivable && world_.one_in(5)) config.newest_version = 1;
+  if (world_.one_in(12)) config.max_rails = (world_.survivable || world_.flawless ? 1 : 0) + world_.below(2);
   next.runtime = detail::internals::make<cofab::runtime>(
       std::make_shared<detail::runtime_core>(next.loop, detail::shared_resources(config, next.host), 0));
   work_->on_start(index);
@@ -55,16 +65,49 @@ void cluster::inject_fault() {
   const time_point until =
       world_.now + (world_.one_in(2) ? duration(2 * peer_timeout) : world_.up_to(duration(peer_timeout)));
   if (!awake(index)) return;
-  switch (world_.below(3)) {
+  if (world_.survivable && (world_.paths == 1 || world_.one_in(4))) {
+    // Far enough apart that no silence lasts a timeout.
+    if (world_.now < last_freeze_ + peer_timeout) return;
+    last_freeze_ = nodes_[index].host->frozen_until = world_.now + world_.up_to(duration(peer_timeout / 8));
+    return world_.note("freeze", index);
+  }
+  switch (world_.survivable ? 3 : world_.below(5)) {
     case 0: return crash(index);
     case 1:
       world_.note("freeze", index);
       nodes_[index].host->frozen_until = until;
       return;
-    default:
+    case 2: {
       const std::size_t other = world_.below(node_count);
       world_.note("partition", (10 * index) + other);
-      world_.cut_until[index][other] = world_.cut_until[other][index] = std::max(until, world_.cut_until[index][other]);
+      for (auto& cut : world_.cut_until) cut[index][other] = cut[other][index] = std::max(until, cut[index][other]);
+      return;
+    }
+    default: return fail_path(index, until);
+  }
+}
+
+// One direction or both fall silent, and the links on the path may be reset or give up as well.
+void cluster::fail_path(std::size_t from, time_point until) {
+  const std::size_t path = world_.below(world_.paths);
+  const std::size_t to = world_.below(node_count);
+  if (world_.survivable && world_.now < path_failing_until_ + peer_timeout / 2) return;
+  path_failing_until_ = until;
+  world_.note("path failure", (100 * path) + (10 * from) + to);
+  auto& cut = world_.cut_until[path];
+  cut[from][to] = std::max(until, cut[from][to]);
+  if (world_.one_in(2)) cut[to][from] = std::max(until, cut[to][from]);
+  const std::uint64_t how = world_.below(3);
+  for (const auto& known : world_.endpoints) {
+    const auto end = known.lock();
+    if (how == 0 || !end || end->dead || end->path != path || end->home->index != from || end->peer_index != to)
+      continue;
+    if (how == 1) {
+      end->give_up();
+    } else if (const auto other = end->peer.lock(); other && !other->dead) {
+      end->collapse();
+      other->collapse();
+    }
   }
 }
 
@@ -102,12 +145,18 @@ void cluster::run(workload& work) {
   work_ = &work;
   if (world_.one_in(4)) secret_ = "shared";
   for (std::size_t index = 0; index < node_count; ++index) start(index);
+  if (world_.survivable) {
+    work.prepare();
+    advance(world_.now + peer_timeout / 4);
+  }
 
   // Each run leaves some kinds of fault out, so that the others are not always hidden behind them.
   world_.faulty = !world_.flawless;
   world_.eagain_odds = world_.one_in(2) ? 3 + world_.below(40) : 0;
-  world_.registration_failure_odds = world_.one_in(3) ? 2 + world_.below(10) : 0;
-  const std::uint64_t fault_odds = world_.faulty && world_.one_in(2) ? 20 + world_.below(100) : 0;
+  world_.registration_failure_odds = !world_.survivable && world_.one_in(3) ? 2 + world_.below(10) : 0;
+  const std::uint64_t fault_odds = world_.survivable                   ? 10
+                                   : world_.faulty && world_.one_in(2) ? 20 + world_.below(100)
+                                                                       : 0;
   for (std::uint64_t left = 50 + world_.below(250); left > 0; --left) {
     if (world_.one_in(fault_odds)) inject_fault();
     if (const std::size_t index = world_.below(node_count); awake(index)) work.act(index);
@@ -125,7 +174,7 @@ void cluster::run(workload& work) {
     advance(world_.now + 5ms);
   }
 
-  world_.flawless = false;
+  world_.flawless = world_.survivable = false;
   for (std::size_t index = 0; index < node_count; ++index) work.on_stop(index);
   require(!advance(world_.now + 4 * peer_timeout), "something was still running at the end");
   require(pending_ == 0, "an operation never completed");
@@ -135,8 +184,11 @@ void cluster::run(workload& work) {
     const cofab::runtime_stats left = each.runtime->stats();
     require(left.sessions + left.operations_in_flight + left.receive_memory == 0, "a session was left at the end");
     // A slab of each size of frame.
-    require(left.pinned_bytes <= 16 * (detail::protocol::small_frame_size + detail::protocol::medium_frame_size +
-                                       detail::protocol::wide_frame_size),
+    constexpr std::size_t claim_slots = 128 * detail::protocol::claim_slot_size;
+    require(left.pinned_bytes <=
+                claim_slots + 16 * left.domains *
+                                  (detail::protocol::rail_frame_size + detail::protocol::small_frame_size +
+                                   detail::protocol::medium_frame_size + detail::protocol::wide_frame_size),
             "memory was left pinned at the end");
     each.runtime.reset();
   }

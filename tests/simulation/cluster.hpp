@@ -15,6 +15,8 @@ class workload {
   virtual void on_start(std::size_t node) = 0;
   /// Lets go of all that the node holds.
   virtual void on_stop(std::size_t node) = 0;
+  /// Before any fault, in a run whose sessions must all survive.
+  virtual void prepare() {}
   /// Does one thing at random.
   virtual void act(std::size_t node) = 0;
   /// The faults have stopped. Called until it returns true, which it must do soon.
@@ -35,16 +37,19 @@ class cluster {
   [[nodiscard]] const cofab::runtime& runtime(std::size_t node) const { return *nodes_[node].runtime; }
   [[nodiscard]] bool crashing() const { return crashing_; }
 
-  /// Checks that an operation completes exactly once, and not inside its call. A handler holds one.
+  /// Checks that an operation completes exactly once, not inside its call, and soon after terminal cancellation.
+  /// A handler holds one.
   class ticket {
    public:
-    ticket(cluster& in, const char* what) : cluster_(in), what_(what), number_(++in.operations_) {
+    ticket(cluster& in, const char* what, std::size_t node)
+        : cluster_(in), what_(what), node_(node), number_(++in.operations_) {
       in.world_.note(what, number_);
       ++in.pending_;
     }
     ticket(const ticket&) = delete;
     ticket& operator=(const ticket&) = delete;
     ~ticket();
+    void cancel(asio::cancellation_type type);
     void complete(std::error_code result);
 
     asio::cancellation_signal signal;
@@ -52,6 +57,8 @@ class cluster {
    private:
     cluster& cluster_;
     const char* what_;
+    std::size_t node_;
+    time_point given_up_ = time_point::max();
     std::uint64_t number_;
     bool completed_ = false;
   };
@@ -70,6 +77,7 @@ class cluster {
   void start(std::size_t index);
   void crash(std::size_t index);
   void inject_fault();
+  void fail_path(std::size_t from, time_point until);
   /// Returns whether anything was left to happen.
   bool advance(time_point until);
   void serve(node& which);
@@ -78,6 +86,8 @@ class cluster {
   workload* work_ = nullptr;
   std::array<node, node_count> nodes_;
   std::string secret_;
+  time_point last_freeze_;
+  time_point path_failing_until_;
   std::size_t pending_ = 0;
   std::uint64_t operations_ = 0;
   bool crashing_ = false;

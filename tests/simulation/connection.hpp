@@ -15,8 +15,10 @@ using bytes = std::vector<std::byte>;
 struct endpoint : std::enable_shared_from_this<endpoint> {
   using step = std::function<void(endpoint&)>;
 
-  endpoint(std::shared_ptr<machine> on, std::size_t other, std::uint16_t id)
-      : home(std::move(on)), peer_index(other), number(id) {}
+  endpoint(std::shared_ptr<machine> on, std::size_t other, std::size_t over, std::uint16_t id)
+      : home(std::move(on)), peer_index(other), path(over), number(id) {}
+
+  [[nodiscard]] std::uint32_t nic() const noexcept { return home->nic_of(path); }
 
   /// Does something at this end, in order, when the NIC gets to it.
   void transmit(step work) { enqueue(&endpoint::outgoing, std::move(work)); }
@@ -36,7 +38,9 @@ struct endpoint : std::enable_shared_from_this<endpoint> {
     current().at(when + current().latency(), [self = shared_from_this(), queue] {
       if (self->dead) return;
       const world& w = current();
-      const time_point held = std::max(w.cut_until[self->home->index][self->peer_index],
+      const std::size_t here = self->home->index;
+      const time_point held = std::max(queue == &endpoint::outgoing ? w.cut_until[self->path][here][self->peer_index]
+                                                                    : w.cut_until[self->path][self->peer_index][here],
                                        w.traits.target_moves_data ? self->home->frozen_until : time_point());
       if (held > w.now) return self->advance_at(held, queue);
       std::deque<step>& steps = (*self).*queue;
@@ -67,6 +71,12 @@ struct endpoint : std::enable_shared_from_this<endpoint> {
     report([](queue_pair_events& to) { to.on_broken(cofab::errc::peer_lost, "the connection ended"); });
   }
 
+  /// What a NIC does when its retries run out. The peer is not told, and what has left may still arrive.
+  void give_up() {
+    dead = true;
+    report([](queue_pair_events& to) { to.on_broken(cofab::errc::unreachable, "the path failed"); });
+  }
+
   /// What a NIC does about a bad key.
   void refuse_access() {
     to_peer(&endpoint::collapse);
@@ -75,7 +85,9 @@ struct endpoint : std::enable_shared_from_this<endpoint> {
 
   std::shared_ptr<machine> home;
   std::size_t peer_index;
+  std::size_t path;
   std::uint16_t number;
+  bool is_attachment = false;
   std::weak_ptr<endpoint> peer;
   queue_pair_events* events = nullptr;
   bool dead = false;
@@ -89,13 +101,14 @@ struct endpoint : std::enable_shared_from_this<endpoint> {
 class connection {
  public:
   /// Dials, and accepts.
-  connection(std::shared_ptr<machine> from, std::size_t node, std::uint16_t port);
+  connection(std::shared_ptr<machine> from, const detail::socket_address& to);
   explicit connection(std::unique_ptr<detail::connection_request> incoming);
   connection(const connection&) = delete;
   connection& operator=(const connection&) = delete;
   ~connection();
 
   [[nodiscard]] detail::socket_address peer() const;
+  [[nodiscard]] detail::socket_address local() const { return machine::socket_of(end->home->index, end->path, 0); }
   void start(queue_pair_events& events, std::span<const std::byte> given) const;
   /// Whether a post gets EAGAIN, as all do until `refuse_until`.
   bool refuses();
@@ -106,5 +119,8 @@ class connection {
  private:
   std::optional<std::uint16_t> port_;
 };
+
+/// The domain that a request has come in on.
+std::uint32_t nic_of(const detail::connection_request& incoming);
 
 }  // namespace simulation

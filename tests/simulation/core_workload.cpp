@@ -25,6 +25,7 @@ struct arena {
   std::span<std::byte> memory;
   std::size_t node = 0;
   region handle;
+  region successor;  // The same memory, registered again after its revocation. No peer is told of it.
   cofab::remote_region descriptor;
   std::size_t used = 8;  // The first word is for atomics.
   bool released = false;
@@ -33,6 +34,9 @@ struct arena {
   std::uint64_t adds_begun = 0;
   std::set<std::uint64_t> adds_seen;
 };
+
+/// The local and the remote bytes of each entry.
+using span_pairs = std::vector<std::pair<std::span<std::byte>, std::span<std::byte>>>;
 
 struct side {
   std::size_t node = 0;
@@ -62,17 +66,28 @@ class core final : public workload {
       end->handle = {};
     }
     for (arena& each : arenas_) {
-      if (each.node == node) each.handle = {};
+      if (each.node == node) each.handle = each.successor = {};
     }
+  }
+
+  void prepare() override {
+    issue_.calm = true;
+    for (std::size_t node = 0; node < node_count; ++node) connect(node, (node + 1) % node_count);
+    issue_.calm = false;
   }
 
   void act(std::size_t node) override {
     const std::vector<side*> held = held_by(node);
-    if (std::ranges::none_of(held, [](side* end) { return end->handle.is_open(); }) || w_.one_in(60))
+    if (!w_.flawless && w_.one_in(150)) {
+      listeners_[node].close();
+      listeners_[node] = nodes_.runtime(node).listen(machine::address_of(node));
+    }
+    if (std::ranges::none_of(held, [](side* end) { return end->handle.is_open(); }) ||
+        (!w_.survivable && w_.one_in(60)))
       return connect(node, w_.below(node_count));
     side& end = *held[held.size() - 1 - std::min<std::size_t>(w_.up_to(std::uint64_t{4}), held.size() - 1)];
     const auto lane = static_cast<unsigned>(w_.below(checked_lanes));
-    const std::uint64_t roll = w_.below(w_.flawless ? 86 : 100);
+    const std::uint64_t roll = w_.below(w_.flawless ? 86 : w_.survivable ? 96 : 100);
     if (roll < 28) return send(end, lane, any_size());
     if (roll < 52) return receive(end, lane);
     if (roll < 56) return poll(end, lane);
@@ -298,6 +313,10 @@ class core final : public workload {
             require(!done.code, "a revocation failed");
             w_.revoked.add(chosen.memory);
             close_to_peers(chosen);
+            // An older peer has no way to tell the two apart.
+            if (w_.survivable)
+              chosen.successor =
+                  nodes_.runtime(chosen.node).register_memory(chosen.memory, cofab::access::remote_read_write);
           });
     }
     if (!revoking_.contains(&chosen) || w_.one_in(2)) chosen.handle = {};
@@ -317,7 +336,7 @@ class core final : public workload {
     if (!here || !there || !here->handle) return;
 
     std::vector<cofab::transfer> batch;
-    std::vector<std::pair<std::span<std::byte>, std::span<std::byte>>> pairs;
+    span_pairs pairs;
     const std::uint64_t seed = ++last_seed_;
     for (std::size_t index = 0; index < entries; ++index) {
       const std::size_t size = w_.below(most + 1);
@@ -344,14 +363,46 @@ class core final : public workload {
       end.handle.async_write_batch(std::move(batch), std::move(token));
     };
     issue_(reading ? "read" : "write", end.node, start,
-           [this, &end, pairs, arrived, count = counted(moving_)](outcome& done) {
+           [this, &end, there, pairs, arrived, reading, count = counted(moving_)](outcome& done) {
              check_result(end, done.code);
              require(done.code || arrived(), "a read or write succeeded without its bytes arriving");
+             require(done.code != errc::access_denied || !there->handle || revoking_.contains(there),
+                     "a good access was refused");
+             if (!reading) done.code ? follow_up(end, *there, pairs) : settle(pairs);
              for (const auto& pair : pairs) {
                w_.completed.add(pair.first);
                w_.freeze(pair.first);
              }
            });
+  }
+
+  void settle(const span_pairs& written) {
+    for (const auto& [ours, theirs] : written) {
+      w_.settled.add(theirs);
+      w_.freeze(theirs);
+    }
+  }
+
+  // Nothing of a write that was given up may land after a later message, or on top of a later write.
+  void follow_up(side& end, arena& there, const span_pairs& given_up) {
+    if (!end.handle.is_open()) return;
+    const std::uint64_t seed = ++last_seed_;
+    if (w_.one_in(2)) {
+      const std::string& notice = notice_texts_.emplace_back(std::to_string(seed));
+      notices_[notice] = [this, given_up] { return settle(given_up), true; };
+      return end.handle.lane(notice_lane).async_send(notice, issue_.plain("notice", end.node, [](outcome&) {}));
+    }
+    const std::span<std::byte> target = given_up.back().second;
+    const region source = as_region(end.node, take_memory(target.size()));
+    if (!source) return;
+    test::fill(source.bytes(), seed);
+    const auto place =
+        there.descriptor.slice(static_cast<std::size_t>(target.data() - there.memory.data()), target.size());
+    end.handle.async_write(source, place, issue_.plain("later write", end.node, [this, target, seed](outcome& done) {
+      if (done.code) return;
+      require(test::holds(target, seed), "a write that was given up landed on top of a later one");
+      settle({{{}, target}});
+    }));
   }
 
   /// Counts a handler until it is gone, whether or not it ran.

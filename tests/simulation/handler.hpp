@@ -39,6 +39,9 @@ struct handler {
     done.limited = limited;
     ticket->complete(done.code);
     if (done.code && current().flawless) fail("an operation failed although nothing was wrong:", done.code.message());
+    const bool harmless = done.cancelled() || done.code == cofab::errc::access_denied ||
+                          done.code == cofab::errc::outcome_unknown || done.code == cofab::errc::message_too_large;
+    if (done.code && current().survivable && !harmless) fail("a bystander was hurt:", done.code.message());
     then(done);
   }
 };
@@ -48,7 +51,7 @@ class issuer {
   issuer(world& w, cluster& nodes) : w_(w), nodes_(nodes) {}
 
   handler plain(const char* what, std::size_t node, std::function<void(outcome&)> then, bool cancellable = true) {
-    handler made{std::make_shared<cluster::ticket>(nodes_, what), std::move(then)};
+    handler made{std::make_shared<cluster::ticket>(nodes_, what, node), std::move(then)};
     if (cancellable) cancellable_[node].push_back(made.ticket);
     all_[node].push_back(made.ticket);
     return made;
@@ -71,12 +74,12 @@ class issuer {
     const std::size_t age = std::min<std::size_t>(w_.up_to(std::uint64_t{16}), candidates.size() - 1);
     const auto type = static_cast<asio::cancellation_type>(1U << w_.below(3));
     w_.note("cancel", age);
-    candidates[candidates.size() - 1 - age].lock()->signal.emit(type);
+    candidates[candidates.size() - 1 - age].lock()->cancel(type);
   }
 
   void cancel_everything(std::size_t node) {
     for (const auto& ticket : std::exchange(all_[node], {})) {
-      if (const auto pending = ticket.lock()) pending->signal.emit(asio::cancellation_type::terminal);
+      if (const auto pending = ticket.lock()) pending->cancel(asio::cancellation_type::terminal);
     }
   }
 

@@ -21,11 +21,6 @@ struct listening final : with_cleanup<detail::listening_point> {
   detail::socket_address bound;
 };
 
-std::unique_ptr<connection> connect(std::shared_ptr<machine> from, const detail::socket_address& peer) {
-  const auto number = static_cast<std::size_t>(peer.text().at(std::string_view("127.0.0.").size()) - '1');
-  return std::make_unique<connection>(std::move(from), number, peer.port());
-}
-
 class simulated_pairs final : public detail::queue_pair_transport {
  public:
   simulated_pairs(detail::loop& owner, std::shared_ptr<detail::registry> memory, std::shared_ptr<machine> on)
@@ -33,21 +28,27 @@ class simulated_pairs final : public detail::queue_pair_transport {
 
   std::unique_ptr<detail::listening_point> listen(const detail::socket_address& address,
                                                   detail::request_handler on_request) override {
-    machine_->listeners[address.port()] = std::move(on_request);
-    auto point = std::make_unique<listening>([on = machine_, address] { on->listeners.erase(address.port()); });
-    point->bound = address;
+    const std::uint16_t port = address.port() != 0 ? address.port() : ++last_port_;
+    machine_->listeners[port] = std::move(on_request);
+    auto point = std::make_unique<listening>([on = machine_, port] { on->listeners.erase(port); });
+    point->bound = *detail::numeric_address({"0.0.0.0", port});  // Whatever was asked for, it serves every path.
     return point;
   }
+
+  std::uint32_t nic_of(const detail::connection_request& request) override { return simulation::nic_of(request); }
 
   std::unique_ptr<detail::queue_pair> accept_pair(std::unique_ptr<detail::connection_request>& request) override {
     return pair_over(std::make_unique<connection>(std::move(request)));
   }
 
-  std::unique_ptr<detail::queue_pair> dial_pair(const detail::socket_address& peer, bool /*isolated*/) override {
-    return pair_over(connect(machine_, peer));
+  std::unique_ptr<detail::queue_pair> dial_pair(const detail::dial_request& wanted) override {
+    require(!wanted.source.valid() || wanted.source.same_subnet(wanted.peer, 24),
+            "an address was dialled from another subnet");
+    return pair_over(std::make_unique<connection>(machine_, wanted.peer));
   }
 
  private:
+  std::uint16_t last_port_ = 100;
   std::shared_ptr<machine> machine_;
 };
 
@@ -71,8 +72,17 @@ class machine::transport final : public detail::transport, public detail::poller
                              : pairs_.accept(request, version);
   }
 
-  detail::link_ptr dial(const detail::socket_address& peer, bool isolated) override {
-    return machine_->staged_ ? stage(connect(machine_, peer)) : pairs_.dial(peer, isolated);
+  detail::link_ptr dial(const detail::dial_request& wanted) override {
+    return machine_->staged_ ? stage(std::make_unique<connection>(machine_, wanted.peer)) : pairs_.dial(wanted);
+  }
+
+  std::vector<detail::nic_address> addresses() override {
+    std::vector<detail::nic_address> all;
+    all.reserve(current().paths);
+    for (std::size_t path = 0; path < current().paths; ++path)
+      all.push_back(
+          {{.name = std::to_string(path), .address = socket_of(machine_->index, path, 0), .prefix = 24}, nic_of(path)});
+    return all;
   }
 
   std::deque<std::function<void()>> reports;
@@ -93,14 +103,54 @@ class machine::transport final : public detail::transport, public detail::poller
   simulated_pairs pairs_;
 };
 
+class machine::nic_domain final : public detail::domain {
+ public:
+  nic_domain(std::shared_ptr<machine> of, std::uint32_t nic) : machine_(std::move(of)), nic_(nic) {
+    traits_ = current().traits;
+  }
+
+  std::unique_ptr<detail::registration> register_memory(std::span<const std::byte> memory,
+                                                        detail::usage purpose) override {
+    world& w = current();
+    if (w.faulty && w.one_in(w.registration_failure_odds)) throw std::system_error(ENOMEM, std::generic_category());
+    // As on mlx5, the last key to be freed is the first to be given again.
+    const bool recycled = traits_.keys_recycle && !machine_->freed_keys_[nic_].empty();
+    const std::uint64_t number = ++machine_->last_key_;
+    const std::uint64_t key = recycled ? machine_->freed_keys_[nic_].back() : number;
+    if (recycled) machine_->freed_keys_[nic_].pop_back();
+    auto made = std::make_unique<with_cleanup<detail::registration>>([on = machine_, nic = nic_, key, number] {
+      on->keys_.erase(key);
+      on->descriptors_.erase(number);
+      on->freed_keys_[nic].push_back(key);
+      --current().open_registrations;
+    });
+    ++w.open_registrations;
+    made->key = key;
+    made->descriptor = reinterpret_cast<void*>(number);
+    made->base = traits_.registers_local_memory ? reinterpret_cast<std::uintptr_t>(memory.data()) : 0;
+    purpose.remote_write |= purpose.read_sink && traits_.read_sink_is_writable;
+    machine_->descriptors_[number] =
+        machine_->keys_[key] = {nic_, {const_cast<std::byte*>(memory.data()), memory.size()}, purpose, made->base};
+    return made;
+  }
+
+ private:
+  std::shared_ptr<machine> machine_;
+  std::uint32_t nic_;
+};
+
 machine::machine(std::size_t number) : index(number) {
-  traits_ = current().traits;
-  if (current().connectionless) staged_ = std::make_shared<detail::staged_domain>(traits_.provider, traits_.name);
+  const world& w = current();
+  if (w.connectionless) staged_ = std::make_shared<detail::staged_domain>(w.traits.provider, w.traits.name);
 }
 
-std::string machine::address_of(std::size_t number, std::uint16_t port) {
-  return fmt::format("127.0.0.{}:{}", number + 1, port);
+detail::socket_address machine::socket_of(std::size_t number, std::size_t path, std::uint16_t port) {
+  const sockaddr_in raw{
+      AF_INET, htons(port), {htonl(static_cast<std::uint32_t>(INADDR_LOOPBACK + (path << 8U) + number))}, {}};
+  return detail::socket_address(&raw);
 }
+
+std::string machine::address_of(std::size_t number, std::uint16_t port) { return socket_of(number, 0, port).text(); }
 
 std::shared_ptr<machine> machine::numbered(std::size_t number) {
   auto found = machines.at(number).lock();
@@ -109,27 +159,12 @@ std::shared_ptr<machine> machine::numbered(std::size_t number) {
 
 void machine::power_on() { machines.at(index) = weak_from_this(); }
 
-std::unique_ptr<detail::registration> machine::register_memory(std::span<const std::byte> memory,
-                                                               detail::usage purpose) {
-  world& w = current();
-  if (w.faulty && w.one_in(w.registration_failure_odds)) throw std::system_error(ENOMEM, std::generic_category());
-  const std::uint64_t key = ++last_key_;
-  auto made = std::make_unique<with_cleanup<detail::registration>>([self = shared_from_this(), key] {
-    self->keys_.erase(key);
-    --current().open_registrations;
-  });
-  ++w.open_registrations;
-  made->key = key;
-  made->descriptor = reinterpret_cast<void*>(key);
-  made->base = traits_.registers_local_memory ? key << 32U : 0;
-  purpose.remote_write |= purpose.read_sink && traits_.read_sink_is_writable;
-  keys_[key] = {{const_cast<std::byte*>(memory.data()), memory.size()}, purpose, made->base};
-  return made;
-}
-
 std::vector<std::shared_ptr<detail::domain>> machine::domains() const {
   if (staged_) return {staged_};
-  return {std::const_pointer_cast<machine>(shared_from_this())};
+  std::vector<std::shared_ptr<detail::domain>> all;
+  while (all.size() <= nic_of(current().paths - 1))
+    all.push_back(std::make_shared<nic_domain>(std::const_pointer_cast<machine>(shared_from_this()), all.size()));
+  return all;
 }
 
 std::unique_ptr<detail::transport> machine::attach(detail::loop& owner, std::shared_ptr<detail::registry> memory,
@@ -137,24 +172,26 @@ std::unique_ptr<detail::transport> machine::attach(detail::loop& owner, std::sha
   return std::make_unique<transport>(owner, std::move(memory), shared_from_this());
 }
 
-std::optional<std::span<std::byte>> machine::resolve(const remote_span& named, bool writing) const {
+std::optional<std::span<std::byte>> machine::resolve(std::uint32_t nic, const remote_span& named, bool writing) const {
   const auto found = keys_.find(named.key);
   if (found == keys_.end()) return std::nullopt;
   const registered& entry = found->second;
+  require(entry.nic == nic, "a post had the key of another NIC");
   const std::uint64_t offset = named.address - entry.base;
-  require(
-      offset + named.size <= entry.memory.size() && (writing ? entry.purpose.remote_write : entry.purpose.remote_read),
-      "an access that the descriptor forbids was posted");
+  const bool allowed = offset <= entry.memory.size() && named.size <= entry.memory.size() - offset &&
+                       (writing ? entry.purpose.remote_write : entry.purpose.remote_read);
+  require(allowed || current().traits.keys_recycle, "an access that the descriptor forbids was posted");
+  if (!allowed) return std::nullopt;
   return entry.memory.subspan(offset, named.size);
 }
 
-void machine::use(const local_span& memory, bool detail::usage::* purpose) const {
+void machine::use(std::uint32_t nic, const local_span& memory, bool detail::usage::* purpose) const {
   current().touch({memory.data, memory.size}, false);
-  if (!traits_.registers_local_memory) return;
-  const auto found = keys_.find(reinterpret_cast<std::uintptr_t>(memory.descriptor));
-  require(found != keys_.end(), "a registration was closed under a post in flight");
+  if (!current().traits.registers_local_memory) return;
+  const auto found = descriptors_.find(reinterpret_cast<std::uintptr_t>(memory.descriptor));
+  require(found != descriptors_.end(), "a registration was closed under a post in flight");
   const registered& entry = found->second;
-  require(memory.data >= entry.memory.data() &&
+  require(entry.nic == nic && memory.data >= entry.memory.data() &&
               memory.data + memory.size <= entry.memory.data() + entry.memory.size() &&
               (!purpose || entry.purpose.*purpose),
           "a post used the wrong registration");

@@ -1,4 +1,4 @@
-// A simulated host's NIC and its side of the network.
+// A simulated host's NICs and its side of the network.
 #pragma once
 
 #include <deque>
@@ -13,29 +13,32 @@ namespace simulation {
 using cofab::detail::local_span;
 using cofab::detail::remote_span;
 
-class machine final : public cofab::detail::domain,
-                      public cofab::detail::network,
-                      public std::enable_shared_from_this<machine> {
+class machine final : public cofab::detail::network, public std::enable_shared_from_this<machine> {
  public:
   explicit machine(std::size_t number);
 
   /// Where node `number` listens. No packet ever goes there.
   static std::string address_of(std::size_t number, std::uint16_t port = 1);
+  /// Each path is a subnet.
+  static cofab::detail::socket_address socket_of(std::size_t number, std::size_t path, std::uint16_t port);
   /// The machine that now has that number, if it is up.
   static std::shared_ptr<machine> numbered(std::size_t number);
   void power_on();
 
-  std::unique_ptr<cofab::detail::registration> register_memory(std::span<const std::byte> memory,
-                                                               cofab::detail::usage purpose) override;
-  [[nodiscard]] std::vector<std::shared_ptr<domain>> domains() const override;
+  /// A device has a domain for each path, and software has one for all.
+  [[nodiscard]] static std::uint32_t nic_of(std::size_t path) noexcept {
+    return current().traits.registers_local_memory ? static_cast<std::uint32_t>(path) : 0;
+  }
+  [[nodiscard]] std::vector<std::shared_ptr<cofab::detail::domain>> domains() const override;
   std::unique_ptr<cofab::detail::transport> attach(cofab::detail::loop& owner,
                                                    std::shared_ptr<cofab::detail::registry> memory,
                                                    std::size_t member) override;
 
   /// The memory that a peer names, or nothing if the NIC refuses it.
-  [[nodiscard]] std::optional<std::span<std::byte>> resolve(const remote_span& named, bool writing) const;
+  [[nodiscard]] std::optional<std::span<std::byte>> resolve(std::uint32_t nic, const remote_span& named,
+                                                            bool writing) const;
   /// Checks that our own post may use this memory now.
-  void use(const local_span& memory, bool cofab::detail::usage::* purpose) const;
+  void use(std::uint32_t nic, const local_span& memory, bool cofab::detail::usage::* purpose) const;
 
   /// Runs in the loop's next turn, as a completion would be reported.
   void report(std::function<void()> event) const;
@@ -47,15 +50,19 @@ class machine final : public cofab::detail::domain,
 
  private:
   class transport;
+  class nic_domain;
   struct registered {
+    std::uint32_t nic;
     std::span<std::byte> memory;
     cofab::detail::usage purpose;
     std::uint64_t base;
   };
 
   std::map<std::uint64_t, registered> keys_;
+  std::map<std::uint64_t, registered> descriptors_;
+  std::array<std::vector<std::uint64_t>, most_paths> freed_keys_;
   std::uint64_t last_key_ = 0;
-  std::shared_ptr<cofab::detail::staged_domain> staged_;  // Takes our place as the domain, if connectionless.
+  std::shared_ptr<cofab::detail::staged_domain> staged_;  // The one domain, if connectionless.
   transport* attached_ = nullptr;
 };
 

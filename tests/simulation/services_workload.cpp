@@ -83,9 +83,15 @@ class services final : public workload {
     self.clients = {};
   }
 
+  void prepare() override {
+    for (std::size_t node = 0; node < node_count; ++node) {
+      for (std::size_t other = 0; other < node_count; ++other) call(node, other);
+    }
+  }
+
   void act(std::size_t node) override {
     const std::size_t other = (node + 1 + w_.below(node_count - 1)) % node_count;
-    const std::uint64_t roll = w_.below(100);
+    const std::uint64_t roll = w_.below(w_.survivable ? 85 : 100);
     if (roll < 70) return call(node, other);
     if (roll < 85) return issue_.cancel_something(node);
     if (roll < 98) return gather(node);
@@ -168,6 +174,7 @@ class services final : public workload {
   void call(std::size_t node, std::size_t other) {
     member& self = *members_[node];
     if (!self.clients[other] || !self.clients[other].peer().is_open()) {
+      require(!self.clients[other] || !w_.survivable, "a session ended although a path was left");
       return nodes_.runtime(node).async_connect(
           machine::address_of(other, rpc_port),
           issue_.plain("connect", node, [this, &self, node, other](outcome& done) {
@@ -197,6 +204,7 @@ class services final : public workload {
     });
     const rpc::loan loan = lent ? rpc::loan(lent) : rpc::loan();
     const duration limit = w_.one_in(4) ? w_.up_to(duration(20ms)) : duration(1h);
+    then.limited = true;
     self.clients[other].async_call<std::uint64_t>("fill", wanted, loan, cofab::within(limit, std::move(then)));
   }
 

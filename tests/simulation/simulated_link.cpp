@@ -15,7 +15,7 @@ void deliver_frame(endpoint& to, const bytes& frame) {
   const auto [buffer, slot] = to.receives.front();
   to.receives.pop_front();
   require(frame.size() <= buffer.size, "a frame was larger than its receive");
-  to.home->use(buffer, &detail::usage::receive);
+  to.home->use(to.nic(), buffer, &detail::usage::receive);
   std::memcpy(buffer.data, frame.data(), frame.size());
   to.report([which = slot, size = frame.size()](queue_pair_events& events) { events.on_received(which, size); }, true);
 }
@@ -49,7 +49,7 @@ struct transfer {
     const bool once = current().traits.revocation_needs_fence;
     if (once && index != 0) return true;
     for (fragment& part : std::span(parts).subspan(index, once ? parts.size() : 1)) {
-      const auto memory = target.home->resolve(part.remote, writing);
+      const auto memory = target.home->resolve(target.nic(), part.remote, writing);
       if (!memory) target.refuse_access();
       if (!memory) return false;
       part.target = *memory;
@@ -63,7 +63,7 @@ struct transfer {
 
 void write_fragment(endpoint& from, const std::shared_ptr<transfer>& post, std::size_t index) {
   const local_span& source = post->parts[index].local;
-  from.home->use(source, nullptr);
+  from.home->use(from.nic(), source, nullptr);
   const bool reports = index + 1 == post->parts.size() && post->slot != rma_post::silent;
   const bool falsely = current().traits.write_needs_fence;
   if (reports && falsely) from.complete(&queue_pair_events::on_transferred, post->slot, false);
@@ -83,7 +83,7 @@ void reply_fragment(endpoint& target, const std::shared_ptr<transfer>& post, std
   const std::span<std::byte> source = post->parts[index].target;
   current().touch(source, true);
   target.to_peer([=, data = bytes(source.begin(), source.end())](endpoint& origin) {
-    origin.home->use(post->parts[index].local, &detail::usage::read_sink);
+    origin.home->use(origin.nic(), post->parts[index].local, &detail::usage::read_sink);
     std::memcpy(post->parts[index].local.data, data.data(), data.size());
     if (index + 1 == post->parts.size()) origin.complete(&queue_pair_events::on_transferred, post->slot, true);
   });
@@ -104,14 +104,14 @@ void start_transfer(endpoint& from, const std::shared_ptr<transfer>& post, bool 
 
 void apply_atomic(endpoint& target, const detail::atomic_post& post, local_span words,
                   std::array<std::uint64_t, 2> operands) {
-  const auto memory = target.home->resolve(post.target, true);
+  const auto memory = target.home->resolve(target.nic(), post.target, true);
   if (!memory) return target.refuse_access();
   current().touch(*memory, true);
   const std::atomic_ref word(*reinterpret_cast<std::uint64_t*>(memory->data()));
   const std::uint64_t before = word;
   word = !post.compare ? before + operands[0] : before == operands[1] ? operands[0] : before;
   target.to_peer([=](endpoint& origin) {
-    origin.home->use(words, &detail::usage::receive);
+    origin.home->use(origin.nic(), words, &detail::usage::receive);
     std::memcpy(words.data + 16, &before, sizeof before);
     origin.complete(&queue_pair_events::on_transferred, post.slot, true);
   });
@@ -121,7 +121,8 @@ class simulated_pair final : public detail::queue_pair {
  public:
   explicit simulated_pair(std::unique_ptr<connection> over) : connection_(std::move(over)), end_(connection_->end) {}
 
-  [[nodiscard]] std::uint32_t nic() const noexcept override { return 0; }
+  [[nodiscard]] std::uint32_t nic() const noexcept override { return end_->nic(); }
+  [[nodiscard]] detail::socket_address local() const noexcept override { return connection_->local(); }
   [[nodiscard]] detail::socket_address peer() const noexcept override { return connection_->peer(); }
   void stay_awake() noexcept override {}
 
@@ -137,7 +138,7 @@ class simulated_pair final : public detail::queue_pair {
   bool post_send(local_span frame, unsigned slot) override {
     if (refuses()) return false;
     end_->transmit([frame, slot](endpoint& self) {
-      self.home->use(frame, nullptr);
+      self.home->use(self.nic(), frame, nullptr);
       self.to_peer([data = bytes(frame.data, frame.data + frame.size)](endpoint& to) { deliver_frame(to, data); });
       self.complete(&queue_pair_events::on_sent, slot, false);
     });

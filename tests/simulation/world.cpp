@@ -32,6 +32,7 @@ cofab::detail::domain_traits provider_like(std::uint64_t which) {
   traits.name = std::array{"tcp", "roce", "iwarp", "connectionless"}[which];
   traits.target_moves_data = traits.completion_shows_life = traits.posting_copies = which == 0 || which == 3;
   if (which == 3) return traits;
+  traits.takes_rails = true;
   traits.inject_size = std::array<std::size_t, 3>{128, 256, 2}[which];
   traits.local_spans = 4;
   if (which == 0) {
@@ -39,7 +40,7 @@ cofab::detail::domain_traits provider_like(std::uint64_t which) {
     traits.revocation_needs_fence = traits.replies_go_first = true;
     return traits;
   }
-  traits.registers_local_memory = traits.registration_pins = true;
+  traits.registers_local_memory = traits.registration_pins = traits.keys_recycle = true;
   traits.max_transfer = 50'000;
   traits.native_atomics = which == 1;
   traits.write_needs_fence = traits.read_sink_is_writable = which == 2;
@@ -74,6 +75,7 @@ world::world(std::uint64_t seed, bool tracing) : random_(seed), tracing_(tracing
   const std::uint64_t which = below(4);
   traits = provider_like(which);
   connectionless = which == 3;
+  if (!connectionless) paths = 1 + below(most_paths);
 }
 
 std::optional<time_point> world::next_event() const {
@@ -91,9 +93,7 @@ void world::note(std::string_view what, std::uint64_t number, std::error_code re
   if (tracing_) fmt::print("{:>12} ns  {} {} {}\n", time, what, number, result ? result.message() : "");
 }
 
-void world::freeze(std::span<const std::byte> range) {
-  if (traits.target_moves_data) frozen_.emplace_back(range, hash_of(range));
-}
+void world::freeze(std::span<const std::byte> range) { frozen_.emplace_back(range, hash_of(range)); }
 
 void world::check_frozen() const {
   for (const auto& [range, hash] : frozen_)
@@ -103,6 +103,7 @@ void world::check_frozen() const {
 void world::touch(std::span<const std::byte> range, bool remotely) const {
   require(!released.overlaps(range), "memory was touched after its owner was released");
   if (remotely) require(!revoked.overlaps(range), "memory was touched after its revocation");
+  require(!settled.overlaps(range), "bytes of a write arrived late");
   require(!completed.overlaps(range), "memory was touched after its operation completed");
 }
 

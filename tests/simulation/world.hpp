@@ -23,7 +23,9 @@ using cofab::detail::duration;
 using cofab::detail::time_point;
 
 constexpr std::size_t node_count = 3;
+constexpr std::size_t most_paths = 3;
 constexpr std::chrono::milliseconds peer_timeout = 400ms;
+constexpr std::chrono::milliseconds cancel_grace = 2ms;
 
 /// Prints the seed and how to replay it, and ends the program.
 [[noreturn]] void fail(std::string_view check, std::string_view detail = {});
@@ -41,6 +43,8 @@ class range_set {
  private:
   std::map<const std::byte*, const std::byte*> ends_;  // By start; they never overlap each other.
 };
+
+struct endpoint;
 
 class world {
  public:
@@ -67,7 +71,7 @@ class world {
 
   /// Called for every byte that the fabric reads or writes.
   void touch(std::span<const std::byte> range, bool remotely) const;
-  /// Records and staged links copy without calling `touch`, so their runs check at the end that these ranges have not
+  /// Records and staged links copy without calling `touch`, so a run checks at its end that these ranges have not
   /// changed.
   void freeze(std::span<const std::byte> range);
   void check_frozen() const;
@@ -79,10 +83,15 @@ class world {
   bool flawless = false;  // Nothing fails or is given up in this run, so every operation must succeed.
   std::uint64_t eagain_odds = 0;
   std::uint64_t registration_failure_odds = 0;
-  std::array<std::array<time_point, node_count>, node_count> cut_until{};
+  bool survivable = false;  // Things are given up and paths fail, but every session must go on.
+  std::size_t paths = 1;    // Between any two nodes.
+  /// By path, and by the nodes that traffic goes from and to. What is held up arrives afterwards.
+  std::array<std::array<std::array<time_point, node_count>, node_count>, most_paths> cut_until{};
+  std::vector<std::weak_ptr<endpoint>> endpoints;
 
   range_set completed;  // Its operation has completed.
   range_set revoked;
+  range_set settled;   // A write to it is known to be over.
   range_set released;  // Its owner has been let go.
 
   std::uint16_t connections = 0;

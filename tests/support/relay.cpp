@@ -1,5 +1,7 @@
 #include "support/relay.hpp"
 
+#include <map>
+
 #include "link/address.hpp"
 
 namespace test {
@@ -7,8 +9,13 @@ namespace test {
 using asio::ip::tcp;
 
 struct relay::state {
-  explicit state(asio::io_context& io)
-      : acceptor(io, endpoint_of(any_port())), sockets{tcp::socket(io), tcp::socket(io)}, changed(io) {
+  struct connection {
+    std::vector<tcp::socket> sockets;  // By the direction that reads from it.
+    std::array<std::size_t, 2> allowed{SIZE_MAX, SIZE_MAX};
+    int ended = 0;
+  };
+
+  explicit state(asio::io_context& io) : acceptor(io, endpoint_of(any_port())), changed(io) {
     changed.expires_at(asio::steady_timer::time_point::max());
   }
 
@@ -18,46 +25,54 @@ struct relay::state {
   }
 
   tcp::acceptor acceptor;
-  std::array<tcp::socket, 2> sockets;  // By the direction that reads from it.
-  std::array<std::size_t, 2> allowed{SIZE_MAX, SIZE_MAX};
+  std::map<std::size_t, connection> connections;
   asio::steady_timer changed;
   std::size_t rate = 0;
+  std::array<std::chrono::steady_clock::time_point, 2> busy_until{};
   std::string transcript;
-  int ended = 0;
 };
 
 namespace {
 
-task<> copy(std::shared_ptr<relay::state> shared, std::size_t way) {
+// A direction ends only after all that it holds has been passed on, as a path's would.
+task<> copy(std::shared_ptr<relay::state> shared, relay::state::connection& own, std::size_t way) {
   std::vector<char> buffer(64 * KiB);
-  asio::steady_timer pause(shared->changed.get_executor(), 0s);
+  asio::steady_timer pause(shared->changed.get_executor());
   std::error_code failure;
   auto token = asio::redirect_error(asio::use_awaitable, failure);
   while (!failure) {
-    const std::size_t size = co_await shared->sockets[way].async_read_some(asio::buffer(buffer), token);
+    const std::size_t most = shared->rate == 0 ? buffer.size() : shared->rate / 100;
+    const std::size_t size = co_await own.sockets[way].async_read_some(asio::buffer(buffer, most), token);
     if (shared->transcript.size() < 64 * KiB) shared->transcript.append(buffer.data(), size);
     for (std::size_t passed = 0; passed < size && !failure;) {
-      while (shared->allowed[way] == 0) co_await shared->change();
-      const std::size_t part = std::min(size - passed, shared->allowed[way]);
-      shared->allowed[way] -= part;
-      passed += co_await asio::async_write(shared->sockets[1 - way], asio::buffer(&buffer[passed], part), token);
+      while (own.allowed[way] == 0) co_await shared->change();
+      const std::size_t part = std::min(size - passed, own.allowed[way]);
+      own.allowed[way] -= part;
+      passed += co_await asio::async_write(own.sockets[1 - way], asio::buffer(&buffer[passed], part), token);
     }
     if (shared->rate == 0 || failure) continue;
-    pause.expires_at(std::max(pause.expiry(), std::chrono::steady_clock::now() - 5ms) +
-                     1'000'000us * size / shared->rate);
+    auto& until = shared->busy_until[way];
+    pause.expires_at(until =
+                         std::max(until, std::chrono::steady_clock::now() - 5ms) + 1'000'000us * size / shared->rate);
     co_await pause.async_wait(token);
   }
-  for (tcp::socket& socket : shared->sockets) ::shutdown(socket.native_handle(), SHUT_RDWR);
-  ++shared->ended;
+  while (own.allowed[1 - way] == 0) co_await shared->change();
+  for (tcp::socket& socket : own.sockets) ::shutdown(socket.native_handle(), SHUT_RDWR);
+  ++own.ended;
   shared->changed.cancel();
 }
 
 task<> serve(std::shared_ptr<relay::state> shared, tcp::endpoint server) {
-  co_await shared->acceptor.async_accept(shared->sockets[relay::to_server], asio::use_awaitable);
-  co_await shared->sockets[relay::to_client].async_connect(server, asio::use_awaitable);
-  for (std::size_t way = 0; way < 2; ++way) {
-    shared->sockets[way].set_option(tcp::no_delay(true));
-    asio::co_spawn(shared->changed.get_executor(), copy(shared, way), asio::detached);
+  const auto executor = shared->changed.get_executor();
+  for (std::size_t number = 0;; ++number) {
+    tcp::socket client = co_await shared->acceptor.async_accept(asio::use_awaitable);
+    relay::state::connection& own = shared->connections[number];
+    own.sockets.push_back(std::move(client));
+    co_await own.sockets.emplace_back(executor).async_connect(server, asio::use_awaitable);
+    for (std::size_t way = 0; way < 2; ++way) {
+      own.sockets[way].set_option(tcp::no_delay(true));
+      asio::co_spawn(executor, copy(shared, own, way), asio::detached);
+    }
   }
 }
 
@@ -68,6 +83,16 @@ tcp::endpoint endpoint_of(const std::string& address) {
   return {asio::ip::make_address(parts.host), parts.port};
 }
 
+task<pending> half_a_write(stage& s, relayed& link, cofab::region target, std::size_t connection) {
+  const cofab::region source = s.client.allocate(target.size());
+  fill(source.bytes(), 1);
+  link.wire.allow(relay::to_server, target.size() / 2, connection);
+  const pending writing;
+  link.a.async_write(source, target.remote(), writing.token());
+  co_await until_touched(s.server, target.bytes());
+  co_return writing;
+}
+
 relay::relay(asio::io_context& io, const std::string& server) : state_(std::make_shared<state>(io)) {
   asio::co_spawn(io, serve(state_, endpoint_of(server)), asio::detached);
 }
@@ -75,22 +100,26 @@ relay::relay(asio::io_context& io, const std::string& server) : state_(std::make
 relay::~relay() {
   ::shutdown(state_->acceptor.native_handle(), SHUT_RDWR);
   state_->rate = 0;
-  release(to_server);
-  release(to_client);
+  for (auto& [number, own] : state_->connections) own.allowed = {SIZE_MAX, SIZE_MAX};
+  state_->changed.cancel();
 }
 
 std::string relay::address() const { return host() + ":" + std::to_string(state_->acceptor.local_endpoint().port()); }
 
-void relay::allow(direction way, std::size_t bytes) const {
-  state_->allowed[way] = bytes;
+void relay::allow(direction way, std::size_t bytes, std::size_t connection) const {
+  state_->connections[connection].allowed[way] = bytes;
   state_->changed.cancel();
+}
+
+void relay::cut(std::size_t connection) const {
+  for (tcp::socket& socket : state_->connections[connection].sockets) ::shutdown(socket.native_handle(), SHUT_RDWR);
 }
 
 void relay::limit_rate(std::size_t bytes_per_second) const { state_->rate = bytes_per_second; }
 const std::string& relay::transcript() const { return state_->transcript; }
 
-task<> relay::finished() const {
-  while (state_->ended < 2) co_await state_->change();
+task<> relay::finished(std::size_t connection) const {
+  while (state_->connections[connection].ended < 2) co_await state_->change();
 }
 
 }  // namespace test

@@ -112,6 +112,10 @@ task<> until(cofab::runtime on, const std::function<bool()>& condition) {
   while (!condition()) co_await on.async_sleep(200us);
 }
 
+task<> until_touched(cofab::runtime on, std::span<const std::byte> memory) {
+  while (all_zero(memory)) co_await on.async_sleep(200us);
+}
+
 task<> round_trip(cofab::session a, cofab::session b) {
   for (int leg = 0; leg < 3; ++leg, std::swap(a, b)) {
     co_await a.lane(1).async_send("ping");

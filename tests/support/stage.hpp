@@ -98,6 +98,8 @@ refusal refusal_of(const std::function<void()>& call);
 /// Lets the loop run until the condition holds, for state that no operation waits on.
 task<> until(cofab::runtime on, const std::function<bool()>& condition);
 
+task<> until_touched(cofab::runtime on, std::span<const std::byte> memory);
+
 /// Returns once each end has handled all that the other had sent. It uses lane 1.
 task<> round_trip(cofab::session a, cofab::session b);
 

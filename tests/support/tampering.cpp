@@ -19,6 +19,7 @@ class tampered_pair final : public queue_pair {
 
   [[nodiscard]] std::uint32_t nic() const noexcept override { return real_->nic(); }
   [[nodiscard]] socket_address peer() const noexcept override { return real_->peer(); }
+  [[nodiscard]] socket_address local() const noexcept override { return real_->local(); }
   void start(queue_pair_events& events, std::span<const std::byte> data) override { real_->start(events, data); }
   void close() noexcept override { real_->close(); }
   void stay_awake() noexcept override { real_->stay_awake(); }
@@ -58,8 +59,8 @@ class tampered_pairs final : public queue_pair_transport {
   std::unique_ptr<queue_pair> accept_pair(std::unique_ptr<connection_request>& request) override {
     return std::make_unique<tampered_pair>(real_->accept_pair(request), controls_);
   }
-  std::unique_ptr<queue_pair> dial_pair(const socket_address& peer, bool isolated) override {
-    return std::make_unique<tampered_pair>(real_->dial_pair(peer, isolated), controls_);
+  std::unique_ptr<queue_pair> dial_pair(const dial_request& wanted) override {
+    return std::make_unique<tampered_pair>(real_->dial_pair(wanted), controls_);
   }
 
  private:
@@ -74,6 +75,7 @@ class tampered_link final : public link {
 
   [[nodiscard]] std::uint32_t nic() const noexcept override { return real_->nic(); }
   [[nodiscard]] socket_address peer() const noexcept override { return real_->peer(); }
+  [[nodiscard]] socket_address local() const noexcept override { return real_->local(); }
   void report_to(link_events& events, cofab::session_stats& counts) noexcept override {
     real_->report_to(events, counts);
   }
@@ -84,6 +86,7 @@ class tampered_link final : public link {
     real_->start(copy);
   }
 
+  void use_as_rail() override { real_->use_as_rail(); }
   void use_version(std::uint8_t version) override { real_->use_version(version); }
   [[nodiscard]] std::uint32_t receives() const noexcept override { return real_->receives(); }
   void learn_peer(std::uint32_t receives, std::size_t size) noexcept override { real_->learn_peer(receives, size); }
@@ -114,8 +117,8 @@ class tampered_transport final : public transport {
   link_ptr accept(std::unique_ptr<connection_request>& request, std::uint8_t version) override {
     return make_link<tampered_link>(owner_, real_->accept(request, version), controls_);
   }
-  link_ptr dial(const socket_address& peer, bool isolated) override {
-    return make_link<tampered_link>(owner_, real_->dial(peer, isolated), controls_);
+  link_ptr dial(const dial_request& wanted) override {
+    return make_link<tampered_link>(owner_, real_->dial(wanted), controls_);
   }
 
  private:
@@ -174,6 +177,8 @@ const domain_traits& traits_of(const cofab::session& peer) {
   return *internals::core(peer).as<session_core>().context().traits;
 }
 
+bool has_rma(const cofab::session& peer) { return internals::core(peer).as<session_core>().context().has_rma; }
+
 void send_records(const cofab::session& peer, std::span<const std::byte> records) {
   frame_writer& frames = internals::core(peer).as<session_core>().context().frames;
   std::byte* const place = frames.try_reserve(records.size());
@@ -182,10 +187,18 @@ void send_records(const cofab::session& peer, std::span<const std::byte> records
   frames.flush();
 }
 
-cofab::runtime version_1_runtime(asio::io_context& io) {
-  settings config = resolve_settings({});
+cofab::runtime version_1_runtime(asio::io_context& io, const cofab::options& given) {
+  settings config = resolve_settings(given);
   config.newest_version = 1;
   return internals::make<cofab::runtime>(std::make_shared<runtime_core>(loop_for(io), shared_resources(config, 1), 0));
+}
+
+cofab::remote_region with_keys_of(const cofab::remote_region& stale, const cofab::remote_region& successor) {
+  auto made = std::make_shared<protocol::descriptor>(*internals::descriptor(stale));
+  for (protocol::nic_key& key : made->keys) {
+    if ((key.nic & protocol::claim_bit) == 0) key = *internals::descriptor(successor)->key_for(key.nic);
+  }
+  return internals::remote(made, 0, stale.size());
 }
 
 cofab::remote_region forged(const cofab::remote_region& honest, std::size_t size) {

@@ -26,10 +26,16 @@ cofab::runtime tampered_runtime(asio::io_context& io, tampering& controls, const
 void send_records(const cofab::session& peer, std::span<const std::byte> records);
 
 /// A runtime that speaks only version 1, as the first release did.
-cofab::runtime version_1_runtime(asio::io_context& io);
+cofab::runtime version_1_runtime(asio::io_context& io, const cofab::options& given = {});
 
 /// Of the domain that the session is on.
 const cofab::detail::domain_traits& traits_of(const cofab::session& peer);
+
+/// Otherwise everything that the session moves goes in frames.
+bool has_rma(const cofab::session& peer);
+
+/// As it would be on a NIC that gave its keys to `successor`.
+cofab::remote_region with_keys_of(const cofab::remote_region& stale, const cofab::remote_region& successor);
 
 /// A descriptor that claims every right and any size, so that only the target can refuse.
 cofab::remote_region forged(const cofab::remote_region& honest, std::size_t size);

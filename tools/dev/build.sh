@@ -28,6 +28,10 @@ describe_build() {
       options+=(-Dbuildtype=plain '-Dcpp_args=-g1 -Wno-tsan' -Db_sanitize=thread -Db_lundef=false)
       choose_event_loop preferred
       ;;
+    uring)
+      options+=(-Dbuildtype=plain -Dcpp_args=-fno-sanitize-recover=all "${sanitizers[@]}")
+      choose_event_loop required
+      ;;
     fuzz)
       need_packages clang-19 libclang-rt-19-dev libasio-dev
       compiler=clang++-19

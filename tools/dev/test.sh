@@ -129,6 +129,17 @@ dev_threads() {
   report_counted
 }
 
+dev_uring() {
+  (($# == 0)) || misuse "uring takes no arguments"
+  use_build uring
+  build tests/loop_tests
+  local form
+  for form in COFAB_PROVIDER=tcp COFAB_PROVIDER=shm; do
+    counted "the loop tests with $form" env "$form" "$build_dir/tests/loop_tests"
+  done
+  report_counted
+}
+
 dev_libfabric2() {
   (($# == 0)) || misuse "libfabric2 takes no arguments"
   local prefix library_path

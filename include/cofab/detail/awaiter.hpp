@@ -16,7 +16,7 @@ concept has_executor =
     requires(std::coroutine_handle<Promise> of) { asio::any_io_executor(of.promise().get_executor()); };
 
 template <class Promise>
-void throw_if_cancelled(std::coroutine_handle<Promise> waiting) {
+[[gnu::always_inline]] inline void throw_if_cancelled(std::coroutine_handle<Promise> waiting) {
   if constexpr (requires { bool(waiting.promise().cancelled()); }) {
     if (waiting.promise().cancelled()) throw_code(cancelled());
   }

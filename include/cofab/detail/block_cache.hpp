@@ -60,14 +60,16 @@ struct cached_allocator {
   cached_allocator(const cached_allocator<U>& /*other*/) noexcept {}
   bool operator==(const cached_allocator&) const = default;
 
+  // NOLINTBEGIN(bugprone-sizeof-expression): a deque allocates pointers
   T* allocate(std::size_t count) {
     if constexpr (alignof(T) > alignof(std::max_align_t)) return std::allocator<T>().allocate(count);
     return static_cast<T*>(allocate_block(count * sizeof(T)));
   }
   void deallocate(T* block, std::size_t count) noexcept {
     if constexpr (alignof(T) > alignof(std::max_align_t)) return std::allocator<T>().deallocate(block, count);
-    release_block(block, count * sizeof(T));
+    release_block(static_cast<void*>(block), count * sizeof(T));
   }
+  // NOLINTEND(bugprone-sizeof-expression)
 };
 
 /// A base that makes `new` and `delete` use the cache.

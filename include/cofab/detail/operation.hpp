@@ -13,10 +13,15 @@ namespace cofab::detail {
 class loop;
 class canceller;
 
-/// The bits of asio::cancellation_type, and one of our own: `abandon` is terminal, and the memory is going now.
-enum class cancellation : std::uint8_t { terminal = 1, partial = 2, total = 4, abandon = 9 };
+/// The bits of asio::cancellation_type, and two terminal kinds of our own: after `abandon` the memory is going now, and
+/// after `overdue` the grace has run out.
+enum class cancellation : std::uint8_t { terminal = 1, partial = 2, total = 4, abandon = 9, overdue = 17 };
 
 constexpr bool is_terminal(cancellation type) noexcept { return (static_cast<unsigned>(type) & 1U) != 0; }
+/// Whether the operation must end within the call.
+constexpr bool is_final(cancellation type) noexcept {
+  return type == cancellation::abandon || type == cancellation::overdue;
+}
 
 struct operation : list_node {
   using signature = void(std::error_code);
@@ -68,10 +73,11 @@ class canceller {
   void operator()(Type type) {
     const auto value = static_cast<unsigned>(type);
     const bool abandons = value == static_cast<unsigned>(cancellation::abandon);
+    const bool is_ours = abandons || value == static_cast<unsigned>(cancellation::overdue);
     abandoned_ = abandoned_ || abandons;
     if (!target_ || !target_->cancel || (value & 7U) == 0) return;
     timed_out_ = timed_out_ || value == by_deadline;
-    target_->cancel(*target_, static_cast<cancellation>(abandons ? value : value & 7U));
+    target_->cancel(*target_, static_cast<cancellation>(is_ours ? value : value & 7U));
   }
 
  private:

@@ -99,6 +99,12 @@ struct transfer_entry {
   const remote_region& remote;
 };
 
+/// A place among a transfer's entries.
+struct transfer_position {
+  std::size_t entry = 0;
+  std::size_t offset = 0;
+};
+
 /// A read or write of one or more entries. With a notice it goes on as a send once they have landed.
 struct transfer_operation : send_operation {
   transfer_operation(handle target, unsigned on_lane, direction which) noexcept
@@ -107,9 +113,13 @@ struct transfer_operation : send_operation {
 
   transfer_entry (*entry)(const transfer_operation&, std::size_t index) = nullptr;
   std::size_t entries = 0;
-  std::size_t total = 0;          // Bytes, in all the entries.
-  list_node* job = nullptr;       // If it goes as RMA: the session's record of its progress.
-  std::uint64_t last_record = 0;  // If it goes in frames: the number of the last that it has sent so far.
+  std::size_t total = 0;     // Bytes, in all the entries.
+  std::uint64_t loan = 0;    // The call whose lent memory it reaches, if any.
+  list_node* job = nullptr;  // While it goes as RMA: the session's record of its progress.
+  // While it goes in frames: what is next to be asked, and the numbers of its records so far.
+  transfer_position next;
+  std::uint64_t first_record = 0;
+  std::uint64_t last_record = 0;
   direction way;
   bool has_notice = false;
 };
@@ -122,7 +132,7 @@ struct atomic_operation : operation_with<std::uint64_t>, session_part {
   void start() noexcept;
 
   atomic_kind kind;
-  bool committed = false;  // The owner has been asked.
+  std::uint64_t record = 0;  // Its number, once the owner has been asked.
   list_node* job = nullptr;
   remote_region target;
   std::uint64_t operand;

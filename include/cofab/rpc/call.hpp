@@ -29,7 +29,6 @@ struct loan_operation : operation {
   handle call;
   std::vector<transfer> entries;
   std::size_t next_entry = 0;
-  std::size_t next_byte = 0;
   asio::cancellation_signal portion;
   direction way;
   bool stopped = false;
@@ -52,7 +51,7 @@ class call {
   /// Writes every entry into the caller's memory, in no particular order. Success means that they have landed.
   ///
   /// Completes with `(std::error_code)`: asio::error::operation_aborted once the call has been cancelled or its handler
-  /// has returned. Cancelling stops it after the few megabytes that the fabric holds, and never closes the session.
+  /// has returned. Any cancellation stops it within `cancel_grace`, and never closes the session.
   template <class Token = detail::default_token>
   auto async_write_batch(std::vector<transfer> batch, Token&& token = {}) const {
     return start<Token>(token, detail::direction::write, std::move(batch));

@@ -33,7 +33,7 @@ class client {
   /// touches that memory.
   ///
   /// Cancellation therefore waits for the server's word. Terminal cancellation waits for `cancel_grace`, and then
-  /// aborts the session.
+  /// takes the memory back by itself.
   template <class Result = payload, class Argument, class Token = detail::default_token>
   auto async_call(std::string_view method, const Argument& argument, loan lent, Token&& token = {}) const {
     output request = detail::begin_call(method, lent);

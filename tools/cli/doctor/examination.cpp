@@ -1,6 +1,7 @@
 #include "cli/doctor/examination.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include <fmt/format.h>
 #include <cofab/error.hpp>
@@ -55,6 +56,28 @@ std::string remedy_for_test(const test_result& result, bool local) {
   return remedy_for(result.code);
 }
 
+// A transfer falls back to frames, so passing says nothing of the rails.
+void describe_rails(report& out, json& facts, const std::vector<rail_status>& rails) {
+  constexpr std::array names{"idle", "connecting", "open", "failed", "refused"};
+  facts = json::array();
+  for (const rail_status& next : rails) {
+    const char* const state = names.at(static_cast<std::size_t>(next.state));
+    facts.push_back({{"local", next.local_address},
+                     {"peer", next.peer_address},
+                     {"state", state},
+                     {"bytes", next.bytes},
+                     {"reason", next.reason}});
+    const std::string pair = next.local_address.empty()
+                                 ? "to " + next.peer_address
+                                 : fmt::format("from {} to {}", next.local_address, next.peer_address);
+    const std::string detail = next.reason.empty() ? bytes_text(next.bytes) + " moved" : next.reason;
+    out.show("rail", fmt::format("{}: {}, {}", pair, state, detail));
+    if (next.state != rail_status::state_type::failed) continue;
+    out.add(severity::warning, fmt::format("the rail {} failed: {}", pair, next.reason),
+            "check the link, and that a firewall lets further connections reach the listener's port at that address");
+  }
+}
+
 void describe(report& out, json& facts, const test_result& result, bool local) {
   const bool passed = result.failure.empty();
   facts.push_back({{"address", result.address},
@@ -71,6 +94,7 @@ void describe(report& out, json& facts, const test_result& result, bool local) {
   }
   out.show(label, fmt::format("{} on {}: messages, reads and writes of {} sizes arrived intact",
                               painted("passed", tone::good), result.provider, result.sizes.size()));
+  describe_rails(out, facts.back()["rails"], result.rails);
 }
 
 }  // namespace

@@ -147,6 +147,7 @@ class client {
         result_.sizes.push_back(size);
       }
       result_.failed_size = 0;
+      co_await note_rails();
       doing_ = "closing";
       co_await peer_.async_close(within(limit_));
     } catch (const std::exception& failure) {
@@ -185,6 +186,15 @@ class client {
     theirs_ = remote_region::decode(descriptor.bytes());
     doing_ = "registering memory";
     ours_ = fabric_.allocate(region_size);
+  }
+
+  // Every attempt ends within connect_timeout.
+  asio::awaitable<void> note_rails() {
+    using enum rail_status::state_type;
+    for (result_.rails = peer_.rails(); std::ranges::count(result_.rails, connecting, &rail_status::state) != 0;
+         result_.rails = peer_.rails()) {
+      co_await fabric_.async_sleep(std::chrono::milliseconds(10));
+    }
   }
 
   [[nodiscard]] std::size_t link_mtu() const {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <cofab/options.hpp>
+#include <cofab/stats.hpp>
 
 namespace cofab::cli::doctor {
 
@@ -18,6 +19,7 @@ struct test_result {
   std::error_code code;            // Of the failure, if it has one.
   bool damaged = false;            // The failure is bytes that differ.
   std::size_t failed_size = 0;
+  std::vector<rail_status> rails;  // Once every size had passed.
 };
 
 /// Listens on each of this host's `addresses` in turn, and tests against itself. Throws if no runtime can start.

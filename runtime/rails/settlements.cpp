@@ -1,18 +1,20 @@
-#include "session/settlements.hpp"
+#include "rails/settlements.hpp"
 
 namespace cofab::detail {
 
-void settlements::add(std::shared_ptr<revocation> pending) {
-  const std::uint64_t fence = context_.traits->revocation_needs_fence ? context_.fences.request() : 0;
+void settlements::add(std::shared_ptr<revocation> pending, bool claimed) {
+  const std::uint64_t fence = claimed || context_.traits->revocation_needs_fence ? fences_.request() : 0;
   const std::uint64_t mark = context_.traits->registers_local_memory ? rma_.mark() : 0;
   if (fence == 0 && rma_.passed(mark)) return;
   entry& added = *waiting_.emplace_back(std::make_unique<entry>());
   added.pending = std::move(pending);
   added.fence = fence;
   added.mark = mark;
-  added.deadline = context_.owner.now() + context_.config.peer_timeout;
+  added.deadline = owner().now() + context_.config.peer_timeout;
   places_.emplace(added.pending.get(), std::prev(waiting_.end()));
-  overdue_.expire_at(waiting_.front()->deadline);
+  if (waiting_.size() == 1) expire_at(added.deadline);
+  // A rail costs little to lose, so nobody waits long for a peer. Our own posts are worth waiting for.
+  if (fence != 0 && !context_.old_peer) expedite(*added.pending);
   context_.wake();
 }
 
@@ -24,7 +26,7 @@ void settlements::expedite(const revocation& pending) {
   for (auto next = std::make_reverse_iterator(std::next(found->second));
        next != waiting_.rend() && (*next)->deadline > deadline; ++next)
     (*next)->deadline = deadline;
-  overdue_.expire_at(waiting_.front()->deadline);
+  expire_at(waiting_.front()->deadline);
 }
 
 void settlements::release_first() noexcept {
@@ -35,16 +37,10 @@ void settlements::release_first() noexcept {
 }
 
 void settlements::release_settled() {
-  if (waiting_.empty()) return;
-  while (!waiting_.empty() && waiting_.front()->fence <= context_.fences.answered() &&
-         rma_.passed(waiting_.front()->mark))
+  const std::size_t before = waiting_.size();
+  while (!waiting_.empty() && waiting_.front()->fence <= fences_.answered() && rma_.passed(waiting_.front()->mark))
     release_first();
-  waiting_.empty() ? overdue_.stop() : overdue_.expire_at(waiting_.front()->deadline);
-}
-
-void settlements::release_all() noexcept {
-  while (!waiting_.empty()) release_first();
-  overdue_.stop();
+  if (waiting_.size() != before) waiting_.empty() ? stop() : expire_at(waiting_.front()->deadline);
 }
 
 }  // namespace cofab::detail

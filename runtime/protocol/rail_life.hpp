@@ -1,0 +1,50 @@
+#pragma once
+
+#include "protocol/lifecycle.hpp"
+
+namespace cofab::detail::protocol {
+
+/// A rail's life at one end, from the time its link exists.
+///
+/// Nobody posts on a rail until the peer has announced it on the frame link. So whatever the peer said before that,
+/// such as recalling a loan, has been heard. The acceptor announces second, once the dialler has also spoken on the
+/// rail, as iWARP requires.
+class rail_life {
+ public:
+  enum class state : std::uint8_t { opening, open, broken };
+
+  explicit rail_life(role side) noexcept : answers_(side == role::acceptor) {}
+  /// For a frame link that serves as a rail.
+  static rail_life already_open() noexcept {
+    rail_life life(role::dialler);
+    life.announced_ = life.heard_ = true;
+    return life;
+  }
+
+  [[nodiscard]] state now() const noexcept {
+    return broken_ ? state::broken : announced_ && heard_ ? state::open : state::opening;
+  }
+  /// Whether the peer may be posting on it.
+  [[nodiscard]] bool announced() const noexcept { return announced_; }
+
+  void peer_spoke() noexcept { spoken_to_ = true; }
+  void heard_announcement() {
+    if (std::exchange(heard_, true)) refuse("it announced a rail twice");
+  }
+  void broke() noexcept { broken_ = true; }
+
+  /// True once: this end is to announce the rail now.
+  [[nodiscard]] bool take_announcement() noexcept {
+    if (announced_ || broken_ || (answers_ && !(heard_ && spoken_to_))) return false;
+    return announced_ = true;
+  }
+
+ private:
+  bool answers_;
+  bool spoken_to_ = false;
+  bool announced_ = false;
+  bool heard_ = false;
+  bool broken_ = false;
+};
+
+}  // namespace cofab::detail::protocol
