@@ -9,10 +9,8 @@
 #include <fstream>
 
 #include <fmt/core.h>
-#include <cofab/cofab.hpp>
 
-#include "harness.hpp"
-#include "measure/process.hpp"
+#include "experiment.hpp"
 
 namespace cofab::bench {
 namespace {
@@ -28,17 +26,6 @@ double resident_bytes(pid_t process) {
   return resident_pages * static_cast<double>(sysconf(_SC_PAGESIZE));
 }
 
-void rethrow(const std::exception_ptr& failure) {
-  if (failure) std::rethrow_exception(failure);
-}
-
-asio::awaitable<void> echo(session peer) {
-  for (;;) {
-    const message arrived = co_await peer.async_receive();
-    co_await peer.async_send(arrived.bytes());
-  }
-}
-
 asio::awaitable<void> fill_requests(session peer, region source) {
   for (;;) {
     const remote_region target = remote_region::decode((co_await peer.async_receive()).bytes());
@@ -50,10 +37,6 @@ asio::awaitable<void> fill_requests(session peer, region source) {
 asio::awaitable<void> send_for_ever(session peer, std::size_t size) {
   const std::vector<std::byte> bytes(size, std::byte{1});
   for (;;) co_await peer.async_send(bytes);
-}
-
-asio::awaitable<void> receive_for_ever(session peer) {
-  for (;;) co_await peer.async_receive();
 }
 
 void start_stream(const session& peer, std::size_t size, bool sending) {
@@ -185,25 +168,12 @@ void serve(const arguments& given, const measure::announce& listening) {
   io.run();
 }
 
-std::vector<figures> run(const arguments& given) {
-  measure::local_server server([&given](const measure::announce& listening) { serve(given, listening); });
-  asio::io_context io{1};
-  experiment trial(runtime(io, {.provider = given.provider}), given, server);
-  std::vector<figures> results;
-  asio::co_spawn(io, trial.run(), [&](const std::exception_ptr& failure, figures found) {
-    rethrow(failure);
-    results.push_back(std::move(found));
-    io.stop();
-  });
-  io.run();
-  server.stop();
-  return results;
-}
-
 }  // namespace
 }  // namespace cofab::bench
 
 int main(int argc, char** argv) {
-  return cofab::bench::run_program(argc, argv, "What cofab costs the program around it",
-                                   {"open", "idle", "expose", "timer-sending", "timer-receiving"}, cofab::bench::run);
+  using namespace cofab::bench;
+  return run_program(argc, argv, "What cofab costs the program around it",
+                     {"open", "idle", "expose", "timer-sending", "timer-receiving"},
+                     run_against_server<experiment, serve>);
 }

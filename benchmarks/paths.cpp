@@ -9,35 +9,18 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <cofab/cofab.hpp>
-
-#include "harness.hpp"
-#include "measure/process.hpp"
+#include "experiment.hpp"
 
 namespace cofab::bench {
 namespace {
 
 using namespace std::chrono_literals;
 
-void rethrow(const std::exception_ptr& failure) {
-  if (failure) std::rethrow_exception(failure);
-}
-
-asio::awaitable<void> echo(session peer) {
-  for (;;) {
-    const message arrived = co_await peer.async_receive();
-    co_await peer.async_send(arrived.bytes());
-  }
-}
-
-asio::awaitable<void> drain(session peer) {
-  for (;;) co_await peer.async_receive();
-}
-
 asio::awaitable<void> attend(listener door, region memory) {
   const session peer = co_await door.async_accept();
   co_await peer.lane(1).async_send(memory.remote().encode());
-  for (int worker = 0; worker < 2; ++worker) asio::co_spawn(peer.get_executor(), drain(peer), asio::detached);
+  for (int worker = 0; worker < 2; ++worker)
+    asio::co_spawn(peer.get_executor(), receive_for_ever(peer), asio::detached);
   co_await echo(peer.lane(1));
 }
 
@@ -71,11 +54,11 @@ class standstill {
 
 class experiment {
  public:
-  experiment(const runtime& fabric, const arguments& given)
-      : fabric_(fabric), given_(given), local_(fabric.allocate(given.sizes.front())) {}
+  experiment(const runtime& fabric, const arguments& given, const measure::local_server& server)
+      : fabric_(fabric), given_(given), address_(server.address()), local_(fabric.allocate(given.sizes.front())) {}
 
-  asio::awaitable<figures> run(std::string address) {
-    peer_ = co_await fabric_.async_connect(address);
+  asio::awaitable<figures> run() {
+    peer_ = co_await fabric_.async_connect(address_);
     remote_ = remote_region::decode((co_await peer_.lane(1).async_receive()).bytes());
     for (int worker = 0; worker < 2; ++worker) asio::co_spawn(fabric_.get_executor(), stream(), rethrow);
     co_await fabric_.async_sleep(200ms);
@@ -148,31 +131,18 @@ class experiment {
 
   runtime fabric_;
   const arguments& given_;
+  std::string address_;
   region local_;
   session peer_;
   remote_region remote_;
   standstill streamed_;
 };
 
-std::vector<figures> run(const arguments& given) {
-  measure::local_server server([&given](const measure::announce& listening) { serve(given, listening); });
-  asio::io_context io{1};
-  experiment trial(runtime(io, {.provider = given.provider}), given);
-  std::vector<figures> results;
-  asio::co_spawn(io, trial.run(server.address()), [&](const std::exception_ptr& failure, figures found) {
-    rethrow(failure);
-    results.push_back(std::move(found));
-    io.stop();
-  });
-  io.run();
-  server.stop();
-  return results;
-}
-
 }  // namespace
 }  // namespace cofab::bench
 
 int main(int argc, char** argv) {
-  return cofab::bench::run_program(argc, argv, "A session over several links",
-                                   {"write", "read", "rate", "beside", "down", "silent"}, cofab::bench::run);
+  using namespace cofab::bench;
+  return run_program(argc, argv, "A session over several links", {"write", "read", "rate", "beside", "down", "silent"},
+                     run_against_server<experiment, serve>);
 }

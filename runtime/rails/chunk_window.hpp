@@ -29,6 +29,7 @@ class chunk_window {
   void lose() noexcept;
 
   [[nodiscard]] bool holds(const transfer_job& job) const noexcept;
+  [[nodiscard]] bool holds_any() const noexcept { return !parts_.empty(); }
   [[nodiscard]] bool busy() const noexcept { return retired_ != taken_; }
   /// Names the chunks taken so far, for `passed` to say when they are all complete.
   [[nodiscard]] std::uint64_t mark() const noexcept { return taken_; }

@@ -136,7 +136,7 @@ void rail_set::close_stalled(unsigned most_quiet_checks) {
   close_where([&](rail& next) {
     if (next.count_quiet_check() <= most_quiet_checks) return false;
     // No job has lost a part with a rail that takes none, so they would wait for the next one too.
-    if (next.is_open() && !next.window.busy()) waited_ = std::max(waited_, wait::too_long);
+    if (next.is_open() && !next.window.holds_any()) waited_ = std::max(waited_, wait::too_long);
     note_loss(*next.route, "it fell silent", longest_pause);
     next.life.broke();
     ++recent_stalls_;

@@ -2,6 +2,8 @@
 #include <thread>
 
 #include "protocol/handshake.hpp"
+#include "session/loans.hpp"
+#include "support/internals.hpp"
 #include "support/relay.hpp"
 #include "support/remote_peer.hpp"
 #include "support/tampering.hpp"
@@ -109,6 +111,50 @@ TEST_CASE("nothing of a cancelled write lands after a later message, or on top o
       CHECK(holds(target.bytes(), canary));
     });
   }
+}
+
+TEST_CASE("a write on a rail does not overtake a cancelled one that is still in frames") {
+  SKIP_UNLESS(one_stream(), "only a TCP stream can be held");
+  stage s({.cancel_grace = 1ms});
+  s.run([&]() -> task<> {
+    relayed link(s);
+    co_await link.open();
+    co_await check_write(s, link.a);
+    const region target = s.server.allocate(past_frames, access::remote_write);
+    const region source = s.client.allocate(target.size());
+    link.wire.allow(relay::to_server, 0, relay::frames);
+    CHECK(co_await error_of(link.a.async_write(source.slice(0, 64), target.remote(), cofab::within(0s))) ==
+          errc::timed_out);
+    fill(source.bytes(), 1);
+    const pending later;
+    link.a.async_write(source, target.remote(), later.token());
+    CHECK(co_await error_of(link.a.async_receive(cofab::within(50ms))) == errc::timed_out);
+    link.wire.release(relay::to_server, relay::frames);
+    CHECK(co_await later.result() == success);
+    co_await round_trip(link.a, link.b);
+    CHECK(holds(target.bytes(), 1));
+  });
+}
+
+TEST_CASE("a loan that has been recalled is reached neither in frames nor on a new rail") {
+  using namespace cofab::detail;
+  stage s;
+  s.run_connected([&](session a, session b) -> task<> {
+    const region lent = s.server.allocate(past_frames, access::remote_write);
+    const region source = s.client.allocate(lent.size());
+    fill(source.bytes(), 1);
+    REQUIRE(recall_loan(internals::core(b), 7));
+    for (const std::size_t size : {std::size_t{64}, past_frames}) {
+      const pending writing;
+      pending::handler token = writing.token();
+      const std::vector batch{cofab::transfer(source.slice(0, size), lent.remote())};
+      initiate<loan_transfer, pending::handler>(internals::core(a).as<counted>().owner(), token, internals::core(a),
+                                                cofab::detail::direction::write, batch, std::uint64_t{7});
+      CHECK(co_await writing.result() != success);
+    }
+    CHECK(all_zero(lent.bytes()));
+    co_await check_write(s, a);
+  });
 }
 
 TEST_CASE("a write whose rail is cut goes on over another, and the failure is counted") {

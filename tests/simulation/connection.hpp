@@ -38,10 +38,10 @@ struct endpoint : std::enable_shared_from_this<endpoint> {
     current().at(when + current().latency(), [self = shared_from_this(), queue] {
       if (self->dead) return;
       const world& w = current();
-      const std::size_t here = self->home->index;
-      const time_point held = std::max(queue == &endpoint::outgoing ? w.cut_until[self->path][here][self->peer_index]
-                                                                    : w.cut_until[self->path][self->peer_index][here],
-                                       w.traits.target_moves_data ? self->home->frozen_until : time_point());
+      // A cut holds what has already left, so closing the sender's end does not take it back.
+      const time_point held = std::max(
+          queue == &endpoint::incoming ? w.cut_until[self->path][self->peer_index][self->home->index] : time_point(),
+          w.traits.target_moves_data ? self->home->frozen_until : time_point());
       if (held > w.now) return self->advance_at(held, queue);
       std::deque<step>& steps = (*self).*queue;
       steps.front()(*self);

@@ -91,6 +91,7 @@ class core final : public workload {
     if (roll < 28) return send(end, lane, any_size());
     if (roll < 52) return receive(end, lane);
     if (roll < 56) return poll(end, lane);
+    if (roll < 58 && w_.faulty && w_.paths > 1) return give_up_on_held_write(end);
     if (roll < 80) return move_memory(end, w_.one_in(3));
     if (roll < 86) return add(end);
     if (roll < 93) return issue_.cancel_something(node);
@@ -313,7 +314,6 @@ class core final : public workload {
             require(!done.code, "a revocation failed");
             w_.revoked.add(chosen.memory);
             close_to_peers(chosen);
-            // An older peer has no way to tell the two apart.
             if (w_.survivable)
               chosen.successor =
                   nodes_.runtime(chosen.node).register_memory(chosen.memory, cofab::access::remote_read_write);
@@ -374,6 +374,14 @@ class core final : public workload {
                w_.freeze(pair.first);
              }
            });
+  }
+
+  // The path is held too briefly for the frames to leave it, so the news of a closed rail may be as late as its bytes.
+  void give_up_on_held_write(side& end) {
+    time_point& held = w_.cut_until[w_.below(w_.paths)][end.node][end.other->node];
+    held = std::max(held, w_.now + (5 * cancel_grace));
+    move_memory(end, false);
+    issue_.cancel_newest(end.node);
   }
 
   void settle(const span_pairs& written) {

@@ -77,6 +77,11 @@ class issuer {
     candidates[candidates.size() - 1 - age].lock()->cancel(type);
   }
 
+  void cancel_newest(std::size_t node) {
+    if (const auto newest = cancellable_[node].empty() ? nullptr : cancellable_[node].back().lock())
+      newest->cancel(asio::cancellation_type::terminal);
+  }
+
   void cancel_everything(std::size_t node) {
     for (const auto& ticket : std::exchange(all_[node], {})) {
       if (const auto pending = ticket.lock()) pending->cancel(asio::cancellation_type::terminal);

@@ -114,7 +114,7 @@ class machine::nic_domain final : public detail::domain {
     world& w = current();
     if (w.faulty && w.one_in(w.registration_failure_odds)) throw std::system_error(ENOMEM, std::generic_category());
     // As on mlx5, the last key to be freed is the first to be given again.
-    const bool recycled = traits_.keys_recycle && !machine_->freed_keys_[nic_].empty();
+    const bool recycled = traits_.keys_recycle && !w.old_peers && !machine_->freed_keys_[nic_].empty();
     const std::uint64_t number = ++machine_->last_key_;
     const std::uint64_t key = recycled ? machine_->freed_keys_[nic_].back() : number;
     if (recycled) machine_->freed_keys_[nic_].pop_back();
