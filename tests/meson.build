@@ -97,7 +97,8 @@ if get_option('fuzz')
 endif
 
 # This seed restarts a member during an all-gather, whose result must not mix that member's incarnations.
-test('simulation of seed 7700', simulate, args: ['--first', '7700', '--seeds', '1'])
+# A change to the simulation moves it: take the check of the view out of collectives.cpp, and find the seed that fails.
+test('simulation of seed 13960', simulate, args: ['--first', '13960', '--seeds', '1'])
 
 subdir('mesh')
 subdir('rpc')
