@@ -3,6 +3,7 @@
 //   open                            time and memory for each of --sessions idle sessions
 //   idle                            CPU use with --sessions idle sessions
 //   expose                          the time of a request that exposes and drops a region, among --sessions sessions
+//   notice, write-then-send         the time of a write, a message that tells of it, and that message's echo
 //   timer-sending, timer-receiving  how late a 1 ms Asio timer fires beside a saturating stream of --size messages
 #include <unistd.h>
 
@@ -47,8 +48,10 @@ void start_stream(const session& peer, std::size_t size, bool sending) {
   }
 }
 
+bool tells_of_writes(const arguments& given) { return given.mode == "notice" || given.mode == "write-then-send"; }
+
 asio::awaitable<void> accept_all(runtime fabric, listener door, const arguments& given) {
-  const region source = fabric.allocate(given.sizes.front());
+  const region source = fabric.allocate(given.sizes.front(), access::remote_write);
   for (;;) {
     const session peer = co_await door.async_accept();
     if (given.mode.starts_with("timer")) {
@@ -56,6 +59,7 @@ asio::awaitable<void> accept_all(runtime fabric, listener door, const arguments&
     } else if (given.mode == "expose") {
       asio::co_spawn(peer.get_executor(), fill_requests(peer, source), rethrow);
     } else {
+      if (tells_of_writes(given)) co_await peer.async_send(source.remote().encode());
       asio::co_spawn(peer.get_executor(), echo(peer), rethrow);
     }
   }
@@ -69,6 +73,7 @@ class experiment {
   asio::awaitable<figures> run() {
     if (given_.mode == "open") return cost_of_opening();
     if (given_.mode == "expose") return cost_of_exposing();
+    if (tells_of_writes(given_)) return cost_of_telling();
     return given_.mode == "idle" ? cost_of_idling() : timer_lateness();
   }
 
@@ -131,6 +136,25 @@ class experiment {
     co_return found;
   }
 
+  asio::awaitable<figures> cost_of_telling() {
+    const session peer = co_await fabric_.async_connect(server_.address());
+    const std::vector batch{transfer(fabric_.allocate(given_.sizes.front()),
+                                     remote_region::decode((co_await peer.async_receive()).bytes()))};
+    measure::meter pace(given_.duration);
+    while (pace.admit()) {
+      if (given_.mode == "notice") {
+        co_await peer.async_write_and_notify(batch, "landed");
+      } else {
+        co_await peer.async_write_batch(batch);
+        co_await peer.async_send("landed");
+      }
+      co_await peer.async_receive();
+    }
+    figures found;
+    found["per_second"] = static_cast<double>(pace.admitted()) / pace.elapsed().count();
+    co_return found;
+  }
+
   asio::awaitable<figures> timer_lateness() {
     const session peer = co_await fabric_.async_connect(server_.address());
     start_stream(peer, given_.sizes.front(), given_.mode == "timer-sending");
@@ -174,6 +198,6 @@ void serve(const arguments& given, const measure::announce& listening) {
 int main(int argc, char** argv) {
   using namespace cofab::bench;
   return run_program(argc, argv, "What cofab costs the program around it",
-                     {"open", "idle", "expose", "timer-sending", "timer-receiving"},
+                     {"open", "idle", "expose", "notice", "write-then-send", "timer-sending", "timer-receiving"},
                      run_against_server<experiment, serve>);
 }

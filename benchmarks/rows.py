@@ -167,6 +167,9 @@ def rails() -> list[Row]:
         many, alone = (footprint(f"expose --size {size} --sessions {count}") for count in (1000, 1))
         work = f"A request that exposes and drops {size_label(size)}, with 1,000 sessions"
         rows.append(Row(f"rails-expose-{size // KIB}k", work, "mean_us", many, "with one", alone, at_most=2))
+        ours, apart = (footprint(f"{mode} --size {size}") for mode in ("notice", "write-then-send"))
+        work = f"A {size_label(size)} write with a notice, and its echo"
+        rows.append(Row(f"rails-notice-{size // KIB}k", work, "mean_us", ours, "a write, then a send", apart))
     return rows
 
 

@@ -25,6 +25,7 @@ class connected_link final : public link, queue_pair_events {
   [[nodiscard]] socket_address local() const noexcept override { return pair_->local(); }
   void start(std::span<const std::byte> data) override;
   void use_version(std::uint8_t version) override;
+  [[nodiscard]] std::optional<std::uint32_t> rail_nic() const noexcept override { return nic(); }
   void use_as_rail() override;
   [[nodiscard]] std::uint32_t receives() const noexcept override { return receive_slots; }
   void learn_peer(std::uint32_t receives, std::size_t frame_size) noexcept override;

@@ -165,9 +165,7 @@ std::vector<nic_address> connected_transport::addresses() {
 }
 
 std::shared_ptr<interface_watch> connected_transport::watch_interfaces() {
-  std::shared_ptr<interface_watch> shared = watch_.lock();
-  if (!shared) watch_ = shared = std::make_shared<interface_watch>(owner_);
-  return shared;
+  return interface_watch::shared(watch_, owner_);
 }
 
 }  // namespace cofab::detail::fabric

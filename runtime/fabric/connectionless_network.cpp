@@ -1,5 +1,6 @@
 #include "fabric/connectionless_network.hpp"
 
+#include "fabric/direct_link.hpp"
 #include "fabric/packet_port.hpp"
 #include "link/interfaces.hpp"
 #include "staging/staged_link.hpp"
@@ -43,9 +44,20 @@ class connectionless_network final : public network, public std::enable_shared_f
       keys.push_back(std::make_shared<staged_domain>(
           provider, next.row.domain_per_device ? next.info->domain_attr->name : provider));
     }
+    // After the others, which keep the numbers that they have in stored descriptors.
+    for (const candidate& next : candidates) {
+      if (auto device = shape_.scalable ? nullptr : rail_device::open(next, config)) {
+        device->index = static_cast<std::uint32_t>(candidates.size() + for_rails.size());
+        for_rails.emplace(static_cast<std::uint32_t>(&next - candidates.data()), std::move(device));
+      }
+    }
   }
 
-  [[nodiscard]] std::vector<std::shared_ptr<domain>> domains() const override { return {keys.begin(), keys.end()}; }
+  [[nodiscard]] std::vector<std::shared_ptr<domain>> domains() const override {
+    std::vector<std::shared_ptr<domain>> all(keys.begin(), keys.end());
+    for (const auto& [candidate, device] : for_rails) all.push_back(device->on);
+    return all;
+  }
   std::unique_ptr<transport> attach(loop& owner, std::shared_ptr<registry> memory, std::size_t member) override;
 
   std::shared_ptr<packet_port> open_port(loop& owner, const origin& from, std::size_t member) {
@@ -64,7 +76,8 @@ class connectionless_network final : public network, public std::enable_shared_f
 
   const settings config;
   const std::vector<candidate> candidates;
-  std::vector<std::shared_ptr<staged_domain>> keys;  // One for each candidate.
+  std::vector<std::shared_ptr<staged_domain>> keys;                 // One for each candidate.
+  std::map<std::uint32_t, std::shared_ptr<rail_device>> for_rails;  // By candidate.
 
  private:
   [[nodiscard]] info_ptr info_at(const origin& from) const {
@@ -118,12 +131,49 @@ class connectionless_transport final : public transport {
     return link_over(path);
   }
 
-  link_ptr dial(const dial_request& wanted) override {
-    const socket_address plain = wanted.peer.unmapped();
-    return link_over(wanted.isolated ? make_isolated_path(owner_, plain) : open_path(route_source(plain), plain));
+  link_ptr accept_rail(std::unique_ptr<connection_request>& request, std::uint8_t /*version*/) override {
+    auto made = open_rail(local_of(*request), request->peer().unmapped());
+    made->answer(std::move(request));
+    return made;
   }
 
+  link_ptr dial(const dial_request& wanted) override {
+    const socket_address plain = wanted.peer.unmapped();
+    if (wanted.isolated) return link_over(make_isolated_path(owner_, plain));
+    const socket_address local = wanted.source.valid() ? wanted.source : route_source(plain);
+    return wanted.for_rail ? open_rail(local, plain) : link_over(open_path(local, plain));
+  }
+
+  // Devices without IP addresses have no paths to choose between.
+  std::vector<nic_address> addresses() override {
+    std::vector<nic_address> found;
+    for (const interface_address& local : interface_addresses()) {
+      for (const auto& [candidate, device] : network_->for_rails) {
+        if (over_ip() && !local.address.is_link_local() && device->serves(local.address))
+          found.push_back({local, device->index});
+      }
+    }
+    return found;
+  }
+
+  std::shared_ptr<interface_watch> watch_interfaces() override { return interface_watch::shared(watch_, owner_); }
+
  private:
+  [[nodiscard]] bool over_ip() const noexcept { return socket_address_of(*network_->candidates.front().info).valid(); }
+
+  [[nodiscard]] std::shared_ptr<rail_device> device_for(std::uint32_t candidate, const socket_address& local) const {
+    const auto found = network_->for_rails.find(candidate);
+    return found != network_->for_rails.end() && found->second->serves(local) ? found->second : nullptr;
+  }
+
+  std::unique_ptr<direct_link, link::closer> open_rail(const socket_address& local, const socket_address& peer) {
+    const std::shared_ptr<rail_device> device = device_for(origin_for(local).nic, local);
+    ++turn_;
+    if (!device) refuse_local_address(local);
+    return make_link<direct_link>(owner_, network_->config.spin, device,
+                                  side_route{device->index, local.with_port(0), peer}, rail_opener_);
+  }
+
   static socket_address local_of(const connection_request& request) {
     return socket_address::local_of(static_cast<const side_request&>(request).socket.get()).unmapped();
   }
@@ -131,10 +181,9 @@ class connectionless_transport final : public transport {
   // NICs that have no IP address take sessions in turn.
   [[nodiscard]] origin origin_for(const socket_address& local) const {
     const std::vector<candidate>& all = network_->candidates;
-    const bool over_ip = socket_address_of(*all.front().info).valid();
     for (std::size_t step = 0; step < all.size(); ++step) {
-      const auto index = static_cast<std::uint32_t>((over_ip ? step : turn_ + step) % all.size());
-      if (all[index].serves(local)) return {index, over_ip ? local.with_port(0) : socket_address()};
+      const auto index = static_cast<std::uint32_t>((over_ip() ? step : turn_ + step) % all.size());
+      if (all[index].serves(local)) return {index, over_ip() ? local.with_port(0) : socket_address()};
     }
     refuse_local_address(local);
   }
@@ -157,12 +206,14 @@ class connectionless_transport final : public transport {
   std::shared_ptr<socket_path> open_path(const socket_address& local, const socket_address& peer) {
     const origin from = origin_for(local);
     ++turn_;
-    return std::make_shared<shared_path>(port_at(from), from.nic, peer.unmapped());
+    return std::make_shared<shared_path>(port_at(from), side_route{from.nic, local.with_port(0), peer.unmapped()});
   }
 
   link_ptr link_over(std::shared_ptr<packet_path> path) {
     const std::uint32_t index = path->nic();
-    return make_link<staged_link>(owner_, std::move(path), network_->keys[index]);
+    const std::shared_ptr<rail_device> device = device_for(index, path->local());
+    return make_link<staged_link>(owner_, std::move(path), network_->keys[index],
+                                  device ? std::optional(device->index) : std::nullopt);
   }
 
   loop& owner_;
@@ -170,6 +221,8 @@ class connectionless_transport final : public transport {
   std::size_t member_;
   std::size_t turn_;
   std::map<std::pair<std::uint32_t, std::string>, std::shared_ptr<packet_port>> ports_;
+  std::weak_ptr<interface_watch> watch_;
+  std::jthread rail_opener_;  // Joined here, so that libfabric is not in use when the process exits.
 };
 
 std::unique_ptr<transport> connectionless_network::attach(loop& owner, std::shared_ptr<registry> /*memory*/,

@@ -64,7 +64,7 @@ nic::nic(const candidate& chosen) : about_{duplicate(*chosen.info), chosen.row, 
   traits_.registers_local_memory = (info.domain_attr->mr_mode & FI_MR_LOCAL) != 0;
   traits_.keys_recycle = (info.domain_attr->mr_mode & FI_MR_PROV_KEY) != 0;
   traits_.registration_pins = traits_.registers_local_memory;
-  traits_.takes_rails = !about_.connectionless();
+  traits_.only_for_rails = about_.connectionless();
   traits_.target_moves_data = row().target_moves_data;
   // A NIC answers for a frozen process, and where a write needs a fence its completion is only local.
   traits_.completion_shows_life = row().target_moves_data && !row().write_needs_fence;
@@ -77,7 +77,8 @@ nic::nic(const candidate& chosen) : about_{duplicate(*chosen.info), chosen.row, 
 }
 
 std::unique_ptr<registration> nic::register_memory(std::span<const std::byte> memory, usage purpose) {
-  const std::uint64_t rights = FI_SEND | FI_WRITE | (purpose.receive ? FI_RECV : 0) |
+  // ofi_rxm lets peers read whatever may be sent, and a connectionless rail never sends.
+  const std::uint64_t rights = (about_.connectionless() ? 0 : FI_SEND) | FI_WRITE | (purpose.receive ? FI_RECV : 0) |
                                (purpose.read_sink ? FI_READ : 0) | (purpose.remote_read ? FI_REMOTE_READ : 0) |
                                (purpose.remote_write ? FI_REMOTE_WRITE : 0);
   const std::size_t key_bits = 8 * std::clamp<std::size_t>(info().domain_attr->mr_key_size, 1, 8);
@@ -106,7 +107,8 @@ bool nic::cache_is_on() {
   const auto buffer = std::make_unique<std::array<std::byte, 64>>();
   try {
     const auto first = register_memory(*buffer, {});
-    return register_memory(*buffer, {})->descriptor == first->descriptor;
+    const auto second = register_memory(*buffer, {});
+    return second->descriptor == first->descriptor || (first->key != 0 && second->key == first->key);
   } catch (const std::system_error&) {
     return false;  // Not even a page can be registered; the first real registration explains that.
   }

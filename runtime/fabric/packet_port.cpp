@@ -13,8 +13,8 @@ constexpr std::size_t buffers_per_slab = 32;
 
 }  // namespace
 
-shared_path::shared_path(std::shared_ptr<packet_port> port, std::uint32_t nic, const socket_address& peer)
-    : socket_path(port->owner(), nic, peer), port_(std::move(port)) {
+shared_path::shared_path(std::shared_ptr<packet_port> port, const side_route& route)
+    : socket_path(port->owner(), route), port_(std::move(port)) {
   ours_.fabric = port_->endpoint_->on().wire_name();
   ours_.packet_size = static_cast<std::uint32_t>(port_->endpoint_->buffer_size() - token_size);
   ours_.receive_context = port_->contexts_.receive_context;

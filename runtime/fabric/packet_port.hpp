@@ -21,7 +21,7 @@ struct peer_line {
 class shared_path final : public socket_path, public list_node {
  public:
   /// Throws cofab::error.
-  shared_path(std::shared_ptr<packet_port> port, std::uint32_t nic, const socket_address& peer);
+  shared_path(std::shared_ptr<packet_port> port, const side_route& route);
   ~shared_path() override { close(); }
 
   [[nodiscard]] std::size_t packet_size() const noexcept override { return packet_size_; }

@@ -1,8 +1,8 @@
 #include "fabric/posting.hpp"
 
 #include <rdma/fi_atomic.h>
-#include <rdma/fi_rma.h>
 
+#include "fabric/rma_message.hpp"
 #include "link/interfaces.hpp"
 #include "support/log.hpp"
 
@@ -70,24 +70,13 @@ bool posting_endpoint::inject(std::span<const std::byte> frame) {
 
 bool posting_endpoint::post_rma(const rma_post& post) {
   if (failure_) return false;
-  std::array<iovec, rma_post::max_spans> local{};
-  std::array<void*, rma_post::max_spans> descriptors{};
-  std::array<fi_rma_iov, rma_post::max_spans> remote{};
-  for (std::size_t index = 0; index < post.local_count; ++index) {
-    local[index] = {post.local[index].data, post.local[index].size};
-    descriptors[index] = post.local[index].descriptor;
-  }
-  for (std::size_t index = 0; index < post.remote_count; ++index) {
-    remote[index] = {post.remote[index].address, post.remote[index].size, post.remote[index].key};
-  }
-  const fi_msg_rma message{local.data(),  descriptors.data(), post.local_count,       FI_ADDR_UNSPEC,
-                           remote.data(), post.remote_count,  &transfers_[post.slot], 0};
+  rma_message message(post, FI_ADDR_UNSPEC, &transfers_[post.slot]);
   const std::uint64_t more = post.more ? FI_MORE : 0;
   if (!post.reading) {
     const std::uint64_t proof = post.slot == rma_post::silent ? 0 : FI_COMPLETION | FI_DELIVERY_COMPLETE;
-    return accepted(fi_writemsg(endpoint_.get(), &message, proof | more), "fi_writemsg");
+    return accepted(message.post_on(*endpoint_, proof | more), "fi_writemsg");
   }
-  if (!accepted(fi_readmsg(endpoint_.get(), &message, FI_COMPLETION | more), "fi_readmsg")) return false;
+  if (!accepted(message.post_on(*endpoint_, FI_COMPLETION | more), "fi_readmsg")) return false;
   reading_slots_ |= std::uint64_t{1} << post.slot;
   return true;
 }

@@ -74,10 +74,19 @@ quirks tcp_connectionless(bool layered, std::uint32_t library) noexcept {
   return row;
 }
 
+quirks with_rails(quirks::checks_keys when) noexcept {
+  quirks row;
+  row.domain_per_device = row.caches_registrations = true;
+  row.device_checks_keys = when;
+  row.target_moves_data = row.posting_copies = row.replies_go_first = false;
+  row.write_needs_fence = row.revocation_needs_fence = false;
+  return row;
+}
+
 // Tests: the suite with COFAB_PROVIDER="verbs;ofi_rxm", in the Soft-RoCE guest.
 quirks verbs_connectionless() noexcept {
-  quirks row;
-  row.domain_per_device = true;
+  quirks row = with_rails(quirks::checks_keys::yes);
+  row.fabric_without_rails = "Ethernet-iWARP";
   row.remedy_for_enable =
       "the completion queue is sized for more peers than the device allows; set FI_UNIVERSE_SIZE to the number of "
       "peers, such as 16";
@@ -94,8 +103,9 @@ quirks sockets() noexcept {
 
 // From fi_efa(7), fi_cxi(7) and the like, and not tested.
 quirks untested_device(std::string_view provider) noexcept {
-  quirks row;
+  quirks row = provider == "efa" ? with_rails(quirks::checks_keys::unless_efa_emulates) : quirks();
   row.domain_per_device = true;
+  row.endpoints_admit_anyone = provider != "efa";         // A packet must carry the endpoint's random Q_Key.
   row.scalable = provider != "efa" && provider != "cxi";  // cxi names receive contexts, yet allows no bits for them.
   if (provider == "efa") row.shm_switch = "FI_EFA_ENABLE_SHM_TRANSFER";
   row.unusable_fabric = "efa-direct";  // It has no buffers for a message that finds no receive.

@@ -60,6 +60,12 @@ struct quirks {
   const char* shm_switch = nullptr;
   /// A fabric of the provider's that is passed over.
   std::string_view unusable_fabric;
+  /// Whether the device checks keys on every packet, so that rails may use RMA. efa says so of each endpoint.
+  enum class checks_keys : std::uint8_t { no, yes, unless_efa_emulates } device_checks_keys = checks_keys::no;
+  /// A fabric of the provider's on which a write's completion proves nothing, so that it has no rails.
+  std::string_view fabric_without_rails;
+  /// Anyone who finds an endpoint's port can try keys on it, so a runtime with a secret has no rails.
+  bool endpoints_admit_anyone = true;
   /// What to do if fi_enable says that an argument is invalid.
   std::string_view remedy_for_enable;
 };

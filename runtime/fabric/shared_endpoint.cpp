@@ -1,6 +1,5 @@
 #include "fabric/shared_endpoint.hpp"
 
-#include "fabric/accept_guard.hpp"
 #include "fabric/packet_port.hpp"
 #include "support/log.hpp"
 #include "support/random.hpp"
@@ -15,20 +14,6 @@ constexpr std::size_t most_transmits = 2048;
 constexpr std::size_t most_idle_addresses = 1024;
 constexpr int scalable_context_bits = 8;
 
-bool is_ip(const fi_info& info) noexcept { return socket_address_of(info).valid(); }
-
-void keep_off_shm(fid_ep& endpoint, const char* variable) {
-  constexpr int shared_memory_permitted = 11;  // FI_OPT_SHARED_MEMORY_PERMITTED, which 1.17's headers lack.
-  const bool permitted = false;
-  if (fi_setopt(&endpoint.fid, FI_OPT_ENDPOINT, shared_memory_permitted, &permitted, sizeof permitted) == 0) return;
-  const char* const value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): only read
-  if (value && std::string_view(value) == "0") return;
-  raise(errc::not_supported,
-        "this provider reaches peers on the same host through shm, where one that stops can hang this process: start "
-        "it with {}=0",
-        variable);
-}
-
 }  // namespace
 
 shared_endpoint::shared_endpoint(std::shared_ptr<nic> on, fi_info& info, endpoint_shape shape)
@@ -39,15 +24,15 @@ shared_endpoint::shared_endpoint(std::shared_ptr<nic> on, fi_info& info, endpoin
       // A plain endpoint needs them too, to reach a peer's scalable one.
       context_bits_(nic_->row().scalable && info.domain_attr->max_ep_rx_ctx > 1 ? scalable_context_bits : 0),
       homes_(shape.senders) {
-  fi_av_attr attributes{};
-  attributes.type = FI_AV_TABLE;
-  attributes.rx_ctx_bits = context_bits_;
-  addresses_ =
-      open<fid_av>("fi_av_open", [&](auto out) { return fi_av_open(nic_->handle(), &attributes, out, nullptr); });
+  addresses_ = open_address_table(*nic_, context_bits_);
   info.tx_attr->size = transmit_size_;
   info.ep_attr->tx_ctx_cnt = shape.senders;
   info.ep_attr->rx_ctx_cnt = shape.receivers;
-  shape.scalable ? open_scalable(info) : open_plain(info);
+  if (shape.scalable) {
+    open_scalable(info);
+  } else {
+    endpoint_ = open_plain_endpoint(*nic_, info, *addresses_, *open_queue(true));
+  }
 
   for (std::size_t member = 0; member < shape.receivers; ++member) {
     for (packet_buffer& buffer : add_buffers(std::min(receives_per_context, info.rx_attr->size))) {
@@ -63,35 +48,7 @@ shared_endpoint::~shared_endpoint() {
 }
 
 fid_cq* shared_endpoint::open_queue(bool may_wait) {
-  fi_cq_attr attributes{};
-  attributes.size = transmit_size_ + receives_per_context;
-  attributes.format = FI_CQ_FORMAT_MSG;
-  attributes.wait_obj = FI_WAIT_FD;
-  fid_cq* raw = nullptr;
-  int fd = -1;
-  owned<fid_cq> queue(may_wait && fi_cq_open(nic_->handle(), &attributes, &raw, nullptr) == 0 ? raw : nullptr);
-  if (!queue || fi_control(&queue->fid, FI_GETWAIT, &fd) != 0) {
-    fd = -1;
-    attributes.wait_obj = FI_WAIT_NONE;
-    queue = open<fid_cq>("fi_cq_open", [&](auto out) { return fi_cq_open(nic_->handle(), &attributes, out, nullptr); });
-  }
-  wait_fds_.push_back(fd);
-  return queues_.emplace_back(std::move(queue)).get();
-}
-
-void shared_endpoint::open_plain(fi_info& info) {
-  fid_cq* const queue = open_queue(true);
-  endpoint_ = open<fid_ep>("fi_endpoint", [&](auto out) { return fi_endpoint(nic_->handle(), &info, out, nullptr); });
-  if (const char* const variable = nic_->row().shm_switch) keep_off_shm(*endpoint_, variable);
-  check(fi_ep_bind(endpoint_.get(), &addresses_->fid, 0), "fi_ep_bind");
-  check(fi_ep_bind(endpoint_.get(), &queue->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
-  const int status = fi_enable(endpoint_.get());
-  if (status == -FI_EINVAL && !nic_->row().remedy_for_enable.empty()) {
-    raise(errc::fabric_failure, "fi_enable failed with {} ({}): {}", status, fi_strerror(-status),
-          nic_->row().remedy_for_enable);
-  }
-  check(status, "fi_enable");
-  if (nic_->row().guard_accepts) limit_blocking_reads(name_of(endpoint_->fid));
+  return queues_.emplace_back(*nic_, transmit_size_ + receives_per_context, may_wait).queue.get();
 }
 
 void shared_endpoint::open_scalable(fi_info& info) {
@@ -108,7 +65,7 @@ void shared_endpoint::open_scalable(fi_info& info) {
     check(fi_enable(transmit_.back().get()), "fi_enable");
   }
   for (int index = 0; std::cmp_less(index, shape_.receivers); ++index) {
-    fid_cq* const queue = shares ? open_queue(false) : queues_[receive_.size()].get();
+    fid_cq* const queue = shares ? open_queue(false) : queues_[receive_.size()].queue.get();
     receive_.push_back(open<fid_ep>(
         "fi_rx_context", [&](auto out) { return fi_rx_context(endpoint_.get(), index, nullptr, out, nullptr); }));
     check(fi_ep_bind(receive_.back().get(), &queue->fid, FI_RECV), "fi_ep_bind");
@@ -118,12 +75,13 @@ void shared_endpoint::open_scalable(fi_info& info) {
 }
 
 shared_endpoint::contexts shared_endpoint::contexts_of(std::size_t member) const noexcept {
-  if (!shape_.scalable) return {endpoint_.get(), endpoint_.get(), queues_[0].get(), nullptr, wait_fds_[0], 0};
+  if (!shape_.scalable)
+    return {endpoint_.get(), endpoint_.get(), queues_[0].queue.get(), nullptr, queues_[0].wait_fd, 0};
   const bool shares = shape_.receivers != shape_.senders;
   const std::size_t receiver = shares ? 0 : member;
-  return {transmit_[member].get(), receive_[receiver].get(),
-          queues_[member].get(),   shares ? queues_.back().get() : nullptr,
-          wait_fds_[member],       static_cast<std::uint8_t>(receiver)};
+  return {transmit_[member].get(),     receive_[receiver].get(),
+          queues_[member].queue.get(), shares ? queues_.back().queue.get() : nullptr,
+          queues_[member].wait_fd,     static_cast<std::uint8_t>(receiver)};
 }
 
 std::span<packet_buffer> shared_endpoint::add_buffers(std::size_t count) {
@@ -156,41 +114,15 @@ bool shared_endpoint::post_receive(fid_ep* context, packet_buffer& buffer, std::
   return fi_recvmsg(context, &message, FI_COMPLETION) == 0;
 }
 
-std::vector<std::byte> shared_endpoint::name() const {
-  std::vector<std::byte> bytes(UINT8_MAX);
-  std::size_t size = bytes.size();
-  check(fi_getname(&endpoint_->fid, bytes.data(), &size), "fi_getname");
-  bytes.resize(size);
-  return bytes;
-}
-
-// On IP only the port is told, so that a peer cannot send our packets to a third host.
-std::vector<std::byte> shared_endpoint::address() const {
-  if (!is_ip(nic_->info())) return name();
-  std::vector<std::byte> port(2);
-  protocol::writer(port.data()).put(name_of(endpoint_->fid).port());
-  return port;
-}
-
 fi_addr_t shared_endpoint::insert(std::span<const std::byte> address, const socket_address& host) {
-  if (address.size() != this->address().size()) raise(errc::incompatible_peer, "its fabric address has the wrong size");
-  std::string native(reinterpret_cast<const char*>(address.data()), address.size());
-  if (is_ip(nic_->info())) {
-    std::uint16_t port = 0;
-    protocol::reader(address).get(port);
-    const socket_address whole = host.with_port(port);
-    native.assign(reinterpret_cast<const char*>(whole.data()), whole.size());
-  }
-
+  std::string native = native_address(*nic_, *endpoint_, address, host);
   const std::scoped_lock lock(mutex_);
   if (const auto known = by_address_.find(native); known != by_address_.end()) {
     known_peer& peer = peers_[known->second];
     if (peer.users++ == 0) idle_.erase(peer.idle_place);
     return known->second;
   }
-  fi_addr_t made = FI_ADDR_NOTAVAIL;
-  const int count = fi_av_insert(addresses_.get(), native.data(), 1, &made, 0, nullptr);
-  check(count == 0 ? -FI_EADDRNOTAVAIL : count, "fi_av_insert");
+  const fi_addr_t made = insert_address(*addresses_, native);
   by_address_.emplace(native, made);
   known_peer& peer = peers_[made];
   peer.address = std::move(native);

@@ -7,7 +7,7 @@
 
 #include <cofab/detail/list.hpp>
 
-#include "fabric/nic.hpp"
+#include "fabric/connectionless_parts.hpp"
 #include "memory/mapping.hpp"
 
 namespace cofab::detail {
@@ -76,7 +76,7 @@ class shared_endpoint {
 
   /// These three throw cofab::error.
   std::span<packet_buffer> add_buffers(std::size_t count);
-  [[nodiscard]] std::vector<std::byte> address() const;
+  [[nodiscard]] std::vector<std::byte> address() const { return told_address(*nic_, *endpoint_); }
   /// `address` is the peer's `address()`, and `host` where its socket is. Undo it with `release`.
   fi_addr_t insert(std::span<const std::byte> address, const socket_address& host);
   void release(fi_addr_t peer) noexcept;
@@ -102,9 +102,7 @@ class shared_endpoint {
   };
 
   fid_cq* open_queue(bool may_wait);
-  void open_plain(fi_info& info);
   void open_scalable(fi_info& info);
-  [[nodiscard]] std::vector<std::byte> name() const;
 
   std::shared_ptr<nic> nic_;
   endpoint_shape shape_;
@@ -115,8 +113,7 @@ class shared_endpoint {
   // Closed from the last to the first.
   std::list<slab> slabs_;
   owned<fid_av> addresses_;
-  std::vector<owned<fid_cq>> queues_;
-  std::vector<int> wait_fds_;
+  std::vector<waitable_queue> queues_;
   owned<fid_ep> endpoint_;
   std::vector<owned<fid_ep>> transmit_;
   std::vector<owned<fid_ep>> receive_;

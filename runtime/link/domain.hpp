@@ -17,7 +17,7 @@ struct domain_traits {
   std::size_t remote_spans = 1;
 
   bool has_rma = true;                  // Otherwise every read, write and message travels in frames.
-  bool takes_rails = false;             // Links can be dialled at will, and closing one stops its RMA.
+  bool only_for_rails = false;          // Memory that it cannot register does without it, and travels in frames.
   bool target_moves_data = false;       // The target's loop carries out an RMA, so a record does as well.
   bool completion_shows_life = false;   // An RMA's completion proves that the peer's process is running.
   bool posting_copies = false;          // Posting a write takes as long as copying it.

@@ -24,6 +24,13 @@ class interface_watch final : poller {
   explicit interface_watch(loop& owner);
   ~interface_watch() override { unwatch(); }
 
+  /// The one that `known` points to, made if need be.
+  static std::shared_ptr<interface_watch> shared(std::weak_ptr<interface_watch>& known, loop& owner) {
+    std::shared_ptr<interface_watch> found = known.lock();
+    if (!found) known = found = std::make_shared<interface_watch>(owner);
+    return found;
+  }
+
   void add(observer& next) noexcept { observers_.push_back(next); }
 
  private:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <system_error>
 
 #include <cofab/stats.hpp>
@@ -90,7 +91,9 @@ class link : public disposable {
   /// The index, among the transport's domains, of the one that this link is on.
   [[nodiscard]] virtual std::uint32_t nic() const noexcept = 0;
   [[nodiscard]] virtual socket_address peer() const noexcept = 0;
-  /// Only where the traits take rails.
+  /// The domain that a rail on the same path would be on; none if the link takes no rails.
+  [[nodiscard]] virtual std::optional<std::uint32_t> rail_nic() const noexcept { return std::nullopt; }
+  /// Only where there are rails.
   [[nodiscard]] virtual socket_address local() const noexcept { return {}; }
 
   /// The link counts its frames and refused posts in `counts`.

@@ -30,6 +30,7 @@ class packet_path {
 
   [[nodiscard]] virtual std::uint32_t nic() const noexcept = 0;
   [[nodiscard]] virtual socket_address peer() const noexcept = 0;
+  [[nodiscard]] virtual socket_address local() const noexcept { return {}; }
 
   /// Connects or accepts.
   virtual void start(packet_events& events, std::span<const std::byte> data) = 0;

@@ -35,6 +35,7 @@ struct dial_request {
   socket_address peer;
   socket_address source{};  // Without one, the route decides.
   bool isolated = false;    // The link is on a domain where nothing is registered, and is good only for being rejected.
+  bool for_rail = false;
 };
 
 /// A local address that a rail could use.
@@ -51,6 +52,9 @@ class transport {
 
   /// Takes the request over on success; from then on it can no longer be given a reason.
   virtual link_ptr accept(std::unique_ptr<connection_request>& request, std::uint8_t version) = 0;
+  virtual link_ptr accept_rail(std::unique_ptr<connection_request>& request, std::uint8_t version) {
+    return accept(request, version);
+  }
 
   /// Work that may block, to be done on another thread before `dial`; empty if there is none.
   virtual std::function<void()> preparation(const dial_request& /*wanted*/) { return {}; }

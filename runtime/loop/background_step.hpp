@@ -11,10 +11,21 @@ namespace cofab::detail {
 /// disowned, which destroying this does too.
 class background_step {
  public:
+  using continuation = std::function<void(const std::exception_ptr&)>;
+
   /// `then` runs on the loop, with what `work` threw, if anything.
-  void run(loop& owner, std::function<void()> work, std::function<void(const std::exception_ptr&)> then) {
-    then_ = std::make_shared<decltype(then)>(std::move(then));
-    std::thread([work = std::move(work), home = owner.shared_from_this(), waiting = std::weak_ptr(then_)] {
+  void run(loop& owner, std::function<void()> work, continuation then) {
+    std::jthread alone;
+    run_after(alone, owner, std::move(work), std::move(then));
+    alone.detach();
+  }
+
+  /// The same, once `last` has ended. Joining `last` then waits for this work too.
+  void run_after(std::jthread& last, loop& owner, std::function<void()> work, continuation then) {
+    then_ = std::make_shared<continuation>(std::move(then));
+    last = std::jthread([before = std::move(last), work = std::move(work), home = owner.shared_from_this(),
+                         waiting = std::weak_ptr(then_)]() mutable {
+      if (before.joinable()) before.join();
       std::exception_ptr failure;
       try {
         work();
@@ -24,13 +35,13 @@ class background_step {
       home->post([waiting, failure] {
         if (const auto wanted = waiting.lock()) (*wanted)(failure);
       });
-    }).detach();
+    });
   }
 
   void disown() noexcept { then_.reset(); }
 
  private:
-  std::shared_ptr<std::function<void(const std::exception_ptr&)>> then_;
+  std::shared_ptr<continuation> then_;
 };
 
 }  // namespace cofab::detail

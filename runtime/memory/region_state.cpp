@@ -2,6 +2,7 @@
 
 #include "memory/revocation.hpp"
 #include "protocol/descriptor.hpp"
+#include "support/log.hpp"
 #include "support/random.hpp"
 
 namespace cofab::detail {
@@ -46,32 +47,47 @@ region_state::region_state(std::shared_ptr<registry> domains, std::shared_ptr<lo
       .native_atomics = registry_->native_atomics(),
       .misalignment = static_cast<std::uint8_t>(reinterpret_cast<std::uintptr_t>(memory.data()) % 8),
       .keys = {}};
-  for (std::uint32_t nic = 0; nic < bindings_.size(); ++nic) {
-    binding& bound = bindings_[nic];
-    bound.published_is_sink = rights != access::remote_read || !registry_->traits(nic).read_sink_is_writable;
-    bound.published = registry_->register_region(
-        nic, memory,
-        {.read_sink = bound.published_is_sink, .remote_read = described.readable, .remote_write = described.writable});
-    bound.published_descriptor = bound.published->descriptor;
-    described.keys.push_back({nic, bound.published->key, bound.published->base});
-  }
-  if (rights == access::local) return;
-  if (registry_->claims() && !memory.empty()) {
-    const claim_table::slot& slot = claim_slot_.emplace(*registry_->claims());
-    slot.open_for(described.region);
+  bind(described, false);
+  const std::size_t needed_keys = described.keys.size();
+  try {
+    bind(described, true);
+  } catch (const error& failure) {
+    log(log_level::info, "a region travels in frames: {}", failure.what());
+    described.keys.resize(needed_keys);
     for (std::uint32_t nic = 0; nic < bindings_.size(); ++nic) {
-      if (registry_->traits(nic).keys_recycle) described.keys.push_back(slot.key(nic));
+      if (registry_->traits(nic).only_for_rails) bindings_[nic].published.reset();
+      if (!bindings_[nic].published) bindings_[nic].published_descriptor = nullptr;
     }
   }
+  if (rights == access::local) return;
   descriptor_ = std::make_shared<const protocol::descriptor>(std::move(described));
   const bool atomics = rights == access::remote_read_write && !descriptor_->native_atomics;
   registry_->publish(descriptor_->region, {memory, descriptor_->readable, descriptor_->writable, atomics});
 }
 
+void region_state::bind(protocol::descriptor& described, bool only_for_rails) {
+  const bool exposed = described.readable || described.writable;
+  for (std::uint32_t nic = 0; nic < bindings_.size(); ++nic) {
+    const domain_traits& traits = registry_->traits(nic);
+    if (traits.only_for_rails != only_for_rails) continue;
+    binding& bound = bindings_[nic];
+    bound.published_is_sink = !exposed || described.writable || !traits.read_sink_is_writable;
+    bound.published = registry_->register_region(
+        nic, memory_,
+        {.read_sink = bound.published_is_sink, .remote_read = described.readable, .remote_write = described.writable});
+    bound.published_descriptor = bound.published->descriptor;
+    described.keys.push_back({nic, bound.published->key, bound.published->base});
+    if (!exposed || !traits.keys_recycle) continue;
+    if (!claim_slot_) claim_slot_.emplace(*registry_->claims()).open_for(described.region);
+    described.keys.push_back(claim_slot_->key(nic));
+  }
+}
+
 void* region_state::local_descriptor(std::uint32_t nic, bool read_sink) {
   if (bindings_.empty() || !registry_->traits(nic).registers_local_memory) return nullptr;
   binding& bound = bindings_[nic];
-  if (!revoking_ && (!read_sink || bound.published_is_sink)) return bound.published_descriptor;
+  if (!revoking_ && bound.published_descriptor && (!read_sink || bound.published_is_sink))
+    return bound.published_descriptor;
   if (void* const ready = bound.unpublished_descriptor) return ready;
   const std::scoped_lock lock(mutex_);
   if (!bound.unpublished) bound.unpublished = registry_->register_region(nic, memory_, {.read_sink = true});

@@ -48,6 +48,8 @@ class region_state {
     std::atomic<void*> unpublished_descriptor = nullptr;
   };
 
+  void bind(protocol::descriptor& described, bool only_for_rails);
+
   std::shared_ptr<void> owner_;  // First, so that it is released last.
   std::weak_ptr<region_state> handles_;
   std::shared_ptr<registry> registry_;

@@ -16,7 +16,9 @@ dial_attempt::dial_attempt(session_context& context, transport& links, const pro
                            path& to, protocol::attachment as, duration limit)
     : timer(context.owner), route(to), which(as), context_(context), handshake_(handshake) {
   expire_after(limit);
-  const dial_request wanted{to.remote, to.routed ? socket_address() : to.local};
+  const dial_request wanted{.peer = to.remote,
+                            .source = to.routed ? socket_address() : to.local,
+                            .for_rail = as.purpose == protocol::attachment::use::rail};
   const auto connect = [this, &links, wanted](const std::exception_ptr& unprepared) {
     guarded([&] {
       if (unprepared) std::rethrow_exception(unprepared);

@@ -244,7 +244,7 @@ bool rail_set::settle(const std::shared_ptr<revocation>& pending) {
     if (!next->life.announced()) continue;
     next->settle(pending);
     concerned =
-        concerned || context_.traits->revocation_needs_fence || next->window.busy() || !next->revocations.empty();
+        concerned || context_.rail_traits().revocation_needs_fence || next->window.busy() || !next->revocations.empty();
   }
   return concerned;
 }

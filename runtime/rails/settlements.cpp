@@ -3,8 +3,8 @@
 namespace cofab::detail {
 
 void settlements::add(std::shared_ptr<revocation> pending, bool claimed) {
-  const std::uint64_t fence = claimed || context_.traits->revocation_needs_fence ? fences_.request() : 0;
-  const std::uint64_t mark = context_.traits->registers_local_memory ? rma_.mark() : 0;
+  const std::uint64_t fence = claimed || context_.rail_traits().revocation_needs_fence ? fences_.request() : 0;
+  const std::uint64_t mark = context_.rail_traits().registers_local_memory ? rma_.mark() : 0;
   if (fence == 0 && rma_.passed(mark)) return;
   entry& added = *waiting_.emplace_back(std::make_unique<entry>());
   added.pending = std::move(pending);

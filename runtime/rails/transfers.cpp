@@ -59,7 +59,9 @@ bool transfers::offer_chunk(rail& to) {
     }
   } catch (const error& failure) {
     log(log_level::debug, "a transfer cannot go on: {}", failure.what());
-    refusal = failure.code();
+    // Records need neither a key nor a registration.
+    const bool lacks_key = failure.code() == errc::foreign_region || failure.code() == errc::registration_failed;
+    refusal = lacks_key && context_.memory->traits(to.nics.ours).only_for_rails ? no_rail : failure.code();
   }
   job.stop(refusal);
   return stopped_any_ = true;

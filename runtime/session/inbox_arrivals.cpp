@@ -61,7 +61,8 @@ std::error_code inbox::grant(arrival& offer) {
 // Returns false where a copy from a buffer that is registered already costs less.
 bool inbox::grant_into(arrival& offer, receive_into_operation& op) {
   const std::span<std::byte> memory = op.into.bytes.first(offer.block->size);
-  if (context_.traits->registration_pins && memory.size() <= largest_copied_message) return false;
+  if (context_.has_rma && context_.rail_traits().registration_pins && memory.size() <= largest_copied_message)
+    return false;
   try {
     if (context_.has_rma) filling_exposure_ = context_.memory->pin(context_.nic, memory, {.remote_write = true});
   } catch (const error& failure) {
@@ -76,11 +77,15 @@ bool inbox::grant_into(arrival& offer, receive_into_operation& op) {
 
 void inbox::accept(arrival& offer, pinned* exposed) {
   if (!exposed) return context_.frames.write(offer.machine.accept(std::nullopt), lane_);
+  const auto grant_on = [&](std::uint32_t nic) {
+    if (nic == context_.nic) return;
+    const registration& other = context_.memory->extend(*exposed, nic);
+    context_.frames.write(protocol::grant_key{offer.machine.id(), other.key, other.base, nic}, lane_);
+  };
   try {
+    grant_on(context_.rail_nic);
     for (const auto& next : rails_.all()) {
-      if (next->nics.ours == context_.nic) continue;
-      const registration& other = context_.memory->extend(*exposed, next->nics.ours);
-      context_.frames.write(protocol::grant_key{offer.machine.id(), other.key, other.base, next->nics.ours}, lane_);
+      if (next->nics.ours != context_.rail_nic) grant_on(next->nics.ours);
     }
   } catch (const error& failure) {
     log(log_level::debug, "a message may come through frames: {}", failure.what());

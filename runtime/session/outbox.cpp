@@ -179,10 +179,10 @@ bool outbox::outgoing::stream() {
 bool outbox::outgoing::prepare() {
   session_context& context = box_.context_;
   if (!context.has_rma) return false;
-  if (!context.traits->registers_local_memory || op.registered) return true;
+  if (!context.rail_traits().registers_local_memory || op.registered) return true;
   try {
     if (op.size > largest_copied_message && op.parts().size() == 1) {
-      in_place = context.memory->pin(context.nic, op.parts().front(), {});
+      in_place = context.memory->pin(context.rail_nic, op.parts().front(), {});
       return true;
     }
     message_buffers::buffer taken = context.buffers().take(op.size, message_buffers::purpose::source);

@@ -102,6 +102,8 @@ class session_context {
     return memory->traits(other_nic).provider == traits->provider;
   }
 
+  [[nodiscard]] const domain_traits& rail_traits() const noexcept { return memory->traits(rail_nic); }
+
   message_buffers& buffers();
   void trim_buffers() noexcept;
   void close_buffers() noexcept;
@@ -118,6 +120,7 @@ class session_context {
   budget& received_bytes;
   const domain_traits* traits = nullptr;  // Of the link.
   std::uint32_t nic = 0;
+  std::uint32_t rail_nic = 0;  // Differs where rails are of another kind than the link.
   protocol::hello peer{};
   protocol::hello_tail peer_features;
   bool old_peer = true;  // It speaks version 1, so its RMA is on the frame link.

@@ -39,6 +39,7 @@ session_core::session_core(std::shared_ptr<runtime_core> runtime, runtime_core::
   const settings& config = context_.config;
   context_.max_message_size = std::min(config.max_message_size, config.max_received_bytes - all_windows);
   context_.nic = over->nic();
+  context_.rail_nic = over->rail_nic().value_or(context_.nic);
   context_.reach.session = context_.with_mark.session = this;
   use(std::move(over));
   runtime_->link_opened(*this);
@@ -71,7 +72,7 @@ void session_core::on_rejected(std::span<const std::byte> data) {
 void session_core::greet() {
   const settings& config = context_.config;
   protocol::hello_tail& ours = opening_->ours;
-  ours.max_rails = static_cast<std::uint8_t>(context_.traits->takes_rails ? config.max_rails : 0);
+  ours.max_rails = static_cast<std::uint8_t>(link_->rail_nic() ? config.max_rails : 0);
   ours.features |= feature::framed_access | (ours.max_rails != 0 ? feature::rails : 0);
   const std::vector<std::byte> tail = ours.encode();
   context_.frames.write(protocol::hello{.incarnation = context_.memory->incarnation(),
@@ -97,8 +98,9 @@ void session_core::on_hello(const protocol::hello& record) {
   const protocol::hello_tail& theirs = context_.peer_features;
   context_.old_peer = !theirs.has(feature::framed_access);
   if (context_.old_peer && context_.traits->has_rma) rails().borrow(*link_);
-  if (!context_.old_peer && context_.traits->takes_rails)
+  if (!context_.old_peer && link_->rail_nic())
     rails().allow(std::min<std::size_t>(theirs.max_rails, context_.config.max_rails));
+  if (!rails().allowed()) context_.rail_nic = context_.nic;
   if (opening_->side == role::dialler) return answer_hello(theirs);
 
   if (!context_.old_peer) opening_->other = opening_->upgrade.answer(theirs);
@@ -171,7 +173,9 @@ void session_core::attach(std::unique_ptr<connection_request> request) noexcept 
   const bool for_frames = asked->purpose == protocol::attachment::use::frames;
   try {
     if (for_frames ? !failover_ : !rails().has_room()) raise(errc::limit_reached, "the session has no room for it");
-    link_ptr made = runtime_->links().accept(request, protocol::versions().highest);
+    const std::uint8_t version = protocol::versions().highest;
+    transport& links = runtime_->links();
+    link_ptr made = for_frames ? links.accept(request, version) : links.accept_rail(request, version);
     made->learn_peer(context_.peer.receives, context_.peer.frame_size);
     const protocol::handshake_bytes reply = attach_point_->handshake.reply(*asked);
     for_frames ? failover_->link.await(std::move(made), asked->epoch, reply)

@@ -6,11 +6,13 @@
 
 namespace cofab::detail {
 
-unique_fd side_socket::open(int family) {
+unique_fd side_socket::open(int family, const socket_address& source) {
   unique_fd socket(::socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   if (!socket) raise_errno("no socket could be opened");
   const int on = 1;
   ::setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);  // Accepted sockets inherit it.
+  if (source.valid() && ::bind(socket.get(), source.data(), source.size()) != 0)
+    raise_errno("a socket cannot be bound");
   return socket;
 }
 

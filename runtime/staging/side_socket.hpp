@@ -22,8 +22,8 @@ class side_socket final : public poller {
     ~events() = default;
   };
 
-  /// Throws cofab::error.
-  static unique_fd open(int family);
+  /// Bound to `source`, if that is valid. Throws cofab::error.
+  static unique_fd open(int family, const socket_address& source = {});
 
   side_socket(loop& owner, events& target, unique_fd socket) noexcept;
   ~side_socket() override { close(); }
@@ -35,6 +35,7 @@ class side_socket final : public poller {
 
   /// A failure shows as `on_ended`.
   void send(const auto& record) noexcept { send_to(socket_, record); }
+  void send_records(std::span<const std::byte> bytes) noexcept { send_bytes(socket_, bytes); }
   static void send_to(const unique_fd& socket, const auto& record) noexcept {
     std::array<std::byte, protocol::largest_side_record> bytes;  // NOLINT(*-member-init): filled next
     protocol::encode(record, 0, bytes.data());

@@ -8,7 +8,7 @@ namespace {
 
 class isolated_path final : public socket_path {
  public:
-  isolated_path(loop& owner, const socket_address& peer) : socket_path(owner, 0, peer) {}
+  isolated_path(loop& owner, const socket_address& peer) : socket_path(owner, {0, {}, peer}) {}
 
   [[nodiscard]] std::size_t packet_size() const noexcept override { return 0; }
   std::span<std::byte> begin_packet() override { return {}; }
@@ -29,8 +29,8 @@ std::shared_ptr<socket_path> make_isolated_path(loop& owner, const socket_addres
   return std::make_shared<isolated_path>(owner, peer);
 }
 
-socket_path::socket_path(loop& owner, std::uint32_t nic, const socket_address& peer)
-    : owner_(owner), nic_(nic), peer_(peer), report_(owner, *this) {}
+socket_path::socket_path(loop& owner, const side_route& route)
+    : owner_(owner), nic_(route.nic), local_(route.local), peer_(route.peer), report_(owner, *this) {}
 
 void socket_path::answer(side_request& request) {
   const protocol::introduction& other = request.introduction;
@@ -48,7 +48,8 @@ void socket_path::start(packet_events& events, std::span<const std::byte> data) 
   ours.data.assign(data.begin(), data.end());
   side_socket::events& self = *this;
   try {
-    if (!answering_) return socket_.emplace(owner_, self, side_socket::open(peer_.family())).dial(peer_, ours.encode());
+    if (!answering_)
+      return socket_.emplace(owner_, self, side_socket::open(peer_.family(), local_)).dial(peer_, ours.encode());
     side_socket& socket = socket_.emplace(owner_, self, std::move(accepted_));
     socket.begin_reading();
     socket.send(protocol::introduce{ours.encode()});

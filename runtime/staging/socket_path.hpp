@@ -5,12 +5,20 @@
 
 namespace cofab::detail {
 
+/// The two ends of a side socket, and the domain that its link is on.
+struct side_route {
+  std::uint32_t nic = 0;
+  socket_address local;  // With port 0.
+  socket_address peer;
+};
+
 /// The half of a path that is the same on every connectionless provider: a TCP socket carries the handshake, tells of
 /// the peer's end, and wakes whichever side sleeps without a descriptor.
 class socket_path : public packet_path, side_socket::events {
  public:
   [[nodiscard]] std::uint32_t nic() const noexcept final { return nic_; }
   [[nodiscard]] socket_address peer() const noexcept final { return peer_; }
+  [[nodiscard]] socket_address local() const noexcept final { return local_; }
   void start(packet_events& events, std::span<const std::byte> data) final;
   void close() noexcept final;
 
@@ -18,7 +26,7 @@ class socket_path : public packet_path, side_socket::events {
   void answer(side_request& request);
 
  protected:
-  socket_path(loop& owner, std::uint32_t nic, const socket_address& peer);
+  socket_path(loop& owner, const side_route& route);
 
   /// All but `data`.
   [[nodiscard]] virtual protocol::introduction introduce() const = 0;
@@ -46,6 +54,7 @@ class socket_path : public packet_path, side_socket::events {
 
   loop& owner_;
   std::uint32_t nic_;
+  socket_address local_;
   socket_address peer_;
   packet_events* events_ = nullptr;
   unique_fd accepted_;  // Until started.

@@ -64,9 +64,13 @@ bool staged_link::job::advance_remote(std::size_t size) noexcept {
   return remote == post.remote_count;
 }
 
-staged_link::staged_link(loop& owner, std::shared_ptr<packet_path> path,
-                         std::shared_ptr<const staged_domain> keys) noexcept
-    : link(owner, keys->traits()), path_(std::move(path)), keys_(std::move(keys)), progress_(*this) {}
+staged_link::staged_link(loop& owner, std::shared_ptr<packet_path> path, std::shared_ptr<const staged_domain> keys,
+                         std::optional<std::uint32_t> rail_nic) noexcept
+    : link(owner, keys->traits()),
+      path_(std::move(path)),
+      keys_(std::move(keys)),
+      rail_nic_(rail_nic),
+      progress_(*this) {}
 
 void staged_link::close() noexcept {
   path_->close();

@@ -12,10 +12,13 @@ namespace cofab::detail {
 /// though the endpoint under it lives on for other sessions.
 class staged_link final : public link, packet_events {
  public:
-  staged_link(loop& owner, std::shared_ptr<packet_path> path, std::shared_ptr<const staged_domain> keys) noexcept;
+  staged_link(loop& owner, std::shared_ptr<packet_path> path, std::shared_ptr<const staged_domain> keys,
+              std::optional<std::uint32_t> rail_nic = {}) noexcept;
 
   [[nodiscard]] std::uint32_t nic() const noexcept override { return path_->nic(); }
   [[nodiscard]] socket_address peer() const noexcept override { return path_->peer(); }
+  [[nodiscard]] std::optional<std::uint32_t> rail_nic() const noexcept override { return rail_nic_; }
+  [[nodiscard]] socket_address local() const noexcept override { return path_->local(); }
   void start(std::span<const std::byte> data) override { path_->start(*this, data); }
   [[nodiscard]] std::uint32_t receives() const noexcept override { return frames_in_flight; }
   void learn_peer(std::uint32_t receives, std::size_t frame_size) noexcept override;
@@ -85,6 +88,7 @@ class staged_link final : public link, packet_events {
 
   std::shared_ptr<packet_path> path_;
   std::shared_ptr<const staged_domain> keys_;
+  std::optional<std::uint32_t> rail_nic_;
 
   protocol::frame_credits credits_{frames_in_flight};
   std::size_t peer_frame_size_ = 256;

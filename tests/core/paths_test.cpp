@@ -18,6 +18,12 @@ struct far_peer : remote_peer {
   }
 };
 
+bool two_devices() { return (makes_posts() || direct_rails()) && !variable("COFAB_TEST_SECOND_HOST").empty(); }
+
+struct peer_on_every_device : remote_peer {
+  peer_on_every_device() : remote_peer("0.0.0.0") { address = host() + address.substr(address.rfind(':')); }
+};
+
 void shell(const std::string& command) {
   const outcome done = run_program({"sh", "-c", command});
   REQUIRE_MESSAGE(done.status == 0, done.output);
@@ -46,7 +52,7 @@ struct load {
   }
 
   task<> move() {
-    const region out = runtime.allocate(2 * MiB);
+    const region out = runtime.allocate(scaled(2 * MiB, MiB));
     const region back = runtime.allocate(out.size());
     for (; !stop; ++moved) {
       fill(out.bytes(), moved);
@@ -57,7 +63,7 @@ struct load {
   }
 
   task<> progress() {
-    const std::size_t echoed_by = echoed + 20;
+    const std::size_t echoed_by = echoed + scaled(20, 6);
     const std::size_t moved_by = moved + 2;
     while ((echoed < echoed_by || moved < moved_by) && peer.link.is_open()) co_await runtime.async_sleep(1ms);
     REQUIRE_MESSAGE(peer.link.is_open(), peer.link.close_reason());
@@ -197,17 +203,15 @@ TEST_CASE("with several paths, a killed peer is still noticed long before the ti
 }
 
 TEST_CASE("on two devices, transfers and messages use both, and a refused write costs neither") {
-  SKIP_UNLESS(makes_posts() && !variable("COFAB_TEST_SECOND_HOST").empty(), "needs a second RDMA device");
-  remote_peer peer("0.0.0.0");
-  peer.address = host() + peer.address.substr(peer.address.rfind(':'));
+  SKIP_UNLESS(two_devices(), "needs a second RDMA device");
+  peer_on_every_device peer;
   asio::io_context io{1};
   run(io, [&]() -> task<> {
     const cofab::runtime runtime(io);
     co_await peer.dial(runtime);
     const region local = runtime.allocate(exposed_size());
-    const std::function<bool()> both_open = [&] { return open_rails(peer.link) == 2; };
     for (const bool messages : {false, true}) {
-      co_await until(runtime, both_open);
+      while (open_rails(peer.link) != 2) co_await peer.link.async_read(peer.memory, local);
       const std::vector<cofab::rail_status> before = peer.link.rails();
       while (peer.link.rails()[0].bytes == before[0].bytes || peer.link.rails()[1].bytes == before[1].bytes) {
         task<> next = messages ? peer.link.async_send(local.bytes()) : peer.link.async_read(peer.memory, local);
@@ -218,6 +222,34 @@ TEST_CASE("on two devices, transfers and messages use both, and a refused write 
       const cofab::remote_region stale = forged(peer.memory, 2 * local.size()).slice(local.size(), local.size());
       CHECK(co_await error_of(peer.link.async_write(local, stale)) == errc::access_denied);
     }
+    co_await std::exchange(peer.link, {}).async_close();
+  });
+}
+
+// Soft-RoCE makes no more connections once its interface has been set down under load, so this takes the carrier away.
+TEST_CASE("on two devices, a session outlives each losing its carrier and getting it back") {
+  SKIP_UNLESS(two_devices() && emulated(), "needs the guest's two RDMA devices");
+  peer_on_every_device peer;
+  asio::io_context io{1};
+  run(io, [&]() -> task<> {
+    const cofab::runtime runtime(io);
+    co_await peer.dial(runtime);
+    load work{runtime, peer};
+    const std::array tasks{spawn(runtime, work.send()), spawn(runtime, work.receive()), spawn(runtime, work.move())};
+    const std::function<bool()> both_open = [&] { return open_rails(peer.link) == 2 || !peer.link.is_open(); };
+    for (const std::size_t device : {0U, 1U}) {
+      CAPTURE(device);
+      co_await until(runtime, both_open);
+      const std::string set = "ip link set rdma" + std::to_string(device) + " carrier";
+      const std::shared_ptr<void> mend(nullptr, [&set](void*) { run_program({"sh", "-c", set + " on"}); });
+      shell(set + " off");
+      co_await work.progress();
+      CHECK(peer.link.rails().at(device).state != rail_state::open);
+    }
+    work.stop = true;
+    for (const pending& next : tasks) CHECK(co_await next.result() == success);
+    CHECK(work.echoed == work.sent);
+    CHECK(peer.link.stats().failovers >= 2);
     co_await std::exchange(peer.link, {}).async_close();
   });
 }

@@ -237,6 +237,7 @@ TEST_CASE("a canary survives a stopped peer that resumes in the middle of a tran
     CAPTURE(static_cast<int>(how));
     run(io, [&]() -> task<> {
       co_await peer.dial(runtime);
+      co_await warm_rail(runtime, peer.link, peer.memory);
       const region memory = runtime.allocate(exposed_size(), access::remote_write);
       const pending reading;
       if (how == ending::read_timeout) {

@@ -37,6 +37,7 @@ TEST_CASE("giving up on a stopped peer ends in time, and the session and its oth
     for (const work kind : {work::write, work::read, work::small_reads, work::send, work::add}) {
       CAPTURE(static_cast<int>(kind));
       fill(local.bytes(), peer_seed);
+      co_await warm_rail(runtime, peer.link, peer.memory);
       co_await peer.link.async_read(peer.memory, other);
       peer.program.stop();
       const pending bystander;
@@ -72,7 +73,7 @@ TEST_CASE("a transfer on a healthy link stops at its next chunk, and closes noth
   s.run_connected([&](session a, session b) -> task<> {
     const region target = s.server.allocate(MiB, access::remote_read_write);
     const std::vector<cofab::transfer> batch(100'000, cofab::transfer(s.client.allocate(MiB), target.remote()));
-    co_await check_write(s, a);
+    co_await warm_rail(s, a);
     for (const bool reading : {false, true}) {
       const pending moving;
       reading ? a.async_read_batch(batch, moving.token()) : a.async_write_batch(batch, moving.token());
@@ -143,6 +144,7 @@ TEST_CASE("a loan that has been recalled is reached neither in frames nor on a n
     const region lent = s.server.allocate(past_frames, access::remote_write);
     const region source = s.client.allocate(lent.size());
     fill(source.bytes(), 1);
+    co_await warm_rail(s, a);
     REQUIRE(recall_loan(internals::core(b), 7));
     for (const std::size_t size : {std::size_t{64}, past_frames}) {
       const pending writing;
@@ -276,6 +278,7 @@ TEST_CASE("a revoked descriptor stays dead when the same buffer is registered ag
       std::vector<std::byte> buffer(past_frames);
       const region source = s.client.allocate(buffer.size());
       const region first = s.server.register_memory(buffer, access::remote_write);
+      co_await warm_rail(s, a);
       if (used_before) co_await a.async_write(source, first.remote());
       co_await first.async_revoke();
       const region second = s.server.register_memory(buffer, access::remote_write);
@@ -299,6 +302,7 @@ TEST_CASE("on a NIC, a region is first read while its owner's loop is stopped") 
     co_await peer.dial(runtime);
     const session link = std::exchange(peer.link, {});
     if (traits_of(link).target_moves_data) co_return skip("the target's loop moves the data");
+    co_await warm_rail(runtime, link, peer.memory);
     peer.program.stop();
     const region copy = runtime.allocate(exposed_size());
     co_await link.async_read(peer.memory, copy);
@@ -328,5 +332,35 @@ TEST_CASE("cancelling a receive into a region keeps the session and the message,
     receiving.cancel();
     CHECK(co_await receiving.result() == aborted);
     CHECK(holds((co_await link.b.async_receive()).bytes(), 2));
+  });
+}
+
+TEST_CASE("on a connectionless NIC, reads, writes and large messages go direct") {
+  SKIP_UNLESS(direct_rails(), "needs a connectionless provider whose device checks keys");
+  stage s;
+  s.run_connected([&](session a, session b) -> task<> {
+    const region theirs = s.server.allocate(MiB, access::remote_read_write);
+    const region ours = s.client.allocate(MiB);
+    co_await warm_rail(s, a);
+    const std::uint64_t before = a.rails().at(0).bytes;
+    const std::uint64_t frames = a.stats().frames_sent + b.stats().frames_sent;
+    fill(ours.bytes(), 1);
+    co_await a.async_write(ours, theirs.remote());
+    CHECK(holds(theirs.bytes(), 1));
+    fill(theirs.bytes(), 2);
+    co_await a.async_read(theirs.remote(), ours);
+    a.async_send(ours, asio::detached);
+    CHECK(holds((co_await b.async_receive()).bytes(), 2));
+    CHECK(a.rails().at(0).bytes == before + (3 * MiB));
+    CHECK(a.stats().frames_sent + b.stats().frames_sent - frames < 20);
+  });
+}
+
+TEST_CASE("a connectionless session with a secret has no rail that a stranger could reach") {
+  SKIP_UNLESS(direct_rails(), "needs a connectionless provider whose device checks keys");
+  stage s({.secret = "sesame"});
+  s.run_connected([&](session a, session /*b*/) -> task<> {
+    co_await check_write(s, a, MiB);
+    CHECK(a.rails().empty());
   });
 }

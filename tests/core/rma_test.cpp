@@ -163,6 +163,7 @@ TEST_CASE("a refused write never reports success, and the target itself refuses 
         const remote_region claim = forged(part.remote(), whole.size());
         const region local = s.client.allocate(size);
         fill(local.bytes(), 1);
+        if (size == past_frames) co_await warm_rail(s, a);
         if (what == attempt::write_read_only) {
           // Reading into it must not make it writable, as it would on iWARP.
           const region theirs = s.client.allocate(part.size(), access::remote_read);
@@ -190,6 +191,7 @@ TEST_CASE("a revoked region stays usable locally, even by a write in flight") {
     const region source = s.client.allocate(2 * MiB, access::remote_read_write);
     const region target = s.server.allocate(source.size(), access::remote_read_write);
     fill(source.bytes(), 1);
+    co_await warm_rail(s, a);
     const pending writing;
     a.async_write(source, target.remote(), writing.token());
     co_await source.async_revoke();
@@ -381,6 +383,7 @@ TEST_CASE("memory unmapped and mapped again at the same address is reached afres
     constexpr std::size_t size = 256 * KiB;
     const region source = s.client.allocate(size);
     void* place = nullptr;
+    co_await warm_rail(s, a);
     for (std::uint64_t round = 1; round <= 3; ++round) {
       place = ::mmap(place, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | (place ? MAP_FIXED : 0), -1, 0);
       const region target = s.server.register_memory({static_cast<std::byte*>(place), size}, access::remote_write);

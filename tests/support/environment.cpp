@@ -23,6 +23,7 @@ std::string provider() { return variable("COFAB_PROVIDER").empty() ? "tcp" : var
 bool one_stream() { return provider() == "tcp" && !connectionless(); }
 bool on_ring() { return provider() == "shm"; }
 bool makes_posts() { return !connectionless() && !on_ring(); }
+bool direct_rails() { return connectionless() && provider().starts_with("verbs"); }
 bool listens_on_tcp() { return provider() != "verbs" || connectionless(); }
 
 bool connectionless() {

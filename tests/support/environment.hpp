@@ -39,6 +39,8 @@ bool one_stream();
 /// Whether sessions are on shared memory; and whether they are on queue pairs, whose posts a test can refuse.
 bool on_ring();
 bool makes_posts();
+/// Whether sessions are connectionless and yet have rails.
+bool direct_rails();
 /// Whether a stranger can open a TCP connection to a listener.
 bool listens_on_tcp();
 /// Whether the machine is emulated, and so slow.

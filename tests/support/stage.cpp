@@ -116,6 +116,20 @@ task<> until_touched(cofab::runtime on, std::span<const std::byte> memory) {
   while (all_zero(memory)) co_await on.async_sleep(200us);
 }
 
+task<> warm_rail(cofab::runtime on, cofab::session peer, cofab::remote_region readable) {
+  if (!direct_rails()) co_return;
+  const cofab::region into = on.allocate(past_frames);
+  REQUIRE(!peer.rails().empty());
+  const std::uint64_t before = peer.rails().front().bytes;
+  while (peer.rails().front().bytes == before) co_await peer.async_read(readable, into);
+}
+
+task<> warm_rail(stage& s, cofab::session of_client) {
+  if (!direct_rails()) co_return;
+  const cofab::region readable = s.server.allocate(past_frames, access::remote_read);
+  co_await warm_rail(s.client, of_client, readable.remote());
+}
+
 task<> round_trip(cofab::session a, cofab::session b) {
   for (int leg = 0; leg < 3; ++leg, std::swap(a, b)) {
     co_await a.lane(1).async_send("ping");

@@ -103,6 +103,11 @@ task<> until_touched(cofab::runtime on, std::span<const std::byte> memory);
 /// Returns once each end has handled all that the other had sent. It uses lane 1.
 task<> round_trip(cofab::session a, cofab::session b);
 
+/// Where a rail is slow to open, a transfer goes in frames meanwhile. This returns once a rail has carried bytes, so
+/// that what follows tests it. `readable` is the peer's, and has `past_frames` bytes.
+task<> warm_rail(cofab::runtime on, cofab::session peer, cofab::remote_region readable);
+task<> warm_rail(stage& s, cofab::session of_client);
+
 /// A read or write of this size goes as RMA on a link that has it, and not as records.
 constexpr std::size_t past_frames = 60'000;
 

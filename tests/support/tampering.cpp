@@ -86,6 +86,7 @@ class tampered_link final : public link {
     real_->start(copy);
   }
 
+  [[nodiscard]] std::optional<std::uint32_t> rail_nic() const noexcept override { return real_->rail_nic(); }
   void use_as_rail() override { real_->use_as_rail(); }
   void use_version(std::uint8_t version) override { real_->use_version(version); }
   [[nodiscard]] std::uint32_t receives() const noexcept override { return real_->receives(); }
@@ -174,7 +175,7 @@ cofab::runtime tampered_runtime(asio::io_context& io, tampering& controls, const
 }
 
 const domain_traits& traits_of(const cofab::session& peer) {
-  return *internals::core(peer).as<session_core>().context().traits;
+  return internals::core(peer).as<session_core>().context().rail_traits();
 }
 
 bool has_rma(const cofab::session& peer) { return internals::core(peer).as<session_core>().context().has_rma; }

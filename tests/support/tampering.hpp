@@ -28,7 +28,7 @@ void send_records(const cofab::session& peer, std::span<const std::byte> records
 /// A runtime that speaks only version 1, as the first release did.
 cofab::runtime version_1_runtime(asio::io_context& io, const cofab::options& given = {});
 
-/// Of the domain that the session is on.
+/// Of the domain that the session's reads and writes are on.
 const cofab::detail::domain_traits& traits_of(const cofab::session& peer);
 
 /// Otherwise everything that the session moves goes in frames.

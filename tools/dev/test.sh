@@ -79,8 +79,9 @@ dev_connectionless() {
   need_guest rxe
   build_suite
   suites_without_connections
-  # Soft-RoCE's completion queues are too small for rxm's default of 1,024 peers.
-  suite_in_guest rxe 'COFAB_PROVIDER=verbs;ofi_rxm' FI_UNIVERSE_SIZE=16
+  # Soft-RoCE's completion queues are too small for rxm's default of 1,024 peers, and its default buffers take the
+  # emulator seconds to register for each rail.
+  suite_in_guest rxe 'COFAB_PROVIDER=verbs;ofi_rxm' FI_UNIVERSE_SIZE=16 FI_OFI_RXM_MSG_RX_SIZE=128
   report_counted
 }
 

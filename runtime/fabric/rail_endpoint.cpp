@@ -1,0 +1,75 @@
+#include "fabric/rail_endpoint.hpp"
+
+#include "link/link.hpp"
+#include "support/log.hpp"
+
+namespace cofab::detail::fabric {
+namespace {
+
+// A domain has one address family, and IPv4 is the likelier to be dialled.
+info_ptr offer_with_rma(const fi_info& like) {
+  const info_ptr hints = connectionless_hints(like.fabric_attr->prov_name);
+  hints->caps |= FI_RMA;
+  hints->domain_attr->mr_mode &= ~FI_MR_ENDPOINT;  // A region must outlive its rails.
+  const info_ptr all = query(*hints);
+  const fi_info* best = nullptr;
+  for (const fi_info* next = all.get(); next; next = next->next) {
+    const bool same = std::string_view(next->domain_attr->name) == like.domain_attr->name &&
+                      std::string_view(next->fabric_attr->name) == like.fabric_attr->name;
+    if (same && (!best || (best->addr_format != FI_SOCKADDR_IN && next->addr_format == FI_SOCKADDR_IN))) best = next;
+  }
+  return best ? duplicate(*best) : nullptr;
+}
+
+// FI_OPT_EFA_EMULATED_READ and _WRITE, which 1.17's headers lack. Emulated RMA checks only its first packet's key.
+bool efa_emulates(const nic& on) {
+  constexpr int first_option = -(0xefa << 16);
+  const info_ptr info = duplicate(on.info());
+  const auto probe =
+      open<fid_ep>("fi_endpoint", [&](auto out) { return fi_endpoint(on.handle(), &*info, out, nullptr); });
+  return std::ranges::any_of(std::array{first_option + 1, first_option + 2}, [&probe](int option) {
+    bool emulated = true;
+    std::size_t size = sizeof emulated;
+    return fi_getopt(&probe->fid, FI_OPT_ENDPOINT, option, &emulated, &size) != 0 || emulated;
+  });
+}
+
+}  // namespace
+
+std::shared_ptr<rail_device> rail_device::open(const candidate& chosen, const settings& config) {
+  using enum quirks::checks_keys;
+  const quirks& row = chosen.row;
+  if (config.max_rails == 0 || row.device_checks_keys == no) return nullptr;
+  try {
+    if (!config.secret.empty() && row.endpoints_admit_anyone)
+      raise(errc::not_supported, "its endpoints would ignore the secret");
+    info_ptr info = row.fabric_without_rails == chosen.info->fabric_attr->name ? nullptr : offer_with_rma(*chosen.info);
+    if (!info) raise(errc::not_supported, "it has no RMA that confirms a write");
+    auto made = std::make_shared<rail_device>();
+    made->on = nic::open({std::move(info), row, chosen.addresses, chosen.interfaces});
+    if (const std::string& hazard = made->on->traits().exposure_hazard; !hazard.empty())
+      raise(errc::not_supported, "{}", hazard);
+    if (row.device_checks_keys == unless_efa_emulates && efa_emulates(*made->on))
+      raise(errc::not_supported, "the provider emulates its RMA");
+    return made;
+  } catch (const error& failure) {
+    log(log_level::info, "{} has no rails, so all data is copied: {}", chosen.info->domain_attr->name, failure.what());
+    return nullptr;
+  }
+}
+
+bool rail_device::serves(const socket_address& local) const {
+  const socket_address own = socket_address_of(on->info());
+  return !own.valid() || (own.family() == local.family() && on->serves(local));
+}
+
+rail_endpoint::rail_endpoint(const nic& on, const socket_address& local)
+    : addresses(open_address_table(on, 0)), completions(on, max_transfer_posts, true) {
+  const info_ptr info =
+      socket_address_of(on.info()).valid() ? with_addresses(on.info(), local, {}) : duplicate(on.info());
+  info->tx_attr->size = std::min<std::size_t>(info->tx_attr->size, max_transfer_posts);
+  info->rx_attr->size = std::min<std::size_t>(info->rx_attr->size, max_transfer_posts);
+  endpoint = open_plain_endpoint(on, *info, *addresses, *completions.queue);
+}
+
+}  // namespace cofab::detail::fabric
