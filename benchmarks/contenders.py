@@ -151,5 +151,13 @@ def footprint(arguments: str, duration_scale: float = 1) -> Program:
     return Program("benchmarks/footprint", arguments, duration_scale)
 
 
+def service(arguments: str, duration_scale: float = 1) -> Program:
+    return Program("benchmarks/calls", arguments, duration_scale)
+
+
+def grpc(arguments: str) -> Program:
+    return Program("benchmarks/grpc_peer", arguments)
+
+
 def over_links(arguments: str, *rates: str) -> Program:
     return Program("benchmarks/paths", arguments, link_rates=rates)

@@ -3,10 +3,24 @@
 
 #include <cofab/cofab.hpp>
 
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <fstream>
+
 #include "harness.hpp"
 #include "measure/process.hpp"
 
 namespace cofab::bench {
+
+inline double resident_bytes(pid_t process) {
+  double mapped_pages = 0;
+  double resident_pages = 0;
+  if (!(std::ifstream(fmt::format("/proc/{}/statm", process)) >> mapped_pages >> resident_pages)) {
+    throw std::runtime_error("cannot read the resident size from /proc");
+  }
+  return resident_pages * static_cast<double>(sysconf(_SC_PAGESIZE));
+}
 
 inline void rethrow(const std::exception_ptr& failure) {
   if (failure) std::rethrow_exception(failure);

@@ -5,10 +5,6 @@
 //   expose                          the time of a request that exposes and drops a region, among --sessions sessions
 //   notice, write-then-send         the time of a write, a message that tells of it, and that message's echo
 //   timer-sending, timer-receiving  how late a 1 ms Asio timer fires beside a saturating stream of --size messages
-#include <unistd.h>
-
-#include <fstream>
-
 #include <fmt/core.h>
 
 #include "experiment.hpp"
@@ -17,15 +13,6 @@ namespace cofab::bench {
 namespace {
 
 using namespace std::chrono_literals;
-
-double resident_bytes(pid_t process) {
-  double mapped_pages = 0;
-  double resident_pages = 0;
-  if (!(std::ifstream(fmt::format("/proc/{}/statm", process)) >> mapped_pages >> resident_pages)) {
-    throw std::runtime_error("cannot read the resident size from /proc");
-  }
-  return resident_pages * static_cast<double>(sysconf(_SC_PAGESIZE));
-}
 
 asio::awaitable<void> fill_requests(session peer, region source) {
   for (;;) {

@@ -15,8 +15,12 @@ figures measure_round(measure::seconds duration, std::size_t size,
   measure::meter warm_up(duration / 5);
   round(warm_up);
   measure::meter pace(duration);
-  const auto delivered = static_cast<double>(round(pace));
-  const double per_second = delivered / pace.elapsed().count();
+  const std::uint64_t delivered = round(pace);
+  return figures_of(pace, size, delivered);
+}
+
+figures figures_of(const measure::meter& pace, std::size_t size, std::uint64_t delivered) {
+  const double per_second = static_cast<double>(delivered) / pace.elapsed().count();
   const auto bytes = static_cast<double>(size);
   figures found{{"size", bytes}, {"per_second", per_second}, {"bytes_per_second", per_second * bytes}};
   if (!pace.latencies().empty()) {

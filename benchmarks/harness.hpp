@@ -24,6 +24,9 @@ struct arguments {
 
 using figures = std::map<std::string, double>;
 
+/// Of a round that has just ended.
+figures figures_of(const measure::meter& pace, std::size_t size, std::uint64_t delivered);
+
 /// Runs `round` for a fifth of `duration` to warm up, and then in earnest. It returns how many operations it delivered.
 figures measure_round(measure::seconds duration, std::size_t size,
                       const std::function<std::uint64_t(measure::meter&)>& round);

@@ -10,8 +10,14 @@ foreach name, parts : {
   'ring_peer': {'dependencies': harness_dep},
   'registrations': {'dependencies': [cofab_dep, fmt]},
   'footprint': {'dependencies': [harness_dep, cofab_dep]},
+  'calls': {'dependencies': [harness_dep, cofab_dep]},
   'paths': {'dependencies': [harness_dep, cofab_dep]},
   'overhead': {'dependencies': [cofab_internal_dep, cli11]},
 }
   executable(name, name + '.cpp', kwargs: parts, build_by_default: false)
 endforeach
+
+grpc = dependency('grpc++', include_type: 'system', required: false)
+if grpc.found()
+  executable('grpc_peer', 'grpc_peer.cpp', dependencies: [harness_dep, grpc], build_by_default: false)
+endif

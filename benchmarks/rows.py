@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from chart import size_label
-from contenders import Contender, Program, Ucx, asio, bare_ring, cofab, footprint, libfabric, over_links
+from contenders import Contender, Program, Ucx, asio, bare_ring, cofab, footprint, grpc, libfabric, over_links, service
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -54,10 +54,25 @@ def small_messages() -> list[Row]:
 def calls() -> list[Row]:
     many, single = cofab("rpc --size 64 --depth 64"), libfabric("rate --size 64")
     one, message = cofab("rpc --size 64"), cofab("latency --size 64")
-    return [
-        Row("rpc-rate", "64 B calls, 64 in flight", "per_second", many, "one `fi_send` each", single, at_least=5),
+    near, near_message = (cofab(f"{test} --size 64", provider="shm") for test in ("rpc", "latency"))
+    items, messages = service(f"stream --size {64 * KIB}"), cofab(f"rate --size {64 * KIB}")
+    work = "64 B calls, 64 in flight"
+    rows = [
+        Row("rpc-rate", work, "per_second", many, "one `fi_send` each", single, at_least=10),
+        Row("rpc-grpc", work, "per_second", many, "gRPC", grpc("rpc --size 64 --depth 64"), at_least=20),
         Row("rpc-latency", "64 B call, median", "median_us", one, "a message's round trip", message, at_most=1.1),
+        Row("rpc-shm", "shm: 64 B call, mean", "mean_us", near, "a message's round trip", near_message, at_most=1.4),
+        Row("rpc-stream", "A stream of 64 KiB items", "bytes_per_second", items, "messages", messages, at_least=0.9),
     ]
+    work = "64 B call, p99, beside a frozen client"
+    rows.append(Row("rpc-frozen", work, "p99_us", service("frozen"), "alone", service("alone"), at_most=2))
+    for name, label, microseconds in (("1ms", "1 ms", 1000), ("100us", "100 us", 100)):
+        # Long enough for the queue to settle.
+        over, peak = (service(f"{mode} --size {microseconds}", duration_scale=4) for mode in ("overload", "peak"))
+        work = f"Calls of {label} answered in time, when 10 times too many are offered"
+        rows.append(Row(f"rpc-overload-{name}", work, "per_second", over, "at its peak", peak, at_least=0.9))
+    work = "The server's resident memory after that overload, to before"
+    return [*rows, Row("rpc-overload-memory", work, "resident_growth", over, at_most=1.1)]
 
 
 STREAMS = {"write": "remote writes", "read": "remote reads", "rate": "messages"}

@@ -14,6 +14,7 @@ UNITS = {
     "_us": (1, " us"),
     "_bytes": (1024, " KiB"),
     "_percent": (1, "%"),
+    "_growth": (1, ""),
 }
 
 
@@ -23,6 +24,8 @@ def number(value: float) -> str:
 
 def quantity(figure: str, *values: float) -> str:
     divisor, unit = next(found for ending, found in UNITS.items() if figure.endswith(ending))
+    if unit == " M/s" and max(values) < 100_000:
+        divisor, unit = 1000, " k/s"
     return "-".join(number(value / divisor) for value in values) + unit
 
 

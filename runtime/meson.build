@@ -86,6 +86,7 @@ cofab_library = library(
     'session/session_opening.cpp',
     'session/session_operations.cpp',
     'session/session_records.cpp',
+    'session/stream.cpp',
     'staging/side_listener.cpp',
     'staging/side_socket.cpp',
     'staging/socket_path.cpp',

@@ -70,6 +70,7 @@ simulate = executable(
   'simulation/core_workload.cpp',
   'simulation/machine.cpp',
   'simulation/main.cpp',
+  'simulation/overload_workload.cpp',
   'simulation/services_workload.cpp',
   'simulation/simulated_link.cpp',
   'simulation/simulated_path.cpp',

@@ -22,7 +22,7 @@ namespace rpc = cofab::rpc;
 using namespace std::chrono_literals;
 
 constexpr std::size_t block_size = std::size_t{256} << 10U;
-constexpr std::size_t server_blocks = 16;
+constexpr std::size_t server_blocks = 24;
 constexpr std::size_t client_blocks = 8;
 constexpr auto call_limit = 30s;
 
@@ -36,10 +36,8 @@ struct file_version {
 };
 
 struct block_request {
-  struct {
-    file_version version;
-    std::uint64_t offset;
-  } place;
+  file_version version;
+  std::uint64_t offset;
   std::string path;
 };
 
@@ -52,23 +50,8 @@ checksum checksum_of(std::span<const std::byte> bytes) {
   return sum;
 }
 
-}  // namespace
-
-template <>
-struct cofab::rpc::codec<block_request> {
-  using place = decltype(block_request::place);
-
-  static void encode(const block_request& request, output& out) {
-    codec<place>::encode(request.place, out);
-    codec<std::string>::encode(request.path, out);
-  }
-  static block_request decode(std::span<const std::byte> bytes) {
-    const std::size_t split = std::min(sizeof(place), bytes.size());
-    return {codec<place>::decode(bytes.first(split)), codec<std::string>::decode(bytes.subspan(split))};
-  }
-};
-
-namespace {
+constexpr rpc::method<std::string, file_version> stat_file("stat", rpc::repeat::safe);
+constexpr rpc::method<block_request, checksum> read_block("read", rpc::repeat::safe);
 
 [[noreturn]] void throw_errno(const std::string& what) {
   throw std::system_error(errno, std::generic_category(), what);
@@ -83,12 +66,11 @@ file_version version_of(asio::random_access_file& file) {
 
 class file_service {
  public:
-  file_service(const cofab::runtime& runtime, const std::string& root) : root_(runtime.get_executor()) {
+  file_service(const cofab::runtime& runtime, const std::string& root)
+      : root_(runtime.get_executor()), blocks_(runtime, block_size, server_blocks) {
     const int directory = ::open(root.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (directory < 0) throw_errno(fmt::format("cannot serve {:?}", root));
     root_.assign(directory);
-    const cofab::region pool = runtime.allocate(server_blocks * block_size);
-    while (free_.size() < server_blocks) free_.push_back(pool.slice(free_.size() * block_size, block_size));
   }
 
   asio::awaitable<file_version> stat(std::string path) {
@@ -98,30 +80,18 @@ class file_service {
 
   /// Fills the piece that the caller lent.
   asio::awaitable<checksum> read(rpc::call call, block_request request) {
+    const cofab::region block = (co_await blocks_.async_acquire()).slice(0, call.piece_size(0));
     asio::random_access_file file = open(request.path);
-    require_version(file, request.place.version);
+    require_version(file, request.version);
     ::fcntl(file.native_handle(), F_SETFL, 0);  // With O_NONBLOCK, io_uring need not wait for the disk.
-    const lease buffer(free_);
-    const cofab::region block = buffer.memory.slice(0, call.piece_size(0));
     const asio::mutable_buffer into(block.bytes().data(), block.size());
-    co_await asio::async_read_at(file, request.place.offset, into, asio::use_awaitable);
-    require_version(file, request.place.version);
+    co_await asio::async_read_at(file, request.offset, into, asio::use_awaitable);
+    require_version(file, request.version);
     co_await call.async_write(block, 0, 0);
     co_return checksum_of(block.bytes());
   }
 
  private:
-  /// There is always a free block, as the server runs no more handlers than it has blocks.
-  struct lease {
-    explicit lease(std::vector<cofab::region>& from) : pool(from), memory(std::move(from.back())) { pool.pop_back(); }
-    lease(const lease&) = delete;
-    lease& operator=(const lease&) = delete;
-    ~lease() { pool.push_back(std::move(memory)); }
-
-    std::vector<cofab::region>& pool;
-    cofab::region memory;
-  };
-
   // The kernel confines the path, links included, so there is no gap between a check and the opening.
   asio::random_access_file open(const std::string& path) {
     if (path.find('\0') != std::string::npos) throw std::runtime_error("a path cannot hold a null byte");
@@ -139,21 +109,21 @@ class file_service {
   }
 
   asio::posix::stream_descriptor root_;
-  std::vector<cofab::region> free_;
+  cofab::pool blocks_;
 };
 
 asio::awaitable<void> serve(cofab::runtime runtime, std::string root, std::string address) {
   const auto files = std::make_shared<file_service>(runtime, root);
-  const rpc::server server(runtime, {.max_handlers = server_blocks});
-  server.add("stat", [files](std::string path) { return files->stat(std::move(path)); });
-  server.add("read", [files](rpc::call call, block_request request) {
+  const rpc::server server(runtime, {.max_handlers_per_session = client_blocks});
+  server.add(stat_file, [files](std::string path) { return files->stat(std::move(path)); });
+  server.add(read_block, [files](rpc::call call, block_request request) {
     return files->read(std::move(call), std::move(request));
   });
   co_await service::serve(runtime, server, address);
 }
 
 struct download {
-  rpc::client server;
+  rpc::channel server;
   std::string path;
   file_version version;
   asio::random_access_file output;
@@ -176,16 +146,16 @@ struct download {
 
   asio::awaitable<void> fetch_with(cofab::region buffer) try {
     while (requested < version.size) {
-      const block_request request{{version, requested}, path};
+      const block_request request{version, requested, path};
       const cofab::region block = buffer.slice(0, std::min(block_size, version.size - requested));
       requested += block.size();
       const auto expected =
-          co_await server.async_call<checksum>("read", request, rpc::loan(block), cofab::within(call_limit));
+          co_await server.async_call(read_block, request, rpc::loan(block), cofab::within(call_limit));
       if (checksum_of(block.bytes()) != expected) {
-        throw std::runtime_error(fmt::format("the checksum is wrong for the block at {}", request.place.offset));
+        throw std::runtime_error(fmt::format("the checksum is wrong for the block at {}", request.offset));
       }
       const asio::const_buffer from(block.bytes().data(), block.size());
-      co_await asio::async_write_at(output, request.place.offset, from, asio::use_awaitable);
+      co_await asio::async_write_at(output, request.offset, from, asio::use_awaitable);
       count_stored(block.size());
     }
   } catch (...) {
@@ -204,8 +174,8 @@ struct download {
 };
 
 asio::awaitable<void> get(cofab::runtime runtime, std::string address, std::string path, std::string destination) {
-  const rpc::client server = co_await service::dial(runtime, address);
-  const auto version = co_await server.async_call<file_version>("stat", path, cofab::within(call_limit));
+  const rpc::channel server = service::dial(runtime, address);
+  const auto version = co_await server.async_call(stat_file, path, cofab::within(call_limit));
 
   // The destination is replaced only by a whole, checked file.
   const std::string partial = fmt::format("{}.{}.part", destination, ::getpid());

@@ -6,7 +6,7 @@
 #include "service.hpp"
 
 #ifdef WITH_PROMETHEUS
-#include "metrics.hpp"
+#include <cofab/prometheus.hpp>
 #endif
 
 #include <CLI/CLI.hpp>
@@ -28,66 +28,49 @@ using keys = std::vector<key>;
 /// For each key asked for, 1 if its page was there.
 using hits = std::vector<std::uint8_t>;
 
+constexpr rpc::method<keys> put_pages("put", rpc::repeat::safe);
+constexpr rpc::method<keys, hits> get_pages("get", rpc::repeat::safe);
+
 class store {
  public:
   store(const cofab::runtime& runtime, std::size_t capacity)
-      : memory_(runtime.allocate(capacity * page_size)), max_per_call_(capacity / max_handlers) {
-    free_.reserve(capacity);
-    while (free_.size() < capacity) free_.push_back((capacity - 1 - free_.size()) * page_size);
-  }
+      : pages_(runtime, page_size, capacity), max_per_call_(capacity / max_handlers) {}
 
   /// Reads into fresh pages, and names them only once all have arrived: a put that is cut short stores nothing.
   asio::awaitable<void> put(rpc::call call, keys names) {
     check(call, names);
-    std::vector<page> fresh;
-    std::vector<rpc::transfer> batch;
-    fresh.reserve(names.size());
-    batch.reserve(names.size());
-    for (std::size_t index = 0; index < names.size(); ++index) {
-      batch.emplace_back(fresh.emplace_back(take_page())->memory, index);
-    }
-    co_await call.async_read_batch(std::move(batch));
+    std::vector<rpc::transfer> fresh;
+    while (fresh.size() < names.size()) fresh.emplace_back(take_page(), fresh.size());
+    co_await call.async_read_batch(fresh);
     for (std::size_t index = 0; index < names.size(); ++index) {
       erase(names[index]);
-      by_key_[names[index]] = by_age_.emplace(by_age_.end(), names[index], std::move(fresh[index]));
+      by_key_[names[index]] = by_age_.emplace(by_age_.end(), names[index], std::move(fresh[index].local));
     }
   }
 
   asio::awaitable<hits> get(rpc::call call, keys names) {
     check(call, names);
     hits found(names.size());
-    std::vector<page> in_use;
     std::vector<rpc::transfer> batch;
     for (std::size_t index = 0; index < names.size(); ++index) {
       const auto stored = by_key_.find(names[index]);
       if (stored == by_key_.end()) continue;
       found[index] = 1;
       by_age_.splice(by_age_.end(), by_age_, stored->second);
-      batch.emplace_back(in_use.emplace_back(stored->second->second)->memory, index);
+      batch.emplace_back(stored->second->second, index);
     }
     co_await call.async_write_batch(std::move(batch));
     co_return found;
   }
 
  private:
-  struct slot {
-    slot(store& of, std::size_t at) : owner(of), offset(at), memory(of.memory_.slice(at, page_size)) {}
-    slot(const slot&) = delete;
-    slot& operator=(const slot&) = delete;
-    ~slot() { owner.free_.push_back(offset); }
-
-    store& owner;
-    std::size_t offset;
-    cofab::region memory;
-  };
-  /// Shared with the gets that are sending it, so that it is not reused under them when it is replaced or evicted.
-  using page = std::shared_ptr<const slot>;
-  using age_list = std::list<std::pair<key, page>>;
+  /// A page goes back to the pool when its last handle does, so one that is evicted is not reused under a get.
+  using age_list = std::list<std::pair<key, cofab::region>>;
 
   void check(const rpc::call& call, const keys& names) const {
     if (names.size() > max_per_call_) {
-      throw std::length_error(
-          fmt::format("{} pages in one call, and this store takes {}", names.size(), max_per_call_));
+      throw rpc::status(std::errc::value_too_large,
+                        fmt::format("{} pages in one call, and this store takes {}", names.size(), max_per_call_));
     }
     if (call.pieces() != names.size()) throw std::invalid_argument("a call lends one page for each key");
     for (std::size_t index = 0; index < names.size(); ++index) {
@@ -96,20 +79,17 @@ class store {
   }
 
   // Running calls cannot hold every page between them, so evicting always frees one in the end.
-  page take_page() {
-    while (free_.empty()) erase(by_age_.front().first);
-    page taken = std::make_shared<const slot>(*this, free_.back());
-    free_.pop_back();
-    return taken;
+  cofab::region take_page() {
+    while (pages_.available() == 0) erase(by_age_.front().first);
+    return pages_.try_acquire();
   }
 
   void erase(key name) {
     if (const auto stored = by_key_.extract(name)) by_age_.erase(stored.mapped());
   }
 
-  cofab::region memory_;
+  cofab::pool pages_;
   std::size_t max_per_call_;
-  std::vector<std::size_t> free_;
   age_list by_age_;
   std::map<key, age_list::iterator> by_key_;
 };
@@ -127,10 +107,11 @@ struct settings {
 asio::awaitable<void> serve(cofab::runtime runtime, settings given) {
   const auto pages = std::make_shared<store>(runtime, given.capacity);
   const rpc::server server(runtime, {.max_handlers = max_handlers});
-  server.add("put", [pages](rpc::call call, keys names) { return pages->put(std::move(call), std::move(names)); });
-  server.add("get", [pages](rpc::call call, keys names) { return pages->get(std::move(call), std::move(names)); });
+  server.add(put_pages, [pages](rpc::call call, keys names) { return pages->put(std::move(call), std::move(names)); });
+  server.add(get_pages, [pages](rpc::call call, keys names) { return pages->get(std::move(call), std::move(names)); });
 #ifdef WITH_PROMETHEUS
-  const service::metrics_endpoint metrics(runtime, given.metrics);
+  cofab::prometheus_exporter metrics(runtime, given.metrics);
+  metrics.watch("pages", server);
   std::cout << "metrics on port " << metrics.port() << '\n';
 #endif
   co_await service::serve(runtime, server, given.address);
@@ -140,14 +121,14 @@ asio::awaitable<void> serve(cofab::runtime runtime, settings given) {
 class exercise {
  public:
   exercise(const cofab::runtime& runtime, settings given)
-      : runtime_(runtime),
-        given_(std::move(given)),
+      : given_(std::move(given)),
+        client_(service::dial(runtime, given_.address)),
         pool_(runtime.allocate(2 * given_.pages * page_size, cofab::access::remote_read_write)),
         names_(given_.pages) {}
 
   asio::awaitable<void> run() {
     const limit deadline(given_.deadline_ms);
-    client_ = co_await service::dial(runtime_, given_.address);
+    co_await ping();
     for (unsigned round = 0; round < given_.rounds; ++round) {
       std::ranges::generate(names_, std::ref(random_));
       co_await put(deadline);
@@ -158,9 +139,10 @@ class exercise {
     }
     fmt::print("{} calls, {} timed out; {} pages verified, {} missing\n", calls_, timeouts_, verified_, missing_);
     if (!given_.show_rails) co_return;
-    for (const cofab::rail_status& rail : client_.peer().rails())
+    const cofab::session server = client_.peers().at(0);
+    for (const cofab::rail_status& rail : server.rails())
       fmt::print("the path to {} failed {} times {}\n", rail.peer_address, rail.failures, rail.reason);
-    fmt::print("the session moved {} times\n", client_.peer().stats().failovers);
+    fmt::print("the session moved {} times\n", server.stats().failovers);
   }
 
  private:
@@ -170,38 +152,35 @@ class exercise {
   asio::awaitable<void> put(limit deadline) {
     const rpc::loan lent = scatter();
     for (std::size_t index = 0; index < names_.size(); ++index) std::ranges::fill(words(index), names_[index]);
-    co_await call("put", lent, deadline);
+    in_time(co_await client_.async_try_call(put_pages, names_, lent, cofab::within(deadline)), deadline);
     wipe();
   }
 
   /// Returns whether it was in time.
   asio::awaitable<bool> get(limit deadline) {
-    const std::optional<hits> found = co_await call("get", scatter(), deadline);
-    if (found && found->size() != names_.size()) throw std::runtime_error("the server answered for other keys");
-    for (std::size_t index = 0; found && index < names_.size(); ++index) {
-      const bool hit = (*found)[index] != 0;
+    const rpc::loan lent = scatter();
+    const rpc::result<hits> found = co_await client_.async_try_call(get_pages, names_, lent, cofab::within(deadline));
+    for (std::size_t index = 0, count = in_time(found, deadline) ? names_.size() : 0; index < count; ++index) {
+      const bool hit = found.value().at(index) != 0;
       require_filled(words(index), hit ? names_[index] : 0, "a page came back with the wrong contents");
       ++(hit ? verified_ : missing_);
     }
     wipe();
     if (found) co_return true;
-    // The reply to an empty call comes behind anything that the server was still writing.
-    const keys none;
-    co_await client_.async_call<void>("get", none, cofab::within(patience));
+    co_await ping();  // Its reply comes behind anything that the server was still writing.
     require_filled(all_words(), 0, "a page was written after its call had timed out");
     co_return false;
   }
 
-  /// Empty after a timeout.
-  asio::awaitable<std::optional<hits>> call(const char* method, rpc::loan lent, limit deadline) {
+  asio::awaitable<hits> ping() { return client_.async_call(get_pages, keys(), cofab::within(patience)); }
+
+  /// Throws any other failure.
+  bool in_time(const rpc::outcome& ended, limit deadline) {
     ++calls_;
-    try {
-      co_return co_await client_.async_call<hits>(method, names_, std::move(lent), cofab::within(deadline));
-    } catch (const std::system_error& failure) {
-      if (failure.code() != cofab::errc::timed_out || deadline == patience) throw;
-    }
-    ++timeouts_;
-    co_return std::nullopt;
+    if (!ended && (ended.code() != cofab::errc::timed_out || deadline == patience))
+      std::rethrow_exception(ended.exception());
+    timeouts_ += ended ? 0 : 1;
+    return static_cast<bool>(ended);
   }
 
   /// Gives each key a new place in the pool.
@@ -229,10 +208,9 @@ class exercise {
     }
   }
 
-  cofab::runtime runtime_;
   settings given_;
+  rpc::channel client_;
   cofab::region pool_;
-  rpc::client client_;
   keys names_;
   std::vector<std::size_t> offsets_;
   std::mt19937_64 random_{std::random_device()()};

@@ -41,12 +41,9 @@ inline asio::awaitable<void> serve(cofab::runtime runtime, cofab::rpc::server se
   std::cout << (ended ? "stopped, cutting off the clients that were left\n" : "drained\n");
 }
 
-inline asio::awaitable<cofab::rpc::client> dial(cofab::runtime runtime, std::string address) {
-  try {
-    co_return cofab::rpc::client(runtime, co_await runtime.async_connect(address));
-  } catch (const std::system_error& failure) {
-    throw std::system_error(failure.code(), fmt::format("cannot connect to {:?}", address));
-  }
+/// A channel that waits out a server's restart, but not for so long that a wrong address looks like a hang.
+inline cofab::rpc::channel dial(const cofab::runtime& runtime, const std::string& address) {
+  return {runtime, address, {.max_wait = std::chrono::seconds(2)}};
 }
 
 }  // namespace service

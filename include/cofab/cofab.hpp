@@ -1,4 +1,5 @@
-// Everything a cofab program needs, Asio included. Only <cofab/task.hpp> is left out, as its names are common ones.
+// Everything a cofab program needs, Asio included. It leaves out <cofab/task.hpp>, whose names are common ones, and
+// <cofab/prometheus.hpp>, which needs another library.
 #pragma once
 
 #include <cofab/detail/asio.hpp>
@@ -19,4 +20,5 @@
 #include <cofab/runtime_group.hpp>
 #include <cofab/session.hpp>
 #include <cofab/stats.hpp>
+#include <cofab/stream.hpp>
 #include <cofab/within.hpp>

@@ -51,6 +51,9 @@ enum class errc {  // NOLINT(performance-enum-size): std::error_code holds an in
 /// The category of every `errc`.
 const std::error_category& error_category() noexcept;
 std::error_code make_error_code(errc code) noexcept;
+/// As comparing with `make_error_code(right)`, except that an errno which an RPC handler threw equals `call_failed`
+/// too.
+bool operator==(const std::error_code& left, errc right) noexcept;
 
 /// What set-up calls throw. `what()` names the cause, the figures and the remedy.
 class error : public std::system_error {

@@ -28,4 +28,12 @@ detail::within_token<std::decay_t<Token>> within(std::chrono::time_point<Clock, 
   }
 }
 
+/// As above, and no limit if it is empty. It passes on an `rpc::call::deadline()`.
+template <class Clock, class Unit, class Token = detail::default_token>
+detail::within_token<std::decay_t<Token>> within(std::optional<std::chrono::time_point<Clock, Unit>> deadline,
+                                                 Token&& token = {}) {
+  return deadline ? within(*deadline, std::forward<Token>(token))
+                  : within(detail::time_point::max(), std::forward<Token>(token));
+}
+
 }  // namespace cofab

@@ -6,9 +6,9 @@
 
 #include <cofab/mesh.hpp>
 
-#include "mesh/back_off.hpp"
 #include "mesh/collectives.hpp"
 #include "mesh/events.hpp"
+#include "support/back_off.hpp"
 
 namespace cofab::detail {
 

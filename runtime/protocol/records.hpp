@@ -42,6 +42,7 @@ constexpr std::uint64_t ring = 2;           // The dialler's: it awaits a ring. 
 constexpr std::uint64_t ring_only = 4;      // It has no session but on a ring.
 constexpr std::uint64_t ring_busy = 8;      // The acceptor's: it lacked the resources for one.
 constexpr std::uint64_t rails = 16;         // It takes rails.
+constexpr std::uint64_t rpc_2 = 32;         // Its RPC, if it uses any, speaks version 2.
 }  // namespace feature
 
 /// Where a dialler awaits a ring, and what its sender must know.

@@ -90,9 +90,10 @@ class message_receiver {
     return at ? grant{id_, at->key, at->address, 1} : grant{id_, 0, 0, 0};
   }
 
-  /// Returns the offset at which the piece belongs.
+  /// Returns the offset at which the piece belongs. An empty one says only that the sender is still at work.
   [[nodiscard]] std::size_t heard(const piece& record) {
     if (now_ == state::offered) refuse_part();
+    if (record.payload.empty()) return filled_;
     if (record.payload.size() > size_ - filled_) throw violation("it overfilled a message");
     filled_ += record.payload.size();
     now_ = filled_ == size_ ? state::whole : state::streaming;

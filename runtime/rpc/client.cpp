@@ -1,284 +1,262 @@
 #include <cofab/rpc/client.hpp>
 
-#include <algorithm>
-#include <map>
-
-#include <cofab/within.hpp>
-
-#include "rpc/continuation.hpp"
-#include "rpc/wire.hpp"
-#include "session/loans.hpp"
-#include "support/internals.hpp"
+#include "rpc/client_core.hpp"
+#include "rpc/stream_core.hpp"
 #include "support/log.hpp"
 
 namespace cofab::rpc {
 namespace detail {
-
-/// Shared with the send and the timer, either of which may outlast the call.
-struct call_progress {
-  output request;
-  asio::cancellation_signal send;
-  asio::cancellation_signal grace;
-  bool sending = false;
-  bool cancelled = false;
-  bool in_grace = false;
-};
-
 namespace {
 
-class client_core final : public counted, public std::enable_shared_from_this<client_core> {
- public:
-  client_core(const runtime& on, const session& server)
-      : counted(loop_of(on.get_executor().context())),
-        runtime_(on),
-        calls_(server.lane(0)),
-        control_(server.lane(wire::control_lane)),
-        grace_(*on.settings().cancel_grace) {}
+// Asks that wait for memory take room at the server, and must leave most of it to small calls.
+constexpr std::size_t most_asks = 16;
 
-  handle open() {
-    receive<&client_core::calls_>();
-    receive<&client_core::control_>();
-    self_ = shared_from_this();
-    return handle(this);
-  }
+bool is_large(const call_operation& op) noexcept { return bytes_of(op.message).size() > wire::largest_small; }
 
-  [[nodiscard]] const session& peer() const noexcept { return calls_; }
+std::size_t cost_of(const call_operation& op) noexcept {
+  if (!is_large(op)) return wire::call_cost(bytes_of(op.message).size());
+  return wire::call_cost(wire::header_size + wire::method_of(op.message).size() + sizeof(std::uint64_t));
+}
 
-  void submit(call_operation& op) {
-    if (refusal_ || failure_) return conclude(op, refusal_ ? refusal_ : failure_);
-    op.id = ++last_id_;
-    wire::set_id(op.request, op.id);
-    op.cancel = [](operation& base, cancellation type) {
-      auto& self = static_cast<call_operation&>(base);
-      if (type != cancellation::total) self.client.as<client_core>().cancel(self, type);
-    };
-    pending_.emplace_hint(pending_.end(), op.id, &op);
-    output request = std::move(op.request);
-    if (!calls_.try_send(bytes_of(request))) send_when_possible(op, std::move(request));
-  }
-
-  void abandon() noexcept {
-    abandoned_ = true;
-    for (const auto& [id, op] : std::exchange(pending_, {})) op->finish(*op, false);
-  }
-
- private:
-  void on_last_handle() noexcept override {
-    const std::shared_ptr<client_core> last = std::move(self_);
-    if (failure_ || abandoned_) return;
-    try {
-      calls_.async_close([](std::error_code) {});
-    } catch (const error&) {  // The io_context is going, and has closed the session.
-    }
-  }
-
-  static call_progress& progress_of(call_operation& op) {
-    if (!op.progress) op.progress = std::allocate_shared<call_progress>(cached_allocator<call_progress>());
-    return *op.progress;
-  }
-
-  call_operation* find(std::uint64_t id) const {
-    const auto found = pending_.find(id);
-    return found == pending_.end() ? nullptr : found->second;
-  }
-
-  void send_when_possible(call_operation& op, output request) {
-    call_progress& progress = progress_of(op);
-    progress.request = std::move(request);
-    progress.sending = true;
-    auto sent = [id = op.id, kept = op.progress](client_core& self, std::error_code result) {
-      self.on_sent(id, *kept, result);
-    };
-    calls_.async_send(bytes_of(progress.request), continuation(*this, std::move(sent), progress.send.slot()));
-  }
-
-  void on_sent(std::uint64_t id, call_progress& progress, std::error_code result) {
-    const std::size_t size = bytes_of(std::exchange(progress.request, {})).size();
-    progress.sending = false;
-    if (!result && progress.cancelled) return send_cancel(id);
-    call_operation* const op = find(id);
-    if (result && progress.cancelled) forget_loan(internals::core(calls_), id);
-    if (!op) return;
-    // After these two the server never sees the call. Any other failure is the session's, and ends the receive too.
-    if (result == cancelled()) conclude(*op, cancellation_failure());
-    if (result == errc::message_too_large) {
-      const std::string text = fmt::format("a call of {} bytes is past the session's max_message_size", size);
-      conclude(*op, std::make_exception_ptr(error(result, text)));
-    }
-  }
-
-  static std::exception_ptr cancellation_failure() {
-    return std::make_exception_ptr(error(cancelled(), "the call was cancelled"));
-  }
-
-  void cancel(call_operation& op, cancellation type) {
-    call_progress& progress = progress_of(op);
-    if (!std::exchange(progress.cancelled, true)) {
-      // The server hears only of calls that reach it, which bounds what it must remember.
-      if (progress.sending) {
-        withdraw(progress);
-      } else {
-        send_cancel(op.id);
-      }
-    }
-    if (op.lent.size() == 0) return conclude(op, cancellation_failure());
-    if (type == cancellation::abandon) return recall(op, "a coroutine was destroyed while it lent memory");
-    if (!is_terminal(type) || std::exchange(progress.in_grace, true)) return;
-    auto expired = [id = op.id, kept = op.progress](client_core& self, std::error_code) { self.on_grace_over(id); };
-    runtime_.async_sleep(grace_, continuation(*this, std::move(expired), progress.grace.slot()));
-  }
-
-  // Terminal cancellation of a message on the move could close an older peer's session.
-  static void withdraw(call_progress& progress) { progress.send.emit(asio::cancellation_type::partial); }
-
-  void send_cancel(std::uint64_t id) {
-    output notice = wire::notice(wire::kind::cancel, id);
-    const std::span<const std::byte> bytes = bytes_of(notice);
-    if (!control_.try_send(bytes)) control_.async_send(bytes, [kept = std::move(notice)](std::error_code) {});
-  }
-
-  void on_grace_over(std::uint64_t id) {
-    if (call_operation* const op = find(id))
-      recall(*op, "the server did not release a cancelled call's memory within cancel_grace");
-  }
-
-  // An older server lets go only when its session ends.
-  void recall(call_operation& op, const char* cause) {
-    recall_loan(internals::core(calls_), op.id) ? conclude(op, cancellation_failure()) : give_up(errc::closed, cause);
-  }
-
-  template <session client_core::* Lane>
-  void receive() {
-    (this->*Lane).async_receive(continuation(*this, &client_core::on_received<Lane>));
-  }
-
-  template <session client_core::* Lane>
-  void on_received(std::error_code result, message first) {
-    constexpr bool replies = Lane == &client_core::calls_;
-    if (result) {
-      // The control lane may end while replies are still to be read.
-      if (replies) on_receive_failed(result);
-      return;
-    }
-    try {
-      const auto take = [this](message& next) { replies ? on_reply(std::move(next)) : on_released(next); };
-      take(first);
-      for (unsigned count = 1; count < messages_per_turn; ++count) {
-        std::optional<message> next = (this->*Lane).try_receive();
-        if (!next) break;
-        take(*next);
-      }
-    } catch (const wire::violation& cause) {
-      return give_up(errc::protocol_violation, fmt::format("the server broke the RPC protocol: {}", cause.what()));
-    }
-    receive<Lane>();
-  }
-
-  void on_receive_failed(std::error_code result) {
-    if (calls_.is_open()) return give_up(result, "a reply could not be received: " + result.message());
-    fail_all(result, "the session has ended: " + calls_.close_reason());
-  }
-
-  /// Null for a call that has ended, as an answer can cross a cancellation.
-  call_operation* find_answered(std::uint64_t id) const {
-    if (id > last_id_) throw wire::violation("it answered a call that was never made");
-    return find(id);
-  }
-
-  void on_reply(message received) {
-    const wire::reply header = wire::parse_reply(received.bytes());
-    if (header.outcome == wire::status::rest_refused) return refuse_from(header.id);
-    call_operation* const op = find_answered(header.id);
-    if (!op) return;
-    auto body = internals::make<payload>(std::move(received), wire::header_size);
-    if (header.outcome != wire::status::ok) {
-      return conclude(*op, std::make_exception_ptr(wire::error_of(header.outcome, body.text())));
-    }
-    op->reply = std::move(body);
-    conclude(*op, nullptr);
-  }
-
-  void refuse_from(std::uint64_t first) {
-    refusal_ = std::make_exception_ptr(wire::error_of(wire::status::rest_refused, {}));
-    for (auto next = pending_.lower_bound(first); next != pending_.end(); next = pending_.lower_bound(first)) {
-      conclude_unanswered(*next->second, refusal_);
-    }
-  }
-
-  void on_released(const message& received) {
-    const std::uint64_t id = wire::parse_notice(wire::kind::released, received.bytes());
-    call_operation* const op = find_answered(id);
-    forget_loan(internals::core(calls_), id);
-    if (!op) return;
-    if (!op->progress || !op->progress->cancelled) throw wire::violation("it released a call that was not cancelled");
-    conclude(*op, cancellation_failure());
-  }
-
-  void conclude(call_operation& op, std::exception_ptr failure) {
-    pending_.erase(op.id);
-    if (op.progress) {
-      withdraw(*op.progress);
-      op.progress->grace.emit(asio::cancellation_type::terminal);
-    }
-    op.failure = std::move(failure);
-    complete(owner(), op, {});
-  }
-
-  void conclude_unanswered(call_operation& op, const std::exception_ptr& cause) {
-    conclude(op, op.progress && op.progress->cancelled ? cancellation_failure() : cause);
-  }
-
-  void give_up(std::error_code code, const std::string& text) {
-    log(log_level::info, "aborting the session with {}: {}", calls_.peer_address(), text);
-    calls_.abort();
-    fail_all(code, text);
-  }
-
-  void fail_all(std::error_code code, const std::string& text) {
-    if (failure_) return;
-    failure_ = std::make_exception_ptr(error(code, text));
-    while (!pending_.empty()) {
-      call_operation& op = *pending_.begin()->second;
-      // A session that is only closing still lets the server's reads and writes through.
-      if (op.lent.size() != 0) calls_.abort();
-      conclude_unanswered(op, failure_);
-    }
-  }
-
-  using entry = std::pair<const std::uint64_t, call_operation*>;
-
-  runtime runtime_;
-  session calls_;
-  session control_;
-  std::chrono::milliseconds grace_;
-  std::shared_ptr<client_core> self_;  // Stands for the handles.
-  std::map<std::uint64_t, call_operation*, std::less<>, cached_allocator<entry>> pending_;
-  std::uint64_t last_id_ = 0;
-  std::exception_ptr refusal_;  // Set once the server has said that it takes no more.
-  std::exception_ptr failure_;
-  bool abandoned_ = false;
-};
+std::uint64_t nanoseconds_in(duration length) noexcept {
+  return static_cast<std::uint64_t>(std::chrono::nanoseconds(std::max(length, duration::zero())).count());
+}
 
 }  // namespace
 
-void call_operation::start() noexcept { client.as<client_core>().submit(*this); }
+client_core::client_core(const runtime& on, handle link, rpc::hook around)
+    : caller_core(link.as<router>().owner(), std::move(around)),
+      router_(std::move(link)),
+      grace_(*on.settings().cancel_grace) {}
 
-std::exception_ptr undecodable_result() {
-  std::string text = "the result did not decode";
-  try {
-    throw;
-  } catch (const std::exception& cause) {
-    text += fmt::format(": {:?}", std::string_view(cause.what()));
-  } catch (...) {  // It has no text to add.
+handle client_core::make(const runtime& on, const session& server, rpc::hook around) {
+  handle made(new client_core(on, router::of(on, server), std::move(around)));
+  made.as<client_core>().link().add_client(made.as<client_core>());
+  return made;
+}
+
+void client_core::on_last_handle() noexcept {
+  if (link().client() == this) link().remove_client();
+  delete this;
+}
+
+void client_core::submit(call_operation& op) {
+  if (refusal_.code()) return end_call(op, refusal_);
+  const std::size_t size = bytes_of(op.message).size() - (modern() ? 0 : op.terms_size);
+  if (size > message_limit(link().core())) {
+    const std::string text = fmt::format("a call of {} bytes is past the session's max_message_size", size);
+    return end_call(op, failed(errc::message_too_large, text));
   }
-  return std::make_exception_ptr(error(errc::invalid_encoding, text));
+  if (!modern() && stream_of(op))
+    return end_call(op, failed(errc::not_supported, "the server is of the first release, which has no streams"));
+  op.client = handle(this);
+  op.cancel = [](operation& base, cancellation type) {
+    auto& self = static_cast<call_operation&>(base);
+    if (type != cancellation::total) self.client.as<client_core>().cancel(self, type);
+  };
+  list<call_operation>& queue = is_large(op) ? large_ : small_;
+  if (queue.empty() && may_send(op)) return send(op);
+  queue.push_back(op);
+  ++queued_;
+}
+
+bool client_core::may_send(const call_operation& op) const noexcept {
+  return !modern() || (cost_of(op) <= room_ && (asks_ < most_asks || !is_large(op)));
+}
+
+void client_core::send_queued() {
+  for (list<call_operation>* const queue : {&large_, &small_}) {
+    for (; !queue->empty() && may_send(queue->front()); --queued_) send(queue->pop_front());
+  }
+}
+
+void client_core::send(call_operation& op) {
+  sent_.add(op.id = ++last_id_, op);
+  if (!modern()) return send_message(op, wire::main_lane);
+  room_ -= cost_of(op);
+  ++unanswered_;
+  if (!is_large(op)) return send_message(op, wire::main_lane);
+  op.awaits_invitation = true;
+  ++asks_;
+  output ask = wire::ask(op.message);
+  wire::address(ask, op.id, link().version(), op.flags & wire::flag::stream);
+  link().send(wire::main_lane, std::move(ask));
+}
+
+void client_core::send_message(call_operation& op, unsigned lane) {
+  std::span<const std::byte> bytes = bytes_of(op.message);
+  wire::address(op.message, op.id, link().version(), modern() ? op.flags : 0);
+  if (!modern()) {
+    bytes = bytes.first(bytes.size() - op.terms_size);
+  } else if (op.flags & wire::flag::timing) {
+    const time_point now = owner().now();
+    wire::set_timing(op.message, {nanoseconds_in(now.time_since_epoch()), nanoseconds_in(now - op.began),
+                                  nanoseconds_in(op.due - now)});
+  }
+  if (link().try_send(lane, bytes)) return;
+  op.sending = &link().send(lane, bytes, {}, [&over = link(), id = op.id](const parcel& sent) {
+    const handle client(over.client());
+    if (client) client.as<client_core>().on_sent(id, sent);
+  });
+}
+
+// A failure other than cancellation is the session's, and the router hears of it too.
+void client_core::on_sent(std::uint64_t id, const parcel& sent) {
+  call_operation* const op = sent_.find(id);
+  if (op) op->sending = nullptr;
+  if (op && op->caller == op->client) op->message = {};  // Only a channel sends one again.
+  if (modern() || !sent.withdrawn) return;
+  // An older server hears only of calls that reach it, which bounds what it must remember.
+  if (!sent.result) return send_cancel(id);
+  forget_loan(link().core(), id);
+  if (op && sent.result == cancelled()) conclude(*op, failed(cancelled()));
+}
+
+void client_core::cancel(call_operation& op, cancellation type) {
+  if (op.id == 0) {
+    --queued_;
+    end_call(op, failed(cancelled()));
+    return send_queued();
+  }
+  if (!std::exchange(op.given_up, true)) {
+    // A small call has been paid for, and so goes all the same. Terminal cancellation could close an older session.
+    if (op.sending && (!modern() || is_large(op)))
+      op.sending->withdraw(modern() ? cancellation::terminal : cancellation::partial);
+    if (modern() || !op.sending) send_cancel(op.id);
+  }
+  if (!lends(op) || op.awaits_invitation) return conclude(op, failed(cancelled()));
+  if (!is_final(type)) {
+    if (is_terminal(type) && !op.extras->grace.pending()) op.extras->grace.expire_after(grace_);
+  } else if (recall_loan(link().core(), op.id)) {
+    conclude(op, failed(cancelled()));
+  } else {  // An older server lets go only when its session ends.
+    link().give_up(errc::closed, type == cancellation::abandon
+                                     ? "a coroutine was destroyed while it lent memory"
+                                     : "the server did not release a cancelled call's memory within cancel_grace");
+  }
+}
+
+void client_core::send_cancel(std::uint64_t id) {
+  link().send(modern() ? wire::main_lane : wire::side_lane, wire::notice(wire::kind::cancel, id, link().version()));
+}
+
+void client_core::grant_items(const call_operation& op, std::size_t bytes) {
+  link().send(wire::main_lane,
+              wire::notice(wire::kind::more, op.id, link().version(), static_cast<std::uint32_t>(bytes)));
+}
+
+void client_core::on_message(const wire::header& fields, message received) {
+  const auto status = static_cast<wire::status>(fields.word);
+  if (status == wire::status::rest_refused) return refuse_from(fields.id);
+  if (fields.what == wire::kind::room) {
+    if (fields.count > wire::call_window - room_) protocol::refuse("it returned room that was never taken");
+    room_ += fields.count;
+    return send_queued();
+  }
+  if (fields.id > last_id_) protocol::refuse("it answered a call that was never made");
+  // Null for a call that has ended, as an answer can cross a cancellation.
+  call_operation* const op = sent_.find(fields.id);
+  if (fields.what == wire::kind::reply || fields.what == wire::kind::released) {
+    unanswered_ -= unanswered_ != 0 ? 1 : 0;
+    if (!op) forget_loan(link().core(), fields.id);
+  }
+  if (!op) return;
+  if (fields.what == wire::kind::reply) return on_reply(*op, status, std::move(received));
+  if (fields.what == wire::kind::released) {
+    if (!op->given_up) protocol::refuse("it released a call that was not cancelled");
+    conclude(*op, failed(cancelled()));
+  } else if (fields.what == wire::kind::item) {
+    if (!stream_of(*op)) protocol::refuse("it sent an item for a call that is not a stream");
+    stream_of(*op)->on_item(internals::make<payload>(std::move(received), wire::header_size));
+  } else {
+    if (!std::exchange(op->awaits_invitation, false)) protocol::refuse("it invited a call that had not asked");
+    --asks_;
+    send_message(*op, wire::side_lane);
+    send_queued();
+  }
+}
+
+void client_core::on_reply(call_operation& op, wire::status status, message received) {
+  if (status == wire::status::ok) {
+    served_ = true;
+    op.reply = internals::make<payload>(std::move(received), wire::header_size);
+    return conclude(op, {});
+  }
+  const outcome how = decode_failure(status, received.bytes().subspan(wire::header_size));
+  if (status == wire::status::stopped) return end_unanswered(op, how, fate::unknown);
+  if (status != wire::status::draining) {
+    served_ = true;
+    return conclude(op, how);
+  }
+  if (!refusal_.code()) refusal_ = how;
+  end_unanswered(op, how, fate::not_run);
+  end_queued(how);
+}
+
+void client_core::refuse_from(std::uint64_t first) {
+  refusal_ = decode_failure(wire::status::rest_refused, {});
+  sent_.each(first, [this](call_operation& op) { end_unanswered(op, refusal_, fate::not_run); });
+  end_queued(refusal_);
+}
+
+void client_core::fail(std::error_code code, const std::string& text) {
+  const outcome how = failed(code, text);
+  if (!refusal_.code()) refusal_ = how;
+  sent_.each(0, [&](call_operation& op) {
+    // A session that is only closing still lets the server's reads and writes through.
+    if (lends(op)) peer().abort();
+    end_unanswered(op, how, op.awaits_invitation ? fate::not_run : fate::unknown);
+  });
+  end_queued(how);
+}
+
+void client_core::end_queued(const outcome& how) {
+  for (list<call_operation>* const queue : {&small_, &large_}) {
+    for (; !queue->empty(); --queued_) end_unanswered(queue->pop_front(), how, fate::not_run);
+  }
+}
+
+void client_core::end_unanswered(call_operation& op, const outcome& how, fate known) {
+  const bool may_retry = !op.given_up && op.caller != op.client;
+  let_go(op, may_retry);
+  if (!may_retry || !op.caller.as<caller_core>().retry(op, known))
+    end_call(op, op.given_up ? failed(cancelled()) : how);
+}
+
+void client_core::let_go(call_operation& op, bool needs_message) {
+  sent_.erase(std::exchange(op.id, 0));
+  if (std::exchange(op.awaits_invitation, false)) --asks_;
+  parcel* const sending = std::exchange(op.sending, nullptr);
+  if (!sending) return;
+  // The server has answered a large call that it will now drop, or the session is ending.
+  if (!sending->withdrawn && is_large(op)) sending->withdraw(cancellation::partial);
+  sending->kept = std::move(op.message);
+  if (needs_message) op.message.append(bytes_of(sending->kept));
+}
+
+void client_core::conclude(call_operation& op, const outcome& how) {
+  const bool asked = op.awaits_invitation;
+  let_go(op);
+  end_call(op, how);
+  if (asked && !refusal_.code()) send_queued();
+}
+
+void client_core::abandon() noexcept {
+  const auto discard = [this](call_operation& op) {
+    let_go(op);
+    discard_call(op);
+  };
+  sent_.each(0, discard);
+  for (list<call_operation>* const queue : {&small_, &large_}) {
+    while (!queue->empty()) discard(queue->front());
+  }
 }
 
 }  // namespace detail
 
-client::client(const runtime& on, const session& server)
-    : core_(std::make_shared<detail::client_core>(on, server)->open()) {}
+client::client(const runtime& on, const session& server, const client_options& settings)
+    : caller(detail::client_core::make(on, server, settings.hook)) {}
 
-session client::peer() const { return static_cast<detail::client_core&>(core_.checked("rpc::client")).peer(); }
+session client::peer() const { return static_cast<detail::client_core&>(core()).peer(); }
 
 }  // namespace cofab::rpc

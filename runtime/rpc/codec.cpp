@@ -1,25 +1,80 @@
 #include <cofab/rpc/codec.hpp>
 
+#include <sodium.h>
+
 #include <algorithm>
+
+#include <cofab/detail/rpc_signature.hpp>
 
 #include "protocol/bytes.hpp"
 #include "support/log.hpp"
 
 namespace cofab::rpc {
+namespace {
+
+// A type can contain itself, and then a peer chooses how deep decoding goes.
+constexpr unsigned deepest_nesting = 200;
+constinit thread_local unsigned nesting = 0;
+
+}  // namespace
 
 void output::grow(std::size_t count) {
   constexpr std::size_t least = 256;
   if (count > std::size_t{PTRDIFF_MAX} - size_) throw std::bad_alloc();
+  // Room for a call's terms, so that adding them does not copy a large argument again.
+  const std::size_t spare = std::min<std::size_t>(count / 16, 1024);
   output larger;
-  larger.capacity_ = std::max({size_ + count, 2 * capacity_, least});
+  larger.capacity_ = std::max({size_ + count + spare, 2 * capacity_, least});
   larger.data_ = static_cast<std::byte*>(detail::allocate_block(larger.capacity_));
   larger.size_ = size_;
   detail::protocol::writer(larger.data_).put_bytes({data_, size_});
   swap(larger);
 }
 
-void detail::throw_wrong_size(std::size_t found, const char* relation, std::size_t wanted) {
+namespace detail {
+
+void throw_wrong_size(std::size_t found, const char* relation, std::size_t wanted) {
   raise(errc::invalid_encoding, "there are {} bytes, and the type takes {} {}", found, relation, wanted);
 }
 
+std::size_t begin_field(output& out) {
+  (void)out.extend(sizeof(std::uint32_t));
+  return bytes_of(out).size();
+}
+
+void end_field(output& out, std::size_t begun) {
+  const std::span<std::byte> all = bytes_of(out);
+  const std::size_t size = all.size() - begun;
+  if (size > UINT32_MAX) throw_wrong_size(size, "at most", UINT32_MAX);
+  protocol::writer(&all[begun - sizeof(std::uint32_t)]).put(static_cast<std::uint32_t>(size));
+}
+
+field_reader::field_reader(std::span<const std::byte> bytes) : rest_(bytes) {
+  if (nesting == deepest_nesting) raise(errc::invalid_encoding, "its fields nest more than {} deep", deepest_nesting);
+  ++nesting;
+}
+
+field_reader::~field_reader() { --nesting; }
+
+void field_reader::require_end() const {
+  if (!at_end()) raise(errc::invalid_encoding, "{} bytes are left over after the last field", rest_.size());
+}
+
+std::span<const std::byte> field_reader::take(std::size_t count) {
+  if (count > rest_.size())
+    raise(errc::invalid_encoding, "a field takes {} bytes, and {} are left", count, rest_.size());
+  return std::exchange(rest_, rest_.subspan(count)).first(count);
+}
+
+std::size_t field_reader::take_length() { return codec<std::uint32_t>::decode(take(sizeof(std::uint32_t))); }
+
+signature::signature(const std::string& argument, const std::string& result, std::string items)
+    : item(std::move(items)), text(fmt::format("{} -> {}{}{}", argument, item, item.empty() ? "" : " ..., ", result)) {
+  std::array<std::uint64_t, 2> digest{};
+  crypto_generichash(reinterpret_cast<unsigned char*>(digest.data()), sizeof digest,
+                     reinterpret_cast<const unsigned char*>(text.data()), text.size(), nullptr, 0);
+  hash = digest[0] | 1U;
+}
+
+}  // namespace detail
 }  // namespace cofab::rpc

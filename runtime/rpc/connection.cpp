@@ -1,175 +1,210 @@
-// The server's side of one session.
-#include <cofab/within.hpp>
-
-#include "rpc/server_core.hpp"
-#include "support/log.hpp"
+#include "rpc/connection.hpp"
 
 namespace cofab::rpc::detail {
 namespace {
 
-// A client that does not read what it is sent is not listened to either, and holds up nobody else.
-constexpr std::size_t max_unsent = 16;
 // More calls than a session's window holds.
-constexpr std::size_t max_cancelled_early = 32768;
+constexpr std::size_t most_cancelled_early = 32768;
 
 }  // namespace
 
-connection::connection(server_core& server, const session& client)
-    : server_(server.shared_from_this()), calls_(client.lane(0)), control_(client.lane(wire::control_lane)) {}
-
-void connection::open() {
+void connection::join(server_core& server) {
+  place_ = server.join(*this);
+  server_ = server.shared_from_this();
+  keep_link_ = handle(&link_);
+  server.count_waiting(0, queued_);
   // No handler runs inside `serve`.
-  receiving_calls_ = true;
-  calls_.async_receive(continuation(*this, &connection::on_call_received));
-  take_cancellations();
-  place_ = server_->join(*this);
+  closed_ ? leave_if_done() : on_room_freed();
 }
 
-void connection::abandon() noexcept { server_->abandon(); }
-
-void connection::take_calls() {
-  const time_point limit = server_->now() + time_per_turn;
-  for (unsigned count = 1; !closed_ && !receiving_calls_ && !held_ && unsent_replies_ < max_unsent; ++count) {
-    const bool in_share = count == 1 || (count < messages_per_turn && server_->now() < limit);
-    std::optional<message> next = in_share || server_->draining() ? calls_.try_receive() : std::nullopt;
-    if (next) {
-      offer(std::move(*next));
-    } else {
-      receiving_calls_ = true;
-      calls_.async_receive(continuation(*this, &connection::on_call_received));
-    }
-  }
-}
-
-void connection::on_call_received(std::error_code result, message request) {
-  receiving_calls_ = false;
+void connection::on_message(const wire::header& fields, message received) {
   if (closed_) return;
-  if (result) return calls_.is_open() ? give_up("a call could not be received: " + result.message()) : close(false);
-  offer(std::move(request));
-  take_calls();
+  if (std::exchange(has_spoken_, true) && fields.version != version_) protocol::refuse("it changed its version");
+  version_ = fields.version;
+  if (fields.what == wire::kind::cancel) return on_cancel(fields.id);
+  if (fields.what != wire::kind::more) return on_call(fields, std::move(received));
+  if (served_call* const call = calls_.find(fields.id)) call->grant_items(fields.count);
 }
 
-void connection::offer(message request) {
-  if (!server_->must_wait()) return admit(std::move(request));
-  held_ = std::move(request);
-  server_->wait_for_room(*this);
-}
-
-void connection::resume() {
-  admit(*std::exchange(held_, std::nullopt));
-  take_calls();
-}
-
-void connection::admit(message request) {
-  take_arrived_cancellations();  // This call's may be among them.
-  if (closed_) return;
-  wire::call parsed;
-  try {
-    parsed = wire::parse_call(request.bytes());
-    if (parsed.id <= last_id_) throw wire::violation("its calls' numbers do not rise");
-  } catch (const wire::violation& cause) {
-    return give_up(fmt::format("the client broke the RPC protocol: {}", cause.what()));
+void connection::on_call(const wire::header& fields, message received) {
+  if (modern() && received.size() > wire::largest_small) {
+    if (fields.what == wire::kind::ask || fields.id > last_id_) protocol::refuse("it sent a large call without asking");
+    served_call* const invited = calls_.find(fields.id);
+    if (!invited) return;  // It was cancelled or refused meanwhile.
+    invited->on_body(fields, std::move(received));
+    waiting_.push_front(*invited);
+    return server_->on_room_freed();
   }
-  const std::uint64_t id = last_id_ = parsed.id;
+  if (fields.id <= last_id_) protocol::refuse("its calls' numbers do not rise");
+  last_id_ = fields.id;
   if (!cancelled_early_.empty()) {
-    const bool cancelled = cancelled_early_.contains(id);
-    cancelled_early_.erase(cancelled_early_.begin(), cancelled_early_.upper_bound(id));
+    const bool cancelled = cancelled_early_.contains(fields.id);
+    cancelled_early_.erase(cancelled_early_.begin(), cancelled_early_.upper_bound(fields.id));
     if (cancelled) return;
   }
-  if (server_->draining()) return send_reply(id, wire::failure(id, wire::status::draining, {}));
-  method* const target = server_->find(parsed.method);
-  if (!target) return send_reply(id, wire::failure(id, wire::status::unknown_method, parsed.method));
-  handle call(new served_call(*this, *target, std::move(request), std::move(parsed)));
-  running_.emplace_hint(running_.end(), id, &call.as<served_call>());
-  server_->run(std::move(call));
+  served_call& call = *new served_call(*this, fields, std::move(received));
+  if (server_ && server_->draining()) return call.refuse(wire::status::draining);
+  waiting_.push_back(call);
 }
 
-void connection::send_reply(std::uint64_t id, output reply) {
-  const std::span<const std::byte> bytes = bytes_of(reply);
-  if (closed_ || calls_.try_send(bytes)) return;
-  ++unsent_replies_;
-  auto sent = [id, kept = std::move(reply)](connection& self, std::error_code result) {
-    --self.unsent_replies_;
-    if (result == errc::message_too_large) {
-      // Without text, which fits wherever the call did.
-      self.send_reply(id, wire::failure(id, wire::status::result_too_large, {}));
-    } else if (result) {
-      self.close(false);
-    }
-    self.take_calls();
-  };
-  calls_.async_send(bytes, continuation(*this, std::move(sent)));
+void connection::add(served_call& call, std::size_t window_cost) {
+  if (modern() && queued_cost_ + freed_cost_ + window_cost > wire::call_window)
+    protocol::refuse("it sent calls past its window");
+  calls_.add(call.id(), call);
+  queued_cost_ += window_cost;
+  ++queued_;
+  if (server_) server_->count_waiting(0, 1);
 }
 
-void connection::take_cancellations() {
-  if (closed_ || unsent_notices_ >= max_unsent || std::exchange(receiving_cancellations_, true)) return;
-  control_.async_receive(continuation(*this, &connection::on_cancel_received));
-}
-
-void connection::on_cancel_received(std::error_code result, message notice) {
-  receiving_cancellations_ = false;
-  if (closed_) return;
-  if (result) return close(false);
-  obey(notice);
-  take_cancellations();
-}
-
-void connection::take_arrived_cancellations() {
-  while (!closed_ && unsent_notices_ < max_unsent) {
-    const std::optional<message> notice = control_.try_receive();
-    if (!notice) return;
-    obey(*notice);
+void connection::on_cancel(std::uint64_t id) {
+  if (served_call* const call = calls_.find(id)) return call->cancel(served_call::stop::by_caller);
+  if (modern()) {  // It has had its one answer.
+    if (id > last_id_) protocol::refuse("it cancels calls that it never made");
+    return;
   }
-}
-
-void connection::obey(const message& notice) {
-  try {
-    cancel(wire::parse_notice(wire::kind::cancel, notice.bytes()));
-  } catch (const wire::violation& cause) {
-    give_up(fmt::format("the client broke the RPC protocol: {}", cause.what()));
-  }
-}
-
-void connection::cancel(std::uint64_t id) {
-  if (const auto found = running_.find(id); found != running_.end()) return found->second->cancel();
   if (id > last_id_) {
-    if (cancelled_early_.size() == max_cancelled_early) throw wire::violation("it cancels calls that it never made");
+    if (cancelled_early_.size() == most_cancelled_early) protocol::refuse("it cancels calls that it never made");
     cancelled_early_.insert(id);
   }
-  send_released(id);
+  send(wire::notice(wire::kind::released, id));
 }
 
-void connection::send_released(std::uint64_t id) {
-  output notice = wire::notice(wire::kind::released, id);
-  const std::span<const std::byte> bytes = bytes_of(notice);
-  if (closed_ || control_.try_send(bytes)) return;
-  ++unsent_notices_;
-  auto sent = [kept = std::move(notice)](connection& self, std::error_code result) {
-    --self.unsent_notices_;
-    result ? self.close(false) : self.take_cancellations();
-  };
-  control_.async_send(bytes, continuation(*this, std::move(sent)));
+void connection::run_calls() {
+  if (!is_served()) return;
+  if (has_waiting()) server_->line_up(*this);
+  server_->run_calls();
 }
 
-void connection::give_up(std::string_view reason) {
-  log(log_level::info, "aborting the session with {}: {}", calls_.peer_address(), reason);
-  calls_.abort();
-  close(false);
+bool connection::has_waiting() const noexcept {
+  return !waiting_.empty() || !asked_.empty() || !needing_memory_.empty() || !lingering_.empty();
+}
+
+list<served_call>* connection::obstacle_for(served_call& call, const list<served_call>& queue) {
+  const bool is_ask = call.now() == served_call::stage::asked;
+  list<served_call>& like_it = is_ask ? asked_ : lingering_;
+  const bool overtakes = &queue == &waiting_ && !like_it.empty();
+  if (call.lingers() && (overtakes || !server_->shares().may_linger(share_))) return &like_it;
+  const bool fits = call.reserve_memory();
+  if (is_ask) server_->shares().set_waiting_for_memory(share_, !fits);
+  return fits ? nullptr : is_ask ? &asked_ : &needing_memory_;
+}
+
+handle connection::start_call() {
+  for (list<served_call>* const queue : {&asked_, &needing_memory_, &lingering_, &waiting_}) {
+    while (!queue->empty() && unsent_main_ < most_unsent && server_->shares().has_place(share_, server_->sessions())) {
+      served_call& call = queue->front();
+      if (call.refuse_if_hopeless(server_->waiting() > 1)) continue;
+      list<served_call>* const aside = obstacle_for(call, *queue);
+      if (aside == queue) break;
+      if (aside) {
+        aside->push_back(call);
+      } else if (call.now() == served_call::stage::asked) {
+        call.invite();
+      } else {
+        return call.start();
+      }
+    }
+  }
+  return {};
+}
+
+void connection::refuse_waiting() {
+  calls_.each(0, [](served_call& call) {
+    if (call.now() < served_call::stage::running) call.refuse(wire::status::draining);
+  });
+}
+
+void connection::on_left_queues(std::size_t window_cost) {
+  const bool held_back = holds_back(wire::main_lane);
+  queued_cost_ -= window_cost;
+  --queued_;
+  if (server_) server_->count_waiting(1, 0);
+  if (server_ && share_.starved && asked_.empty()) server_->shares().set_waiting_for_memory(share_, false);
+  if (held_back) link_.listen();
+  freed_cost_ += window_cost;
+  return_room();
+}
+
+void connection::return_room() {
+  if (freed_cost_ < wire::call_window / 4 || unsent_main_ >= most_unsent) return;
+  const auto amount = static_cast<std::uint32_t>(std::exchange(freed_cost_, 0));
+  if (modern()) send(wire::notice(wire::kind::room, 0, version_, amount));
+}
+
+void connection::on_room_freed() {
+  if (!server_) return;
+  if (has_waiting()) server_->line_up(*this);
+  server_->on_room_freed();
+  leave_if_done();
+}
+
+bool connection::may_hold_reply(std::size_t size) const noexcept {
+  return unsent_bytes_ <= quota::largest_small || server_->unsent_bytes + size <= server_->shares().max_memory();
+}
+
+void connection::send(output message) {
+  const std::span<const std::byte> bytes = bytes_of(message);
+  const unsigned lane = !modern() && wire::kind_of(message) == wire::kind::released ? wire::side_lane : wire::main_lane;
+  if (!link_.try_send(lane, bytes)) send_counted(lane, std::move(message), [](std::error_code /*result*/) {});
+}
+
+void connection::on_unsent(unsigned lane, std::size_t charged) noexcept {
+  ++(lane == wire::main_lane ? unsent_main_ : unsent_side_);
+  if (charged == 0) return;
+  recharge(0, charged);
+  unsent_bytes_ += charged;
+  server_->unsent_bytes += charged;
+}
+
+void connection::on_sent(unsigned lane, std::size_t charged, std::error_code result) {
+  --(lane == wire::main_lane ? unsent_main_ : unsent_side_);
+  if (charged != 0) {
+    recharge(charged, 0);
+    unsent_bytes_ -= charged;
+    server_->unsent_bytes -= charged;
+  }
+  if (result && result != cancelled()) close(false);
+  return_room();
+  link_.listen();
+  on_room_freed();
 }
 
 void connection::close(bool hurried) {
-  if (server_->draining()) send_reply(last_id_ + 1, wire::failure(last_id_ + 1, wire::status::rest_refused, {}));
-  if (hurried) calls_.async_close(within(duration::zero(), [](std::error_code) {}));
-  if (std::exchange(closed_, true)) return;
-  unlink();
-  held_.reset();
-  calls_.async_close(continuation(*this, [](connection& self, std::error_code) { self.server_->leave(self.place_); }));
-  // Cancelling can run a handler's own code, which may end any of the calls.
-  for (auto next = running_.begin(); next != running_.end();) {
-    const auto [id, call] = *next;
-    call->cancel();
-    next = running_.upper_bound(id);
+  const bool first = !std::exchange(closed_, true);
+  if (first) refuse_waiting();
+  if (first && server_ && server_->draining())
+    send(wire::failure(last_id_ + 1, wire::status::rest_refused, {}, version_));
+  if (server_ && !link_.client() && (first || hurried)) {
+    closing_session_ = true;
+    link_.close(hurried, [this] {
+      closing_session_ = false;
+      leave_if_done();
+    });
   }
+  if (!first) return;
+  unlink();
+  // Cancelling can run a handler's own code, which may end any of the calls.
+  calls_.each(0, [](served_call& call) { call.cancel(served_call::stop::by_closing); });
+  link_.listen();
+  leave_if_done();
+}
+
+// Not at once, since the server may be going through its connections.
+void connection::leave_if_done() {
+  if (!closed_ || !server_ || closing_session_ || share_.handlers != 0 || unsent_main_ + unsent_side_ != 0) return;
+  if (std::exchange(leaving_, true)) return;
+  link_.after({}, [this] {
+    if (const std::shared_ptr<server_core> last = std::move(server_)) last->leave(place_);
+    keep_link_ = {};
+  });
+}
+
+void connection::abandon() noexcept {
+  closed_ = true;
+  unlink();
+  calls_.each(0, [](served_call& call) { call.abandon(); });
+  if (const std::shared_ptr<server_core> last = std::move(server_)) last->abandon();
+  keep_link_ = {};
 }
 
 }  // namespace cofab::rpc::detail

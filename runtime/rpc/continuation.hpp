@@ -36,7 +36,4 @@ class continuation {
   cancellation_slot_type slot_;
 };
 
-/// Messages taken from a session in one go, before the loop's other handlers get a turn.
-constexpr unsigned messages_per_turn = 64;
-
 }  // namespace cofab::rpc::detail

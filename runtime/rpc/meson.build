@@ -1,1 +1,15 @@
-rpc_sources = files('client.cpp', 'codec.cpp', 'connection.cpp', 'loan.cpp', 'served_call.cpp', 'server.cpp', 'wire.cpp')
+rpc_sources = files(
+  'caller.cpp',
+  'channel.cpp',
+  'client.cpp',
+  'codec.cpp',
+  'connection.cpp',
+  'loan.cpp',
+  'reader.cpp',
+  'router.cpp',
+  'served_call.cpp',
+  'served_call_operations.cpp',
+  'server.cpp',
+  'status.cpp',
+  'wire.cpp',
+)

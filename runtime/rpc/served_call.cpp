@@ -1,144 +1,277 @@
-// The server's side of one call, and its reads and writes of what was lent.
-#include "rpc/server_core.hpp"
-#include "session/loans.hpp"
-#include "support/internals.hpp"
-#include "support/log.hpp"
+// A call from its arrival to its answer. What its handler does through `rpc::call` is in served_call_operations.cpp.
+#include "rpc/connection.hpp"
+#include "rpc/observation.hpp"
 
-namespace cofab::rpc {
-namespace detail {
+namespace cofab::rpc::detail {
 namespace {
 
-// A batch is checked and sliced in portions, so that a long one does not hold up the loop.
-constexpr std::size_t portion_entries = 1024;
+// Replies that one session may be owed at once, however large max_memory is.
+constexpr std::size_t most_expected = std::size_t{128} << 20U;
+// What a reply needs to reach its caller in time, beyond its handler's run.
+constexpr std::chrono::milliseconds way_back{5};
 
-struct discard_operation {
-  void operator()(operation* op) const noexcept { op->finish(*op, false); }
-};
-
-void stop(loan_operation& op, cancellation type = cancellation::terminal) {
-  op.stopped = true;
-  op.portion.emit(static_cast<asio::cancellation_type>(type));
+duration duration_from(std::uint64_t count) noexcept {
+  return clamped(std::chrono::duration<std::uint64_t, std::nano>(count));
 }
-
-served_call& state_of(const handle& call) { return static_cast<served_call&>(call.checked("rpc::call")); }
 
 }  // namespace
 
-served_call::served_call(connection& from, method& target, message request, wire::call parsed)
-    : invocation(from.server().owner()),
-      connection_(from.shared_from_this()),
-      peer_(from.peer()),
-      method_(target),
-      request_(std::move(request)),
-      id_(parsed.id),
-      pieces_(std::move(parsed.pieces)) {
-  argument = parsed.argument;
-  reply = wire::begin_reply(id_);
+served_call::served_call(connection& from, const wire::header& fields, message request)
+    : invocation(from.link().owner()),
+      router_(&from.link()),
+      from_(from),
+      window_cost_(wire::call_cost(request.size())),
+      arrived_(owner().recently()),
+      timer_(owner(), *this),
+      stage_(fields.what == wire::kind::ask ? stage::asked : stage::waiting) {
+  parse(fields, std::move(request));
+  from_.add(*this, window_cost_);
+  self_ = handle(this);
 }
 
-served_call::~served_call() {
-  if (connection_) connection_->forget(id_);
+served_call::~served_call() { from_.forget(id()); }
+
+void served_call::parse(const wire::header& fields, message request) {
+  parsed_ = wire::parse_call(fields, request.bytes());
+  request_ = std::move(request);
+  request_size_ = fields.what == wire::kind::ask ? parsed_.asked_size : request_.size();
+  argument = parsed_.argument;
+  if (!(parsed_.flags & wire::flag::timing)) return;
+  const time_point now = owner().now();
+  due_ = now + duration_from(parsed_.timing.left) - from_.clock().delay_of(parsed_.timing.sent_at, now);
 }
 
-method* served_call::begin_handler(asio::cancellation_signal& signal) noexcept {
-  if (cancelled_) return nullptr;
+std::optional<time_point> served_call::deadline() const noexcept {
+  return due_ == time_point::max() ? std::nullopt : std::optional(due_);
+}
+
+bool served_call::refuse_if_hopeless(bool others_wait) {
+  server_core& server = from_.server();
+  if (!method_) method_ = &server.find(parsed_.method);
+  const signature* const declared = method_->handler ? method_->handler->declared : nullptr;
+  if (!method_->handler) {
+    refuse(wire::status::unknown_method, parsed_.method);
+  } else if (parsed_.types != 0 && declared && declared->hash != parsed_.types) {
+    refuse(wire::status::other_types, fmt::format("{}: {}", parsed_.method, declared->text));
+  } else if (request_size_ > server.shares().max_memory() ||
+             (stage_ == stage::asked && request_size_ > receive_room(from_.link().core()))) {
+    refuse(from_.modern() ? wire::status::call_too_large : wire::status::result_too_large,
+           fmt::format("its {} bytes are past the server's max_memory or max_received_bytes", request_size_));
+  } else if (due_ != time_point::max()) {
+    // Under overload the oldest call has always nearly run out of time, and running each would answer none.
+    started_ = owner().now();
+    const duration left = due_ - started_;
+    const duration whole = duration_from(parsed_.timing.waited) + duration_from(parsed_.timing.left);
+    const bool doomed =
+        others_wait && left < whole / 2 && left < method_->typical_run + std::min<duration>(whole / 4, way_back);
+    if (left > duration::zero() && !doomed) return false;
+    server.count_expired();
+    refuse(wire::status::expired);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void served_call::refuse(wire::status status, std::string_view text) {
+  end_unstarted(wire::failure(id(), status, text, from_.version()));
+}
+
+void served_call::end_unstarted(output answer) {
+  const handle last = std::move(self_);
+  unlink();
+  if (from_.has_server()) {
+    count_call((method_ ? *method_ : from_.server().find(parsed_.method)).stats, owner().recently() - arrived_, false);
+  }
+  from_.forget(id());
+  from_.send(std::move(answer));
+  from_.on_left_queues(window_cost_);
+  if (charged_ == 0) return;
+  if (stage_ == stage::invited) from_.server().shares().leave_place(from_.share(), true);
+  recharge(0);
+  from_.on_room_freed();
+}
+
+void served_call::abandon() noexcept {
+  const handle last = self_ ? std::move(self_) : handle(this);
+  timer_.stop();
+  stopped_ = stop::by_closing;
+  if (sending_) std::exchange(sending_, nullptr)->withdraw(cancellation::abandon);
+  while (!items_.empty()) items_.front().finish(items_.front(), false);
+}
+
+served_method::group& served_call::group() const noexcept {
+  return method_->groups[request_size_ > wire::largest_small ? 1 : 0];
+}
+
+// A reply takes the place of its request, but items do not.
+std::size_t served_call::memory_needed() const noexcept {
+  const std::size_t request = request_size_ + (parsed_.pieces.size() * sizeof(remote_region));
+  const std::optional<std::size_t>& fixed = method_->handler->result_size;
+  const std::size_t needed = is_stream() ? request + std::max(group().forecast.size(), item_bytes_)
+                                         : std::max(request, fixed.value_or(group().forecast.size()));
+  return std::min(needed, from_.server().shares().max_memory());
+}
+
+void served_call::recharge(std::size_t amount) noexcept { from_.recharge(std::exchange(charged_, amount), amount); }
+
+void served_call::revise_forecast() noexcept {
+  if (!group().forecast.take_revision()) return;
+  for (served_call& next : group().running) next.recharge(next.memory_needed());
+}
+
+bool served_call::reserve_memory() {
+  server_core& server = from_.server();
+  const bool guesses = !group().forecast.is_measured() && (is_stream() || !method_->handler->result_size);
+  if (guesses) {
+    group().forecast.update(server.first_guess(), !group().running.empty(), owner().recently());
+    revise_forecast();
+  }
+  const std::size_t needed = memory_needed();
+  if (charged_ == 0) {  // Otherwise it was let in when it was invited.
+    const std::size_t held = from_.share().memory[quota::large];
+    const bool is_owed_too_much =
+        needed > std::max(request_size_, quota::largest_small) && held != 0 && held + needed > most_expected;
+    if (is_owed_too_much || !server.shares().has_memory(from_.share(), needed)) {
+      if (guesses) server.look_again_within(server.first_guess().interval / 4);
+      return false;
+    }
+  }
+  recharge(needed);
+  return true;
+}
+
+void served_call::invite() {
+  stage_ = stage::invited;
+  from_.server().shares().take_place(from_.share(), true);
+  unlink();
+  timer_.expire_after(from_.server().invitation_time());
+  from_.send(wire::notice(wire::kind::invite, id(), from_.version()));
+}
+
+void served_call::on_body(const wire::header& fields, message request) {
+  if (stage_ != stage::invited || request.size() != request_size_) protocol::refuse("it sent a large call uninvited");
+  parse(fields, std::move(request));
+  if (parsed_.method != method_->stats.name) protocol::refuse("it sent another call than it had asked to");
+  timer_.stop();
+  from_.server().shares().leave_place(from_.share(), true);
+  stage_ = stage::waiting;
+}
+
+void served_call::on_timer() {
+  if (stage_ != stage::invited) return cancel(stop::by_deadline);
+  // Its turn may be behind other large messages, whose own progress the session watches.
+  if (next_message_size(from_.link().core(), wire::side_lane) != 0)
+    return timer_.expire_after(from_.server().invitation_time());
+  refuse(wire::status::expired, "the call was not sent when it was invited");
+}
+
+handle served_call::start() {
+  stage_ = stage::running;
+  group().running.push_back(*this);
+  from_.server().shares().take_place(from_.share(), lingers());
+  from_.on_left_queues(window_cost_);
+  return std::move(self_);
+}
+
+procedure* served_call::begin_handler(asio::cancellation_signal& signal) {
+  if (stopped_ != stop::none) return nullptr;
+  reply = wire::begin_reply(id(), from_.version());
+  if (!parsed_.metadata.empty()) metadata_ = wire::parse_metadata(parsed_.metadata);
+  if (due_ != time_point::max()) timer_.expire_at(due_);
+  if (const hook& around = from_.server().hook()) {
+    decoded = true;  // What it throws is not the argument's fault.
+    after_ = around({call_info::side::handler, parsed_.method, metadata_, deadline()});
+    decoded = false;
+  }
   handler_ = &signal;
-  return &method_;
+  return stopped_ == stop::none ? method_->handler.get() : nullptr;
 }
 
-void served_call::fail(std::string_view text) {
-  reply = wire::failure(id_, decoded ? wire::status::failed : wire::status::invalid_argument, text);
+void served_call::fail() {
+  outcome_ = decoded ? thrown_by_handler() : failed(errc::invalid_encoding, text_of_exception());
+  reply = decoded ? encode_failure(id(), from_.version(), outcome_)
+                  : wire::failure(id(), wire::status::invalid_argument, outcome_.message(), from_.version());
 }
 
 void served_call::end_handler() {
   handler_ = nullptr;
-  returned_ = true;
+  stage_ = stage::returned;
   settle();
 }
 
-void served_call::cancel() {
-  if (std::exchange(cancelled_, true)) return;
+output served_call::answer_for(stop why) const {
+  if (why == stop::by_caller) return wire::notice(wire::kind::released, id(), from_.version());
+  return wire::failure(id(), why == stop::by_deadline ? wire::status::expired : wire::status::stopped, {},
+                       from_.version());
+}
+
+void served_call::cancel(stop why) {
+  if (stage_ < stage::running) {
+    if (due_ <= owner().recently() && from_.has_server()) from_.server().count_expired();
+    return why == stop::by_caller ? end_unstarted(answer_for(why)) : refuse(wire::status::draining);
+  }
+  if (stage_ == stage::over) {
+    if (sending_ && why == stop::by_caller) sending_->withdraw(cancellation::terminal);
+    return;
+  }
+  if (stopped_ != stop::none) return;
+  stopped_ = why;
   const handle keep_alive(this);
-  for (loan_operation& op : moving_) stop(op);
+  stop_operations();
   if (handler_) handler_->emit(asio::cancellation_type::terminal);
   settle();
 }
 
-// A reply and a release both tell the caller that its memory is its own again. The release does not wait for the
-// handler, which can start nothing more.
+// Any answer tells the caller that its memory is its own again. That of a stopped call does not wait for the handler,
+// which can start nothing more.
 void served_call::settle() {
-  if (!moving_.empty() || !connection_) return;
-  if (cancelled_ && !std::exchange(released_, true)) connection_->send_released(id_);
-  if (!returned_) return;
-  const std::shared_ptr<connection> from = std::move(connection_);
-  if (!cancelled_) from->send_reply(id_, std::move(reply));
-  from->forget(id_);
-  from->server().on_call_over();
-}
-
-std::error_code served_call::check(const transfer& entry) const noexcept {
-  if (!entry.local) return errc::null_handle;
-  if (entry.piece >= pieces_.size()) return errc::out_of_range;
-  const std::size_t size = pieces_[entry.piece].size();
-  if (entry.offset > size || entry.local.size() > size - entry.offset) return errc::out_of_range;
-  return {};
-}
-
-void served_call::submit(loan_operation& op) {
-  if (cancelled_ || returned_) return complete(owner(), op, cancelled());
-  for (const transfer& entry : op.entries) {
-    if (const std::error_code refusal = check(entry)) return complete(owner(), op, refusal);
+  if (!moving_.empty() || stage_ == stage::over) return;
+  if (stopped_ != stop::none && !std::exchange(answered_, true)) from_.send(answer_for(stopped_));
+  if (stage_ != stage::returned || !items_.empty()) return;
+  stage_ = stage::over;
+  timer_.stop();
+  unlink();
+  recharge(0);
+  request_ = {};
+  server_core& server = from_.server();
+  server.shares().leave_place(from_.share(), lingers());
+  if (stopped_ == stop::none) {
+    send_reply();
+  } else {
+    outcome_ = failed(stopped_ == stop::by_deadline ? errc::timed_out : cancelled());
   }
-  op.cancel = [](operation& base, cancellation type) {
-    // An abandoned portion's handler would be dropped, and the call must hear of its end.
-    stop(static_cast<loan_operation&>(base), is_final(type) ? cancellation::overdue : cancellation::terminal);
-  };
-  moving_.push_back(op);
-  move_portion(op);
+  if (!sending_) from_.forget(id());
+  const time_point now = server.read_clock();
+  if (due_ != time_point::max()) method_->typical_run += (now - started_ - method_->typical_run) / 8;
+  count_call(method_->stats, now - arrived_, static_cast<bool>(outcome_));
+  run_after(after_, outcome_);
+  from_.on_room_freed();
 }
 
-std::vector<cofab::transfer> served_call::next_portion(loan_operation& op) const {
-  std::vector<cofab::transfer> portion;
-  portion.reserve(std::min(op.entries.size() - op.next_entry, portion_entries));
-  while (op.next_entry < op.entries.size() && portion.size() < portion_entries) {
-    const transfer& entry = op.entries[op.next_entry++];
-    portion.emplace_back(entry.local, pieces_[entry.piece].slice(entry.offset, entry.local.size()));
+void served_call::send_reply() {
+  server_core& server = from_.server();
+  const std::size_t size = bytes_of(reply).size();
+  if (outcome_) {
+    group().forecast.measure(size);
+    revise_forecast();
   }
-  return portion;
-}
-
-void served_call::move_portion(loan_operation& op) {
-  auto moved = [this, owned = std::unique_ptr<loan_operation, discard_operation>(&op)](connection& /*from*/,
-                                                                                       std::error_code result) mutable {
-    on_portion_moved(*owned.release(), result);
-  };
-  continuation then(*connection_, std::move(moved), op.portion.slot());
-  initiate<loan_transfer, decltype(then)>(owner(), then, internals::core(peer_), op.way, next_portion(op), id_);
-}
-
-void served_call::on_portion_moved(loan_operation& op, std::error_code result) {
-  if (!result && op.next_entry != op.entries.size()) {
-    if (!op.stopped) return move_portion(op);
-    result = cancelled();
+  if (size >
+      std::min(message_limit(from_.link().core()), std::max(server.shares().max_memory(), wire::largest_small))) {
+    outcome_ = failed(errc::message_too_large);
+    // Without text, which fits wherever the call did.
+    reply = wire::failure(id(), wire::status::result_too_large, {}, from_.version());
+  } else if (size > quota::largest_small && !from_.may_hold_reply(size)) {
+    outcome_ = failed(errc::limit_reached);
+    reply = from_.modern() ? wire::failure(id(), wire::status::no_room, {}, from_.version())
+                           : wire::failure(id(), wire::status::failed, "unread replies fill the server's max_memory");
   }
-  complete(owner(), op, result);
-  settle();
+  if (!from_.modern() || bytes_of(reply).size() <= wire::largest_small) return from_.send(std::move(reply));
+  sending_ = from_.send_counted(wire::side_lane, std::move(reply), [this, kept = handle(this)](std::error_code result) {
+    sending_ = nullptr;
+    from_.forget(id());
+    if (result == cancelled()) from_.send(answer_for(stop::by_caller));
+  });
 }
 
-void loan_operation::start() noexcept { call.as<served_call>().submit(*this); }
-
-}  // namespace detail
-
-session call::peer() const { return detail::state_of(state_).peer(); }
-
-std::size_t call::pieces() const { return detail::state_of(state_).pieces().size(); }
-
-std::size_t call::piece_size(std::size_t piece) const {
-  const std::vector<remote_region>& lent = detail::state_of(state_).pieces();
-  if (piece >= lent.size()) {
-    detail::raise(errc::out_of_range, "there is no lent piece {}: the caller lent {}", piece, lent.size());
-  }
-  return lent[piece].size();
-}
-
-}  // namespace cofab::rpc
+}  // namespace cofab::rpc::detail

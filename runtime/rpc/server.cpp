@@ -1,25 +1,40 @@
-// A server's methods, listeners, workers and end.
 #include <asio/co_spawn.hpp>
 #include <asio/this_coro.hpp>
 
-#include <cofab/within.hpp>
+#include <cofab/detail/deadline.hpp>
 
-#include "rpc/server_core.hpp"
+#include "rpc/connection.hpp"
+#include "rpc/continuation.hpp"
 #include "support/log.hpp"
 
 namespace cofab::rpc {
 namespace detail {
 namespace {
 
-/// Completes behind the handlers that are ready, in the same turn of the loop.
-struct yield_operation : operation {
-  explicit yield_operation(loop& on) noexcept : owner(on) {}
-  void start() noexcept { complete(owner, *this, {}); }
-
-  loop& owner;
-};
+// Handlers that never suspend run one after another for this long, before the loop's other work gets a turn.
+constexpr std::chrono::microseconds time_slice{100};
+constexpr std::chrono::milliseconds second_look_delay{1};
+constexpr std::size_t mebibyte = std::size_t{1} << 20U;
 
 server_core& core_of(const handle& server) { return static_cast<server_core&>(server.checked("rpc::server")); }
+
+quota::limits limits_from(const options& runtime, const server_options& given) {
+  if (given.max_handlers == 0 || given.max_handlers_per_session == 0 || given.max_memory == 0) {
+    raise(errc::invalid_option, "{} is 0, so no call would ever run: make it 1 or more",
+          given.max_handlers == 0 ? "max_handlers"
+          : given.max_memory == 0 ? "max_memory"
+                                  : "max_handlers_per_session");
+  }
+  const std::size_t largest = std::min(*runtime.max_message_size, *runtime.max_received_bytes / 2);
+  return {given.max_handlers, given.max_handlers != server_options().max_handlers, given.max_handlers_per_session,
+          given.max_memory.value_or(std::min(*runtime.max_received_bytes, std::max(2048 * mebibyte, 2 * largest)))};
+}
+
+// A tight limit was set to be kept, so the guess is then more cautious.
+reply_forecast::guess guess_for(std::size_t max_memory) {
+  if (max_memory < 1024 * mebibyte) return {max_memory / 16, std::chrono::seconds(1)};
+  return {mebibyte, std::chrono::milliseconds(200)};
+}
 
 }  // namespace
 
@@ -32,9 +47,15 @@ struct server_core::idle_worker : operation_with<handle> {
 };
 
 server_core::server_core(const runtime& on, const server_options& settings)
-    : counted(loop_of(on.get_executor().context())), runtime_(on), max_handlers_(settings.max_handlers) {
-  if (max_handlers_ == 0)
-    raise(errc::invalid_option, "max_handlers is 0, so no call would ever run: make it 1 or more");
+    : counted(loop_of(on.get_executor().context())),
+      runtime_(on),
+      quota_(limits_from(on.settings(), settings)),
+      hook_(settings.hook),
+      first_guess_(guess_for(quota_.max_memory())),
+      invitation_time_(2 * *on.settings().peer_timeout),
+      second_look_(owner(), *this),
+      next_slice_(*this) {
+  unknown_.stats.name = "(unknown)";
 }
 
 handle server_core::open() {
@@ -47,16 +68,25 @@ void server_core::on_last_handle() noexcept {
   close();
 }
 
-void server_core::add(std::string_view name, std::unique_ptr<method> handler) {
+void server_core::add(std::string_view name, std::unique_ptr<procedure> handler) {
   wire::check_name(name);
-  if (!methods_.emplace(name, std::move(handler)).second) {
-    raise(errc::invalid_argument, "the server already has a method called {:?}", name);
-  }
+  const auto [made, is_new] = methods_.try_emplace(std::string(name));
+  if (!is_new) raise(errc::invalid_argument, "the server already has a method called {:?}", name);
+  made->second.handler = std::move(handler);
+  made->second.stats.name = name;
 }
 
-method* server_core::find(std::string_view name) const {
+served_method& server_core::find(std::string_view name) {
+  if (latest_ && latest_->stats.name == name) return *latest_;
   const auto found = methods_.find(name);
-  return found == methods_.end() ? nullptr : found->second.get();
+  return found == methods_.end() ? unknown_ : *(latest_ = &found->second);
+}
+
+server_stats server_core::stats() const {
+  server_stats now{quota_.running(), waiting_, quota_.memory(), expired_, {}};
+  for (const auto& [name, next] : methods_) now.methods.push_back(next.stats);
+  now.methods.push_back(unknown_.stats);
+  return now;
 }
 
 void server_core::require_open() const {
@@ -79,7 +109,8 @@ void server_core::accept(const listener& from) {
 
 void server_core::serve(const session& client) {
   require_open();
-  std::make_shared<connection>(*this, client)->open();
+  const handle link = router::of(runtime_, client);
+  link.as<router>().add_server().join(*this);
 }
 
 std::list<connection*>::iterator server_core::join(connection& opened) {
@@ -88,14 +119,65 @@ std::list<connection*>::iterator server_core::join(connection& opened) {
 
 void server_core::leave(std::list<connection*>::iterator place) {
   connections_.erase(place);
+  if (connections_.empty()) second_look_.stop();
   // An idle worker would keep io_context::run from returning.
   while (connections_.empty() && !idle_.empty()) complete(owner(), idle_.front(), {});
   advance_drain();
 }
 
+void server_core::line_up(connection& waiting) noexcept {
+  if (waiting.linked() && waiting.in_turn) return;
+  waiting.in_turn = true;
+  line_.push_back(waiting);
+}
+
+void server_core::on_room_freed() {
+  if (!line_.empty() && !in_slice_) owner().defer(next_slice_);
+  if (!set_aside_.empty()) look_again_within(second_look_delay);
+  advance_drain();
+}
+
+void server_core::look_again_within(duration delay) {
+  const time_point latest = owner().recently() + delay;
+  if (!second_look_.pending() || second_look_.expiry() > latest) second_look_.expire_at(latest);
+}
+
+void server_core::look_again() {
+  while (!set_aside_.empty()) line_up(set_aside_.front());
+  on_room_freed();
+}
+
+void server_core::run_calls() {
+  if (in_slice_ || next_slice_.linked()) return;
+  const auto end_slice = [](server_core* self) { self->in_slice_ = false; };
+  const std::unique_ptr<server_core, decltype(end_slice)> slice(this);
+  in_slice_ = true;
+  clock_ = owner().recently();
+  slice_end_ = clock_ + time_slice;
+  while (handle call = next_call()) {
+    run(std::move(call));
+    if (!line_.empty()) read_clock();
+  }
+}
+
+// One call from each in turn: a connection that has more goes to the back.
+handle server_core::next_call() {
+  while (!line_.empty() && !quota_.is_full()) {
+    if (clock_ >= slice_end_) {
+      owner().defer(next_slice_);
+      break;
+    }
+    connection& from = line_.front();
+    handle call = from.start_call();
+    from.in_turn = static_cast<bool>(call);
+    from.has_waiting() ? (call ? line_ : set_aside_).push_back(from) : from.unlink();
+    if (call) return call;
+  }
+  return {};
+}
+
 // Workers are kept between calls: co_spawn allocates, and puts off a coroutine's end to a later turn.
 void server_core::run(handle call) {
-  ++running_;
   if (!idle_.empty()) {
     operation_with<handle>& worker = idle_.pop_front();
     worker.value = std::move(call);
@@ -115,42 +197,18 @@ asio::awaitable<void> server_core::work(asio::cancellation_signal& signal, handl
   while (call) {
     auto& current = call.as<served_call>();
     try {
-      if (method* const handler = current.begin_handler(signal)) co_await handler->run(current);
-    } catch (const std::exception& failure) {
-      current.fail(failure.what());
+      if (procedure* const handler = current.begin_handler(signal)) co_await handler->run(current);
     } catch (...) {
-      current.fail("it threw something that is not a std::exception");
+      current.fail();
     }
     current.end_handler();
     call = {};
     // The next handler inherits neither this one's cancellation nor its settings.
     co_await asio::this_coro::reset_cancellation_state();
     co_await asio::this_coro::throw_if_cancelled(true);
-    if (!connections_.empty()) call = co_await initiate<idle_worker, default_token>(owner(), token, this);
+    if (in_slice_) call = next_call();
+    if (!call && !connections_.empty()) call = co_await initiate<idle_worker, default_token>(owner(), token, this);
   }
-}
-
-void server_core::on_call_over() {
-  --running_;
-  resume_soon();
-  advance_drain();
-}
-
-void server_core::resume_soon() {
-  if (waiting_.empty() || running_ == max_handlers_ || std::exchange(resuming_, true)) return;
-  continuation then(*this, &server_core::resume_waiting);
-  initiate<yield_operation, decltype(then)>(owner(), then, std::ref(owner()));
-}
-
-// One call from each in turn: a connection that has more goes to the back.
-void server_core::resume_waiting(std::error_code /*unused*/) {
-  const time_point limit = now() + time_per_turn;
-  while (running_ < max_handlers_ && !waiting_.empty()) {
-    waiting_.pop_front().resume();
-    if (now() >= limit) break;
-  }
-  resuming_ = false;
-  resume_soon();
 }
 
 void server_core::stop_listening() noexcept {
@@ -165,12 +223,12 @@ void server_core::submit(drain_operation& op) {
   };
   drains_.push_back(op);
   stop_listening();
-  while (!waiting_.empty()) waiting_.pop_front().resume();
+  for (connection* const open : connections_) open->refuse_waiting();
   advance_drain();
 }
 
 void server_core::advance_drain() {
-  if (!draining_ || running_ != 0) return;
+  if (!draining_ || quota_.running() != 0) return;
   if (!std::exchange(closing_sessions_, true)) {
     for (connection* const open : connections_) open->close(false);
   }
@@ -181,16 +239,14 @@ void server_core::close() noexcept {
   if (std::exchange(closed_, true)) return;
   closing_sessions_ = true;
   stop_listening();
-  try {
-    for (connection* const open : connections_) open->close(true);
-  } catch (const error&) {  // The io_context is going, and has closed the sessions.
-  }
+  for (connection* const open : connections_) open->close(true);
 }
 
 void server_core::abandon() noexcept {
   closed_ = draining_ = true;
   while (!idle_.empty()) idle_.front().finish(idle_.front(), false);
   while (!drains_.empty()) drains_.front().finish(drains_.front(), false);
+  for (connection* const open : std::exchange(connections_, {})) open->abandon();
 }
 
 void drain_operation::start() noexcept { server.as<server_core>().submit(*this); }
@@ -200,12 +256,14 @@ void drain_operation::start() noexcept { server.as<server_core>().submit(*this);
 server::server(const runtime& on, const server_options& settings)
     : core_(std::make_shared<detail::server_core>(on, settings)->open()) {}
 
-void server::add_method(std::string_view name, std::unique_ptr<detail::method> handler) const {
+void server::add_procedure(std::string_view name, std::unique_ptr<detail::procedure> handler) const {
   detail::core_of(core_).add(name, std::move(handler));
 }
 
 void server::serve(const listener& from) const { detail::core_of(core_).serve(from); }
 void server::serve(const session& client) const { detail::core_of(core_).serve(client); }
+
+server_stats server::stats() const { return detail::core_of(core_).stats(); }
 
 void server::close() const noexcept {
   if (const detail::handle held = core_) held.as<detail::server_core>().close();

@@ -1,44 +1,75 @@
 #include "rpc/wire.hpp"
 
-#include <algorithm>
-#include <array>
-
 #include "support/log.hpp"
 
 namespace cofab::rpc::detail::wire {
 namespace {
 
+constexpr std::size_t name_size_offset = 2;
+constexpr std::size_t flags_offset = 3;
 constexpr std::size_t id_offset = 8;
 constexpr std::size_t group_header_size = 16;
+constexpr std::size_t timing_size = 24;
+constexpr std::size_t coded_header_size = 6;
 
-struct header {
-  std::uint16_t word = 0;  // A call's length of name, or a reply's status.
-  std::uint32_t groups = 0;
-  std::uint64_t id = 0;
-};
+std::span<const std::byte> bytes_in(std::string_view text) noexcept { return std::as_bytes(std::span(text)); }
+std::string_view text_in(std::span<const std::byte> bytes) noexcept {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
 
-output begin(kind what, const header& fields) {
+template <class... Numbers>
+void put(output& message, Numbers... values) {
+  protocol::writer(message.extend((sizeof values + ...)).data()).put(values...);
+}
+
+output begin(const header& fields) {
   output message;
-  protocol::writer(message.extend(header_size).data())
-      .put(version, static_cast<std::uint8_t>(what), fields.word, fields.groups, fields.id);
+  put(message, fields.version, static_cast<std::uint8_t>(fields.what), fields.word, fields.count, fields.id);
   return message;
 }
 
-header read_header(protocol::reader& in, kind expected) {
-  std::uint8_t found_version = 0;
-  in.get(found_version);
-  if (found_version != version) {
-    throw violation(fmt::format("it claims RPC version {}, and this side speaks {}", found_version, version));
+/// Takes `count` bytes off the end.
+std::span<const std::byte> take_last(std::span<const std::byte>& from, std::size_t count) {
+  if (count > from.size()) protocol::refuse("it is cut short");
+  const std::span<const std::byte> last = from.last(count);
+  from = from.first(from.size() - count);
+  return last;
+}
+
+template <class... Numbers>
+void get_last(std::span<const std::byte>& from, Numbers&... values) {
+  protocol::reader(take_last(from, (sizeof values + ...))).get(values...);
+}
+
+template <class Visit>
+void each_entry(std::span<const std::byte> metadata, Visit visit) {
+  for (protocol::reader in(metadata); !in.rest().empty();) {
+    std::uint16_t key_size = 0;
+    std::uint16_t value_size = 0;
+    in.get(key_size, value_size);
+    const std::string_view key = text_in(in.take(key_size));
+    visit(key, text_in(in.take(value_size)));
   }
-  std::uint8_t found_kind = 0;
-  header fields;
-  in.get(found_kind, fields.word, fields.groups, fields.id);
-  if (kind{found_kind} != expected) {
-    throw violation(fmt::format("it sent kind {} where kind {} belongs", found_kind, static_cast<unsigned>(expected)));
-  }
-  if (fields.id == 0) throw violation("it named call 0");
-  if (expected != kind::call && fields.groups != 0) throw violation("it lent memory outside a call");
-  return fields;
+}
+
+void read_terms(call& parsed) {
+  timing& time = parsed.timing;
+  if (parsed.flags & flag::timing) get_last(parsed.argument, time.sent_at, time.waited, time.left);
+  if (parsed.flags & flag::types) get_last(parsed.argument, parsed.types);
+  if (!(parsed.flags & flag::metadata)) return;
+  std::uint32_t size = 0;
+  get_last(parsed.argument, size);
+  if (size > max_metadata) protocol::refuse("a call has too much metadata");
+  parsed.metadata = take_last(parsed.argument, size);
+  each_entry(parsed.metadata, [](std::string_view /*key*/, std::string_view /*value*/) {});
+}
+
+void check_reply(const header& fields, std::size_t body_size) {
+  const status last = fields.version == 1 ? status::rest_refused : status::call_too_large;
+  if (fields.word > static_cast<unsigned>(last)) protocol::refuse("a reply's status does not exist");
+  const auto outcome = static_cast<status>(fields.word);
+  if (outcome != status::ok && outcome != status::coded && body_size > max_error_text)
+    protocol::refuse("an error's text is too long");
 }
 
 void read_group(protocol::reader& in, std::vector<remote_region>& pieces) {
@@ -79,58 +110,139 @@ void append_group(std::vector<std::byte>& groups, const remote_region& pool, std
 
 output begin_call(std::string_view method, std::size_t group_count, std::span<const std::byte> groups) {
   check_name(method);
-  output message = begin(kind::call, {.word = static_cast<std::uint16_t>(method.size()),
-                                      .groups = static_cast<std::uint32_t>(group_count)});
-  message.append(std::as_bytes(std::span(method)));
+  output message = begin({.what = kind::call,
+                          .word = static_cast<std::uint16_t>(method.size()),
+                          .count = static_cast<std::uint32_t>(group_count)});
+  message.append(bytes_in(method));
   message.append(groups);
   return message;
 }
 
-void set_id(output& message, std::uint64_t id) noexcept { protocol::writer(&bytes_of(message)[id_offset]).put(id); }
+std::string_view method_of(const output& call) noexcept {
+  const std::span<const std::byte> bytes = bytes_of(call);
+  return text_in(bytes.subspan(header_size, std::to_integer<std::size_t>(bytes[name_size_offset])));
+}
 
-output begin_reply(std::uint64_t id) { return begin(kind::reply, {.id = id}); }
+std::uint8_t append_terms(output& call, const rpc::metadata* entries, std::uint64_t types, bool timed) {
+  const bool annotated = entries && !entries->empty();
+  if (annotated) {
+    std::size_t size = 0;
+    for (const auto& [key, value] : *entries) size += 4 + key.size() + value.size();
+    if (size > max_metadata)
+      raise(errc::invalid_argument, "a call's metadata takes {} bytes at most, and this takes {}", max_metadata, size);
+    for (const auto& [key, value] : *entries) {
+      put(call, static_cast<std::uint16_t>(key.size()), static_cast<std::uint16_t>(value.size()));
+      call.append(bytes_in(key));
+      call.append(bytes_in(value));
+    }
+    put(call, static_cast<std::uint32_t>(size));
+  }
+  if (types != 0) put(call, types);
+  if (timed) put(call, std::uint64_t{0}, std::uint64_t{0}, std::uint64_t{0});
+  return (annotated ? flag::metadata : 0) | (types != 0 ? flag::types : 0) | (timed ? flag::timing : 0);
+}
 
-output failure(std::uint64_t id, status outcome, std::string_view text) {
-  output message = begin(kind::reply, {.word = static_cast<std::uint16_t>(outcome), .id = id});
-  message.append(std::as_bytes(std::span(text).first(std::min(text.size(), max_error_text))));
+void address(output& message, std::uint64_t id, std::uint8_t version, std::uint8_t flags) noexcept {
+  const std::span<std::byte> bytes = bytes_of(message);
+  bytes[0] = std::byte{version};
+  bytes[flags_offset] = std::byte{flags};
+  protocol::writer(&bytes[id_offset]).put(id);
+}
+
+void set_timing(output& call, const timing& now) noexcept {
+  protocol::writer(bytes_of(call).last(timing_size).data()).put(now.sent_at, now.waited, now.left);
+}
+
+output ask(const output& call) {
+  const std::string_view method = method_of(call);
+  output message = begin({.what = kind::ask, .word = static_cast<std::uint16_t>(method.size())});
+  message.append(bytes_in(method));
+  put(message, std::uint64_t{bytes_of(call).size()});
   return message;
 }
 
-output notice(kind what, std::uint64_t id) { return begin(what, {.id = id}); }
+output begin_reply(std::uint64_t id, std::uint8_t version) { return notice(kind::reply, id, version); }
+output begin_item() { return notice(kind::item, 0); }
 
-call parse_call(std::span<const std::byte> bytes) {
+output failure(std::uint64_t id, status outcome, std::string_view text, std::uint8_t version) {
+  output message = begin({version, kind::reply, static_cast<std::uint16_t>(outcome), 0, id});
+  message.append(bytes_in(text.substr(0, max_error_text)));
+  return message;
+}
+
+output failure(std::uint64_t id, const coded_error& what) {
+  const std::string_view category = what.category.substr(0, max_name);
+  output message = failure(id, status::coded, {}, newest_version);
+  put(message, static_cast<std::uint8_t>(what.is_status), static_cast<std::uint8_t>(category.size()),
+      static_cast<std::uint32_t>(what.value));
+  message.append(bytes_in(category));
+  message.append(bytes_in(what.text.substr(0, max_error_text)));
+  return message;
+}
+
+output notice(kind what, std::uint64_t id, std::uint8_t version, std::uint32_t count) {
+  return begin({version, what, 0, count, id});
+}
+
+header parse_header(std::span<const std::byte> bytes) {
   protocol::reader in(bytes);
-  const header fields = read_header(in, kind::call);
-  if (fields.word == 0 || fields.word > max_name) throw violation("a method's name is empty or too long");
+  header fields;
+  in.get(fields.version);
+  if (fields.version == 0 || fields.version > newest_version)
+    throw violation(fmt::format("it claims RPC version {}, and this side speaks 1 and 2", fields.version));
+  std::uint8_t number = 0;
+  in.get(number, fields.word, fields.count, fields.id);
+  fields.what = kind{number};
+  if (number == 0 || fields.what > (fields.version == 1 ? kind::released : kind::more))
+    throw violation(fmt::format("it sent kind {}, which does not exist", number));
+  if ((fields.id == 0) != (fields.what == kind::room))
+    protocol::refuse("it named call 0, or a call where none belongs");
+  if (fields.count != 0 && fields.what != kind::call && fields.what != kind::room && fields.what != kind::more)
+    protocol::refuse("it lent memory outside a call");
+  if (fields.what == kind::reply) {
+    check_reply(fields, in.rest().size());
+  } else if (fields.what != kind::call && fields.what != kind::ask) {
+    if (fields.word != 0 || (fields.what != kind::item && !in.rest().empty()))
+      protocol::refuse("a notice carries more than a call's number");
+  }
+  return fields;
+}
+
+call parse_call(const header& fields, std::span<const std::byte> bytes) {
+  protocol::reader in(bytes.subspan(header_size));
   call parsed;
   parsed.id = fields.id;
-  parsed.method = {reinterpret_cast<const char*>(in.take(fields.word).data()), fields.word};
-  for (std::uint32_t group = 0; group < fields.groups; ++group) read_group(in, parsed.pieces);
+  parsed.flags = static_cast<std::uint8_t>(fields.word >> 8U);
+  if (parsed.flags >= (fields.version == 1 ? 1 : 2 * flag::timing)) protocol::refuse("a call has unknown flags");
+  parsed.method = text_in(in.take(fields.word & 0xffU));
+  if (parsed.method.empty()) protocol::refuse("a method's name is empty");
+  if (fields.what == kind::ask) {
+    in.get(parsed.asked_size);
+    if (parsed.asked_size <= largest_small || !in.rest().empty()) protocol::refuse("it asked to send a small call");
+    return parsed;
+  }
+  for (std::uint32_t group = 0; group < fields.count; ++group) read_group(in, parsed.pieces);
   parsed.argument = in.rest();
+  if (parsed.flags != 0) read_terms(parsed);
   return parsed;
 }
 
-reply parse_reply(std::span<const std::byte> bytes) {
+coded_error parse_coded(std::span<const std::byte> bytes) {
   protocol::reader in(bytes);
-  const header fields = read_header(in, kind::reply);
-  if (fields.word > static_cast<unsigned>(status::rest_refused)) throw violation("a reply's status does not exist");
-  const auto outcome = static_cast<status>(fields.word);
-  if (outcome != status::ok && in.rest().size() > max_error_text) throw violation("an error's text is too long");
-  return {fields.id, outcome};
+  std::uint8_t is_status = 0;
+  std::uint8_t name_size = 0;
+  std::uint32_t value = 0;
+  in.get(is_status, name_size, value);
+  if (is_status > 1 || value == 0 || bytes.size() > coded_header_size + name_size + max_error_text)
+    protocol::refuse("an error has no code, or too long a text");
+  const std::string_view category = text_in(in.take(name_size));
+  return {is_status != 0, static_cast<std::int32_t>(value), category, text_in(in.rest())};
 }
 
-std::uint64_t parse_notice(kind expected, std::span<const std::byte> bytes) {
-  protocol::reader in(bytes);
-  const header fields = read_header(in, expected);
-  if (fields.word != 0 || !in.rest().empty()) throw violation("a notice carries more than a call's number");
-  return fields.id;
-}
-
-error error_of(status outcome, std::string_view text) {
-  constexpr std::array codes{errc::call_failed,     errc::unknown_method,    errc::invalid_encoding,
-                             errc::server_draining, errc::message_too_large, errc::server_draining};
-  const std::error_code code = codes.at(static_cast<std::size_t>(outcome) - 1);
-  return {code, text.empty() ? code.message() : fmt::format("{}: {:?}", code.message(), text)};
+rpc::metadata parse_metadata(std::span<const std::byte> bytes) {
+  rpc::metadata entries;
+  each_entry(bytes, [&entries](std::string_view key, std::string_view value) { entries.emplace(key, value); });
+  return entries;
 }
 
 }  // namespace cofab::rpc::detail::wire

@@ -1,8 +1,8 @@
-// RPC's messages, as docs/rpc.md describes them. No I/O and no Asio.
+// RPC's messages, as docs/wire-format.md describes them. No I/O and no Asio.
 #pragma once
 
 #include <cofab/remote_region.hpp>
-#include <cofab/rpc/codec.hpp>
+#include <cofab/rpc/call_options.hpp>
 
 #include "protocol/bytes.hpp"
 
@@ -10,14 +10,25 @@ namespace cofab::rpc::detail::wire {
 
 using protocol::violation;
 
-constexpr std::uint8_t version = 1;
-constexpr unsigned control_lane = 2;
+constexpr std::uint8_t newest_version = 2;
+constexpr unsigned main_lane = 0;
+/// For version 1's cancellations and releases, and version 2's large messages.
+constexpr unsigned side_lane = 2;
 constexpr std::size_t header_size = 16;
 constexpr std::size_t max_name = 255;
 constexpr std::size_t max_error_text = 4096;
 constexpr std::size_t max_pieces = std::size_t{1} << 20U;
+constexpr std::size_t max_metadata = 8192;
 
-enum class kind : std::uint8_t { call = 1, reply, cancel, released };
+/// In version 2 anything larger goes on the side lane, and a larger call waits to be invited.
+constexpr std::size_t largest_small = std::size_t{128} << 10U;
+/// What a client may have waiting at its server, and a handler may have unread at its caller.
+constexpr std::size_t call_window = std::size_t{512} << 10U;
+constexpr std::size_t item_window = std::size_t{1} << 20U;
+constexpr std::size_t call_cost(std::size_t size) noexcept { return size + 512; }
+constexpr std::size_t item_cost(std::size_t size) noexcept { return std::min(size + 256, item_window); }
+
+enum class kind : std::uint8_t { call = 1, reply, cancel, released, ask, invite, item, room, more };
 enum class status : std::uint8_t {
   ok,
   failed,
@@ -25,19 +36,58 @@ enum class status : std::uint8_t {
   invalid_argument,
   draining,
   result_too_large,
-  rest_refused
+  rest_refused,
+  // Version 2's.
+  expired,
+  coded,
+  no_room,
+  stopped,
+  other_types,
+  call_too_large,
 };
 
+/// A call's flags. All but the first say that a term follows the argument.
+namespace flag {
+constexpr std::uint8_t stream = 1;
+constexpr std::uint8_t metadata = 2;
+constexpr std::uint8_t types = 4;
+constexpr std::uint8_t timing = 8;
+}  // namespace flag
+
+/// In nanoseconds.
+struct timing {
+  std::uint64_t sent_at = 0;  // On the caller's clock.
+  std::uint64_t waited = 0;   // Before it was sent.
+  std::uint64_t left = 0;
+};
+
+struct header {
+  std::uint8_t version = 1;
+  kind what{};
+  std::uint16_t word = 0;   // A call's length of name and its flags, or a reply's status.
+  std::uint32_t count = 0;  // A call's number of loan groups, or the bytes that `room` and `more` return.
+  std::uint64_t id = 0;
+};
+
+/// A call, or the ask that stands for one.
 struct call {
+  std::uint8_t flags = 0;
   std::uint64_t id = 0;
   std::string_view method;
   std::vector<remote_region> pieces;
   std::span<const std::byte> argument;
+  std::span<const std::byte> metadata;
+  std::uint64_t types = 0;
+  wire::timing timing;
+  std::uint64_t asked_size = 0;
 };
 
-struct reply {
-  std::uint64_t id;
-  status outcome;
+/// What a reply with status `coded` carries.
+struct coded_error {
+  bool is_status = false;
+  std::int32_t value = 0;
+  std::string_view category;
+  std::string_view text;
 };
 
 /// Throws errc::invalid_argument.
@@ -47,21 +97,29 @@ void check_name(std::string_view method);
 void append_group(std::vector<std::byte>& groups, const remote_region& pool, std::span<const std::size_t> offsets,
                   std::size_t piece_size);
 
-/// The argument follows. The id is left for `set_id`, as calls are numbered in the order they are sent.
+/// The argument follows, and then the terms.
 output begin_call(std::string_view method, std::size_t group_count, std::span<const std::byte> groups);
-void set_id(output& message, std::uint64_t id) noexcept;
-/// The result follows.
-output begin_reply(std::uint64_t id);
-output failure(std::uint64_t id, status outcome, std::string_view text);
-/// `cancel` or `released`.
-output notice(kind what, std::uint64_t id);
+[[nodiscard]] inline kind kind_of(const output& message) noexcept { return static_cast<kind>(bytes_of(message)[1]); }
+[[nodiscard]] std::string_view method_of(const output& call) noexcept;
+/// Adds the terms that are given, and returns their flags. Throws errc::invalid_argument for too much metadata.
+std::uint8_t append_terms(output& call, const rpc::metadata* entries, std::uint64_t types, bool timed);
+/// These two are left until a message is sent, since a call may wait, and a channel may send it twice.
+void address(output& message, std::uint64_t id, std::uint8_t version = 1, std::uint8_t flags = 0) noexcept;
+void set_timing(output& call, const timing& now) noexcept;
+output ask(const output& call);
 
-/// These throw a violation. The call's views point into `bytes`; a reply's result or text follows its header.
-call parse_call(std::span<const std::byte> bytes);
-reply parse_reply(std::span<const std::byte> bytes);
-std::uint64_t parse_notice(kind expected, std::span<const std::byte> bytes);
+/// The result, or the item, follows.
+output begin_reply(std::uint64_t id, std::uint8_t version = 1);
+output begin_item();
+output failure(std::uint64_t id, status outcome, std::string_view text, std::uint8_t version = 1);
+output failure(std::uint64_t id, const coded_error& what);
+/// A message that is only a header.
+output notice(kind what, std::uint64_t id, std::uint8_t version = 1, std::uint32_t count = 0);
 
-/// What the caller gets for a reply that is not `ok`. The peer's text is quoted and escaped.
-error error_of(status outcome, std::string_view text);
+/// These throw a violation, and their views point into `bytes`. The first checks all but a call's contents.
+header parse_header(std::span<const std::byte> bytes);
+call parse_call(const header& fields, std::span<const std::byte> bytes);
+coded_error parse_coded(std::span<const std::byte> bytes);
+rpc::metadata parse_metadata(std::span<const std::byte> bytes);
 
 }  // namespace cofab::rpc::detail::wire

@@ -52,8 +52,8 @@ class inbox {
   void deliver() {
     if (first_ || end_) deliver_to_waiting();
   }
-  /// Tells the peer of all that has been read, however little.
-  void return_window() noexcept;
+  /// For each heartbeat. Throws errc::timed_out if the peer is sitting on memory that it was granted.
+  void tick();
 
   /// From now on messages are dropped as they arrive, and operations end with errc::closed.
   void discard();
@@ -63,6 +63,7 @@ class inbox {
   void cut(std::error_code reason);
 
   [[nodiscard]] bool empty() const noexcept { return first_ == nullptr; }
+  [[nodiscard]] std::size_t next_size() const noexcept { return first_ ? first_->size : 0; }
   [[nodiscard]] bool expects_more() const noexcept { return !arrivals_.empty(); }
   [[nodiscard]] std::size_t pinned_bytes() const noexcept { return filling_exposure_.share.amount(); }
 
@@ -89,6 +90,7 @@ class inbox {
     ++context_.stats.messages_received;
     context_.stats.bytes_received += size;
   }
+  void return_window() noexcept;
   void release_window(std::size_t size) noexcept {
     window_.release(size);
     if (window_.return_due()) return_window();
@@ -137,6 +139,7 @@ class inbox {
   std::uint64_t taken_ = 0;
   arrival_list arrivals_;  // The unfinished messages, in order.
   std::uint64_t next_id_ = 0;
+  duration stalled_{};  // Since a granted message last showed progress.
 
   list<receive_operation> receivers_;
   std::size_t receiver_count_ = 0;

@@ -112,6 +112,7 @@ inbox::arrival_list::iterator inbox::require_arrival(std::uint64_t id) {
 
 void inbox::on_record(const protocol::piece& record) {
   const auto coming = require_arrival(record.id);
+  stalled_ = {};
   const std::size_t offset = coming->machine.heard(record);
   protocol::writer(coming->block->data + offset).put_bytes(record.payload);
   if (coming->machine.now() == receiver_state::whole) end_arrival(coming, progress::whole);
@@ -131,6 +132,7 @@ void inbox::on_record(const protocol::withdraw& record) {
 
 void inbox::end_arrival(arrival_list::iterator which, progress outcome) {
   message_block& block = *which->block;
+  stalled_ = {};
   if (filling_ && &block == first_) {
     receive_into_operation& op = *filling_;
     stop_filling();
@@ -153,6 +155,22 @@ void inbox::end_arrival(arrival_list::iterator which, progress outcome) {
   if (outcome != progress::dropped) return;
   --appended_;
   for (; which != arrivals_.end(); ++which) --which->place;
+}
+
+void inbox::tick() {
+  return_window();
+  std::size_t granted = 0;
+  for (const arrival& coming : arrivals_) {
+    if (coming.block->large && coming.machine.now() != receiver_state::offered) granted += coming.block->size;
+  }
+  stalled_ = granted == 0 ? duration() : stalled_ + context_.heartbeat;
+  // An older peer does not say that its writes are going on, so it gets the time that a slow link would take.
+  constexpr std::size_t slowest_rate = std::size_t{128} << 10U;
+  const auto limit =
+      (2 * context_.config.peer_timeout) + std::chrono::seconds(context_.old_peer ? granted / slowest_rate : 0);
+  if (stalled_ > limit)
+    raise(errc::timed_out, "the peer was granted {} bytes for its messages, and sent none for {} ms", granted,
+          limit.count());
 }
 
 void inbox::discard() {

@@ -30,6 +30,13 @@ void outbox::pump() {
   complete_finished();
 }
 
+void outbox::tick() {
+  if (context_.old_peer || failure_) return;
+  const auto granted = [](const auto& next) { return next->machine.now() != sender_state::offered; };
+  if (const auto found = std::ranges::find_if(unfinished_, granted); found != unfinished_.end())
+    context_.frames.write(protocol::piece{(*found)->machine.id(), {}}, lane_);
+}
+
 bool outbox::begin(send_operation& op) {
   if (op.size <= largest_whole_) {
     op.done = write_whole(op.size, [&op](std::byte* place) { gather(op, place); });

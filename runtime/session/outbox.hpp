@@ -33,6 +33,8 @@ class outbox {
   /// Returns false if the fabric holds it.
   bool cancel(send_operation& op, cancellation type);
   void pump();
+  /// For each heartbeat: keeps the peer's grants from expiring, as it cannot see our writes.
+  void tick();
 
   void on_record(const protocol::grant& record);
   void on_record(const protocol::grant_key& record);

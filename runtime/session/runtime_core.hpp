@@ -55,6 +55,10 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   list<reaching_session>& reaching() noexcept { return reaching_; }
   exposure_cache& exposed() noexcept { return exposed_; }
   budget& received_bytes() noexcept { return received_; }
+  /// What the sessions' windows leave of `max_received_bytes`.
+  [[nodiscard]] std::size_t receive_room() const noexcept {
+    return received_.limit() - std::min(received_.limit(), sessions_.used() * all_windows);
+  }
   /// Throws errc::closed once the io_context is gone, or after `close_all`.
   transport& links();
 

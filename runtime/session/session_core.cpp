@@ -149,7 +149,10 @@ void session_core::on_tick() {
     link_->tick();
     rails().tick();
     if (failover_) failover_->tick();
-    each_lane([](message_lane& next) { next.in.return_window(); });
+    each_lane([](message_lane& next) {
+      next.in.tick();
+      next.out.tick();
+    });
     context_.trim_buffers();
     schedule_tick();
   });

@@ -59,6 +59,10 @@ class session_core final : public counted, public list_node, public disposable, 
   [[nodiscard]] bool has_message(unsigned on_lane) const noexcept {
     return lanes_[on_lane] && lanes_[on_lane]->in.has_whole();
   }
+  [[nodiscard]] std::size_t next_message_size(unsigned on_lane) const noexcept {
+    return lanes_[on_lane] ? lanes_[on_lane]->in.next_size() : 0;
+  }
+  [[nodiscard]] const runtime_core& runtime() const noexcept { return *runtime_; }
   remote_access& access() noexcept { return access_; }
   rail_set& rails() noexcept { return transfers_.rails; }
   session_context& context() noexcept { return context_; }
@@ -73,7 +77,7 @@ class session_core final : public counted, public list_node, public disposable, 
   bool settle(const std::shared_ptr<revocation>& pending) noexcept;
   bool expedite(const revocation& pending) noexcept;
 
-  /// As in loans.hpp.
+  /// As in rpc_support.hpp.
   bool recall(std::uint64_t loan) noexcept;
   void forget(std::uint64_t loan) noexcept;
 
@@ -88,6 +92,8 @@ class session_core final : public counted, public list_node, public disposable, 
       end_by_exception();
     }
   }
+
+  counted* rpc_router = nullptr;
 
  private:
   using state = protocol::lifecycle::state;

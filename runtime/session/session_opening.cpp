@@ -73,7 +73,7 @@ void session_core::greet() {
   const settings& config = context_.config;
   protocol::hello_tail& ours = opening_->ours;
   ours.max_rails = static_cast<std::uint8_t>(link_->rail_nic() ? config.max_rails : 0);
-  ours.features |= feature::framed_access | (ours.max_rails != 0 ? feature::rails : 0);
+  ours.features |= feature::framed_access | feature::rpc_2 | (ours.max_rails != 0 ? feature::rails : 0);
   const std::vector<std::byte> tail = ours.encode();
   context_.frames.write(protocol::hello{.incarnation = context_.memory->incarnation(),
                                         .max_message_size = context_.max_message_size,

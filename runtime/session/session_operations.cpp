@@ -1,6 +1,6 @@
 // Where each of a session's operations enters it, and where its cancellation goes.
 #include "memory/region_state.hpp"
-#include "session/loans.hpp"
+#include "session/rpc_support.hpp"
 #include "session/session_core.hpp"
 
 namespace cofab::detail {
@@ -70,6 +70,21 @@ bool receive_now(const handle& session, unsigned lane, message& into) noexcept {
 
 bool recall_loan(const handle& session, std::uint64_t loan) noexcept { return session.as<session_core>().recall(loan); }
 void forget_loan(const handle& session, std::uint64_t loan) noexcept { session.as<session_core>().forget(loan); }
+
+bool speaks_rpc_2(const handle& session) noexcept {
+  return session.as<session_core>().context().peer_features.has(protocol::feature::rpc_2);
+}
+counted*& rpc_router_of(const handle& session) noexcept { return session.as<session_core>().rpc_router; }
+std::size_t message_limit(const handle& session) noexcept {
+  return session.as<session_core>().context().max_message_size;
+}
+std::size_t receive_room(const handle& session) noexcept { return session.as<session_core>().runtime().receive_room(); }
+bool has_whole_message(const handle& session, unsigned lane) noexcept {
+  return session.as<session_core>().has_message(lane);
+}
+std::size_t next_message_size(const handle& session, unsigned lane) noexcept {
+  return session.as<session_core>().next_message_size(lane);
+}
 
 void send_operation::start() noexcept {
   auto& core = session.as<session_core>();

@@ -5,6 +5,7 @@
 #include <array>
 #include <new>
 
+#include "support/handler_errno.hpp"
 #include "support/log.hpp"
 
 namespace cofab {
@@ -107,13 +108,31 @@ class category final : public std::error_category {
   }
 };
 
+class handler_errno final : public std::error_category {
+ public:
+  [[nodiscard]] const char* name() const noexcept override { return "cofab.handler"; }
+  [[nodiscard]] std::string message(int value) const override { return std::generic_category().message(value); }
+  [[nodiscard]] std::error_condition default_error_condition(int value) const noexcept override {
+    return {value, std::generic_category()};
+  }
+};
+
+// Never destroyed, so that codes stay usable at exit.
+template <class Category>
+const Category& lasting() noexcept {
+  alignas(Category) static std::array<std::byte, sizeof(Category)> storage;
+  static const auto* const instance = ::new (storage.data()) Category;
+  return *instance;
+}
+
 }  // namespace
 
-const std::error_category& error_category() noexcept {
-  // Never destroyed, so that codes stay usable at exit.
-  alignas(category) static std::array<std::byte, sizeof(category)> storage;
-  static const auto* const instance = ::new (storage.data()) category;
-  return *instance;
+const std::error_category& error_category() noexcept { return lasting<category>(); }
+const std::error_category& detail::handler_errno_category() noexcept { return lasting<handler_errno>(); }
+
+bool operator==(const std::error_code& left, errc right) noexcept {
+  return left == make_error_code(right) ||
+         (right == errc::call_failed && left.category() == detail::handler_errno_category());
 }
 
 std::error_code make_error_code(errc code) noexcept { return {static_cast<int>(code), error_category()}; }

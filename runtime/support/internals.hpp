@@ -8,6 +8,7 @@ namespace cofab::detail {
 struct internals {
   static auto& core(auto& holder) noexcept { return holder.core_; }
   static auto& block(auto& message) noexcept { return message.block_; }
+  static unsigned lane(const auto& session) noexcept { return session.lane_; }
   static auto& view(auto& region) noexcept { return region.view_; }
 
   template <class T, class... Args>

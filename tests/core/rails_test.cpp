@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "protocol/handshake.hpp"
-#include "session/loans.hpp"
+#include "session/rpc_support.hpp"
 #include "support/internals.hpp"
 #include "support/relay.hpp"
 #include "support/remote_peer.hpp"

@@ -5,7 +5,7 @@
 #include "mesh/wire.hpp"
 #include "protocol/descriptor.hpp"
 #include "protocol/side_channel.hpp"
-#include "rpc/wire.hpp"
+#include "rpc/outcomes.hpp"
 
 namespace {
 
@@ -22,18 +22,32 @@ void refusing_is_right(auto parse) {
 
 void parse_rpc(std::span<const std::byte> bytes) {
   refusing_is_right([bytes] {
-    const wire::call call = wire::parse_call(bytes);
-    if (call.method.size() + call.argument.size() > bytes.size() || call.pieces.size() > wire::max_pieces) std::abort();
+    const wire::header fields = wire::parse_header(bytes);
+    if (fields.what == wire::kind::reply && fields.word != 0)
+      (void)cofab::rpc::detail::decode_failure(static_cast<wire::status>(fields.word), bytes.subspan(wire::header_size))
+          .message();
+    if (fields.what != wire::kind::call && fields.what != wire::kind::ask) return;
+    const wire::call call = wire::parse_call(fields, bytes);
+    if (call.method.size() + call.argument.size() + call.metadata.size() > bytes.size() ||
+        call.pieces.size() > wire::max_pieces)
+      std::abort();
+    (void)wire::parse_metadata(call.metadata);
     for (const cofab::remote_region& piece : call.pieces) (void)cofab::remote_region::decode(piece.encode());
   });
-  refusing_is_right([bytes] {
-    const wire::reply reply = wire::parse_reply(bytes);
-    const auto text = bytes.subspan(wire::header_size);
-    if (reply.outcome != wire::status::ok)
-      (void)wire::error_of(reply.outcome, {reinterpret_cast<const char*>(text.data()), text.size()});
-  });
-  for (const wire::kind kind : {wire::kind::cancel, wire::kind::released})
-    refusing_is_right([=] { (void)wire::parse_notice(kind, bytes); });
+}
+
+struct tree {
+  std::optional<std::string> label;
+  std::map<int, std::string> notes;
+  std::vector<tree> children;
+};
+
+void parse_fields(std::span<const std::byte> bytes) {
+  try {
+    (void)cofab::rpc::codec<tree>::decode(bytes);
+  } catch (const cofab::error& refusal) {
+    if (refusal.code() != cofab::errc::invalid_encoding) std::abort();
+  }
 }
 
 void parse_mesh(std::span<const std::byte> bytes) {
@@ -71,6 +85,7 @@ std::vector<std::byte> call_with_a_loan(std::span<const std::byte> changes) {
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   const auto bytes = std::as_bytes(std::span(data, size));
   parse_rpc(bytes);
+  parse_fields(bytes);
   parse_rpc(call_with_a_loan(bytes));
   refusing_is_right([bytes] { parse_mesh(bytes); });
   refusing_is_right([bytes] { parse_side_channel(bytes); });

@@ -2,8 +2,8 @@
 #include <set>
 
 #include "cluster.hpp"
-#include "mesh/back_off.hpp"
 #include "mesh/wire.hpp"
+#include "support/back_off.hpp"
 
 namespace test {
 namespace {

@@ -219,7 +219,10 @@ TEST_CASE("rpc: max_handlers holds over all sessions, by back-pressure") {
     while (calls.size() < count) calls.emplace_back(busy, "hold", std::string(15'000, 'x'));
     co_await on.until_held(3);
     const started_call late(other, "echo", "fair");
-    const std::function<bool()> both_wait = [&] { return on.server.stats().messages_received == 5; };
+    const std::function<bool()> both_wait = [&] {
+      return on.handlers.stats().waiting > 1 && other.peer().stats().messages_sent == 1 &&
+             on.server.stats().messages_received == busy.peer().stats().messages_sent + 1;
+    };
     co_await until(on.server, both_wait);
     CHECK(busy.peer().stats().messages_sent < count / 2);
     on.release(0);
@@ -241,9 +244,7 @@ TEST_CASE("rpc: cancellation gets through back-pressure, and calls that were wai
     for (const std::size_t size : {std::size_t{8}, MiB}) calls.emplace_back(client, "hold", std::string(size, 'x'));
     while (calls.size() < 3000) calls.emplace_back(client, "hold", std::string(300, 'x'));
     co_await on.until_held(1);
-    const std::function<bool()> backed_up = [&] {
-      return on.server.stats().messages_received == 2 && client.peer().stats().messages_sent > 1000;
-    };
+    const std::function<bool()> backed_up = [&] { return on.handlers.stats().waiting > 500; };
     co_await until(on.client, backed_up);
     for (const started_call& call : calls | std::views::drop(1)) call.cancel();
     // A call whose send was still pending is cancelled when that ends, and the running one must come after.

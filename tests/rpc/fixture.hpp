@@ -12,8 +12,9 @@ namespace rpc = cofab::rpc;
 /// A call that runs while the test goes on.
 class started_call {
  public:
-  started_call(const rpc::client& client, std::string_view method, std::string_view argument, rpc::loan lent = {}) {
-    client.async_call(method, argument, std::move(lent), handler{ended_.token(), seen_});
+  started_call(const rpc::caller& client, std::string_view method, std::string_view argument,
+               rpc::call_options options = {}) {
+    client.async_call(method, argument, std::move(options), handler{ended_.token(), seen_});
   }
 
   [[nodiscard]] bool done() const { return ended_.done(); }
@@ -88,7 +89,13 @@ struct service : stage {
   std::size_t cancelled = 0;
 };
 
-inline task<> check_echo(rpc::client client) {
+/// As `until`, for a lambda: g++ 12 destroys a std::function that is made inside a co_await twice.
+template <class Condition>
+task<> eventually(cofab::runtime on, Condition condition) {
+  while (!condition()) co_await on.async_sleep(200us);
+}
+
+inline task<> check_echo(rpc::caller client) {
   const started_call call(client, "echo", "still here");
   CHECK(co_await call.result() == success);
   CHECK(call.text() == "still here");

@@ -22,7 +22,7 @@ cofab::region filled(const cofab::runtime& on, std::size_t size, std::uint64_t s
 
 rpc::output call_message(std::uint64_t id, std::string_view method, std::string_view argument = {}) {
   rpc::output message = wire::begin_call(method, 0, {});
-  wire::set_id(message, id);
+  wire::address(message, id);
   rpc::codec<std::string_view>::encode(argument, message);
   return message;
 }
@@ -331,13 +331,13 @@ TEST_CASE("rpc: a client that breaks the protocol loses its own session only") {
     };
   }
   SUBCASE("a call on the control lane") {
-    offend = [](cofab::session raw) { return send(raw, wire::control_lane, call_message(1, "echo")); };
+    offend = [](cofab::session raw) { return send(raw, wire::side_lane, call_message(1, "echo")); };
   }
   SUBCASE("cancellations without end") {
     offend = [](cofab::session raw) -> task<> {
       for (std::uint64_t id = 1; id < 40'000; ++id) {
-        co_await send(raw, wire::control_lane, wire::notice(wire::kind::cancel, id));
-        while (raw.lane(wire::control_lane).try_receive()) {
+        co_await send(raw, wire::side_lane, wire::notice(wire::kind::cancel, id));
+        while (raw.lane(wire::side_lane).try_receive()) {
         }
       }
     };
@@ -362,7 +362,7 @@ TEST_CASE("rpc: a client that reads no replies holds up nobody else") {
     });
     on.handlers.serve(ends.accepted);
     for (std::uint64_t id = 1; id <= 100; ++id) co_await send(ends.dialled, 0, call_message(id, "large"));
-    co_await round_trip(ends.dialled, ends.accepted);
+    co_await eventually(on.server, [&] { return answered >= 16; });
     co_await check_echo(honest);
     CHECK(answered == 16);
     for (int count = 0; count < 100; ++count) co_await ends.dialled.async_receive();
@@ -380,12 +380,12 @@ TEST_CASE("rpc: a server that breaks the protocol ends the calls, with the cause
   }
   SUBCASE("a later version") {
     answer = wire::begin_reply(1);
-    rpc::detail::bytes_of(answer)[0] = std::byte{2};
-    cause = "RPC version 2";
+    rpc::detail::bytes_of(answer)[0] = std::byte{3};
+    cause = "RPC version 3";
   }
   SUBCASE("a release that nobody asked for") {
     answer = wire::notice(wire::kind::released, 1);
-    lane = wire::control_lane;
+    lane = wire::side_lane;
     cause = "not cancelled";
   }
   on.run_connected([&](cofab::session dialled, cofab::session raw) -> task<> {

@@ -15,6 +15,20 @@ endif
 rpc_tests = executable('rpc_tests', rpc_test_sources, cpp_args: rpc_test_flags, dependencies: [test_dep, protobuf])
 test('rpc', rpc_tests, timeout: 300)
 
+# Apart, so that the two compile at once.
+openssl = dependency('openssl', include_type: 'system', required: false)
+service_tests = executable(
+  'service_tests',
+  'byte_stream.cpp',
+  'channels.cpp',
+  'fairness.cpp',
+  'streams.cpp',
+  'types.cpp',
+  cpp_args: openssl.found() ? ['-DCOFAB_TEST_OPENSSL'] : [],
+  dependencies: [test_dep, openssl],
+)
+test('rpc services', service_tests, timeout: 300)
+
 services = find_program('services.py')
 test('rpc_echo', services, args: [rpc_echo_example, 'Echo'])
 test('page_store', services, args: [page_store_example, 'PageStore'], timeout: 300)

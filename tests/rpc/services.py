@@ -173,9 +173,20 @@ class FileServer(Service):
         with relay(self.address, lambda _: self.server.terminate()) as address:
             done = run("get", address, "large", self.copy)
         self.assertEqual(done.returncode, 1)
-        self.assertRegex(done.stderr, "takes no more calls|session has ended")
+        self.assertRegex(done.stderr, "no server was ready")
         self.assert_ends_cleanly()
         self.assert_nothing_changed()
+
+    def test_a_download_outlives_a_restart_of_its_server(self) -> None:
+        os.truncate(self.root / "large", 200 * MIB)
+        with started("get", self.address, "large", self.copy) as client:
+            assert client.stderr
+            self.assertIn("% of", client.stderr.readline())
+            self.server.kill()
+            self.server.wait()
+            with started("serve", "--listen", self.address, self.root):
+                self.assertEqual(client.wait(TIME_LIMIT), 0, client.stderr.read())
+        self.assertTrue(self.copy.read_bytes() == (self.root / "large").read_bytes())
 
     def test_an_interrupted_client_leaves_nothing(self) -> None:
         os.truncate(self.root / "large", 1 << 36)
@@ -248,6 +259,10 @@ class PageStore(Service):
         self.assertEqual(values["read_bytes_total"], 2 * 2048 * 4096)
         self.assertEqual(values["written_bytes_total"], 2 * 2048 * 4096)
         self.assertEqual(values["sessions_opened_total"], 1)
+        labels = '{service="pages",method="put"'
+        self.assertIn(f"cofab_rpc_server_calls_total{labels}}} 2\n", text)
+        self.assertIn(f"cofab_rpc_server_errors_total{labels}}} 0\n", text)
+        self.assertIn(f'cofab_rpc_server_latency_seconds_bucket{labels},le="+Inf"}} 2\n', text)
         self.assertGreaterEqual(values["pinned_bytes"], 8192 * 4096)
         self.server.terminate()
         self.assert_ends_cleanly()

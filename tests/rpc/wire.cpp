@@ -31,7 +31,7 @@ bytes lending_call(const std::vector<std::size_t>& offsets = {0x100, 0x300}) {
   bytes groups;
   wire::append_group(groups, pool(), offsets, 0x80);
   rpc::output message = wire::begin_call("get", 1, groups);
-  wire::set_id(message, 0x0807060504030201);
+  wire::address(message, 0x0807060504030201);
   return copy_of(message);
 }
 
@@ -40,7 +40,56 @@ bytes with(bytes message, std::size_t at, unsigned value) {
   return message;
 }
 
-TEST_CASE("rpc wire: golden bytes") {
+wire::call parse_call(std::span<const std::byte> message) {
+  return wire::parse_call(wire::parse_header(message), message);
+}
+
+bytes call_with_terms() {
+  const rpc::metadata entries{{"k", "vv"}};
+  rpc::output message = wire::begin_call("get", 0, {});
+  rpc::codec<std::string_view>::encode("arg", message);
+  wire::address(message, 9, 2, wire::flag::stream | wire::append_terms(message, &entries, 0x1122, true));
+  wire::set_timing(message, {.sent_at = 1, .waited = 2, .left = 3});
+  return copy_of(message);
+}
+
+TEST_CASE("rpc wire: golden bytes of version 2") {
+  const std::string header_and_argument = "0201030f000000000900000000000000676574617267";
+  const std::string metadata = "010002006b767607000000";
+  CHECK(hex(call_with_terms()) ==
+        header_and_argument + metadata + "2211000000000000" + "010000000000000002000000000000000300000000000000");
+  rpc::output large = wire::begin_call("get", 0, {});
+  (void)large.extend(0x30000 - 19);
+  rpc::output ask = wire::ask(large);
+  wire::address(ask, 9, 2);
+  CHECK(hex(copy_of(ask)) == "020503000000000009000000000000006765740000030000000000");
+  CHECK(hex(copy_of(wire::notice(wire::kind::invite, 9, 2))) == "02060000000000000900000000000000");
+  CHECK(hex(copy_of(wire::notice(wire::kind::item, 9, 2))) == "02070000000000000900000000000000");
+  CHECK(hex(copy_of(wire::notice(wire::kind::room, 0, 2, 0x100))) == "02080000000100000000000000000000");
+  CHECK(hex(copy_of(wire::notice(wire::kind::more, 9, 2, 0x100))) == "02090000000100000900000000000000");
+  CHECK(hex(copy_of(wire::failure(9, {true, -2, "c", "no"}))) == "020208000000000009000000000000000101feffffff636e6f");
+  unsigned number = 6;
+  using enum wire::status;
+  for (const wire::status outcome : {expired, coded, no_room, stopped, other_types, call_too_large})
+    CHECK(static_cast<unsigned>(outcome) == ++number);
+
+  const auto& declared = rpc::detail::signature_of<std::pair<std::string, std::vector<int>>, bool, double>();
+  CHECK(declared.text == "{bytes, [i32]} -> f64 ..., bool");
+  CHECK(declared.hash == 10903864012369713723U);
+}
+
+TEST_CASE("rpc wire: a call's terms parse, and bad ones do not") {
+  const bytes whole = call_with_terms();
+  const wire::call parsed = parse_call(whole);
+  CHECK(hex(parsed.argument) == "617267");
+  CHECK(wire::parse_metadata(parsed.metadata) == rpc::metadata{{"k", "vv"}});
+  CHECK((parsed.types == 0x1122 && parsed.timing.sent_at == 1 && parsed.timing.waited == 2 && parsed.timing.left == 3));
+  for (const bytes& bad :
+       {with(whole, 0, 1), with(whole, 3, 0x1f), with(whole, 22, 2), with(whole, 29, 11), with(whole, 32, 1)})
+    CHECK_THROWS_AS(parse_call(bad), wire::violation);
+}
+
+TEST_CASE("rpc wire: golden bytes of version 1") {
   const std::string header_and_name = "01010300010000000102030405060708676574";
   const std::string group = "38000000020000008000000000000000" + hex(pool().encode());
   CHECK(hex(lending_call()) == header_and_name + group + "00010000000000000003000000000000");
@@ -58,36 +107,36 @@ TEST_CASE("rpc wire: golden bytes") {
 
 TEST_CASE("rpc wire: a call parses, and no shortened one does") {
   const bytes whole = lending_call();
-  const wire::call parsed = wire::parse_call(whole);
+  const wire::call parsed = parse_call(whole);
   CHECK(parsed.id == 0x0807060504030201);
   CHECK(parsed.method == "get");
   REQUIRE(parsed.pieces.size() == 2);
   CHECK(hex(parsed.pieces[1].encode()) == hex(pool().slice(0x300, 0x80).encode()));
   for (std::size_t size = 0; size < whole.size(); ++size) {
-    CHECK_THROWS_AS(wire::parse_call(std::span(whole).first(size)), wire::violation);
+    CHECK_THROWS_AS(parse_call(std::span(whole).first(size)), wire::violation);
   }
 }
 
 TEST_CASE("rpc wire: fields out of range are violations") {
   const bytes call = lending_call();
   for (const bytes& bad :
-       {with(call, 0, 2), with(call, 1, 2), with(call, 2, 0), with(call, 3, 1), with(call, 7, 0xff),
+       {with(call, 0, 3), with(call, 1, 2), with(call, 2, 0), with(call, 3, 1), with(call, 7, 0xff),
         with(call, 22, 0xff), with(call, 23, 0), with(call, 26, 0xff), with(call, 34, 0xff), with(call, 50, 0xff),
         lending_call({4096}), lending_call({SIZE_MAX}), lending_call(std::vector<std::size_t>(wire::max_pieces + 1))}) {
-    CHECK_THROWS_AS(wire::parse_call(bad), wire::violation);
+    CHECK_THROWS_AS(parse_call(bad), wire::violation);
   }
   const bytes reply = copy_of(wire::failure(1, wire::status::failed, std::string(wire::max_error_text, 'x')));
-  CHECK(wire::parse_reply(reply).outcome == wire::status::failed);
+  CHECK(wire::parse_header(reply).word == 1);
   bytes wordy = reply;
   wordy.emplace_back();
   for (const bytes& bad : {with(reply, 2, 7), with(reply, 4, 1), with(reply, 8, 0), wordy}) {
-    CHECK_THROWS_AS(wire::parse_reply(bad), wire::violation);
+    CHECK_THROWS_AS(wire::parse_header(bad), wire::violation);
   }
   const bytes cancel = copy_of(wire::notice(wire::kind::cancel, 1));
   bytes padded = cancel;
   padded.emplace_back();
-  for (const bytes& bad : {with(cancel, 1, 4), with(cancel, 2, 1), padded}) {
-    CHECK_THROWS_AS(wire::parse_notice(wire::kind::cancel, bad), wire::violation);
+  for (const bytes& bad : {with(cancel, 1, 5), with(cancel, 2, 1), padded}) {
+    CHECK_THROWS_AS(wire::parse_header(bad), wire::violation);
   }
 }
 

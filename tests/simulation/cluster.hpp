@@ -95,6 +95,7 @@ class cluster {
 };
 
 std::unique_ptr<workload> core_workload(world& w, cluster& nodes);
+std::unique_ptr<workload> overload_workload(world& w, cluster& nodes);
 std::unique_ptr<workload> services_workload(world& w, cluster& nodes);
 
 }  // namespace simulation

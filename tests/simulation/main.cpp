@@ -21,7 +21,10 @@ summary run_seed(std::uint64_t seed, bool tracing) {
   world.survivable = seed % 5 == 2 || seed % 10 == 5;
   world.old_peers = !world.survivable && world.one_in(2);
   simulation::cluster nodes(world);
-  const auto work = (seed % 5 == 0 ? simulation::services_workload : simulation::core_workload)(world, nodes);
+  const auto make = seed % 5 == 0                      ? simulation::services_workload
+                    : seed % 20 == 3 || seed % 20 == 7 ? simulation::overload_workload
+                                                       : simulation::core_workload;
+  const auto work = make(world, nodes);
   try {
     nodes.run(*work);
   } catch (const std::exception& failure) {

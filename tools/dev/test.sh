@@ -41,6 +41,7 @@ suite_in_guest() {
   counted "the suite on $driver" "${guest[@]}" tests/cofab_tests
   if [[ $driver == rxe && $# == 0 ]]; then
     counted "rpc_tests on $driver" "${guest[@]}" tests/rpc/rpc_tests
+    counted "service_tests on $driver" "${guest[@]}" tests/rpc/service_tests
     counted "mesh_tests on $driver" "${guest[@]}" tests/mesh/mesh_tests '--source-file-exclude=*programs.cpp,*mismatch.cpp'
   fi
   # shellcheck disable=SC2016  # The address is known only inside the guest.
@@ -66,7 +67,7 @@ dev_verbs() {
 suites_without_connections() {
   local form program
   for form in COFAB_PROVIDER=shm COFAB_ENDPOINTS=connectionless; do
-    for program in cofab_tests rpc/rpc_tests; do
+    for program in cofab_tests rpc/rpc_tests rpc/service_tests; do
       counted "$program with $form" env "$@" "$form" "$build_dir/tests/$program"
     done
     counted "mesh_tests with $form" env "$@" "$form" "$build_dir/tests/mesh/mesh_tests" \

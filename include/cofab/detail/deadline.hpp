@@ -32,6 +32,7 @@ class deadline : public operation, public timer {
   void translate(Other& /*outcome*/) const noexcept {}
 
   asio::cancellation_signal signal;
+  time_point due;  // Of a `within` further out.
 
  private:
   bool expired_ = false;
@@ -56,6 +57,7 @@ class deadline_handler {
 
   [[nodiscard]] cancellation_slot_type get_cancellation_slot() const noexcept { return state_->signal.slot(); }
   [[nodiscard]] loop& owner() const noexcept { return state_->owner(); }
+  [[nodiscard]] time_point cofab_deadline() const noexcept { return std::min(state_->expiry(), state_->due); }
 
   void operator()(Results... results) {
     auto& stored = state_->results.emplace(std::move(results)...);

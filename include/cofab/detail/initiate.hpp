@@ -11,6 +11,7 @@
 
 #include <cofab/detail/block_cache.hpp>
 #include <cofab/detail/operation.hpp>
+#include <cofab/detail/timer.hpp>
 
 namespace cofab::detail {
 
@@ -21,6 +22,23 @@ const asio::any_io_executor& executor_of(loop& owner);
 asio::io_context::executor_type io_executor_of(loop& owner);
 /// The system executor once the loop's io_context has been destroyed.
 asio::any_io_executor executor_from_any_thread(loop& owner);
+
+/// When `within` will cancel a handler's operation. As an Asio associator, it sees through other tokens' wrappers.
+template <class Handler, class Default = time_point>
+struct associated_deadline {
+  using type = time_point;
+
+  static time_point get(const Handler& handler, const Default& none = time_point::max()) noexcept {
+    using wrapper = asio::associator<detail::associated_deadline, Handler, Default>;
+    if constexpr (requires { handler.cofab_deadline(); }) {
+      return handler.cofab_deadline();
+    } else if constexpr (requires { wrapper::get(handler, none); }) {
+      return wrapper::get(handler, none);
+    } else {
+      return none;
+    }
+  }
+};
 
 /// A handler with its arguments, on its way to the handler's own executor.
 template <class Handler, class Arguments>
@@ -59,6 +77,7 @@ class handler_operation final : public State {
     std::unique_ptr<handler_operation, decltype(give_back)> memory(traits::allocate(source, 1), give_back);
     ::new (static_cast<void*>(memory.get()))
         handler_operation(home, std::forward<Given>(handler), std::forward<Args>(args)...);
+    if constexpr (requires { memory->due; }) memory->due = associated_deadline<Handler>::get(memory->handler_);
     return *memory.release();
   }
 

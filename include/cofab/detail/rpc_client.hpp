@@ -1,32 +1,72 @@
-// What a client's call carries. `start` is compiled in the runtime.
+// What a caller's operations carry. Their `start`s are compiled in the runtime.
 #pragma once
-
-#include <exception>
 
 #include <cofab/detail/handle.hpp>
 #include <cofab/detail/initiate.hpp>
-#include <cofab/rpc/loan.hpp>
+#include <cofab/detail/rpc_signature.hpp>
+#include <cofab/rpc/method.hpp>
+#include <cofab/rpc/observe.hpp>
 
 namespace cofab::rpc::detail {
 
-struct call_progress;
+/// All that a plain call does without.
+struct call_extras;
+struct parcel;
+struct delete_extras {
+  void operator()(call_extras* extras) const noexcept;
+};
 
-struct call_operation : operation {
-  call_operation(handle through, output what, loan memory) noexcept
-      : client(std::move(through)), request(std::move(what)), lent(std::move(memory)) {}
-  void start() noexcept;
+struct request {
+  /// The argument is then added to `message`. These throw errc::invalid_argument for a bad name.
+  explicit request(std::string_view method);
+  request(loop& owner, std::string_view method, call_options options);
 
-  handle client;
-  output request;
-  loan lent;
-  std::uint64_t id = 0;
-  std::shared_ptr<call_progress> progress;  // Only for a call that had to wait for room, or was cancelled.
-  std::exception_ptr failure;
-  std::optional<payload> reply;
+  output message;
+  std::unique_ptr<call_extras, delete_extras> extras;
+  std::uint64_t types = 0;  // The hash of a declared method's signature.
+  repeat repeats = repeat::never;
 };
 
 /// The exception being handled, as errc::invalid_encoding.
-std::exception_ptr undecodable_result();
+outcome undecodable(const char* what);
+
+struct call_operation : operation, request {
+  call_operation(handle through, request what) noexcept : request(std::move(what)), caller(std::move(through)) {}
+  void start() noexcept;
+  /// Counts the call, and runs what its hook returned. `refusal` overrides a success.
+  outcome conclude(outcome refusal = {}) noexcept;
+
+  template <class Result>
+  outcome conclude_into(Result& value) {
+    if (result) return conclude();
+    try {
+      if constexpr (std::same_as<Result, payload>) {
+        value = std::move(reply);
+      } else {
+        value = codec<Result>::decode(reply.bytes());
+      }
+    } catch (...) {
+      return conclude(undecodable("result"));
+    }
+    return conclude();
+  }
+
+  handle caller;
+  handle client;  // That it has been given to, which for a channel is another.
+  time_point due = time_point::max();
+  time_point began;
+  time_point parked = time_point::max();  // Since when its channel has had no server for it.
+  method_stats* stats = nullptr;
+  parcel* sending = nullptr;  // While the session has yet to take `message`.
+  std::uint64_t id = 0;       // 0 until it is sent.
+  unsigned attempts = 0;
+  std::uint32_t terms_size = 0;  // Of what follows the argument.
+  std::uint8_t flags = 0;
+  bool awaits_invitation = false;
+  bool given_up = false;
+  payload reply;
+  std::shared_ptr<const failure> trouble;
+};
 
 template <class Result>
 struct typed_call : call_operation {
@@ -35,16 +75,9 @@ struct typed_call : call_operation {
   using call_operation::call_operation;
 
   std::tuple<std::exception_ptr, Result> take() {
-    if (!reply) return {std::move(failure), Result()};
-    if constexpr (std::same_as<Result, payload>) {
-      return {nullptr, std::move(*reply)};
-    } else {
-      try {
-        return {nullptr, codec<Result>::decode(reply->bytes())};
-      } catch (...) {
-        return {undecodable_result(), Result()};
-      }
-    }
+    std::tuple<std::exception_ptr, Result> taken;
+    std::get<0>(taken) = conclude_into(std::get<1>(taken)).exception();
+    return taken;
   }
 };
 
@@ -53,7 +86,68 @@ struct typed_call<void> : call_operation {
   using signature = void(std::exception_ptr);
   using call_operation::call_operation;
 
-  std::tuple<std::exception_ptr> take() noexcept { return {std::move(failure)}; }
+  std::tuple<std::exception_ptr> take() { return {conclude().exception()}; }
+};
+
+template <class Result>
+struct tried_call : call_operation {
+  static_assert(!std::ranges::view<Result>, "a result must own its bytes: use rpc::payload, a string or a vector");
+  using signature = void(rpc::result<Result>);
+  using call_operation::call_operation;
+
+  std::tuple<rpc::result<Result>> take() {
+    if constexpr (std::is_void_v<Result>) {
+      return {rpc::result<void>(conclude())};
+    } else {
+      Result value{};
+      outcome how = conclude_into(value);
+      return {rpc::result<Result>(std::move(how), std::move(value))};
+    }
+  }
+};
+
+template <class T>
+concept completion_token =
+    !std::same_as<std::remove_cvref_t<T>, call_options> && !std::same_as<std::remove_cvref_t<T>, loan> &&
+    !std::same_as<std::remove_cvref_t<T>, metadata>;
+
+// A stream.
+
+handle open_stream(const handle& caller, request what);
+/// Throws its failure, or errc::invalid_argument if it has not ended.
+const payload& stream_result(const handle& stream);
+outcome stream_outcome(const handle& stream);
+
+struct next_operation : operation {
+  next_operation(handle of, bool closing) noexcept : stream(std::move(of)), closes(closing) {}
+  void start() noexcept;
+  /// Null if the operation succeeded.
+  [[nodiscard]] std::exception_ptr exception() const;
+  /// Ends the stream with the exception being handled, and returns that as the stream's failure.
+  [[nodiscard]] std::exception_ptr reject_item() const;
+
+  handle stream;
+  std::optional<payload> item;
+  bool closes;
+};
+
+template <class Item>
+struct typed_next : next_operation {
+  using signature = void(std::exception_ptr, std::optional<Item>);
+  using next_operation::next_operation;
+
+  std::tuple<std::exception_ptr, std::optional<Item>> take() {
+    if (!item) return {exception(), std::nullopt};
+    if constexpr (std::same_as<Item, payload>) {
+      return {nullptr, std::move(item)};
+    } else {
+      try {
+        return {nullptr, std::optional<Item>(std::in_place, codec<Item>::decode(item->bytes()))};
+      } catch (...) {
+        return {reject_item(), std::nullopt};
+      }
+    }
+  }
 };
 
 }  // namespace cofab::rpc::detail

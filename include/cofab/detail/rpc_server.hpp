@@ -16,24 +16,47 @@ struct invocation : counted {
   bool decoded = false;  // Until then, an exception is the argument's fault.
 };
 
-class method {
+class procedure {
  public:
-  virtual ~method() = default;
+  virtual ~procedure() = default;
   virtual asio::awaitable<void> run(invocation& current) = 0;
+
+  const signature* declared = nullptr;
+  std::optional<std::size_t> result_size;  // If its type fixes it.
 };
 
+template <class Declared, class Actual>
+concept interchangeable = std::same_as<Declared, Actual> || (just_bytes<Declared> && just_bytes<Actual>);
+
 template <class Handler, class Function>
-class typed_method : public method {
+class typed_procedure : public procedure {
   static_assert(sizeof(Handler) == 0, "a handler must be a coroutine that returns asio::awaitable");
 };
 
 template <class Handler, class Result, class... Parameters>
-class typed_method<Handler, std::function<asio::awaitable<Result>(Parameters...)>> final : public method {
+class typed_procedure<Handler, std::function<asio::awaitable<Result>(Parameters...)>> final : public procedure {
   static_assert((0 + ... + !std::same_as<std::decay_t<Parameters>, call>) <= 1,
                 "a handler takes one argument at most, besides an rpc::call");
 
  public:
-  explicit typed_method(Handler handler) : handler_(std::move(handler)) {}
+  explicit typed_procedure(Handler handler) : handler_(std::move(handler)) {
+    if constexpr (std::is_void_v<Result>) {
+      result_size = 0;
+    } else if constexpr (fixed_size<Result>) {
+      result_size = sizeof(Result);
+    }
+  }
+
+  template <class Argument, class Returned, class Item>
+  void declare() {
+    static_assert(((std::same_as<std::decay_t<Parameters>, call> ||
+                    interchangeable<or_nothing<Argument>, std::decay_t<Parameters>>) &&
+                   ...),
+                  "the handler's argument is not the one that the method declares");
+    static_assert(interchangeable<or_nothing<Returned>, or_nothing<Result>>,
+                  "the handler's result is not the one that the method declares");
+    declared = &signature_of<Argument, Returned, Item>();
+  }
 
   asio::awaitable<void> run(invocation& current) override {
     std::tuple<std::decay_t<Parameters>...> values(parameter<std::decay_t<Parameters>>(current)...);

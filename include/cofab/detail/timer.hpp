@@ -36,6 +36,7 @@ class timer {
   void expire_after(duration delay) { expire_at(now(owner_) + delay); }
   void stop() noexcept;
   [[nodiscard]] bool pending() const noexcept { return index_ != idle; }
+  [[nodiscard]] time_point expiry() const noexcept { return deadline_; }
   [[nodiscard]] loop& owner() const noexcept { return owner_; }
 
  private:

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <cofab/rpc/codec.hpp>
+#include <cofab/detail/rpc_signature.hpp>
+#include <cofab/rpc/call_options.hpp>
 #include <cofab/session.hpp>
 
 namespace cofab::rpc {
@@ -19,7 +20,7 @@ struct transfer {
 namespace detail {
 
 template <class Handler, class Function>
-class typed_method;
+class typed_procedure;
 
 struct loan_operation : operation {
   loan_operation(handle of, direction which, std::vector<transfer> batch) noexcept
@@ -34,6 +35,20 @@ struct loan_operation : operation {
   bool stopped = false;
 };
 
+/// An item's message up to its bytes.
+output begin_item();
+
+struct yield_operation : operation {
+  yield_operation(handle of, output encoded, std::span<const std::byte> more, const std::string* type) noexcept
+      : call(std::move(of)), message(std::move(encoded)), view(more), description(type) {}
+  void start() noexcept;
+
+  handle call;
+  output message;
+  std::span<const std::byte> view;  // Follows `message`.
+  const std::string* description;
+};
+
 }  // namespace detail
 
 /// A handler's view of its call: a shared handle that stays on its runtime's thread. It is the only way to the lent
@@ -42,6 +57,32 @@ class call {
  public:
   /// The caller's session, for its address, its statistics and its free lane.
   [[nodiscard]] session peer() const;
+
+  /// When the caller gives up, on this runtime's clock. The handler is cancelled then.
+  [[nodiscard]] std::optional<std::chrono::steady_clock::time_point> deadline() const;
+  [[nodiscard]] const rpc::metadata& metadata() const;
+  /// The deadline and the metadata, for a call to the next hop.
+  [[nodiscard]] call_options onward() const;
+
+  /// Sends an item to a caller that used `open_stream`, and waits if that is slow to read. The caller gets it after the
+  /// writes that have completed. A `std::string_view` or `std::span<const std::byte>` must stay valid until completion,
+  /// and anything else is copied before this returns.
+  ///
+  /// Completes with `(std::error_code)`: asio::error::operation_aborted once the call has been cancelled, and
+  /// errc::invalid_argument if it is not a stream or was declared with another item. Cancelling withdraws the item, as
+  /// it does a message.
+  template <class Item, class Token = detail::default_token>
+  auto async_yield(const Item& item, Token&& token = {}) const {
+    output message = detail::begin_item();
+    std::span<const std::byte> view;
+    if constexpr (std::same_as<Item, std::string_view> || std::same_as<Item, std::span<const std::byte>>) {
+      view = std::as_bytes(std::span(item));
+    } else {
+      codec<Item>::encode(item, message);
+    }
+    return detail::initiate<detail::yield_operation, Token>(state_.checked("rpc::call").owner(), token, state_,
+                                                            std::move(message), view, &detail::description_of<Item>());
+  }
 
   /// How many pieces the caller lent.
   [[nodiscard]] std::size_t pieces() const;
@@ -77,7 +118,7 @@ class call {
 
  private:
   template <class, class>
-  friend class detail::typed_method;
+  friend class detail::typed_procedure;
   explicit call(detail::handle state) noexcept : state_(std::move(state)) {}
 
   template <class Token>

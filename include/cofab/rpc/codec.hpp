@@ -14,6 +14,7 @@
 
 #include <cofab/detail/asio.hpp>
 #include <cofab/detail/block_cache.hpp>
+#include <cofab/detail/fields.hpp>
 #include <cofab/error.hpp>
 #include <cofab/message.hpp>
 #include <cofab/remote_region.hpp>
@@ -92,16 +93,13 @@ class payload {
   std::size_t skipped_ = 0;
 };
 
-/// Specialise this for a type of your own, with:
+/// Numbers, strings, containers, optionals, tuples and plain structs of those need nothing from you. For any other
+/// type, specialise this with:
 ///
 ///     static void encode(const T& value, rpc::output& out);
 ///     static T decode(std::span<const std::byte> bytes);  // Throws if they are not a T.
 template <class T>
-struct codec {
-  static_assert(sizeof(T) == 0,
-                "rpc::codec is not specialised for this type. If it is a completion token, the call lacks its "
-                "argument: pass \"\" for none");
-};
+struct codec;
 
 namespace detail {
 
@@ -131,6 +129,38 @@ concept plain_element = plain_value<T> && !std::same_as<T, bool>;
 /// Throws errc::invalid_encoding.
 [[noreturn]] void throw_wrong_size(std::size_t found, const char* relation, std::size_t wanted);
 
+/// These mark cofab's own codecs: one that copies an object's bytes, and one that goes by its elements.
+struct copying_codec {};
+struct structural_codec {};
+
+template <class T>
+concept view_like = std::ranges::view<T> || asio_buffer<T> || (text_like<T> && std::is_trivially_copyable_v<T>);
+
+template <class Field>
+void refuse_view() {
+  static_assert(!view_like<Field>,
+                "a view inside a struct or container means nothing to a peer: use a string or a vector");
+}
+
+/// Fails to compile if there is a view among the bytes of `T`.
+template <class T>
+struct without_views {
+  template <class Field>
+  void operator()(std::type_identity<Field> /*field*/) const {
+    if constexpr (std::ranges::view<Field> || asio_buffer<Field> || std::same_as<Field, const char*>)
+      refuse_view<Field>();
+    without_views<Field>::check();
+  }
+
+  static void check() {
+    if constexpr (is_optional<T> || is_std_array<T>) {
+      without_views()(std::type_identity<typename T::value_type>());
+    } else if constexpr (std::is_aggregate_v<T> && std::is_class_v<T>) {
+      static_cast<void>(&visit_field_types<T, without_views>);
+    }
+  }
+};
+
 }  // namespace detail
 
 template <detail::text_like T>
@@ -142,9 +172,13 @@ struct codec<T> {
 };
 
 template <detail::plain_value T>
-struct codec<T> {
-  static void encode(const T& value, output& out) { out.append(std::as_bytes(std::span(&value, 1))); }
+struct codec<T> : detail::copying_codec {
+  static void encode(const T& value, output& out) {
+    detail::without_views<T>::check();
+    out.append(std::as_bytes(std::span(&value, 1)));
+  }
   static auto decode(std::span<const std::byte> bytes) {
+    detail::without_views<T>::check();
     if (bytes.size() != sizeof(T)) detail::throw_wrong_size(bytes.size(), "exactly", sizeof(T));
     T value;
     std::memcpy(&value, bytes.data(), sizeof value);
@@ -153,15 +187,19 @@ struct codec<T> {
 };
 
 template <>
-struct codec<bool> {
+struct codec<bool> : detail::copying_codec {
   static void encode(bool value, output& out) { out.extend(1)[0] = static_cast<std::byte>(value); }
   static bool decode(std::span<const std::byte> bytes) { return codec<std::byte>::decode(bytes) != std::byte{0}; }
 };
 
 template <detail::plain_element T>
-struct codec<std::vector<T>> {
-  static void encode(const std::vector<T>& values, output& out) { out.append(std::as_bytes(std::span(values))); }
+struct codec<std::vector<T>> : detail::structural_codec {
+  static void encode(const std::vector<T>& values, output& out) {
+    detail::without_views<T>::check();
+    out.append(std::as_bytes(std::span(values)));
+  }
   static std::vector<T> decode(std::span<const std::byte> bytes) {
+    detail::without_views<T>::check();
     if (bytes.size() % sizeof(T) != 0) detail::throw_wrong_size(bytes.size(), "a multiple of", sizeof(T));
     std::vector<T> values(bytes.size() / sizeof(T));
     if (!bytes.empty()) std::memcpy(values.data(), bytes.data(), bytes.size());
@@ -171,8 +209,11 @@ struct codec<std::vector<T>> {
 
 template <class T, std::size_t Extent>
   requires detail::plain_element<std::remove_const_t<T>>
-struct codec<std::span<T, Extent>> {
-  static void encode(std::span<T, Extent> values, output& out) { out.append(std::as_bytes(values)); }
+struct codec<std::span<T, Extent>> : detail::structural_codec {
+  static void encode(std::span<T, Extent> values, output& out) {
+    detail::without_views<std::remove_const_t<T>>::check();
+    out.append(std::as_bytes(values));
+  }
   static std::span<const std::byte> decode(std::span<const std::byte> bytes)
     requires std::same_as<std::span<T, Extent>, std::span<const std::byte>>
   {
@@ -220,3 +261,5 @@ struct codec<T> {
 };
 
 }  // namespace cofab::rpc
+
+#include <cofab/detail/composite_codec.hpp>

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cofab/detail/rpc_server.hpp>
+#include <cofab/rpc/method.hpp>
+#include <cofab/rpc/observe.hpp>
 #include <cofab/runtime.hpp>
 
 namespace cofab::rpc {
@@ -8,6 +10,21 @@ namespace cofab::rpc {
 struct server_options {
   /// Handlers running at once, over all sessions. Further calls wait in their sessions, and hold up their senders.
   std::size_t max_handlers = 1024;
+  /// Default: a share that shrinks as the server fills, and is smaller for calls that lend memory or stream.
+  std::optional<std::size_t> max_handlers_per_session{};
+  /// Bytes in the requests of calls that have been taken, and in replies and items that are expected or not yet sent.
+  /// Default: 2 GiB, or what the runtime's `max_received_bytes` and `max_message_size` call for.
+  std::optional<std::size_t> max_memory{};
+  rpc::hook hook{};
+};
+
+struct server_stats {
+  std::uint64_t handlers = 0;  ///< Running now, or kept for a large call that is on its way.
+  std::uint64_t waiting = 0;   ///< Calls that have arrived and not started.
+  std::uint64_t memory = 0;    ///< Bytes counted against `max_memory` now.
+  std::uint64_t expired = 0;   ///< Calls that were not started, since their time was up.
+  /// One for each handler, by name, and then "(unknown)".
+  std::vector<method_stats> methods;
 };
 
 /// Runs handlers for the calls of any number of sessions: a shared, nullable handle that stays on its runtime's thread.
@@ -30,13 +47,21 @@ class server {
   /// Throws errc::invalid_argument if the name is taken, or is not 1 to 255 bytes long.
   template <class Handler>
   void add(std::string_view name, Handler handler) const {
-    using typed = detail::typed_method<Handler, decltype(std::function(std::declval<Handler>()))>;
-    add_method(name, std::make_unique<typed>(std::move(handler)));
+    add_procedure(name, std::make_unique<typed<Handler>>(std::move(handler)));
+  }
+
+  /// As above. The handler must fit the declaration, and a caller that declared other types is refused.
+  template <class Argument, class Result, class Item, class Handler>
+  void add(const method<Argument, Result, Item>& which, Handler handler) const {
+    auto made = std::make_unique<typed<Handler>>(std::move(handler));
+    made->template declare<Argument, Result, Item>();
+    add_procedure(which.name, std::move(made));
   }
 
   /// Serves every client that the listener accepts. Throws errc::closed once the server is draining or closed.
   void serve(const listener& from) const;
-  /// Takes over lanes 0 and 2 of a session. Throws as above.
+  /// Takes over lanes 0 and 2 of a session, which it can share with one client. Throws as above, and
+  /// errc::invalid_argument if the session has had a server.
   void serve(const session& client) const;
 
   /// Closes the listeners, answers calls that have not begun with errc::server_draining, waits for the handlers that
@@ -51,9 +76,14 @@ class server {
   /// Closes the listeners, cancels the handlers, and gives the sessions `cancel_grace` to close.
   void close() const noexcept;
 
+  [[nodiscard]] server_stats stats() const;
+
  private:
+  template <class Handler>
+  using typed = detail::typed_procedure<Handler, decltype(std::function(std::declval<Handler>()))>;
+
   [[nodiscard]] detail::loop& owner() const { return core_.checked("rpc::server").owner(); }
-  void add_method(std::string_view name, std::unique_ptr<detail::method> handler) const;
+  void add_procedure(std::string_view name, std::unique_ptr<detail::procedure> handler) const;
 
   detail::handle core_;
 };

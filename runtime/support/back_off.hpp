@@ -8,7 +8,7 @@
 
 namespace cofab::detail {
 
-/// Pauses that double, each cut by up to half at random so that members that lost a peer together do not dial together.
+/// Pauses that double, each cut by up to half at random so that those who lost a peer together do not dial together.
 class back_off {
  public:
   static constexpr std::chrono::microseconds shortest{20'000};

@@ -18,4 +18,17 @@ struct loan_transfer : batch_transfer {
 /// The peer has no more reads or writes of the loan, which may never have been recalled.
 void forget_loan(const handle& session, std::uint64_t loan) noexcept;
 
+/// Whether the peer's hello said that it speaks version 2 of RPC.
+[[nodiscard]] bool speaks_rpc_2(const handle& session) noexcept;
+/// Where the session's one router is noted.
+[[nodiscard]] counted*& rpc_router_of(const handle& session) noexcept;
+
+[[nodiscard]] std::size_t message_limit(const handle& session) noexcept;
+/// The largest message that `max_received_bytes` has room for, once those on their way have been taken.
+[[nodiscard]] std::size_t receive_room(const handle& session) noexcept;
+/// Whether `try_receive` would give a message, rather than start to fetch one.
+[[nodiscard]] bool has_whole_message(const handle& session, unsigned lane) noexcept;
+/// Of the lane's next message, whole or not; 0 if there is none.
+[[nodiscard]] std::size_t next_message_size(const handle& session, unsigned lane) noexcept;
+
 }  // namespace cofab::detail

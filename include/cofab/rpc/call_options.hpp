@@ -1,0 +1,26 @@
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <optional>
+
+#include <cofab/rpc/loan.hpp>
+
+namespace cofab::rpc {
+
+/// Text that travels with a call, such as a trace context: at most 8 KiB, counting 4 bytes more for each entry.
+using metadata = std::map<std::string, std::string, std::less<>>;
+
+/// What a call takes besides its argument. A loan or metadata alone converts to it.
+struct call_options {
+  call_options() = default;
+  call_options(loan memory) noexcept : lent(std::move(memory)) {}
+  call_options(rpc::metadata entries) noexcept : metadata(std::move(entries)) {}
+
+  loan lent;
+  rpc::metadata metadata;
+  /// Works as `within` does. It is how a whole stream gets a deadline.
+  std::optional<std::chrono::steady_clock::time_point> deadline;
+};
+
+}  // namespace cofab::rpc

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cofab/rpc/caller.hpp>
+#include <cofab/runtime.hpp>
+
+namespace cofab::rpc {
+
+struct channel_options {
+  /// How long a call waits for some server to be ready. Default: until its deadline, or `peer_timeout` if it has none.
+  std::optional<std::chrono::milliseconds> max_wait{};
+  /// Methods to take as repeat::safe, for calls that are made by name.
+  std::vector<std::string> safe_to_repeat{};
+  /// How many times such a call may lose its session before it fails.
+  unsigned max_attempts = 3;
+  rpc::hook hook{};
+};
+
+/// Makes calls to whichever of its servers is up and least busy. It connects when a call needs it to, and again after a
+/// failure. Once the last handle and call are gone, it closes its sessions.
+class channel : public caller {
+ public:
+  channel() = default;
+  /// Throws errc::invalid_address and errc::invalid_option.
+  channel(const runtime& on, const std::vector<std::string>& addresses, const channel_options& settings = {});
+  channel(const runtime& on, std::initializer_list<std::string_view> addresses, const channel_options& settings = {})
+      : channel(on, std::vector<std::string>(addresses.begin(), addresses.end()), settings) {}
+  channel(const runtime& on, std::string_view address, const channel_options& settings = {})
+      : channel(on, std::vector{std::string(address)}, settings) {}
+
+  /// The sessions that are open now, for their statistics.
+  [[nodiscard]] std::vector<session> peers() const;
+
+  /// Ends pending and later calls with errc::closed, and closes the sessions.
+  void close() const;
+};
+
+}  // namespace cofab::rpc

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace cofab::rpc {
+
+enum class repeat : std::uint8_t {
+  never,
+  safe,  ///< Running it twice does no harm, so a channel may try again when it cannot know whether it ran.
+};
+
+/// A method's name and types, declared once for both ends. Any of the types may be void; with an `Item`, it is a
+/// stream.
+///
+///     constexpr cofab::rpc::method<std::string, std::uint64_t> size_of("size", cofab::rpc::repeat::safe);
+template <class Argument, class Result = void, class Item = void>
+struct method {
+  /// The name must outlive this.
+  constexpr explicit method(std::string_view called, repeat policy = repeat::never) noexcept
+      : name(called), repeats(policy) {}
+
+  std::string_view name;
+  repeat repeats;
+};
+
+}  // namespace cofab::rpc

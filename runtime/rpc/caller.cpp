@@ -1,0 +1,117 @@
+#include "rpc/client_core.hpp"
+#include "rpc/observation.hpp"
+
+namespace cofab::rpc {
+namespace detail {
+namespace {
+
+// Names may come from a user's input, and each is a label in someone's metrics.
+constexpr std::size_t most_names = 256;
+// `within` turns no limit into a century.
+constexpr std::chrono::years for_ever{50};
+
+}  // namespace
+
+void delete_extras::operator()(call_extras* extras) const noexcept { delete extras; }
+
+request::request(std::string_view method) : message(wire::begin_call(method, 0, {})) {}
+
+request::request(loop& owner, std::string_view method, call_options options)
+    : message(begin_call(method, options.lent)), extras(new call_extras(owner, std::move(options))) {}
+
+outcome undecodable(const char* what) {
+  return failed(errc::invalid_encoding, fmt::format("the {} did not decode: {:?}", what, text_of_exception()));
+}
+
+void call_extras::on_deadline() {
+  timed_out = true;
+  op->cancel(*op, cancellation::terminal);
+}
+
+void call_extras::on_grace_over() { op->cancel(*op, cancellation::overdue); }
+
+void end_call(call_operation& op, const outcome& how) noexcept {
+  std::error_code code = how.code();
+  if (op.extras) {
+    op.extras->deadline.stop();
+    op.extras->grace.stop();
+    if (op.extras->timed_out && code == cancelled()) code = errc::timed_out;
+  }
+  op.trouble = internals::core(how);
+  op.caller.as<caller_core>().owner().complete(op, code);
+}
+
+void discard_call(call_operation& op) noexcept {
+  op.unlink();
+  op.cancel = nullptr;
+  op.result = cancelled();
+  op.finish(op, false);
+}
+
+method_stats& caller_core::stats_for(std::string_view method) {
+  if (latest_->name == method) return *latest_;
+  auto found = stats_.find(method);
+  if (found == stats_.end()) {
+    if (stats_.size() == most_names) return others_;
+    found = stats_.emplace(method, method_stats{.name = std::string(method)}).first;
+  }
+  return *(latest_ = &found->second);
+}
+
+std::vector<method_stats> caller_core::stats() const {
+  std::vector<method_stats> all;
+  all.reserve(stats_.size() + 1);
+  for (const auto& [name, next] : stats_) all.push_back(next);
+  if (others_.calls != 0) all.push_back(others_);
+  return all;
+}
+
+void caller_core::run_hook(call_operation& op) {
+  if (!op.extras) op.extras.reset(new call_extras(owner(), {}));
+  const auto deadline = op.due == time_point::max() ? std::nullopt : std::optional(op.due);
+  op.extras->after =
+      hook_({call_info::side::caller, wire::method_of(op.message), op.extras->options.metadata, deadline});
+}
+
+void caller_core::prepare(call_operation& op) {
+  op.began = owner().now();
+  op.stats = &stats_for(wire::method_of(op.message));
+  if (op.extras) op.due = std::min(op.due, op.extras->options.deadline.value_or(op.due));
+  if (op.due > op.began + for_ever) op.due = time_point::max();
+  if (hook_) run_hook(op);
+  const bool timed = op.due != time_point::max();
+  if (!op.extras && !timed && op.types == 0) return;
+  const std::size_t before = bytes_of(op.message).size();
+  op.flags |= wire::append_terms(op.message, op.extras ? &op.extras->options.metadata : nullptr, op.types, timed);
+  op.terms_size = static_cast<std::uint32_t>(bytes_of(op.message).size() - before);
+  if (!op.extras) return;
+  op.extras->op = &op;
+  if (timed && op.extras->options.deadline) op.extras->deadline.expire_at(op.due);
+}
+
+void call_operation::start() noexcept {
+  auto& through = caller.as<caller_core>();
+  try {
+    through.prepare(*this);
+  } catch (const status&) {
+    return end_call(*this, thrown_by_handler());
+  } catch (const std::system_error& cause) {
+    return end_call(*this, failed(cause.code() ? cause.code() : errc::call_failed, cause.what()));
+  } catch (...) {
+    return end_call(*this, failed(errc::call_failed, fmt::format("the call did not start: {:?}", text_of_exception())));
+  }
+  due <= began ? end_call(*this, failed(errc::timed_out)) : through.submit(*this);
+}
+
+outcome call_operation::conclude(outcome refusal) noexcept {
+  outcome how = result ? internals::make<outcome>(result, std::move(trouble)) : std::move(refusal);
+  if (stats) count_call(*stats, caller.as<caller_core>().owner().recently() - began, static_cast<bool>(how));
+  if (extras) run_after(extras->after, how);
+  return how;
+}
+
+}  // namespace detail
+
+std::vector<method_stats> caller::stats() const { return static_cast<detail::caller_core&>(core()).stats(); }
+
+}  // namespace cofab::rpc

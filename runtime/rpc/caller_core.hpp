@@ -1,0 +1,63 @@
+// What a client and a channel do alike with a call, before it is sent and after it has ended.
+#pragma once
+
+#include <cofab/rpc/caller.hpp>
+
+#include "loop/loop.hpp"
+#include "rpc/outcomes.hpp"
+
+namespace cofab::rpc::detail {
+
+class stream_core;
+
+struct call_extras : cached {
+  call_extras(loop& on, call_options given) noexcept
+      : options(std::move(given)), deadline(on, *this), grace(on, *this) {}
+
+  void on_deadline();
+  void on_grace_over();
+
+  call_options options;
+  std::function<void(const outcome&)> after;  // What the hook returned.
+  call_operation* op = nullptr;
+  stream_core* stream = nullptr;
+  member_timer<call_extras, &call_extras::on_deadline> deadline;
+  member_timer<call_extras, &call_extras::on_grace_over> grace;
+  bool timed_out = false;
+};
+
+inline bool lends(const call_operation& op) noexcept { return op.extras && op.extras->options.lent.size() != 0; }
+inline stream_core* stream_of(const call_operation& op) noexcept { return op.extras ? op.extras->stream : nullptr; }
+
+/// Queues the call's handler.
+void end_call(call_operation& op, const outcome& how) noexcept;
+/// Destroys a call whose io_context is going.
+void discard_call(call_operation& op) noexcept;
+
+class caller_core : public counted {
+ public:
+  /// What is known of a call whose server did not answer it.
+  enum class fate : std::uint8_t { not_run, unknown };
+
+  caller_core(loop& on, rpc::hook around) : counted(on), hook_(std::move(around)) {}
+
+  /// Everything up to `submit`. Throws.
+  void prepare(call_operation& op);
+  /// Ends the call, or holds it and sets its `cancel`.
+  virtual void submit(call_operation& op) = 0;
+  /// Returns whether it has taken the call back, to send it again.
+  virtual bool retry(call_operation& /*op*/, fate /*known*/) { return false; }
+
+  [[nodiscard]] std::vector<method_stats> stats() const;
+
+ private:
+  method_stats& stats_for(std::string_view method);
+  void run_hook(call_operation& op);
+
+  rpc::hook hook_;
+  std::map<std::string, method_stats, std::less<>> stats_;
+  method_stats others_{.name = "(other)"};
+  method_stats* latest_ = &others_;
+};
+
+}  // namespace cofab::rpc::detail

@@ -1,0 +1,121 @@
+#pragma once
+
+#include <set>
+
+#include "rpc/call_table.hpp"
+#include "rpc/server_core.hpp"
+
+namespace cofab::rpc::detail {
+
+/// The serving side of one session: the calls that have come, and the answers that have not left. Calls wait in it
+/// until it has a server. As a node, it is in line for one of them to start.
+class connection final : public list_node {
+ public:
+  explicit connection(router& link) noexcept : link_(link) {}
+
+  [[nodiscard]] router& link() const noexcept { return link_; }
+  [[nodiscard]] bool has_server() const noexcept { return server_ != nullptr; }
+  [[nodiscard]] server_core& server() const noexcept { return *server_; }
+  [[nodiscard]] bool is_served() const noexcept { return server_ && !closed_; }
+  /// That of the client's messages.
+  [[nodiscard]] std::uint8_t version() const noexcept { return version_; }
+  [[nodiscard]] bool modern() const noexcept { return version_ != 1; }
+
+  // For the router.
+
+  /// Version 1 has no window for calls, so its client is held back by not reading.
+  [[nodiscard]] bool holds_back(unsigned lane) const noexcept {
+    return !modern() && !closed_ &&
+           (unsent(lane) >= most_unsent || (lane == wire::main_lane && queued_cost_ >= wire::largest_small));
+  }
+  /// Throws a violation.
+  void on_message(const wire::header& fields, message received);
+  void run_calls();
+  /// Cancels the calls, and closes the session unless a client is using it: within `cancel_grace` if `hurried`.
+  void close(bool hurried);
+  void abandon() noexcept;
+
+  // For the server.
+
+  void join(server_core& server);
+  [[nodiscard]] bool has_waiting() const noexcept;
+  /// Starts the next call that may start, if any. It ends or invites those on the way that it should.
+  handle start_call();
+  void refuse_waiting();
+  bool in_turn = false;  // In the server's line, and not set aside.
+
+  // For its calls.
+
+  [[nodiscard]] quota::share& share() noexcept { return share_; }
+  [[nodiscard]] peer_clock& clock() noexcept { return clock_; }
+  /// Throws a violation.
+  void add(served_call& call, std::size_t window_cost);
+  void forget(std::uint64_t id) noexcept { calls_.erase(id); }
+  void on_left_queues(std::size_t window_cost);
+  void on_room_freed();
+  void recharge(std::size_t from, std::size_t to) noexcept { server_->shares().recharge(share_, from, to); }
+  /// False if replies that nobody foresaw have filled the server, and some of them are this session's.
+  [[nodiscard]] bool may_hold_reply(std::size_t size) const noexcept;
+
+  /// For anything but an item, or a large reply of version 2.
+  void send(output message);
+  /// Null if the session takes no more. Otherwise `then(result)` runs once the send is over.
+  template <class Then>
+  parcel* send_counted(unsigned lane, output message, Then then) {
+    if (!link_.peer().is_open()) return nullptr;
+    const std::size_t charged = server_ ? bytes_of(message).size() : 0;
+    parcel& made = link_.send(lane, bytes_of(message), {}, [this, charged, then = std::move(then)](parcel& sent) {
+      sent.kept = {};
+      then(sent.result);
+      on_sent(sent.lane, charged, sent.result);
+    });
+    made.kept = std::move(message);
+    on_unsent(lane, charged);
+    return &made;
+  }
+
+ private:
+  // A client that does not read what it is sent starts nothing more.
+  static constexpr std::size_t most_unsent = 16;
+
+  [[nodiscard]] std::size_t unsent(unsigned lane) const noexcept {
+    return lane == wire::main_lane ? unsent_main_ : unsent_side_;
+  }
+  void on_call(const wire::header& fields, message received);
+  void on_cancel(std::uint64_t id);
+  /// Where the call must wait, or null if it has been given its memory.
+  list<served_call>* obstacle_for(served_call& call, const list<served_call>& queue);
+  void return_room();
+  void on_unsent(unsigned lane, std::size_t charged) noexcept;
+  void on_sent(unsigned lane, std::size_t charged, std::error_code result);
+  void leave_if_done();
+
+  router& link_;
+  handle keep_link_;  // While it has a server.
+  std::shared_ptr<server_core> server_;
+  std::list<connection*>::iterator place_;
+  quota::share share_;
+  peer_clock clock_;
+
+  call_table<served_call> calls_;
+  list<served_call> waiting_;
+  list<served_call> asked_;  // These three have been set aside, so that other calls can pass.
+  list<served_call> needing_memory_;
+  list<served_call> lingering_;
+  std::set<std::uint64_t> cancelled_early_;  // In version 1, a cancellation can overtake its call.
+  std::uint64_t last_id_ = 0;
+  std::size_t queued_ = 0;
+  std::size_t queued_cost_ = 0;  // Of the client's window: what waits, and
+  std::size_t freed_cost_ = 0;   // what has yet to be returned.
+
+  std::size_t unsent_main_ = 0;
+  std::size_t unsent_side_ = 0;
+  std::size_t unsent_bytes_ = 0;
+  std::uint8_t version_ = 1;
+  bool has_spoken_ = false;
+  bool closed_ = false;
+  bool closing_session_ = false;
+  bool leaving_ = false;
+};
+
+}  // namespace cofab::rpc::detail

@@ -1,0 +1,108 @@
+// Which session may start a call. No I/O.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cassert>
+#include <cstddef>
+#include <optional>
+#include <utility>
+
+namespace cofab::rpc::detail {
+
+/// A server's handlers and memory. A session may take more of either only while it holds less than is free, so an idle
+/// server gives one session much, and a newcomer always finds some left.
+class quota {
+ public:
+  /// Amounts up to this are counted apart, so that large ones cannot crowd them out.
+  static constexpr std::size_t largest_small = (std::size_t{64} << 10U) + 1024;
+
+  /// What one session holds.
+  struct share {
+    std::size_t handlers = 0;
+    std::size_t lingering =
+        0;  // Those that lend, stream or are arriving, and so last for as long as their caller likes.
+    std::array<std::size_t, 2> memory{};
+    bool starved = false;  // It holds no large amount, and is waiting for one.
+  };
+
+  struct limits {
+    std::size_t handlers;
+    bool handlers_chosen;  // By the user, who may count on reaching it with one session.
+    std::optional<std::size_t> handlers_per_session;
+    std::size_t memory;
+  };
+
+  explicit quota(const limits& given) noexcept : limits_(given) {}
+
+  [[nodiscard]] std::size_t running() const noexcept { return running_; }
+  [[nodiscard]] std::size_t memory() const noexcept { return used_[0] + used_[1]; }
+  [[nodiscard]] std::size_t max_memory() const noexcept { return limits_.memory; }
+  [[nodiscard]] bool is_full() const noexcept { return running_ == limits_.handlers; }
+
+  [[nodiscard]] bool has_place(const share& mine, std::size_t sessions) const noexcept {
+    const std::size_t free = limits_.handlers - running_;
+    if (limits_.handlers_per_session) return free != 0 && mine.handlers < *limits_.handlers_per_session;
+    if (mine.handlers < free) return true;
+    // Places between one reserve and two go to those below an equal share, which evens the shares out.
+    const std::size_t reserve = sessions == 1 && limits_.handlers_chosen ? 0 : limits_.handlers / 64;
+    return free > (mine.handlers * busy_sessions_ < limits_.handlers ? reserve : 2 * reserve);
+  }
+
+  [[nodiscard]] bool may_linger(const share& mine) const noexcept {
+    return limits_.handlers_per_session || mine.lingering == 0 ||
+           mine.lingering + (limits_.handlers / 8) < limits_.handlers - running_;
+  }
+
+  [[nodiscard]] bool has_memory(const share& mine, std::size_t amount) const noexcept {
+    const std::size_t kind = kind_of(amount);
+    std::size_t room = limits_.memory - std::min(limits_.memory, memory());
+    if (used_[kind] == 0) return amount <= room;
+    if (kind == large) room -= std::min(room, (limits_.memory / 16) - std::min(limits_.memory / 16, used_[small]));
+    if (kind == large && mine.memory[large] != 0 && starved_sessions_ != 0) return false;
+    return mine.memory[kind] + amount <= room;
+  }
+
+  void take_place(share& mine, bool lingers) noexcept {
+    assert(running_ < limits_.handlers);
+    ++running_;
+    busy_sessions_ += mine.handlers++ == 0 ? 1 : 0;
+    mine.lingering += lingers ? 1 : 0;
+  }
+
+  void leave_place(share& mine, bool lingers) noexcept {
+    assert(mine.handlers != 0);
+    --running_;
+    busy_sessions_ -= --mine.handlers == 0 ? 1 : 0;
+    mine.lingering -= lingers ? 1 : 0;
+  }
+
+  /// Changes an amount that the session holds. It never refuses.
+  void recharge(share& mine, std::size_t from, std::size_t to) noexcept {
+    assert(mine.memory[kind_of(from)] >= from);
+    mine.memory[kind_of(from)] -= from;
+    used_[kind_of(from)] -= from;
+    mine.memory[kind_of(to)] += to;
+    used_[kind_of(to)] += to;
+  }
+
+  /// While any session is starved, the others hold one large amount at a time.
+  void set_waiting_for_memory(share& mine, bool waiting) noexcept {
+    const bool starved = waiting && mine.memory[large] == 0;
+    if (std::exchange(mine.starved, starved) != starved) starved ? ++starved_sessions_ : --starved_sessions_;
+  }
+
+  static constexpr std::size_t small = 0;
+  static constexpr std::size_t large = 1;
+
+ private:
+  static std::size_t kind_of(std::size_t amount) noexcept { return amount > largest_small ? large : small; }
+
+  limits limits_;
+  std::size_t running_ = 0;
+  std::size_t busy_sessions_ = 0;
+  std::size_t starved_sessions_ = 0;
+  std::array<std::size_t, 2> used_{};
+};
+
+}  // namespace cofab::rpc::detail

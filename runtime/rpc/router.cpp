@@ -1,0 +1,172 @@
+#include "rpc/router.hpp"
+
+#include "rpc/client_core.hpp"
+#include "rpc/connection.hpp"
+#include "support/log.hpp"
+
+namespace cofab::rpc::detail {
+namespace {
+
+// Nothing announces that max_received_bytes has room again.
+constexpr std::chrono::milliseconds memory_retry{2};
+
+bool is_for_server(wire::kind what) noexcept {
+  using enum wire::kind;
+  return what == call || what == cancel || what == ask || what == more;
+}
+
+}  // namespace
+
+router::router(const runtime& on, const session& peer)
+    : counted(internals::core(peer).as<counted>().owner()),
+      runtime_(on),
+      main_(peer.lane(wire::main_lane)),
+      side_(peer.lane(wire::side_lane)),
+      version_(speaks_rpc_2(core()) ? 2 : 1) {
+  rpc_router_of(core()) = this;
+}
+
+router::~router() { rpc_router_of(core()) = nullptr; }
+
+handle router::of(const runtime& on, const session& peer) {
+  (void)peer.get_executor();  // Throws for a null one, and once the io_context is gone.
+  counted* const existing = rpc_router_of(internals::core(peer));
+  return handle(existing ? existing : new router(on, peer));
+}
+
+void router::add_client(client_core& client) {
+  if (had_client_)
+    raise(errc::invalid_argument, "this session has had an rpc::client: copy that handle, or connect again");
+  if (had_server_ && version_ == 1)
+    raise(errc::not_supported, "the peer is of the first release, so this session carries calls in one direction only");
+  had_client_ = true;
+  client_ = &client;
+  if (ended_) return client.fail(errc::closed, "the session has ended: " + main_.close_reason());
+  listen();
+}
+
+connection& router::add_server() {
+  if (had_server_) raise(errc::invalid_argument, "this session has had an rpc::server, and cannot have another");
+  if (had_client_ && version_ == 1)
+    raise(errc::not_supported, "the peer is of the first release, so this session carries calls in one direction only");
+  if (!connection_) connection_ = std::make_unique<connection>(*this);
+  had_server_ = true;
+  if (ended_) connection_->close(false);
+  listen();
+  return *connection_;
+}
+
+void router::remove_client() noexcept {
+  client_ = nullptr;
+  if (ended_ || (connection_ && connection_->is_served())) return;
+  try {
+    close(false, [] {});
+  } catch (const std::bad_alloc&) {
+    main_.abort();
+  }
+}
+
+void router::send(unsigned lane, output message) {
+  const std::span<const std::byte> bytes = bytes_of(message);
+  if (!try_send(lane, bytes) && main_.is_open())
+    send(lane, bytes, {}, [](parcel& /*sent*/) {}).kept = std::move(message);
+}
+
+void router::listen() {
+  watch(wire::main_lane, watching_main_);
+  watch(wire::side_lane, watching_side_);
+}
+
+void router::watch(unsigned lane, bool& watching) {
+  if (watching || ended_ || (connection_ && connection_->holds_back(lane))) return;
+  const auto readable = [this, &watching](wait_readable_operation& op) {
+    watching = false;
+    on_readable(op.lane, op.result);
+  };
+  start<wait_readable_operation>(readable, core(), lane);
+  watching = true;
+}
+
+void router::on_readable(unsigned lane, std::error_code result) {
+  if (ended_) return;
+  const handle keep_alive(client_);
+  try {
+    take_messages();
+  } catch (const wire::violation& cause) {
+    return give_up(errc::protocol_violation, fmt::format("the peer broke the RPC protocol: {}", cause.what()));
+  }
+  const std::size_t refused = result == errc::limit_reached ? next_message_size(core(), lane) : 0;
+  if (refused != 0 && refused <= receive_room(core())) {
+    bool& watching = lane == wire::main_lane ? watching_main_ : watching_side_;
+    after(memory_retry, [this, &watching] {
+      watching = false;
+      listen();
+    });
+    watching = true;
+  } else if (result && (result != errc::limit_reached || refused != 0)) {
+    if (main_.is_open() || refused != 0) return give_up(result, "a message could not be received: " + result.message());
+    return end(result, "the session has ended: " + main_.close_reason());
+  }
+  if (connection_) connection_->run_calls();
+  listen();
+}
+
+// A stream's items stay in order although large ones take the side lane. Its next message leaves only when the last has
+// landed; and a large one is fetched only when all that came before it has been taken, and taken before what came
+// after.
+void router::take_messages() {
+  while (has_whole_message(core(), wire::side_lane) && take_message(wire::side_lane)) {
+  }
+  while (take_message(wire::main_lane)) {
+  }
+  while (next_message_size(core(), wire::side_lane) != 0 && take_message(wire::side_lane)) {
+  }
+}
+
+bool router::take_message(unsigned lane) {
+  if (connection_ && connection_->holds_back(lane)) return false;
+  std::optional<message> next = (lane == wire::main_lane ? main_ : side_).try_receive();
+  if (next) route(lane, std::move(*next));
+  return next.has_value();
+}
+
+void router::route(unsigned lane, message received) {
+  const wire::header fields = wire::parse_header(received.bytes());
+  if (fields.version > version_) protocol::refuse("it speaks a version that its hello did not name");
+  const bool on_side = fields.version == 1 ? fields.what == wire::kind::cancel || fields.what == wire::kind::released
+                                           : received.size() > wire::largest_small;
+  if (on_side != (lane == wire::side_lane)) protocol::refuse("it sent a message on the wrong lane");
+  if (is_for_server(fields.what)) {
+    if (!had_server_ && fields.version == 1) protocol::refuse("it called a client");
+    if (!connection_) connection_ = std::make_unique<connection>(*this);
+    connection_->on_message(fields, std::move(received));
+  } else if (client_) {
+    client_->on_message(fields, std::move(received));
+  } else if (!had_client_) {
+    protocol::refuse("it answered a call that was never made");
+  } else if (fields.what == wire::kind::reply || fields.what == wire::kind::released) {
+    forget_loan(core(), fields.id);
+  }
+}
+
+void router::give_up(std::error_code code, const std::string& text) {
+  log(log_level::info, "aborting the session with {}: {}", main_.peer_address(), text);
+  main_.abort();
+  end(code, text);
+}
+
+void router::end(std::error_code code, const std::string& text) {
+  if (std::exchange(ended_, true)) return;
+  const handle keep_alive(client_);
+  if (client_) client_->fail(code, text);
+  if (connection_) connection_->close(false);
+}
+
+void router::abandon() noexcept {
+  ended_ = true;
+  const handle keep_alive(client_);
+  if (client_) client_->abandon();
+  if (connection_) connection_->abandon();
+}
+
+}  // namespace cofab::rpc::detail

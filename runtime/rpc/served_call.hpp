@@ -1,0 +1,134 @@
+#pragma once
+
+#include <cofab/rpc/server.hpp>
+
+#include "loop/loop.hpp"
+#include "rpc/forecasts.hpp"
+#include "rpc/router.hpp"
+
+namespace cofab::rpc::detail {
+
+class served_call;
+
+struct served_method {
+  /// Calls whose replies are expected to be alike.
+  struct group {
+    reply_forecast forecast;
+    list<served_call> running;
+  };
+
+  std::unique_ptr<procedure> handler;  // Null for the one that stands for unknown names.
+  method_stats stats;
+  duration typical_run{};       // Of calls with a deadline.
+  std::array<group, 2> groups;  // With small requests, and with large.
+};
+
+/// The server's side of one call. Until it starts it owns itself, and is a node in one of its connection's queues; then
+/// its worker and its operations own it, and it is a node among its method's.
+class served_call final : public invocation, public list_node, public cached {
+ public:
+  enum class stage : std::uint8_t {
+    asked,    // A large call that has yet to be sent,
+    invited,  // and one that has been given memory and a handler's place.
+    waiting,
+    running,
+    returned,  // It is over once its reads, writes and items are.
+    over,
+  };
+  enum class stop : std::uint8_t { none, by_caller, by_deadline, by_closing };
+
+  served_call(connection& from, const wire::header& fields, message request);
+  ~served_call() override;
+
+  [[nodiscard]] std::uint64_t id() const noexcept { return parsed_.id; }
+  [[nodiscard]] stage now() const noexcept { return stage_; }
+  [[nodiscard]] const session& peer() const noexcept { return router_.as<router>().peer(); }
+  [[nodiscard]] const std::vector<remote_region>& pieces() const noexcept { return parsed_.pieces; }
+  [[nodiscard]] std::optional<time_point> deadline() const noexcept;
+  [[nodiscard]] const rpc::metadata& metadata() const noexcept { return metadata_; }
+  [[nodiscard]] bool lingers() const noexcept {
+    return stage_ < stage::waiting || is_stream() || !parsed_.pieces.empty();
+  }
+
+  // Before it starts. A call that ends then is destroyed.
+
+  /// Ends it if it cannot or should not run, and returns whether it did.
+  bool refuse_if_hopeless(bool others_wait);
+  void refuse(wire::status status, std::string_view text = {});
+  /// Charges its memory to its session, if that has room.
+  bool reserve_memory();
+  void invite();
+  /// Throws a violation.
+  void on_body(const wire::header& fields, message request);
+  /// Takes a handler's place, and gives up its own handle.
+  handle start();
+  void abandon() noexcept;
+
+  // In its worker.
+
+  /// The handler, which `signal` cancels; or nothing, if the call was cancelled before it began. Throws what the hook
+  /// does.
+  [[nodiscard]] procedure* begin_handler(asio::cancellation_signal& signal);
+  /// With the exception being handled.
+  void fail();
+  void end_handler();
+
+  void cancel(stop why);
+  void submit(loan_operation& op);
+  void submit(yield_operation& op);
+  void grant_items(std::size_t bytes);
+
+ private:
+  void on_last_handle() noexcept override { delete this; }
+  [[nodiscard]] bool is_stream() const noexcept { return (parsed_.flags & wire::flag::stream) != 0; }
+  [[nodiscard]] served_method::group& group() const noexcept;
+  [[nodiscard]] std::size_t memory_needed() const noexcept;
+  void parse(const wire::header& fields, message request);
+  void recharge(std::size_t amount) noexcept;
+  void revise_forecast() noexcept;
+  void on_timer();
+
+  void end_unstarted(output answer);
+  [[nodiscard]] output answer_for(stop why) const;
+  void settle();
+  void send_reply();
+
+  [[nodiscard]] std::error_code check(const transfer& entry) const noexcept;
+  [[nodiscard]] std::vector<cofab::transfer> next_portion(loan_operation& op) const;
+  void move_portion(loan_operation& op);
+  void on_portion_moved(loan_operation& op, std::error_code result);
+  void stop_operations();
+
+  void send_items();
+  void end_item(yield_operation& op, std::error_code result);
+
+  handle router_;
+  connection& from_;  // The router owns it.
+  handle self_;
+  served_method* method_ = nullptr;
+  message request_;
+  wire::call parsed_;
+  rpc::metadata metadata_;
+  std::size_t request_size_ = 0;
+  std::size_t window_cost_;  // What it takes of its client's window, until it leaves the queues.
+  std::size_t charged_ = 0;
+  time_point arrived_;
+  time_point started_;
+  time_point due_ = time_point::max();
+  member_timer<served_call, &served_call::on_timer> timer_;
+
+  list<loan_operation> moving_;
+  list<yield_operation> items_;
+  std::size_t item_bytes_ = 0;
+  std::int64_t item_room_ = wire::item_window;
+  parcel* sending_ = nullptr;  // The first item, or a large reply.
+
+  asio::cancellation_signal* handler_ = nullptr;
+  std::function<void(const outcome&)> after_;  // What the hook returned.
+  outcome outcome_;
+  stage stage_;
+  stop stopped_ = stop::none;
+  bool answered_ = false;
+};
+
+}  // namespace cofab::rpc::detail

@@ -1,0 +1,285 @@
+// What one client can take of a server: handlers, memory and time.
+#include "rpc/fixture.hpp"
+#include "rpc/forecasts.hpp"
+#include "rpc/quota.hpp"
+#include "rpc/wire.hpp"
+
+namespace test {
+namespace {
+
+/// A client on a loop of its own, which is frozen except inside `run_until`.
+class freezable_client {
+ public:
+  explicit freezable_client(stage& beside) : beside_(beside) {}
+
+  task<> connect(rpc::server to) {
+    const cofab::listener door = beside_.server.listen(any_port());
+    const pending dialled;
+    const pending accepted;
+    runtime.async_connect(door.address(), dialled.token());
+    door.async_accept(accepted.token());
+    co_await run_until([&] { return dialled.done() && accepted.done(); });
+    to.serve(accepted.session());
+    client = rpc::client(runtime, dialled.session());
+  }
+
+  template <class Condition>
+  task<> run_until(Condition condition) {
+    while (!condition()) {
+      io_.restart();
+      io_.run_for(200us);
+      co_await beside_.server.async_sleep(50us);
+    }
+  }
+
+ private:
+  stage& beside_;
+  asio::io_context io_{1};
+
+ public:
+  cofab::runtime runtime{io_};
+  rpc::client client;
+};
+
+// Nothing in these tests may be cured by the frozen peer's timing out.
+const cofab::options unhurried{.peer_timeout = 1h};
+
+TEST_CASE("rpc: a frozen client that lends memory to a thousand calls leaves handlers for the others") {
+  service on({}, unhurried);
+  on.run_client([&](rpc::client good) -> task<> {
+    freezable_client frozen(on);
+    co_await frozen.connect(on.handlers);
+    const rpc::loan lent(frozen.runtime.allocate(64, access::remote_write));
+    on.handlers.add("lend", [&](rpc::call /*call*/) -> task<> { co_await on.hold(""); });
+    for (int count = 0; count < 1024; ++count) frozen.client.async_call<void>("lend", "", lent, asio::detached);
+    co_await frozen.run_until([&] { return on.handlers.stats().handlers + on.handlers.stats().waiting == 1024; });
+    co_await on.until_held(400);
+    for (int count = 0; count < 20; ++count) co_await check_echo(good);
+    const std::size_t held = on.held.size();
+    CHECK(held <= 512);
+
+    std::deque<started_call> calls;
+    const rpc::loan own(on.client.allocate(64, access::remote_write));
+    while (calls.size() < 100) calls.emplace_back(good, "lend", "", own);
+    co_await eventually(on.server, [&] { return on.held.size() >= held + 100; });
+    co_await check_echo(good);
+    on.handlers.close();
+  });
+}
+
+TEST_CASE("rpc: a client that fills the server with plain calls leaves a place, and then shares evenly") {
+  service on({}, unhurried);
+  std::array<std::size_t, 2> running{};
+  on.handlers.add("nap", [&](std::size_t who) -> task<> {
+    ++running.at(who);
+    co_await on.hold("");
+    --running.at(who);
+  });
+  on.run_client([&](rpc::client first) -> task<> {
+    for (int count = 0; count < 4000; ++count) first.async_call<void>("nap", std::size_t{0}, asio::detached);
+    co_await on.until_held(1000);
+    const rpc::client second = co_await on.dial();
+    co_await check_echo(second);
+    for (int count = 0; count < 4000; ++count) second.async_call<void>("nap", std::size_t{1}, asio::detached);
+    for (std::size_t index = 0; index < 2000; ++index) {
+      co_await on.until_held(index + 950);
+      on.release(index);
+    }
+    CHECK(running[0] < 600);
+    CHECK(running[1] > 400);
+    on.handlers.close();
+  });
+}
+
+TEST_CASE("rpc: max_handlers_per_session is exact") {
+  service on({.max_handlers = 8, .max_handlers_per_session = 3});
+  on.run_client([&](rpc::client client) -> task<> {
+    std::deque<started_call> calls;
+    while (calls.size() < 5) calls.emplace_back(client, "hold", "");
+    co_await eventually(on.server, [&] { return on.handlers.stats().waiting == 2 && on.held.size() == 3; });
+    co_await check_echo(co_await on.dial());
+    CHECK(on.held.size() == 3);
+    on.release(0);
+    co_await on.until_held(4);
+    CHECK(on.most_running == 3);
+    on.handlers.close();
+  });
+}
+
+/// A reply that counts how many of its kind have been encoded.
+struct counted_reply {
+  std::size_t size;
+  std::size_t* total;
+};
+
+}  // namespace
+}  // namespace test
+
+template <>
+struct cofab::rpc::codec<test::counted_reply> {
+  static void encode(const test::counted_reply& value, output& out) {
+    std::ranges::fill(out.extend(value.size), std::byte{1});
+    *value.total += value.size;
+  }
+};
+
+namespace test {
+namespace {
+
+TEST_CASE("rpc: replies that a frozen client asked for stay within the server's limits") {
+  cofab::options limited = unhurried;
+  rpc::server_options settings;
+  bool misleads = false;
+  SUBCASE("by max_memory") { settings.max_memory = 16 * MiB; }
+  SUBCASE("by the runtime's limit") { limited.max_received_bytes = 16 * MiB; }
+  SUBCASE("after the method has given small replies") {
+    settings.max_memory = 16 * MiB;
+    misleads = true;
+  }
+  service on(settings, limited);
+  std::size_t encoded = 0;
+  std::size_t returned = 0;
+  on.handlers.add("get", [&](std::size_t size) -> task<counted_reply> {
+    co_await on.server.async_sleep(2ms);
+    ++returned;
+    co_return counted_reply{size, &encoded};
+  });
+  on.run_client([&](rpc::client good) -> task<> {
+    if (misleads) co_await good.async_call("get", std::size_t{8});
+    freezable_client frozen(on);
+    co_await frozen.connect(on.handlers);
+    const std::size_t before = on.server.stats().messages_received;
+    for (int count = 0; count < 200; ++count) frozen.client.async_call("get", MiB, asio::detached);
+    co_await frozen.run_until([&] { return on.server.stats().messages_received == before + 200; });
+    co_await eventually(on.server, [&] { return returned > 1 && on.handlers.stats().handlers == 0; });
+    CHECK(on.handlers.stats().memory <= 16 * MiB);
+    CHECK(on.handlers.stats().memory >= MiB);
+    CHECK((encoded <= 24 * MiB) == !misleads);
+    co_await check_echo(good);
+    if (!misleads) CHECK((co_await good.async_call("get", MiB)).size() == MiB);
+    on.handlers.close();
+  });
+}
+
+TEST_CASE("rpc: a client that reads its large replies gets them all from a small server") {
+  service on({.max_memory = 8 * MiB});
+  std::size_t most = 0;
+  on.handlers.add("get", [&]() -> task<std::string> {
+    co_await on.server.async_sleep(1ms);
+    most = std::max<std::size_t>(most, on.handlers.stats().memory);
+    co_return std::string(512 * KiB, 'x');
+  });
+  on.run_client([&](rpc::client client) -> task<> {
+    std::deque<started_call> calls;
+    while (calls.size() < scaled(100, 30)) calls.emplace_back(client, "get", "");
+    for (const started_call& call : calls) CHECK(co_await call.result() == success);
+    CHECK(most <= 8 * MiB);
+    co_await eventually(on.server, [&] { return on.handlers.stats().memory == 0; });
+  });
+}
+
+TEST_CASE("rpc: large calls wait their turn for memory, small ones pass, and one that can never fit fails alone") {
+  rpc::server_options settings;
+  cofab::options of_server;
+  SUBCASE("max_memory") { settings.max_memory = 12 * MiB; }
+  SUBCASE("max_received_bytes") { of_server.max_received_bytes = 12 * MiB; }
+  service on(settings, of_server);
+  on.handlers.add("keep",
+                  [&](std::string_view text) -> task<std::size_t> { co_return (co_await on.hold(text)).size(); });
+  on.run([&]() -> task<> {
+    std::vector<rpc::client> clients;
+    std::deque<started_call> calls;
+    while (clients.size() < 4) clients.push_back(co_await on.dial());
+    for (const rpc::client& next : clients) calls.emplace_back(next, "keep", std::string(5 * MiB, 'x'));
+    co_await on.until_held(2);
+    for (const rpc::client& next : clients) co_await check_echo(next);
+    const started_call hopeless(clients[0], "keep", std::string(settings.max_memory ? 13 * MiB : 11 * MiB, 'x'));
+    CHECK(co_await hopeless.result() == errc::message_too_large);
+    CHECK(on.held.size() == 2);
+    for (std::size_t index = 0; index < calls.size(); ++index) {
+      co_await on.until_held(index + 1);
+      on.release(index);
+    }
+    for (const started_call& call : calls) CHECK(co_await call.result() == success);
+    CHECK(on.most_running == 2);
+  });
+}
+
+TEST_CASE("rpc: a client that is invited to send a large call and never does loses the memory") {
+  service on({.max_memory = 4 * MiB}, {.peer_timeout = patient(300ms)});
+  on.run_client([&](rpc::client good) -> task<> {
+    const session_pair ends = co_await connect(on.client, on.server);
+    on.handlers.serve(ends.accepted);
+    rpc::output call = rpc::detail::wire::begin_call("echo", 0, {});
+    (void)call.extend(3 * MiB);
+    rpc::output ask = rpc::detail::wire::ask(call);
+    rpc::detail::wire::address(ask, 1, 2);
+    co_await ends.dialled.async_send(rpc::detail::bytes_of(ask));
+    co_await ends.dialled.async_receive();
+    CHECK(on.handlers.stats().memory > 3 * MiB);
+    const started_call large(good, "echo", std::string(2 * MiB, 'x'));
+    CHECK(co_await large.result() == success);
+  });
+}
+
+TEST_CASE("rpc: a call whose deadline passed while it waited does not start, though its client is frozen") {
+  service on({.max_handlers = 1}, unhurried);
+  on.run_client([&](rpc::client good) -> task<> {
+    const started_call blocker(good, "hold", "");
+    co_await on.until_held(1);
+    freezable_client frozen(on);
+    co_await frozen.connect(on.handlers);
+    const auto deadline = on.server.now() + patient(200ms);
+    frozen.client.async_call("hold", "", cofab::within(deadline, asio::detached));
+    co_await frozen.run_until([&] { return on.handlers.stats().waiting == 1; });
+    co_await on.server.async_sleep(patient(200ms));
+    on.release(0);
+    co_await check_echo(good);
+    co_await eventually(on.server, [&] { return on.handlers.stats().waiting == 0; });
+    CHECK(on.held.size() == 1);
+    CHECK(on.handlers.stats().expired == 1);
+    on.handlers.close();
+  });
+}
+
+TEST_CASE("rpc: a handler is cancelled at its deadline, though its client is frozen") {
+  service on({}, unhurried);
+  on.run([&]() -> task<> {
+    freezable_client frozen(on);
+    co_await frozen.connect(on.handlers);
+    frozen.client.async_call("hold", "", cofab::within(patient(200ms), asio::detached));
+    co_await frozen.run_until([&] { return on.held.size() == 1; });
+    co_await on.until_cancelled(1);
+    CHECK(on.handlers.stats().methods.at(1).errors == 1);
+    on.handlers.close();
+  });
+}
+
+TEST_CASE("rpc: a peer's clock is learned from its quickest message, and may drift or jump") {
+  rpc::detail::peer_clock clock;
+  const auto at = [](auto time) { return cofab::detail::time_point(1000h + time); };
+  const auto sent = [](std::chrono::nanoseconds time) { return static_cast<std::uint64_t>(time.count()); };
+  CHECK(clock.delay_of(sent(0ms), at(9ms)) == 0ms);
+  CHECK(clock.delay_of(sent(10ms), at(11ms)) == 0ms);
+  CHECK(clock.delay_of(sent(20ms), at(61ms)) == 40ms);
+  CHECK(clock.delay_of(sent(1h), at(1h + 1s)) == 0ms);
+  CHECK(clock.delay_of(sent(1h), at(1h + 61s)) > 59s);
+  CHECK(clock.delay_of(sent(1h + 2s), at(1h + 63s)) == 0ms);
+}
+
+TEST_CASE("rpc: a session that holds no memory is not starved by those that hold some") {
+  rpc::detail::quota shares({1024, false, {}, 100 * MiB});
+  rpc::detail::quota::share greedy;
+  rpc::detail::quota::share modest;
+  shares.recharge(greedy, 0, 20 * MiB);
+  CHECK(shares.has_memory(greedy, MiB));
+  CHECK(!shares.has_memory(modest, 90 * MiB));
+  shares.set_waiting_for_memory(modest, true);
+  CHECK(!shares.has_memory(greedy, MiB));
+  CHECK(shares.has_memory(greedy, KiB));
+  shares.recharge(greedy, 20 * MiB, 0);
+  CHECK(shares.has_memory(modest, 90 * MiB));
+}
+
+}  // namespace
+}  // namespace test
