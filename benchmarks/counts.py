@@ -15,6 +15,7 @@ OPERATIONS = {
     "round-trip": ("A 64 B round trip, both ends", 3500, 1500),
     "write": ("A 64 B write, both ends, one at a time", None, None),
     "read": ("A 64 B read, both ends, one at a time", None, None),
+    "calls": ("A 64 B call, both ends, 64 in flight", None, None),
 }
 REPEATS = 20_000
 

@@ -125,8 +125,8 @@ class experiment {
 
   asio::awaitable<figures> cost_of_telling() {
     const session peer = co_await fabric_.async_connect(server_.address());
-    const std::vector batch{transfer(fabric_.allocate(given_.sizes.front()),
-                                     remote_region::decode((co_await peer.async_receive()).bytes()))};
+    const remote_region target = remote_region::decode((co_await peer.async_receive()).bytes());
+    const std::vector batch(1, transfer(fabric_.allocate(given_.sizes.front()), target));
     measure::meter pace(given_.duration);
     while (pace.admit()) {
       if (given_.mode == "notice") {

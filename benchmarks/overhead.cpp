@@ -33,6 +33,13 @@ coroutine<Token> receive(Token token, session peer, std::size_t count, bool tryi
 }
 
 template <class Token>
+coroutine<Token> call(Token token, cofab::rpc::client client, std::size_t& left, asio::io_context& io) {
+  const std::string argument(64, 'x');
+  for (; left > 0; left -= left > 0 ? 1 : 0) co_await client.async_call("echo", argument, token);
+  io.stop();
+}
+
+template <class Token>
 coroutine<Token> repeat(Token token, asio::io_context& io, cofab::runtime runtime, std::string mode,
                         std::size_t count) {
   const cofab::listener listener = runtime.listen("127.0.0.1:1");
@@ -46,6 +53,13 @@ coroutine<Token> repeat(Token token, asio::io_context& io, cofab::runtime runtim
 
   if (mode == "asio") {
     for (; count > 0; --count) co_await asio::post(io, token);
+  } else if (mode == "calls") {
+    const cofab::rpc::server server(runtime);
+    server.add("echo", [](std::string_view text) -> asio::awaitable<std::string_view> { co_return text; });
+    server.serve(theirs);
+    const cofab::rpc::client client(runtime, ours);
+    for (int worker = 0; worker < 64; ++worker) start(io, call(token, client, count, io));
+    co_await ours.async_wait_closed(token);
   } else if (mode == "write") {
     for (; count > 0; --count) co_await ours.async_write(local, remote, token);
   } else if (mode == "read") {
@@ -71,7 +85,7 @@ int main(int argc, char** argv) {
   CLI::App app("Repeats an operation over an in-memory link");
   app.add_option("mode", mode)
       ->required()
-      ->check(CLI::IsMember({"asio", "await", "try", "round-trip", "write", "read"}));
+      ->check(CLI::IsMember({"asio", "await", "try", "round-trip", "write", "read", "calls"}));
   app.add_option("count", count)->required();
   app.add_flag("--awaiter", awaiter, "Await with use_awaiter from a task");
   CLI11_PARSE(app, argc, argv);

@@ -123,6 +123,21 @@ TEST_CASE("every broken record ends its own session, with the reason") {
   });
 }
 
+TEST_CASE("a peer that is granted memory for a large message and only sends heartbeats loses it") {
+  stage s({.peer_timeout = patient(400ms)});
+  s.run_connected([&](session a, session b) -> task<> {
+    const std::size_t before = s.server.stats().receive_memory;
+    const pending sent;
+    a.async_send(pattern(8 * MiB, 1), sent.token());
+    co_await b.async_wait_readable();
+    send_records(b, records(protocol::decline{0}));  // The sender forgets the message, and the receiver does not.
+    CHECK(co_await sent.result() == eof);
+    CHECK(co_await error_of(b.async_receive()) == errc::timed_out);
+    CHECK(contains(b.close_reason(), "granted"));
+    CHECK(s.server.stats().receive_memory <= before);
+  });
+}
+
 TEST_CASE("half a handshake stalls nobody, and is dropped in time") {
   SKIP_UNLESS(listens_on_tcp(), "verbs listens on no socket that a stranger can write to");
   stage s({}, {.connect_timeout = 500ms});

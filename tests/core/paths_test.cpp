@@ -1,4 +1,4 @@
-// Promise 12 and striping, between two network namespaces and on two RDMA devices.
+// Promise 13 and striping, between two network namespaces and on two RDMA devices.
 #include <csignal>
 
 #include "support/own_network.hpp"

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 BLOCK = re.compile(r"^```cpp *(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PRELUDE = "#include <cofab/cofab.hpp>\n#include <iostream>\nusing namespace std::chrono_literals;\n"
+PRELUDE = "#include <cofab/cofab.hpp>\n#include <iomanip>\n#include <iostream>\nusing namespace std::chrono_literals;\n"
 
 
 def main() -> None:
