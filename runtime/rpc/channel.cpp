@@ -45,14 +45,14 @@ class channel_core final : public caller_core, public std::enable_shared_from_th
   void submit(call_operation& op) override {
     if (closed_) return end_call(op, closure());
     if (client_core* const chosen = waiting_.empty() ? choose() : nullptr) return chosen->submit(op);
-    park(op);
+    is_shut_out() ? end_call(op, unready(errc::not_admitted)) : park(op);
   }
 
   bool retry(call_operation& op, fate known) override {
     if (closed_) return false;
     if (known == fate::unknown) {
       if (!may_repeat(op) || ++op.attempts >= settings_.max_attempts) return false;
-      op.parked = time_point::max();
+      op.waited = {};
     }
     park(op);
     return true;
@@ -162,15 +162,19 @@ class channel_core final : public caller_core, public std::enable_shared_from_th
       clients_.push_back(target.client.as<client_core>());
       if (spread_until_ <= owner().now()) spread_until_ = owner().now() + spreading_pause;
     }
-    // No wait will cure that.
-    if (std::ranges::all_of(endpoints_, [](const endpoint& next) { return next.trouble == errc::not_admitted; }))
-      end_waiting(unready(errc::not_admitted));
+    if (is_shut_out()) end_waiting(unready(errc::not_admitted));
     advance();
+  }
+
+  /// No wait will cure that.
+  [[nodiscard]] bool is_shut_out() const {
+    return std::ranges::all_of(
+        endpoints_, [](const endpoint& next) { return next.trouble == errc::not_admitted && !next.dialling; });
   }
 
   void park(call_operation& op) {
     op.client = {};
-    op.parked = std::min(op.parked, owner().now());
+    op.parked = owner().now() - op.waited;
     op.cancel = [](operation& base, cancellation type) {
       auto& self = static_cast<call_operation&>(base);
       auto& channel = self.caller.as<channel_core>();
@@ -193,7 +197,10 @@ class channel_core final : public caller_core, public std::enable_shared_from_th
     const bool several = !waiting_.empty() && &waiting_.front() != &waiting_.back();
     if (several && now < spread_until_ && std::ranges::any_of(endpoints_, &endpoint::dialling))
       return alarm_.expire_at(spread_until_);
-    while (client_core* const chosen = waiting_.empty() ? nullptr : choose()) chosen->submit(waiting_.pop_front());
+    while (client_core* const chosen = waiting_.empty() ? nullptr : choose()) {
+      waiting_.front().waited = now - waiting_.front().parked;
+      chosen->submit(waiting_.pop_front());
+    }
     for (auto each = waiting_.begin(); each != waiting_.end() && next == time_point::max();) {
       call_operation& op = *each;
       ++each;

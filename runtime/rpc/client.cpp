@@ -18,6 +18,10 @@ std::size_t cost_of(const call_operation& op) noexcept {
   return wire::call_cost(wire::header_size + wire::method_of(op.message).size() + sizeof(std::uint64_t));
 }
 
+std::size_t window_of(const call_operation& op) noexcept {
+  return op.extras && !is_large(op) && (lends(op) || stream_of(op)) ? 1 : 0;
+}
+
 std::uint64_t nanoseconds_in(duration length) noexcept {
   return static_cast<std::uint64_t>(std::chrono::nanoseconds(std::max(length, duration::zero())).count());
 }
@@ -54,26 +58,26 @@ void client_core::submit(call_operation& op) {
     auto& self = static_cast<call_operation&>(base);
     if (type != cancellation::total) self.client.as<client_core>().cancel(self, type);
   };
-  list<call_operation>& queue = is_large(op) ? large_ : small_;
+  list<call_operation>& queue = is_large(op) ? queues_.back() : queues_[window_of(op)];
   if (queue.empty() && may_send(op)) return send(op);
   queue.push_back(op);
   ++queued_;
 }
 
 bool client_core::may_send(const call_operation& op) const noexcept {
-  return !modern() || (cost_of(op) <= room_ && (asks_ < most_asks || !is_large(op)));
+  return !modern() || (cost_of(op) <= room_[window_of(op)] && (asks_ < most_asks || !is_large(op)));
 }
 
 void client_core::send_queued() {
-  for (list<call_operation>* const queue : {&large_, &small_}) {
-    for (; !queue->empty() && may_send(queue->front()); --queued_) send(queue->pop_front());
+  for (list<call_operation>& queue : queues_) {
+    for (; !queue.empty() && may_send(queue.front()); --queued_) send(queue.pop_front());
   }
 }
 
 void client_core::send(call_operation& op) {
   sent_.add(op.id = ++last_id_, op);
   if (!modern()) return send_message(op, wire::main_lane);
-  room_ -= cost_of(op);
+  room_[window_of(op)] -= cost_of(op);
   ++unanswered_;
   if (!is_large(op)) return send_message(op, wire::main_lane);
   op.awaits_invitation = true;
@@ -147,10 +151,10 @@ void client_core::grant_items(const call_operation& op, std::size_t bytes) {
 
 void client_core::on_message(const wire::header& fields, message received) {
   const auto status = static_cast<wire::status>(fields.word);
-  if (status == wire::status::rest_refused) return refuse_from(fields.id);
   if (fields.what == wire::kind::room) {
-    if (fields.count > wire::call_window - room_) protocol::refuse("it returned room that was never taken");
-    room_ += fields.count;
+    if (fields.count > wire::call_window - room_.at(fields.word))
+      protocol::refuse("it returned room that was never taken");
+    room_.at(fields.word) += fields.count;
     return send_queued();
   }
   if (fields.id > last_id_) protocol::refuse("it answered a call that was never made");
@@ -182,7 +186,9 @@ void client_core::on_reply(call_operation& op, wire::status status, message rece
     op.reply = internals::make<payload>(std::move(received), wire::header_size);
     return conclude(op, {});
   }
-  const outcome how = decode_failure(status, received.bytes().subspan(wire::header_size));
+  outcome how = decode_failure(status, received.bytes().subspan(wire::header_size));
+  if (status == wire::status::other_types && op.declared)
+    how = failed(how.code(), fmt::format("{}; the caller has {:?}", how.message(), op.declared->text));
   if (status == wire::status::stopped) return end_unanswered(op, how, fate::unknown);
   if (status != wire::status::draining) {
     served_ = true;
@@ -211,8 +217,8 @@ void client_core::fail(std::error_code code, const std::string& text) {
 }
 
 void client_core::end_queued(const outcome& how) {
-  for (list<call_operation>* const queue : {&small_, &large_}) {
-    for (; !queue->empty(); --queued_) end_unanswered(queue->pop_front(), how, fate::not_run);
+  for (list<call_operation>& queue : queues_) {
+    for (; !queue.empty(); --queued_) end_unanswered(queue.pop_front(), how, fate::not_run);
   }
 }
 
@@ -247,8 +253,8 @@ void client_core::abandon() noexcept {
     discard_call(op);
   };
   sent_.each(0, discard);
-  for (list<call_operation>* const queue : {&small_, &large_}) {
-    while (!queue->empty()) discard(queue->front());
+  for (list<call_operation>& queue : queues_) {
+    while (!queue.empty()) discard(queue.front());
   }
 }
 

@@ -24,6 +24,8 @@ class client_core final : public caller_core, public list_node {
 
   /// Throws a violation.
   void on_message(const wire::header& fields, message received);
+  /// The server has taken none of the calls from `first` on, and will take no more.
+  void refuse_from(std::uint64_t first);
   /// Ends every call, now and later.
   void fail(std::error_code code, const std::string& text);
   void abandon() noexcept;
@@ -44,7 +46,6 @@ class client_core final : public caller_core, public list_node {
   void send_cancel(std::uint64_t id);
 
   void on_reply(call_operation& op, wire::status status, message received);
-  void refuse_from(std::uint64_t first);
   void end_queued(const outcome& how);
   void end_unanswered(call_operation& op, const outcome& how, fate known);
   void let_go(call_operation& op, bool needs_message = false);
@@ -53,10 +54,9 @@ class client_core final : public caller_core, public list_node {
   handle router_;
   std::chrono::milliseconds grace_;
   call_table<call_operation> sent_;
-  list<call_operation> small_;  // These two wait for room at the server.
-  list<call_operation> large_;
+  std::array<list<call_operation>, 3> queues_;  // For room at the server: in each window, and for large calls.
   std::size_t queued_ = 0;
-  std::size_t room_ = wire::call_window;
+  std::array<std::size_t, 2> room_{wire::call_window, wire::call_window};
   std::size_t asks_ = 0;
   std::size_t unanswered_ = 0;
   std::uint64_t last_id_ = 0;

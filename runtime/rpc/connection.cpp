@@ -47,11 +47,12 @@ void connection::on_call(const wire::header& fields, message received) {
   waiting_.push_back(call);
 }
 
-void connection::add(served_call& call, std::size_t window_cost) {
-  if (modern() && queued_cost_ + freed_cost_ + window_cost > wire::call_window)
+void connection::add(served_call& call, served_call::window_cost cost) {
+  window& used = windows_.at(cost.window);
+  if (modern() && used.queued + used.freed + cost.bytes > wire::call_window)
     protocol::refuse("it sent calls past its window");
   calls_.add(call.id(), call);
-  queued_cost_ += window_cost;
+  used.queued += cost.bytes;
   ++queued_;
   if (server_) server_->count_waiting(0, 1);
 }
@@ -84,12 +85,12 @@ list<served_call>* connection::obstacle_for(served_call& call, const list<served
   list<served_call>& like_it = is_ask ? asked_ : lingering_;
   const bool overtakes = &queue == &waiting_ && !like_it.empty();
   if (call.lingers() && (overtakes || !server_->shares().may_linger(share_))) return &like_it;
-  const bool fits = call.reserve_memory();
-  if (is_ask) server_->shares().set_waiting_for_memory(share_, !fits);
-  return fits ? nullptr : is_ask ? &asked_ : &needing_memory_;
+  if (call.reserve_memory()) return nullptr;
+  return is_ask ? &asked_ : &needing_memory_;
 }
 
 handle connection::start_call() {
+  if (share_.starved) server_->shares().set_waiting_for_memory(share_, false);
   for (list<served_call>* const queue : {&asked_, &needing_memory_, &lingering_, &waiting_}) {
     while (!queue->empty() && unsent_main_ < most_unsent && server_->shares().has_place(share_, server_->sessions())) {
       served_call& call = queue->front();
@@ -114,21 +115,25 @@ void connection::refuse_waiting() {
   });
 }
 
-void connection::on_left_queues(std::size_t window_cost) {
+void connection::on_left_queues(served_call::window_cost cost) {
   const bool held_back = holds_back(wire::main_lane);
-  queued_cost_ -= window_cost;
+  window& used = windows_[cost.window];
+  used.queued -= cost.bytes;
+  used.freed += cost.bytes;
   --queued_;
   if (server_) server_->count_waiting(1, 0);
-  if (server_ && share_.starved && asked_.empty()) server_->shares().set_waiting_for_memory(share_, false);
+  if (server_ && share_.starved && asked_.empty() && needing_memory_.empty())
+    server_->shares().set_waiting_for_memory(share_, false);
   if (held_back) link_.listen();
-  freed_cost_ += window_cost;
-  return_room();
+  if (used.freed >= wire::call_window / 4) return_room();
 }
 
 void connection::return_room() {
-  if (freed_cost_ < wire::call_window / 4 || unsent_main_ >= most_unsent) return;
-  const auto amount = static_cast<std::uint32_t>(std::exchange(freed_cost_, 0));
-  if (modern()) send(wire::notice(wire::kind::room, 0, version_, amount));
+  for (std::size_t index = 0; index < windows_.size() && unsent_main_ < most_unsent && !closed_; ++index) {
+    if (windows_[index].freed < wire::call_window / 4) continue;
+    const std::size_t amount = std::exchange(windows_[index].freed, 0);
+    if (modern()) send(wire::room(index, amount));
+  }
 }
 
 void connection::on_room_freed() {
@@ -139,7 +144,8 @@ void connection::on_room_freed() {
 }
 
 bool connection::may_hold_reply(std::size_t size) const noexcept {
-  return unsent_bytes_ <= quota::largest_small || server_->unsent_bytes + size <= server_->shares().max_memory();
+  const std::size_t most = server_->shares().max_memory();
+  return !is_behind() || server_->unsent_bytes + size <= most - (most / 16);
 }
 
 void connection::send(output message) {
@@ -171,29 +177,31 @@ void connection::on_sent(unsigned lane, std::size_t charged, std::error_code res
 
 void connection::close(bool hurried) {
   const bool first = !std::exchange(closed_, true);
+  ++closings_;
   if (first) refuse_waiting();
   if (first && server_ && server_->draining())
     send(wire::failure(last_id_ + 1, wire::status::rest_refused, {}, version_));
   if (server_ && !link_.client() && (first || hurried)) {
-    closing_session_ = true;
+    ++closings_;
     link_.close(hurried, [this] {
-      closing_session_ = false;
+      --closings_;
       leave_if_done();
     });
   }
-  if (!first) return;
   unlink();
   // Cancelling can run a handler's own code, which may end any of the calls.
-  calls_.each(0, [](served_call& call) { call.cancel(served_call::stop::by_closing); });
+  if (first) calls_.each(0, [](served_call& call) { call.cancel(served_call::stop::by_closing); });
   link_.listen();
+  --closings_;
   leave_if_done();
 }
 
 // Not at once, since the server may be going through its connections.
 void connection::leave_if_done() {
-  if (!closed_ || !server_ || closing_session_ || share_.handlers != 0 || unsent_main_ + unsent_side_ != 0) return;
+  if (!closed_ || !server_ || closings_ != 0 || share_.handlers != 0 || unsent_main_ + unsent_side_ != 0) return;
   if (std::exchange(leaving_, true)) return;
   link_.after({}, [this] {
+    assert(unsent_bytes_ == 0 && share_.memory == decltype(share_.memory)());
     if (const std::shared_ptr<server_core> last = std::move(server_)) last->leave(place_);
     keep_link_ = {};
   });

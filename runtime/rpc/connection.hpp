@@ -26,7 +26,8 @@ class connection final : public list_node {
   /// Version 1 has no window for calls, so its client is held back by not reading.
   [[nodiscard]] bool holds_back(unsigned lane) const noexcept {
     return !modern() && !closed_ &&
-           (unsent(lane) >= most_unsent || (lane == wire::main_lane && queued_cost_ >= wire::largest_small));
+           (unsent(lane) >= most_unsent ||
+            (lane == wire::main_lane && windows_[0].queued + windows_[1].queued >= wire::largest_small));
   }
   /// Throws a violation.
   void on_message(const wire::header& fields, message received);
@@ -49,11 +50,15 @@ class connection final : public list_node {
   [[nodiscard]] quota::share& share() noexcept { return share_; }
   [[nodiscard]] peer_clock& clock() noexcept { return clock_; }
   /// Throws a violation.
-  void add(served_call& call, std::size_t window_cost);
+  void add(served_call& call, served_call::window_cost cost);
   void forget(std::uint64_t id) noexcept { calls_.erase(id); }
-  void on_left_queues(std::size_t window_cost);
+  void on_left_queues(served_call::window_cost cost);
   void on_room_freed();
   void recharge(std::size_t from, std::size_t to) noexcept { server_->shares().recharge(share_, from, to); }
+  /// Its large amounts, without those of streams.
+  [[nodiscard]] std::size_t owed() const noexcept { return share_.memory[quota::large] - streamed; }
+  std::size_t streamed = 0;
+  [[nodiscard]] bool is_behind() const noexcept { return unsent_bytes_ > quota::largest_small; }
   /// False if replies that nobody foresaw have filled the server, and some of them are this session's.
   [[nodiscard]] bool may_hold_reply(std::size_t size) const noexcept;
 
@@ -75,6 +80,11 @@ class connection final : public list_node {
   }
 
  private:
+  struct window {
+    std::size_t queued = 0;
+    std::size_t freed = 0;  // And yet to be returned.
+  };
+
   // A client that does not read what it is sent starts nothing more.
   static constexpr std::size_t most_unsent = 16;
 
@@ -105,16 +115,15 @@ class connection final : public list_node {
   std::set<std::uint64_t> cancelled_early_;  // In version 1, a cancellation can overtake its call.
   std::uint64_t last_id_ = 0;
   std::size_t queued_ = 0;
-  std::size_t queued_cost_ = 0;  // Of the client's window: what waits, and
-  std::size_t freed_cost_ = 0;   // what has yet to be returned.
+  std::array<window, 2> windows_;
 
   std::size_t unsent_main_ = 0;
   std::size_t unsent_side_ = 0;
   std::size_t unsent_bytes_ = 0;
+  unsigned closings_ = 0;  // That have begun and not ended.
   std::uint8_t version_ = 1;
   bool has_spoken_ = false;
   bool closed_ = false;
-  bool closing_session_ = false;
   bool leaving_ = false;
 };
 

@@ -4,39 +4,45 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
-#include <utility>
+#include <optional>
 
 #include <cofab/detail/timer.hpp>
+
+#include "rpc/quota.hpp"
 
 namespace cofab::rpc::detail {
 
 using cofab::detail::duration;
 using cofab::detail::time_point;
 
-/// A handler that has started cannot be kept from returning, so memory for its reply is set aside before.
+/// A handler that has started cannot be kept from returning, so memory for its reply is set aside before. While calls
+/// run and none answers, the forecast halves at intervals: calls that last are usually many, and their replies small.
 class reply_forecast {
  public:
-  /// Until a method has answered once: a size to assume, which halves at each interval, since calls that wait for a
-  /// long time are usually many and small.
-  struct guess {
-    std::size_t size;
+  struct rules {
+    std::size_t first_guess;  // Until a method has answered once.
+    std::size_t most;
     duration interval;
   };
 
-  [[nodiscard]] bool is_measured() const noexcept { return measured_; }
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  [[nodiscard]] bool has_faded() const noexcept { return faded_; }
 
-  /// For a call that is about to start.
-  void update(const guess& first, bool others_running, time_point now) noexcept {
-    if (measured_) return;
-    if (!others_running) guessed_at_ = now;
-    const auto halvings = std::min<std::int64_t>((now - guessed_at_) / first.interval, 63);
-    size_ = others_running ? first.size >> std::max<std::int64_t>(halvings, 0) : 0;
+  void update(const rules& given, bool any_running, time_point now) noexcept {
+    if (!any_running) since_ = now;
+    const std::size_t whole = std::min(measured_.value_or(any_running ? given.first_guess : 0), given.most);
+    const duration interval = std::max(given.interval, 2 * run_time_);
+    size_ = now - since_ < interval ? whole : whole >> std::min<std::int64_t>((now - since_) / interval, 63);
+    faded_ = size_ != whole && measured_ > quota::largest_small;
   }
 
   /// It follows a larger reply at once, and smaller ones slowly.
-  void measure(std::size_t size) noexcept {
-    size_ = std::exchange(measured_, true) ? std::max(size, size_ - (size_ / 16)) : size;
+  void measure(const rules& given, std::size_t size, duration run_time, time_point now) noexcept {
+    const std::size_t fading = measured_.value_or(0) - (measured_.value_or(0) / 16);
+    if (size >= fading) run_time_ = run_time;
+    measured_ = std::max(size, fading);
+    size_ = std::min(*measured_, given.most);
+    since_ = now;
   }
 
   /// Whether it has moved so far that the calls which are running should be charged anew.
@@ -52,8 +58,10 @@ class reply_forecast {
  private:
   std::size_t size_ = 0;
   std::size_t applied_ = 0;
-  time_point guessed_at_;
-  bool measured_ = false;
+  std::optional<std::size_t> measured_;
+  duration run_time_{};  // Of the call that set `measured_`.
+  time_point since_;
+  bool faded_ = false;
 };
 
 /// Two hosts' clocks share no epoch. The quickest recent message is taken to have had no delay, which errs on the side

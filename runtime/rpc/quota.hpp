@@ -45,7 +45,9 @@ class quota {
     if (limits_.handlers_per_session) return free != 0 && mine.handlers < *limits_.handlers_per_session;
     if (mine.handlers < free) return true;
     // Places between one reserve and two go to those below an equal share, which evens the shares out.
-    const std::size_t reserve = sessions == 1 && limits_.handlers_chosen ? 0 : limits_.handlers / 64;
+    const std::size_t reserve = sessions == 1 && limits_.handlers_chosen
+                                    ? 0
+                                    : std::max<std::size_t>(limits_.handlers / 64, limits_.handlers < 8 ? 0 : 1);
     return free > (mine.handlers * busy_sessions_ < limits_.handlers ? reserve : 2 * reserve);
   }
 
@@ -56,9 +58,11 @@ class quota {
 
   [[nodiscard]] bool has_memory(const share& mine, std::size_t amount) const noexcept {
     const std::size_t kind = kind_of(amount);
+    const std::size_t kept_for_small = (limits_.memory / 16) - std::min(limits_.memory / 16, used_[small]);
     std::size_t room = limits_.memory - std::min(limits_.memory, memory());
+    if (kind == small) room = std::max(room, kept_for_small);
     if (used_[kind] == 0) return amount <= room;
-    if (kind == large) room -= std::min(room, (limits_.memory / 16) - std::min(limits_.memory / 16, used_[small]));
+    if (kind == large) room -= std::min(room, kept_for_small);
     if (kind == large && mine.memory[large] != 0 && starved_sessions_ != 0) return false;
     return mine.memory[kind] + amount <= room;
   }

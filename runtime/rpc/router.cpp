@@ -41,6 +41,7 @@ void router::add_client(client_core& client) {
     raise(errc::not_supported, "the peer is of the first release, so this session carries calls in one direction only");
   had_client_ = true;
   client_ = &client;
+  if (refused_) client.refuse_from(0);
   if (ended_) return client.fail(errc::closed, "the session has ended: " + main_.close_reason());
   listen();
 }
@@ -140,6 +141,9 @@ void router::route(unsigned lane, message received) {
     if (!had_server_ && fields.version == 1) protocol::refuse("it called a client");
     if (!connection_) connection_ = std::make_unique<connection>(*this);
     connection_->on_message(fields, std::move(received));
+  } else if (fields.what == wire::kind::reply && static_cast<wire::status>(fields.word) == wire::status::rest_refused) {
+    refused_ = true;
+    if (client_) client_->refuse_from(fields.id);
   } else if (client_) {
     client_->on_message(fields, std::move(received));
   } else if (!had_client_) {

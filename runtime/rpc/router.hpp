@@ -118,6 +118,7 @@ class router final : public counted {
   std::uint8_t version_;
   bool had_client_ = false;
   bool had_server_ = false;
+  bool refused_ = false;  // The peer's server has closed.
   bool watching_main_ = false;
   bool watching_side_ = false;
   bool ended_ = false;

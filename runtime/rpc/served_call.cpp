@@ -20,11 +20,11 @@ served_call::served_call(connection& from, const wire::header& fields, message r
     : invocation(from.link().owner()),
       router_(&from.link()),
       from_(from),
-      window_cost_(wire::call_cost(request.size())),
       arrived_(owner().recently()),
       timer_(owner(), *this),
       stage_(fields.what == wire::kind::ask ? stage::asked : stage::waiting) {
   parse(fields, std::move(request));
+  window_cost_ = {stage_ == stage::waiting && lingers() ? 1U : 0U, wire::call_cost(request_.size())};
   from_.add(*this, window_cost_);
   self_ = handle(this);
 }
@@ -113,32 +113,55 @@ std::size_t served_call::memory_needed() const noexcept {
   return std::min(needed, from_.server().shares().max_memory());
 }
 
-void served_call::recharge(std::size_t amount) noexcept { from_.recharge(std::exchange(charged_, amount), amount); }
+void served_call::recharge(std::size_t amount) noexcept {
+  const auto large_part = [](std::size_t bytes) { return bytes > quota::largest_small ? bytes : 0; };
+  if (is_stream()) from_.streamed += large_part(amount) - large_part(charged_);
+  from_.recharge(std::exchange(charged_, amount), amount);
+}
 
-void served_call::revise_forecast() noexcept {
-  if (!group().forecast.take_revision()) return;
-  for (served_call& next : group().running) next.recharge(next.memory_needed());
+bool served_call::may_expect(std::size_t amount) const noexcept {
+  const bool is_forecast = !is_stream() && amount > std::max(request_size_, quota::largest_small);
+  if (is_forecast && from_.owed() != 0 && from_.owed() + amount > most_expected) return false;
+  return from_.server().shares().has_memory(from_.share(), amount);
+}
+
+void served_call::revise() noexcept {
+  const std::size_t needed = memory_needed();
+  const std::size_t certain = std::min(needed, request_size_ + item_bytes_);
+  recharge(needed <= charged_ || may_expect(needed) ? needed : std::max(charged_, certain));
+}
+
+void served_method::group::revise() noexcept {
+  if (!forecast.take_revision()) return;
+  for (served_call& next : running) next.revise();
+}
+
+void served_call::measure(std::size_t size) noexcept {
+  const time_point now = owner().recently();
+  // An idle stream has shown that its items are rare, so its age says nothing of when the next will come.
+  group().forecast.measure(from_.server().forecasting(), size, is_stream() ? duration() : now - started_, now);
+  group().revise();
 }
 
 bool served_call::reserve_memory() {
   server_core& server = from_.server();
-  const bool guesses = !group().forecast.is_measured() && (is_stream() || !method_->handler->result_size);
-  if (guesses) {
-    group().forecast.update(server.first_guess(), !group().running.empty(), owner().recently());
-    revise_forecast();
+  if (is_stream() || !method_->handler->result_size) {
+    group().forecast.update(server.forecasting(), !group().running.empty(), owner().recently());
+    group().revise();
   }
   const std::size_t needed = memory_needed();
-  if (charged_ == 0) {  // Otherwise it was let in when it was invited.
-    const std::size_t held = from_.share().memory[quota::large];
-    const bool is_owed_too_much =
-        needed > std::max(request_size_, quota::largest_small) && held != 0 && held + needed > most_expected;
-    if (is_owed_too_much || !server.shares().has_memory(from_.share(), needed)) {
-      if (guesses) server.look_again_within(server.first_guess().interval / 4);
-      return false;
-    }
+  if (charged_ != 0) {  // It was let in when it was invited.
+    revise();
+    return true;
   }
-  recharge(needed);
-  return true;
+  // A session that has yet to take large replies gains nothing by a forecast that has faded.
+  if (may_expect(needed) && !(from_.is_behind() && group().forecast.has_faded())) {
+    recharge(needed);
+    return true;
+  }
+  if (needed > quota::largest_small) server.shares().set_waiting_for_memory(from_.share(), true);
+  server.look_again_within(server.forecasting().interval / 4);
+  return false;
 }
 
 void served_call::invite() {
@@ -168,6 +191,7 @@ void served_call::on_timer() {
 
 handle served_call::start() {
   stage_ = stage::running;
+  if (due_ == time_point::max()) started_ = owner().recently();
   group().running.push_back(*this);
   from_.server().shares().take_place(from_.share(), lingers());
   from_.on_left_queues(window_cost_);
@@ -252,12 +276,10 @@ void served_call::settle() {
 void served_call::send_reply() {
   server_core& server = from_.server();
   const std::size_t size = bytes_of(reply).size();
-  if (outcome_) {
-    group().forecast.measure(size);
-    revise_forecast();
-  }
-  if (size >
-      std::min(message_limit(from_.link().core()), std::max(server.shares().max_memory(), wire::largest_small))) {
+  const bool fits =
+      size <= std::min(message_limit(from_.link().core()), std::max(server.shares().max_memory(), wire::largest_small));
+  if (outcome_ && fits) measure(size);
+  if (!fits) {
     outcome_ = failed(errc::message_too_large);
     // Without text, which fits wherever the call did.
     reply = wire::failure(id(), wire::status::result_too_large, {}, from_.version());

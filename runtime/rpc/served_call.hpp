@@ -13,6 +13,9 @@ class served_call;
 struct served_method {
   /// Calls whose replies are expected to be alike.
   struct group {
+    /// Charges the running calls anew, if the forecast has moved far.
+    void revise() noexcept;
+
     reply_forecast forecast;
     list<served_call> running;
   };
@@ -36,6 +39,12 @@ class served_call final : public invocation, public list_node, public cached {
     over,
   };
   enum class stop : std::uint8_t { none, by_caller, by_deadline, by_closing };
+
+  /// What it takes of its client's windows, until it leaves the queues.
+  struct window_cost {
+    std::size_t window = 0;
+    std::size_t bytes = 0;
+  };
 
   served_call(connection& from, const wire::header& fields, message request);
   ~served_call() override;
@@ -73,8 +82,11 @@ class served_call final : public invocation, public list_node, public cached {
   void fail();
   void end_handler();
 
+  /// Charges what it now expects, as far as its session has room.
+  void revise() noexcept;
   void cancel(stop why);
   void submit(loan_operation& op);
+  void check_item(const std::string& description) const;
   void submit(yield_operation& op);
   void grant_items(std::size_t bytes);
 
@@ -85,7 +97,8 @@ class served_call final : public invocation, public list_node, public cached {
   [[nodiscard]] std::size_t memory_needed() const noexcept;
   void parse(const wire::header& fields, message request);
   void recharge(std::size_t amount) noexcept;
-  void revise_forecast() noexcept;
+  [[nodiscard]] bool may_expect(std::size_t amount) const noexcept;
+  void measure(std::size_t size) noexcept;
   void on_timer();
 
   void end_unstarted(output answer);
@@ -110,7 +123,7 @@ class served_call final : public invocation, public list_node, public cached {
   wire::call parsed_;
   rpc::metadata metadata_;
   std::size_t request_size_ = 0;
-  std::size_t window_cost_;  // What it takes of its client's window, until it leaves the queues.
+  window_cost window_cost_;
   std::size_t charged_ = 0;
   time_point arrived_;
   time_point started_;

@@ -75,11 +75,18 @@ void served_call::stop_operations() {
   if (sending_) sending_->withdraw(cancellation::terminal);
 }
 
+void served_call::check_item(const std::string& description) const {
+  if (stopped_ != stop::none || stage_ != stage::running) return;
+  const signature* const declared = method_->handler->declared;
+  if (!is_stream()) raise(errc::invalid_argument, "{} yields items, so call it with open_stream", method_->stats.name);
+  if (declared && declared->item != description) {
+    raise(errc::invalid_argument, "{} yields {}, and is declared as {}", method_->stats.name, description,
+          declared->text);
+  }
+}
+
 void served_call::submit(yield_operation& op) {
   if (stopped_ != stop::none || stage_ != stage::running) return complete(owner(), op, cancelled());
-  const signature* const declared = method_->handler->declared;
-  if (!is_stream() || (declared && declared->item != *op.description))
-    return complete(owner(), op, errc::invalid_argument);
   if (size_of(op) > std::min(message_limit(from_.link().core()), from_.server().shares().max_memory()))
     return complete(owner(), op, errc::message_too_large);
   if (op.view.size() <= largest_copied_view) op.message.append(std::exchange(op.view, {}));
@@ -93,9 +100,8 @@ void served_call::submit(yield_operation& op) {
   };
   items_.push_back(op);
   item_bytes_ += size_of(op);
-  group().forecast.measure(size_of(op));
-  revise_forecast();
-  recharge(memory_needed());
+  measure(size_of(op));
+  revise();
   send_items();
 }
 
@@ -133,11 +139,14 @@ void served_call::end_item(yield_operation& op, std::error_code result) {
   item_bytes_ -= size_of(op);
   complete(owner(), op, result);
   const std::size_t before = charged_;
-  recharge(memory_needed());
+  revise();
   if (charged_ < before) from_.on_room_freed();
 }
 
-output begin_item() { return wire::begin_item(); }
+output begin_item(const handle& call, const std::string& description) {
+  state_of(call).check_item(description);
+  return wire::begin_item();
+}
 
 void loan_operation::start() noexcept { call.as<served_call>().submit(*this); }
 void yield_operation::start() noexcept { call.as<served_call>().submit(*this); }

@@ -31,9 +31,9 @@ quota::limits limits_from(const options& runtime, const server_options& given) {
 }
 
 // A tight limit was set to be kept, so the guess is then more cautious.
-reply_forecast::guess guess_for(std::size_t max_memory) {
-  if (max_memory < 1024 * mebibyte) return {max_memory / 16, std::chrono::seconds(1)};
-  return {mebibyte, std::chrono::milliseconds(200)};
+reply_forecast::rules rules_for(std::size_t max_memory) {
+  if (max_memory < 1024 * mebibyte) return {max_memory / 16, max_memory / 2, std::chrono::seconds(1)};
+  return {mebibyte, max_memory / 2, std::chrono::milliseconds(200)};
 }
 
 }  // namespace
@@ -51,7 +51,7 @@ server_core::server_core(const runtime& on, const server_options& settings)
       runtime_(on),
       quota_(limits_from(on.settings(), settings)),
       hook_(settings.hook),
-      first_guess_(guess_for(quota_.max_memory())),
+      forecasting_(rules_for(quota_.max_memory())),
       invitation_time_(2 * *on.settings().peer_timeout),
       second_look_(owner(), *this),
       next_slice_(*this) {
@@ -143,6 +143,13 @@ void server_core::look_again_within(duration delay) {
 }
 
 void server_core::look_again() {
+  for (auto& [name, method] : methods_) {
+    for (served_method::group& next : method.groups) {
+      if (next.running.empty()) continue;
+      next.forecast.update(forecasting_, true, owner().recently());
+      next.revise();
+    }
+  }
   while (!set_aside_.empty()) line_up(set_aside_.front());
   on_room_freed();
 }

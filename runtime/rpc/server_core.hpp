@@ -41,7 +41,7 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   [[nodiscard]] std::size_t waiting() const noexcept { return waiting_; }
   [[nodiscard]] quota& shares() noexcept { return quota_; }
   [[nodiscard]] const rpc::hook& hook() const noexcept { return hook_; }
-  [[nodiscard]] const reply_forecast::guess& first_guess() const noexcept { return first_guess_; }
+  [[nodiscard]] const reply_forecast::rules& forecasting() const noexcept { return forecasting_; }
   [[nodiscard]] duration invitation_time() const noexcept { return invitation_time_; }
   time_point read_clock() noexcept { return clock_ = owner().now(); }
   void count_waiting(std::size_t left, std::size_t came) noexcept { waiting_ += came - left; }
@@ -66,7 +66,7 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   runtime runtime_;
   quota quota_;
   rpc::hook hook_;
-  reply_forecast::guess first_guess_;
+  reply_forecast::rules forecasting_;
   duration invitation_time_;
   std::shared_ptr<server_core> self_;  // Stands for the handles.
   std::map<std::string, served_method, std::less<>> methods_;

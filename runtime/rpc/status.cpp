@@ -61,7 +61,7 @@ bool is_errno(std::error_code code) noexcept {
 outcome from_handler(failure what) {
   std::error_code code = errc::call_failed;
   if (what.from == failure::origin::status) {
-    code = what.cause;
+    if (what.cause) code = what.cause;
   } else if (is_errno(what.cause)) {
     code = {what.cause.value(), handler_errno_category()};
   }
@@ -106,7 +106,8 @@ outcome thrown_by_handler() {
 
 output encode_failure(std::uint64_t id, std::uint8_t version, const outcome& thrown) {
   const failure& what = *internals::core(thrown);
-  if (version == 1 || !what.cause) return wire::failure(id, wire::status::failed, what.text, version);
+  if (version == 1 || (!what.cause && what.from != failure::origin::status))
+    return wire::failure(id, wire::status::failed, what.text, version);
   return wire::failure(
       id, {what.from == failure::origin::status, what.cause.value(), what.cause.category().name(), what.text});
 }
@@ -125,7 +126,7 @@ outcome decode_failure(wire::status status, std::span<const std::byte> body) {
     case wire::status::draining:
     case wire::status::rest_refused: return from_server(errc::server_draining, text);
     case wire::status::result_too_large: return from_server(errc::message_too_large, text);
-    case wire::status::expired: return from_server(errc::timed_out, "the server could not answer in time", text);
+    case wire::status::expired: return from_server(errc::timed_out, "timed out at the server", text);
     case wire::status::no_room:
       return from_server(errc::limit_reached, "the handler ran, but unread replies fill the server's max_memory", text);
     case wire::status::stopped: return from_server(end_of_session(), "the server closed while the handler ran", text);
@@ -147,8 +148,7 @@ void register_category(const std::error_category& category) { detail::category_n
 
 status::status(std::error_code code, const std::string& text)
     : error(code ? code : errc::call_failed, text),
-      core_(std::make_shared<const detail::failure>(
-          detail::failure{text, this->code(), detail::failure::origin::status})) {
+      core_(std::make_shared<const detail::failure>(detail::failure{text, code, detail::failure::origin::status})) {
   register_category(code.category());
 }
 

@@ -184,6 +184,10 @@ output notice(kind what, std::uint64_t id, std::uint8_t version, std::uint32_t c
   return begin({version, what, 0, count, id});
 }
 
+output room(std::size_t window, std::size_t bytes) {
+  return begin({newest_version, kind::room, static_cast<std::uint16_t>(window), static_cast<std::uint32_t>(bytes), 0});
+}
+
 header parse_header(std::span<const std::byte> bytes) {
   protocol::reader in(bytes);
   header fields;
@@ -202,7 +206,7 @@ header parse_header(std::span<const std::byte> bytes) {
   if (fields.what == kind::reply) {
     check_reply(fields, in.rest().size());
   } else if (fields.what != kind::call && fields.what != kind::ask) {
-    if (fields.word != 0 || (fields.what != kind::item && !in.rest().empty()))
+    if (fields.word > (fields.what == kind::room ? 1 : 0) || (fields.what != kind::item && !in.rest().empty()))
       protocol::refuse("a notice carries more than a call's number");
   }
   return fields;
@@ -233,8 +237,8 @@ coded_error parse_coded(std::span<const std::byte> bytes) {
   std::uint8_t name_size = 0;
   std::uint32_t value = 0;
   in.get(is_status, name_size, value);
-  if (is_status > 1 || value == 0 || bytes.size() > coded_header_size + name_size + max_error_text)
-    protocol::refuse("an error has no code, or too long a text");
+  if (is_status > 1 || bytes.size() > coded_header_size + name_size + max_error_text)
+    protocol::refuse("an error is of no known kind, or its text is too long");
   const std::string_view category = text_in(in.take(name_size));
   return {is_status != 0, static_cast<std::int32_t>(value), category, text_in(in.rest())};
 }

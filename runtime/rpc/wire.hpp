@@ -22,7 +22,8 @@ constexpr std::size_t max_metadata = 8192;
 
 /// In version 2 anything larger goes on the side lane, and a larger call waits to be invited.
 constexpr std::size_t largest_small = std::size_t{128} << 10U;
-/// What a client may have waiting at its server, and a handler may have unread at its caller.
+/// What a client may have waiting at its server, and a handler may have unread at its caller. Calls that lend or stream
+/// have a second window, since they may wait for long.
 constexpr std::size_t call_window = std::size_t{512} << 10U;
 constexpr std::size_t item_window = std::size_t{1} << 20U;
 constexpr std::size_t call_cost(std::size_t size) noexcept { return size + 512; }
@@ -64,7 +65,7 @@ struct timing {
 struct header {
   std::uint8_t version = 1;
   kind what{};
-  std::uint16_t word = 0;   // A call's length of name and its flags, or a reply's status.
+  std::uint16_t word = 0;   // A call's length of name and its flags, a reply's status, or a window's number.
   std::uint32_t count = 0;  // A call's number of loan groups, or the bytes that `room` and `more` return.
   std::uint64_t id = 0;
 };
@@ -113,6 +114,7 @@ output begin_reply(std::uint64_t id, std::uint8_t version = 1);
 output begin_item();
 output failure(std::uint64_t id, status outcome, std::string_view text, std::uint8_t version = 1);
 output failure(std::uint64_t id, const coded_error& what);
+output room(std::size_t window, std::size_t bytes);
 /// A message that is only a header.
 output notice(kind what, std::uint64_t id, std::uint8_t version = 1, std::uint32_t count = 0);
 

@@ -36,7 +36,7 @@ constexpr std::array meanings{
             "no NIC in use has or reaches that address: check the provider and nics options, or run cofab doctor"},
     meaning{errc::invalid_option, std_errc::invalid_argument, "an option or a COFAB_* variable has a bad value"},
     meaning{errc::invalid_argument, std_errc::invalid_argument,
-            "invalid argument, such as a slice given to async_revoke"},
+            "invalid argument: the operation's comment says what it takes"},
     meaning{errc::provider_unavailable, std_errc::no_such_device,
             "the provider or NIC is not available: run cofab doctor"},
     meaning{errc::io_uring_unavailable, std_errc::operation_not_permitted,

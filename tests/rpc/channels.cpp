@@ -69,6 +69,8 @@ TEST_CASE("rpc: a channel says why it has no server") {
     const std::string address = door.address();
     const rpc::channel stranger(on.client, address);
     CHECK(co_await error_of(stranger.async_call("echo", "", cofab::within(1h))) == errc::not_admitted);
+    for (int count = 0; count < 100; ++count)  // These would take minutes if each waited for a dial.
+      CHECK(co_await error_of(stranger.async_call("echo", "")) == errc::not_admitted);
     door.close();
     const rpc::channel brief(on.client, address, {.max_wait = patient(200ms)});
     CHECK(co_await error_of(brief.async_call("echo", "")) == errc::connection_refused);

@@ -205,6 +205,51 @@ TEST_CASE("rpc: large calls wait their turn for memory, small ones pass, and one
   });
 }
 
+TEST_CASE("rpc: one reply of an odd size stalls nobody") {
+  std::size_t size = 4 * MiB;
+  service on({.max_memory = 8 * MiB});
+  SUBCASE("a large one") {}
+  SUBCASE("one that can never be sent") { size = 9 * MiB; }
+  on.handlers.add("poll", [&](std::size_t wanted) -> task<std::string> {
+    if (wanted == 0) co_await on.hold("");
+    co_return std::string(wanted, 'x');
+  });
+  on.run_client([&](rpc::client client) -> task<> {
+    co_await client.async_call("poll", std::size_t{1});
+    for (int count = 0; count < 100; ++count) client.async_call("poll", std::size_t{0}, asio::detached);
+    co_await on.until_held(100);
+    const rpc::client other = co_await on.dial();
+    CHECK(static_cast<bool>(co_await other.async_try_call("poll", size)) == (size < 8 * MiB));
+    CHECK(on.handlers.stats().memory <= 12 * MiB);
+    co_await check_echo(other);
+    CHECK((co_await other.async_call("poll", std::size_t{1})).size() == 1);
+    on.handlers.close();
+  });
+}
+
+TEST_CASE("rpc: a server closes cleanly over a frozen client that has been invited, and has calls waiting") {
+  service on({.max_handlers = 1}, unhurried);
+  on.handlers.add("wide", []() -> task<std::string> { co_return std::string(60'000, 'x'); });
+  on.run([&]() -> task<> {
+    const session_pair ends = co_await connect(on.client, on.server);
+    on.handlers.serve(ends.accepted);
+    // Nothing reads the replies, and these leave the lane too full for the refusals.
+    for (std::uint64_t id = 1; id <= 700; ++id) {
+      rpc::output call = rpc::detail::wire::begin_call("wide", 0, {});
+      if (id == 10) {
+        (void)call.extend(MiB);
+        call = rpc::detail::wire::ask(call);
+      }
+      rpc::detail::wire::address(call, id, 2);
+      co_await ends.dialled.async_send(rpc::detail::bytes_of(call));
+    }
+    co_await eventually(on.server, [&] { return on.handlers.stats().waiting == 691; });
+    on.handlers.close();
+    co_await on.handlers.async_drain();
+    CHECK(on.handlers.stats().memory == 0);
+  });
+}
+
 TEST_CASE("rpc: a client that is invited to send a large call and never does loses the memory") {
   service on({.max_memory = 4 * MiB}, {.peer_timeout = patient(300ms)});
   on.run_client([&](rpc::client good) -> task<> {

@@ -89,7 +89,7 @@ TEST_CASE("rpc: a stream's failure follows its items, and a wait that times out 
     CHECK(co_await error_of(items.async_next(cofab::within(5ms))) == errc::timed_out);
     co_await on.until_held(1);
     on.release(0);
-    co_await eventually(on.client, [&] { return items.failure().code().value() == 7; });
+    co_await eventually(on.client, [&] { return items.outcome().code().value() == 7; });
     CHECK(co_await items.async_next() == 2);
     CHECK((co_await error_of(items.async_next())).value() == 7);
 
@@ -97,6 +97,7 @@ TEST_CASE("rpc: a stream's failure follows its items, and a wait that times out 
     CHECK(co_await error_of(wrong.async_next()) == errc::invalid_encoding);
     const started_call not_a_stream(client, "two", "");
     CHECK(co_await not_a_stream.result() == errc::call_failed);
+    CHECK(contains(not_a_stream.text(), "open_stream"));
     CHECK(co_await error_of(client.open_stream<int>("absent", "").async_next()) == errc::unknown_method);
 
     rpc::call_options soon;
@@ -177,6 +178,30 @@ TEST_CASE("rpc: a server that closes beside a client answers its running calls, 
     CHECK(a.is_open());
     backwards = {};
     co_await a.async_wait_closed();
+  });
+}
+
+TEST_CASE("rpc: a server that drains leaves its own side's client alone, though the peer has made none") {
+  service on;
+  on.run_connected([&](cofab::session a, cofab::session b) -> task<> {
+    const rpc::client client(on.client, a);
+    const rpc::server unused(on.client);
+    unused.serve(a);
+    on.handlers.serve(b);
+    co_await unused.async_drain();
+    co_await check_echo(client);
+    CHECK(co_await error_of(rpc::client(on.server, b).async_call("echo", "")) == errc::server_draining);
+  });
+}
+
+TEST_CASE("rpc: streams that wait for their share do not hold up their session's calls") {
+  service on;
+  on.run_client([&](rpc::client client) -> task<> {
+    on.handlers.add("idle", [&]() -> task<> { co_await on.hold(""); });
+    std::vector<rpc::reader<int>> streams;
+    while (streams.size() < 1500) streams.push_back(client.open_stream<int>("idle", ""));
+    co_await on.until_held(1);
+    co_await check_echo(client);
   });
 }
 

@@ -90,9 +90,10 @@ TEST_CASE("rpc: ends that declare a method differently fail by its name, even if
 }
 
 TEST_CASE("rpc: codes reach the caller, and one from further on is not taken for this server's") {
-  enum class refusal_kind : std::uint8_t { not_found = 4 };
+  enum class refusal_kind : std::uint8_t { fine, not_found = 4 };
   service on;
   on.handlers.add("status", []() -> task<> { co_return throw rpc::status(refusal_kind::not_found, "no\npage"); });
+  on.handlers.add("zero", []() -> task<> { co_return throw rpc::status(refusal_kind::fine, "odd"); });
   on.handlers.add("own", []() -> task<> { co_return throw rpc::status(errc::out_of_range, ""); });
   on.handlers.add("errno",
                   []() -> task<> { co_return throw std::system_error(ENOSPC, std::generic_category(), "disk"); });
@@ -106,6 +107,8 @@ TEST_CASE("rpc: codes reach the caller, and one from further on is not taken for
       CHECK(contains(thrown.what(), R"("no\npage")"));
     }
     CHECK((co_await client.async_try_call<void>("own", "")).code() == errc::out_of_range);
+    const rpc::outcome zero = co_await client.async_try_call<void>("zero", "");
+    CHECK((!zero && zero.is(refusal_kind::fine) && !zero.is(refusal_kind::not_found) && zero.text() == "odd"));
     const rpc::outcome full = co_await client.async_try_call<void>("errno", "");
     CHECK(full.code() == std::errc::no_space_on_device);
     CHECK(full.code() == errc::call_failed);

@@ -65,7 +65,7 @@ TEST_CASE("rpc wire: golden bytes of version 2") {
   CHECK(hex(copy_of(ask)) == "020503000000000009000000000000006765740000030000000000");
   CHECK(hex(copy_of(wire::notice(wire::kind::invite, 9, 2))) == "02060000000000000900000000000000");
   CHECK(hex(copy_of(wire::notice(wire::kind::item, 9, 2))) == "02070000000000000900000000000000");
-  CHECK(hex(copy_of(wire::notice(wire::kind::room, 0, 2, 0x100))) == "02080000000100000000000000000000");
+  CHECK(hex(copy_of(wire::room(1, 0x100))) == "02080100000100000000000000000000");
   CHECK(hex(copy_of(wire::notice(wire::kind::more, 9, 2, 0x100))) == "02090000000100000900000000000000");
   CHECK(hex(copy_of(wire::failure(9, {true, -2, "c", "no"}))) == "020208000000000009000000000000000101feffffff636e6f");
   unsigned number = 6;

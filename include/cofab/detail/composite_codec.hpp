@@ -66,7 +66,8 @@ void put_field(const Field& value, output& out) {
 template <class T>
 struct codec : detail::structural_codec {
   static_assert(detail::is_optional<T> || detail::container<T> || detail::tuple_like<T> || std::is_aggregate_v<T>,
-                "rpc::codec is not specialised for this type. If it is a completion token, the call lacks its "
+                "rpc::codec is not specialised for this type. Send a region as its remote(). If this is a completion "
+                "token, the call lacks its "
                 "argument: pass \"\" for none");
 
   static void encode(const T& value, output& out) {

@@ -23,7 +23,7 @@ struct request {
 
   output message;
   std::unique_ptr<call_extras, delete_extras> extras;
-  std::uint64_t types = 0;  // The hash of a declared method's signature.
+  const detail::signature* declared = nullptr;
   repeat repeats = repeat::never;
 };
 
@@ -55,7 +55,8 @@ struct call_operation : operation, request {
   handle client;  // That it has been given to, which for a channel is another.
   time_point due = time_point::max();
   time_point began;
-  time_point parked = time_point::max();  // Since when its channel has had no server for it.
+  duration waited{};  // For its channel to have a server, and
+  time_point parked;  // when that would have begun if it had been one wait.
   method_stats* stats = nullptr;
   parcel* sending = nullptr;  // While the session has yet to take `message`.
   std::uint64_t id = 0;       // 0 until it is sent.
@@ -109,7 +110,7 @@ struct tried_call : call_operation {
 template <class T>
 concept completion_token =
     !std::same_as<std::remove_cvref_t<T>, call_options> && !std::same_as<std::remove_cvref_t<T>, loan> &&
-    !std::same_as<std::remove_cvref_t<T>, metadata>;
+    !std::same_as<std::remove_cvref_t<T>, metadata> && !std::same_as<std::remove_cvref_t<T>, time_point>;
 
 // A stream.
 

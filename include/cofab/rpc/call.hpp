@@ -35,18 +35,17 @@ struct loan_operation : operation {
   bool stopped = false;
 };
 
-/// An item's message up to its bytes.
-output begin_item();
+/// An item's message up to its bytes. Throws errc::invalid_argument if the call takes none of that description.
+output begin_item(const handle& call, const std::string& description);
 
 struct yield_operation : operation {
-  yield_operation(handle of, output encoded, std::span<const std::byte> more, const std::string* type) noexcept
-      : call(std::move(of)), message(std::move(encoded)), view(more), description(type) {}
+  yield_operation(handle of, output encoded, std::span<const std::byte> more) noexcept
+      : call(std::move(of)), message(std::move(encoded)), view(more) {}
   void start() noexcept;
 
   handle call;
   output message;
   std::span<const std::byte> view;  // Follows `message`.
-  const std::string* description;
 };
 
 }  // namespace detail
@@ -68,12 +67,12 @@ class call {
   /// writes that have completed. A `std::string_view` or `std::span<const std::byte>` must stay valid until completion,
   /// and anything else is copied before this returns.
   ///
-  /// Completes with `(std::error_code)`: asio::error::operation_aborted once the call has been cancelled, and
-  /// errc::invalid_argument if it is not a stream or was declared with another item. Cancelling withdraws the item, as
-  /// it does a message.
+  /// Completes with `(std::error_code)`: asio::error::operation_aborted once the call has been cancelled. Cancelling
+  /// withdraws the item, as it does a message. Throws errc::invalid_argument if the call is not a stream, or was
+  /// declared with another item.
   template <class Item, class Token = detail::default_token>
   auto async_yield(const Item& item, Token&& token = {}) const {
-    output message = detail::begin_item();
+    output message = detail::begin_item(state_, detail::description_of<Item>());
     std::span<const std::byte> view;
     if constexpr (std::same_as<Item, std::string_view> || std::same_as<Item, std::span<const std::byte>>) {
       view = std::as_bytes(std::span(item));
@@ -81,7 +80,7 @@ class call {
       codec<Item>::encode(item, message);
     }
     return detail::initiate<detail::yield_operation, Token>(state_.checked("rpc::call").owner(), token, state_,
-                                                            std::move(message), view, &detail::description_of<Item>());
+                                                            std::move(message), view);
   }
 
   /// How many pieces the caller lent.

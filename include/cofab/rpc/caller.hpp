@@ -99,7 +99,7 @@ class caller {
   template <class Given, class Argument, class Result, class Item>
   static detail::request encode(detail::request&& made, const Given& argument,
                                 const method<Argument, Result, Item>& which) {
-    made.types = detail::signature_of<Argument, Result, Item>().hash;
+    made.declared = &detail::signature_of<Argument, Result, Item>();
     made.repeats = which.repeats;
     return encode(std::move(made), argument);
   }

@@ -46,8 +46,8 @@ class reader {
     }
   }
 
-  /// How the call failed, if it has.
-  [[nodiscard]] outcome failure() const { return detail::stream_outcome(core_); }
+  /// Success, until the call has failed.
+  [[nodiscard]] rpc::outcome outcome() const { return detail::stream_outcome(core_); }
 
  private:
   friend class caller;

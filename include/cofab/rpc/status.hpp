@@ -50,6 +50,11 @@ class status : public error {
 
   /// The code exactly as it was thrown. It differs from `code()` if that was a std::system_error and not a status.
   [[nodiscard]] std::error_code cause() const noexcept { return core_->cause; }
+  /// Whether it was thrown with this plain number or enum. That works for 0 too, whose `code()` is errc::call_failed.
+  template <detail::status_number Number>
+  [[nodiscard]] bool is(Number number) const noexcept {
+    return cause() == std::error_code(static_cast<int>(number), status_category());
+  }
   /// The text as it was thrown. In the caller's `what()` it is quoted and escaped.
   [[nodiscard]] const std::string& text() const noexcept { return core_->text; }
 
@@ -70,6 +75,12 @@ class outcome {
   [[nodiscard]] std::error_code code() const noexcept { return code_; }
   /// As `status::cause()`; empty unless the handler threw.
   [[nodiscard]] std::error_code cause() const noexcept { return core_ ? core_->cause : std::error_code(); }
+  /// These two are as a status's.
+  template <detail::status_number Number>
+  [[nodiscard]] bool is(Number number) const noexcept {
+    return cause() == std::error_code(static_cast<int>(number), status_category());
+  }
+  [[nodiscard]] std::string text() const { return core_ ? core_->text : std::string(); }
   /// What `what()` would give.
   [[nodiscard]] std::string message() const;
   /// Null for success.
@@ -98,6 +109,10 @@ class result : public outcome {
     return value_;
   }
   [[nodiscard]] const T& value() const { return const_cast<result&>(*this).value(); }
+  [[nodiscard]] T& operator*() { return value(); }
+  [[nodiscard]] const T& operator*() const { return value(); }
+  T* operator->() { return &value(); }
+  const T* operator->() const { return &value(); }
 
  private:
   T value_{};
