@@ -148,6 +148,8 @@ TEST_CASE("a slow receiver slows its own sender, and no other session or lane") 
 TEST_CASE("a large message takes no memory until it is received") {
   stage s;
   s.run_connected([&](session a, session b) -> task<> {
+    co_await warm_rail(s, a);
+    const std::uint64_t frames_before = a.stats().frames_sent;
     const std::vector<std::byte> bytes = pattern(2 * MiB, 1);
     const std::uint64_t held = s.server.stats().receive_memory;
     const pending sending;
@@ -165,7 +167,7 @@ TEST_CASE("a large message takes no memory until it is received") {
     REQUIRE(got);
     CHECK(holds(got->bytes(), 1));
     CHECK(co_await sending.result() == success);
-    if (has_rma(a)) CHECK(a.stats().frames_sent < 20);  // It was written, not copied through frames.
+    if (has_rma(a)) CHECK(a.stats().frames_sent - frames_before < 40);  // It was written, not copied through frames.
     CHECK(s.server.stats().receive_memory == held);
   });
 }

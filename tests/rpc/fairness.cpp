@@ -195,7 +195,8 @@ TEST_CASE("rpc: large calls wait their turn for memory, small ones pass, and one
     for (const rpc::client& next : clients) co_await check_echo(next);
     const started_call hopeless(clients[0], "keep", std::string(settings.max_memory ? 13 * MiB : 11 * MiB, 'x'));
     CHECK(co_await hopeless.result() == errc::message_too_large);
-    CHECK(on.held.size() == 2);
+    const rpc::server_stats now = on.handlers.stats();
+    CHECK((now.handlers == 2 && now.waiting == 2 && now.memory <= 12 * MiB));
     for (std::size_t index = 0; index < calls.size(); ++index) {
       co_await on.until_held(index + 1);
       on.release(index);
@@ -229,21 +230,21 @@ TEST_CASE("rpc: one reply of an odd size stalls nobody") {
 
 TEST_CASE("rpc: a server closes cleanly over a frozen client that has been invited, and has calls waiting") {
   service on({.max_handlers = 1}, unhurried);
-  on.handlers.add("wide", []() -> task<std::string> { co_return std::string(60'000, 'x'); });
+  on.handlers.add("wide", []() -> task<std::string> { co_return std::string(65'000, 'x'); });
   on.run([&]() -> task<> {
     const session_pair ends = co_await connect(on.client, on.server);
     on.handlers.serve(ends.accepted);
     // Nothing reads the replies, and these leave the lane too full for the refusals.
     for (std::uint64_t id = 1; id <= 700; ++id) {
       rpc::output call = rpc::detail::wire::begin_call("wide", 0, {});
-      if (id == 10) {
+      if (id == 9) {
         (void)call.extend(MiB);
         call = rpc::detail::wire::ask(call);
       }
       rpc::detail::wire::address(call, id, 2);
       co_await ends.dialled.async_send(rpc::detail::bytes_of(call));
     }
-    co_await eventually(on.server, [&] { return on.handlers.stats().waiting == 691; });
+    co_await eventually(on.server, [&] { return on.handlers.stats().waiting == 692; });
     on.handlers.close();
     co_await on.handlers.async_drain();
     CHECK(on.handlers.stats().memory == 0);

@@ -38,10 +38,12 @@ summary run_seed(std::uint64_t seed, bool tracing) {
 int main(int argc, char** argv) {
   std::uint64_t first = 1;
   std::uint64_t seeds = 2000;
+  std::uint64_t step = 1;
   bool tracing = false;
   CLI::App app("Runs cofab's sessions under simulated faults, one run a seed");
   app.add_option("--first", first, "The first seed");
   app.add_option("--seeds", seeds, "How many seeds");
+  app.add_option("--step", step, "From one seed to the next")->check(CLI::PositiveNumber);
   app.add_flag("--trace", tracing, "Print every event");
   CLI11_PARSE(app, argc, argv);
 
@@ -54,7 +56,7 @@ int main(int argc, char** argv) {
   cofab::set_log_level(tracing ? cofab::log_level::debug : cofab::log_level::off);
 
   std::uint64_t operations = 0;
-  for (std::uint64_t seed = first; seed < first + seeds; ++seed) {
+  for (std::uint64_t seed = first; seed < first + (seeds * step); seed += step) {
     const summary done = run_seed(seed, tracing);
     operations += done.operations;
     if (seed % 49 == 0 && run_seed(seed, false).fingerprint != done.fingerprint) {

@@ -12,7 +12,7 @@ using cofab::errc;
 
 constexpr std::size_t handlers_in_all = 6;
 constexpr std::size_t handlers_per_session = 2;
-constexpr std::size_t memory_in_all = 700'000;
+constexpr std::size_t memory_in_all = 300'000;
 constexpr std::size_t large_size = 140'000;
 
 struct job {
@@ -148,7 +148,7 @@ class overload final : public workload {
 
   job next_job() {
     return {++last_number_, w_.up_to(duration(5ms)), w_.now + (w_.one_in(3) ? w_.up_to(duration(20ms)) : duration(1h)),
-            0, std::string(w_.one_in(25) ? large_size : w_.up_to(std::uint64_t{2000}), 'x')};
+            0, std::string(w_.one_in(12) ? large_size : w_.up_to(std::uint64_t{2000}), 'x')};
   }
 
   call_handler expect(const char* what, std::size_t node, std::function<void(outcome&)> then) {
