@@ -61,6 +61,7 @@ cofab_tests = executable(
 )
 test('core', cofab_tests, depends: [readme_program, echo_example, remote_write_example], timeout: 600, priority: 1)
 
+test('host', executable('host_tests', 'core/host_test.cpp', dependencies: test_dep), timeout: 300)
 test('protocol', executable('protocol_tests', 'core/machines_test.cpp', 'core/protocol_test.cpp', dependencies: [test_dep, sodium]))
 
 simulate = executable(
@@ -98,8 +99,8 @@ if get_option('fuzz')
 endif
 
 # This seed restarts a member during an all-gather, whose result must not mix that member's incarnations.
-# A change to the simulation moves it: take the check of the view out of collectives.cpp, and find the seed that fails.
-test('simulation of seed 13960', simulate, args: ['--first', '13960', '--seeds', '1'])
+# A change to the simulation moves it: take the check of the view out of collectives.cpp, and run `simulate --first 5 --step 5 --seeds 9000`.
+test('simulation of seed 840', simulate, args: ['--first', '840', '--seeds', '1'])
 
 subdir('mesh')
 subdir('rpc')

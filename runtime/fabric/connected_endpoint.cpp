@@ -1,9 +1,12 @@
 #include "fabric/connected_endpoint.hpp"
 
+#include <fcntl.h>
+
 #include <algorithm>
 
 #include "link/interfaces.hpp"
 #include "support/log.hpp"
+#include "support/unique_fd.hpp"
 
 namespace cofab::detail::fabric {
 
@@ -15,6 +18,8 @@ connected_endpoint::connected_endpoint(endpoint_place place, fi_info& info)
       peer_(info.dest_addr) {
   info.tx_attr->size = std::min(info.tx_attr->size, transmit_depth);
   info.rx_attr->size = std::min(info.rx_attr->size, receive_depth);
+  if (nic_->row().sockets_survive_exec && !info.handle)
+    likely_socket_ = unique_fd(::open("/", O_PATH | O_CLOEXEC)).get();
   try {
     event_sink* const sink = this;
     endpoint_ = open<fid_ep>("fi_endpoint", [&](auto out) { return fi_endpoint(nic_->handle(), &info, out, sink); });
@@ -43,13 +48,23 @@ void connected_endpoint::close() noexcept {
   event_queue_->set_sole_sink(nullptr);
 }
 
+bool connected_endpoint::is_socket(int fd, const socket_address& ours) const noexcept {
+  return socket_address::peer_of(fd) == peer_ && socket_address::local_of(fd) == ours;
+}
+
+// Otherwise a program that we start keeps the connection open after our death. A listener's guard marks those it
+// accepts.
+void connected_endpoint::close_socket_on_exec() {
+  const auto marked = [this, ours = local()](int fd) {
+    return is_socket(fd, ours) && ::fcntl(fd, F_SETFD, FD_CLOEXEC) == 0;
+  };
+  if (!marked(likely_socket_)) (void)std::ranges::any_of(queue_->descriptors(), marked);
+}
+
 // Makes the provider meet the end of the stream by itself, on the path where it cleans up properly. It does not give
 // out its socket, so that is found among the queue's by its addresses.
 void connected_endpoint::break_socket() {
-  const auto broken = [this, ours = local()](int fd) {
-    return socket_address::peer_of(fd) == peer_ && socket_address::local_of(fd) == ours &&
-           ::shutdown(fd, SHUT_RDWR) == 0;
-  };
+  const auto broken = [this, ours = local()](int fd) { return is_socket(fd, ours) && ::shutdown(fd, SHUT_RDWR) == 0; };
   const auto still_connected = [this] {
     sockaddr_storage storage{};
     std::size_t size = sizeof storage;
@@ -83,6 +98,7 @@ void connected_endpoint::start(queue_pair_events& events, std::span<const std::b
 void connected_endpoint::on_event(std::uint32_t event, info_ptr /*info*/, std::span<const std::byte> data) {
   if (event == FI_SHUTDOWN) return fail(errc::peer_lost, "the connection ended");
   connected_ = true;
+  if (likely_socket_ >= 0) close_socket_on_exec();
   queue_->wake();
   events_->on_connected(data);
 }

@@ -4,6 +4,7 @@
 #include "fabric/connectionless_network.hpp"
 #include "fabric/process.hpp"
 #include "support/log.hpp"
+#include "support/standard_streams.hpp"
 
 namespace cofab::detail::fabric {
 namespace {
@@ -38,6 +39,8 @@ class connected_network final : public network {
 
 std::shared_ptr<network> open_network(const settings& config, std::size_t members) {
   prepare_process();
+  fill_standard_descriptors();
+  warn_of_unknown_variables();
   std::vector<candidate> found = discover(config);
   if (found.front().connectionless()) return open_connectionless(config, std::move(found), members);
   return std::make_shared<connected_network>(config, found, members);

@@ -6,11 +6,12 @@ namespace cofab::detail::fabric {
 namespace {
 
 // Tests: "a write in flight cannot land after async_revoke", "a refused write never reports success",
-// "half a handshake stalls nobody".
+// "half a handshake stalls nobody", "a program that is started inherits no connection".
 quirks tcp() noexcept {
   quirks row;
   row.write_needs_fence = false;  // FI_DELIVERY_COMPLETE waits for the target to have accepted the bytes.
   row.guard_accepts = true;       // fi_eq_read blocks on a client that withholds its connection data.
+  row.sockets_survive_exec = true;
   return row;
 }
 

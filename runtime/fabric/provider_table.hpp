@@ -33,6 +33,8 @@ struct quirks {
   std::size_t links_without_epoll = 0;
   /// Connections arrive on a kernel socket that the provider reads with blocking calls and never times out.
   bool guard_accepts = false;
+  /// A dialled endpoint has a socket that is not closed on exec.
+  bool sockets_survive_exec = false;
   /// An endpoint must not be closed in the middle of a read's reply.
   bool break_socket_before_close = false;
   /// The event queue's descriptor fires on data, and the completion queue's on events: wait for the latter alone.

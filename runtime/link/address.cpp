@@ -129,7 +129,10 @@ host_and_port split_address(std::string_view address) {
   const std::string_view port = text.substr(colon + 1);
   const auto [end, problem] = std::from_chars(port.data(), port.data() + port.size(), parts.port);
   if (problem != std::errc{} || end != port.data() + port.size()) refuse("has a port that is not a number up to 65535");
-  if (bracketed && !numeric_address(parts)) refuse("has brackets around what is not an IPv6 address");
+  const std::optional<socket_address> numeric = bracketed ? numeric_address(parts) : std::nullopt;
+  if (bracketed && !numeric) refuse("has brackets around what is not an IPv6 address");
+  if (numeric && numeric->is_link_local() && parts.host.find('%') == std::string::npos)
+    refuse("is link-local, and names no interface as [fe80::1%eth0]:7471 does");
   return parts;
 }
 

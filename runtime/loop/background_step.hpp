@@ -1,5 +1,6 @@
 #pragma once
 
+#include <any>
 #include <exception>
 #include <thread>
 
@@ -7,41 +8,28 @@
 
 namespace cofab::detail {
 
-/// Work that may block, on a thread of its own. It cannot be interrupted, so it is left to finish by itself once it is
-/// disowned, which destroying this does too.
+/// Work that may block, on another thread. It cannot be interrupted, so once it is disowned, which destroying this does
+/// too, it is dropped if it has not begun and is otherwise left to finish by itself.
 class background_step {
  public:
+  /// For the whole process. Further work waits for one of them.
+  static constexpr std::size_t most_threads = 32;
+
+  /// It runs on the loop, with what the work threw, if anything.
   using continuation = std::function<void(const std::exception_ptr&)>;
+  using sharing_continuation = std::function<void(const std::exception_ptr&, const std::any& result)>;
 
-  /// `then` runs on the loop, with what `work` threw, if anything.
-  void run(loop& owner, std::function<void()> work, continuation then) {
-    std::jthread alone;
-    run_after(alone, owner, std::move(work), std::move(then));
-    alone.detach();
-  }
-
-  /// The same, once `last` has ended. Joining `last` then waits for this work too.
-  void run_after(std::jthread& last, loop& owner, std::function<void()> work, continuation then) {
-    then_ = std::make_shared<continuation>(std::move(then));
-    last = std::jthread([before = std::move(last), work = std::move(work), home = owner.shared_from_this(),
-                         waiting = std::weak_ptr(then_)]() mutable {
-      if (before.joinable()) before.join();
-      std::exception_ptr failure;
-      try {
-        work();
-      } catch (...) {
-        failure = std::current_exception();
-      }
-      home->post([waiting, failure] {
-        if (const auto wanted = waiting.lock()) (*wanted)(failure);
-      });
-    });
-  }
+  void run(loop& owner, std::function<void()> work, continuation then);
+  /// If work of that name is waiting or running, this shares its result, so a question that hangs holds only one
+  /// thread.
+  void share(loop& owner, const std::string& name, std::function<std::any()> work, sharing_continuation then);
+  /// On a thread of its own, once `last` has ended. Joining `last` then waits for this work too.
+  void run_after(std::jthread& last, loop& owner, std::function<void()> work, continuation then);
 
   void disown() noexcept { then_.reset(); }
 
  private:
-  std::shared_ptr<continuation> then_;
+  std::shared_ptr<sharing_continuation> then_;
 };
 
 }  // namespace cofab::detail

@@ -10,6 +10,7 @@
 
 #include "loop/loop.hpp"
 #include "support/log.hpp"
+#include "support/standard_streams.hpp"
 
 namespace cofab::detail {
 namespace {
@@ -164,6 +165,7 @@ loop_service& service_of(loop& owner) {
 std::shared_ptr<loop> loop_for(asio::io_context& io, const time_point* virtual_clock) {
   asio::execution_context& context = io;
   if (asio::has_service<loop_service>(context)) return asio::use_service<loop_service>(context).hosted();
+  fill_standard_descriptors();
   try {
     return asio::make_service<loop_service>(context, io, virtual_clock).hosted();
   } catch (const std::system_error& failure) {

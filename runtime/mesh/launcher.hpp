@@ -1,6 +1,7 @@
 // What a launcher, such as mpirun or srun, knows of this job.
 #pragma once
 
+#include <chrono>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,7 @@ struct job {
 
 /// Both throw cofab::error.
 job this_job();
-/// Every rank's address, in order. Blocks until all have called it.
-std::vector<std::string> exchange(const std::string& own_address);
+/// Every rank's address, in order. Blocks until all have called it, or for `patience`.
+std::vector<std::string> exchange(const std::string& own_address, std::chrono::milliseconds patience);
 
 }  // namespace cofab::detail::launcher

@@ -14,6 +14,8 @@ namespace {
 }  // namespace
 
 job this_job() { refuse(); }
-std::vector<std::string> exchange(const std::string& /*own_address*/) { refuse(); }
+std::vector<std::string> exchange(const std::string& /*own_address*/, std::chrono::milliseconds /*patience*/) {
+  refuse();
+}
 
 }  // namespace cofab::detail::launcher

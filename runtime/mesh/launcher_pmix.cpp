@@ -1,6 +1,7 @@
 #include <pmix.h>
 
 #include <cstdlib>
+#include <future>
 #include <memory>
 #include <mutex>
 
@@ -34,7 +35,7 @@ class connection {
     return {self_.rank, size, count(PMIX_LOCAL_SIZE) == size};
   }
 
-  std::vector<std::string> exchange(std::string own_address) {
+  std::vector<std::string> exchange(std::string own_address, std::chrono::milliseconds patience) {
     const std::scoped_lock lock(mutex_);
     const std::string key = fmt::format("cofab.mesh.{}", exchanges_++);
     pmix_value_t own{};
@@ -43,11 +44,7 @@ class connection {
     check(PMIx_Put(PMIX_GLOBAL, key.c_str(), &own), "publish this rank's address");
     check(PMIx_Commit(), "publish this rank's address");
 
-    pmix_info_t collect{};
-    const bool yes = true;
-    check(PMIx_Info_load(&collect, PMIX_COLLECT_DATA, &yes, PMIX_BOOL), "ask for the addresses");
-    const pmix_proc_t everyone = process(PMIX_RANK_WILDCARD);
-    check(PMIx_Fence(&everyone, 1, &collect, 1), "wait for the other ranks");
+    wait_for_everyone(patience);
 
     std::vector<std::string> addresses(count(PMIX_JOB_SIZE));
     for (pmix_rank_t rank = 0; rank < addresses.size(); ++rank) {
@@ -57,6 +54,38 @@ class connection {
   }
 
  private:
+  /// PMIx uses it until it calls back, which it may never do.
+  struct fence {
+    pmix_proc_t everyone{};
+    pmix_info_t collect{};
+    std::promise<pmix_status_t> ended;
+  };
+
+  // Not every launcher honours PMIX_TIMEOUT, so the waiting is done here.
+  void wait_for_everyone(std::chrono::milliseconds patience) {
+    auto pending = std::make_unique<fence>();
+    pending->everyone = process(PMIX_RANK_WILDCARD);
+    // By hand, since PMIx has had a function for this only from 4.1.3.
+    std::string_view(PMIX_COLLECT_DATA).copy(pending->collect.key, PMIX_MAX_KEYLEN);
+    pending->collect.value.type = PMIX_BOOL;
+    pending->collect.value.data.flag = true;
+    std::future<pmix_status_t> ended = pending->ended.get_future();
+    const auto on_end = [](pmix_status_t result, void* context) {
+      std::unique_ptr<fence>(static_cast<fence*>(context))->ended.set_value(result);
+    };
+    const pmix_status_t begun = PMIx_Fence_nb(&pending->everyone, 1, &pending->collect, 1, on_end, pending.get());
+    if (begun == PMIX_OPERATION_SUCCEEDED) return;
+    check(begun, "wait for the other ranks");
+    std::ignore = pending.release();
+    if (ended.wait_for(patience) != std::future_status::ready) {
+      raise(errc::timed_out,
+            "not every rank called mesh::from_launcher within {} ms: look for one that failed before that, or raise "
+            "connect_timeout, of which this is 12 times",
+            patience.count());
+    }
+    check(ended.get(), "wait for the other ranks");
+  }
+
   [[nodiscard]] pmix_proc_t process(pmix_rank_t rank) const noexcept {
     pmix_proc_t other = self_;
     other.rank = rank;
@@ -90,6 +119,8 @@ connection& the_connection() {
 }  // namespace
 
 job this_job() { return the_connection().describe(); }
-std::vector<std::string> exchange(const std::string& own_address) { return the_connection().exchange(own_address); }
+std::vector<std::string> exchange(const std::string& own_address, std::chrono::milliseconds patience) {
+  return the_connection().exchange(own_address, patience);
+}
 
 }  // namespace cofab::detail::launcher

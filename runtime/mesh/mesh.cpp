@@ -1,10 +1,9 @@
 // The public handle, and where each of its operations enters the mesh.
-#include <filesystem>
 #include <map>
 
-#include "link/interfaces.hpp"
 #include "mesh/launcher.hpp"
 #include "mesh/mesh_core.hpp"
+#include "mesh/own_addresses.hpp"
 #include "session/listener_core.hpp"
 #include "support/internals.hpp"
 #include "support/log.hpp"
@@ -49,21 +48,6 @@ std::vector<std::string> checked_list(unsigned rank, const std::vector<std::stri
   return list;
 }
 
-/// This host's addresses, likeliest to suit first.
-std::vector<detail::interface_address> own_addresses(bool on_one_host) {
-  std::vector<detail::interface_address> found = detail::interface_addresses();
-  std::erase_if(found, [on_one_host](const detail::interface_address& entry) {
-    const bool link_local = entry.address.text().find('%') != std::string::npos;
-    return link_local || (entry.loopback && !on_one_host);
-  });
-  std::ranges::sort(found, {}, [](const detail::interface_address& entry) {
-    std::error_code unknown;
-    const bool rdma = std::filesystem::exists("/sys/class/net/" + entry.name + "/device/infiniband", unknown);
-    return std::tuple(!rdma, !entry.loopback, entry.address.family(), entry.name);
-  });
-  return found;
-}
-
 listener listen_for_job(const runtime& on, const std::string& host, bool on_one_host) {
   if (!host.empty()) {
     const bool bare_v6 = std::ranges::count(host, ':') > 1 && !host.starts_with('[');
@@ -72,7 +56,8 @@ listener listen_for_job(const runtime& on, const std::string& host, bool on_one_
     raise(errc::invalid_address, "the other ranks cannot dial the wildcard {:?}: name one of this host's addresses",
           host);
   }
-  for (const detail::interface_address& entry : own_addresses(on_one_host)) {
+  for (const detail::interface_address& entry :
+       detail::launcher::rank_addresses(detail::interface_addresses(), on_one_host)) {
     try {
       return on.listen(entry.address.with_port(0).text());
     } catch (const error& failure) {
@@ -120,7 +105,9 @@ mesh mesh::from_launcher(const runtime& on, const std::string& host) {
   const detail::launcher::job job = detail::launcher::this_job();
   const listener own = listen_for_job(on, host, job.on_one_host);
   if (host.empty()) detail::internals::core(own).as<detail::listener_core>().offer_every_device();
-  return {on, job.rank, detail::launcher::exchange(own.address()), own};
+  // Ranks start further apart than a connection takes.
+  const auto patience = 12 * *on.settings().connect_timeout;
+  return {on, job.rank, detail::launcher::exchange(own.address(), patience), own};
 }
 
 unsigned mesh::rank() const { return mesh_of(core_).rank(); }

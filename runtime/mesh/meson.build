@@ -3,6 +3,7 @@ mesh_sources = files(
   'hosts.cpp',
   'mesh.cpp',
   'mesh_core.cpp',
+  'own_addresses.cpp',
   'wire.cpp',
   pmix.found() ? 'launcher_pmix.cpp' : 'launcher_none.cpp',
 )

@@ -42,12 +42,9 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
         left_ = {*numeric};
         return try_next_address();
       }
-      const auto found = std::make_shared<std::vector<socket_address>>();
-      off_loop([parts, found] { *found = resolve_address(parts); },
-               [this, found] {
-                 left_.assign(found->rbegin(), found->rend());
-                 try_next_address();
-               });
+      background_.share(
+          owner(), op_.address, [parts] { return std::any(resolve_address(parts)); },
+          std::bind_front(&dialer::on_resolved, this));
     });
   }
 
@@ -66,10 +63,17 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
     }
   }
 
-  void off_loop(std::function<void()> work, std::function<void()> then) {
-    background_.run(owner(), std::move(work), [this, then = std::move(then)](const std::exception_ptr& failure) {
-      guarded([&] { failure ? std::rethrow_exception(failure) : then(); });
+  void on_resolved(const std::exception_ptr& failure, const std::any& result) {
+    guarded([&] {
+      if (failure) std::rethrow_exception(failure);
+      const auto& found = std::any_cast<const std::vector<socket_address>&>(result);
+      left_.assign(found.rbegin(), found.rend());
+      try_next_address();
     });
+  }
+
+  void on_prepared(const std::exception_ptr& failure) {
+    guarded([&] { failure ? std::rethrow_exception(failure) : connect(); });
   }
 
   void try_next_address() {
@@ -82,7 +86,7 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
       peer_ = numeric_address({peer_.family() == AF_INET ? "127.0.0.1" : "::1", peer_.port()}).value_or(peer_);
     handshake_.emplace(runtime_.key(), random_value<protocol::nonce>(), runtime_.config().versions());
     if (std::function<void()> work = runtime_.links().preparation({peer_}))
-      return off_loop(std::move(work), [this] { connect(); });
+      return background_.run(owner(), std::move(work), std::bind_front(&dialer::on_prepared, this));
     connect();
   }
 

@@ -29,8 +29,9 @@ constexpr std::array meanings{
             "connection refused: check that the server listens at that address, on the same provider"},
     meaning{errc::unreachable, std_errc::host_unreachable, "no route to the peer: check the address and the network"},
     meaning{errc::host_not_found, std_errc{}, "the host name did not resolve: check it, or use a numeric address"},
-    meaning{errc::invalid_address, std_errc::invalid_argument,
-            "malformed address: write host:port or [v6]:port, with a port up to 65535"},
+    meaning{
+        errc::invalid_address, std_errc::invalid_argument,
+        "malformed address: write host:port or [v6]:port, with a port up to 65535; a link-local one needs %interface"},
     meaning{errc::address_in_use, std_errc::address_in_use, "the port is in use: choose another, or port 0"},
     meaning{errc::address_not_available, std_errc::address_not_available,
             "no NIC in use has or reaches that address: check the provider and nics options, or run cofab doctor"},

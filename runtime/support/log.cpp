@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <mutex>
 
+#include "support/standard_streams.hpp"
+
 namespace cofab {
 namespace {
 
@@ -42,6 +44,7 @@ bool detail::log_enabled(log_level level) noexcept { return level >= threshold.l
 void detail::write_log(log_level level, std::string_view line) noexcept {
   const std::scoped_lock lock(installed().mutex);
   if (installed().sink) return installed().sink(level, line);
+  if (!has_standard_error()) return;
   const char* name = level == log_level::debug ? "debug" : level == log_level::info ? "info" : "warning";
   (void)std::fprintf(stderr, "cofab %s: %.*s\n", name, static_cast<int>(line.size()), line.data());
 }

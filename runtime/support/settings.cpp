@@ -1,12 +1,16 @@
 #include "support/settings.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cassert>
 #include <cctype>
 #include <charconv>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <sstream>
@@ -214,8 +218,19 @@ settings resolve_settings(const options& given) {
   return chosen;
 }
 
-bool is_setting(std::string_view variable) {
-  return std::ranges::any_of(fields, [variable](const char* field) { return variable_name(field) == variable; });
+bool is_unknown_setting(std::string_view variable) {
+  if (!variable.starts_with("COFAB_") || variable.starts_with("COFAB_TEST_")) return false;  // The guests set those.
+  return std::ranges::none_of(fields, [variable](const char* field) { return variable_name(field) == variable; });
+}
+
+void warn_of_unknown_variables() {
+  static std::atomic_flag warned;
+  if (warned.test_and_set()) return;
+  for (char** entry = environ; entry && *entry; ++entry) {
+    const std::string_view name(*entry, std::strcspn(*entry, "="));
+    if (is_unknown_setting(name))
+      log(log_level::warning, "{:?} is set, and is ignored: cofab has no such setting", name);
+  }
 }
 
 std::string_view name_of(endpoint_kind kind) noexcept {

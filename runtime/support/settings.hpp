@@ -42,8 +42,10 @@ constexpr bool is_scalable(std::optional<endpoint_kind> kind) noexcept {
   return kind == endpoint_kind::scalable || kind == endpoint_kind::scalable_shared_receive;
 }
 
-/// Whether cofab reads the environment variable of this name.
-bool is_setting(std::string_view variable);
+/// Whether the name looks like one of cofab's variables, and is none.
+bool is_unknown_setting(std::string_view variable);
+/// Once in a process.
+void warn_of_unknown_variables();
 
 /// Also applies COFAB_LOG. Throws errc::invalid_option.
 settings resolve_settings(const options& given);

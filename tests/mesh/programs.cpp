@@ -158,6 +158,14 @@ TEST_CASE("the mesh example starts under mpirun with no addresses") {
   CHECK(occurrences(ran.output, " yes\n") == 6);
 }
 
+TEST_CASE("a rank whose fellow never joins under mpirun gives up, and says why") {
+  SKIP_UNLESS(HAS_PMIX && has_open_mpi(), "it takes Open MPI, and a build with PMIx");
+  const outcome ran = run_program(under_mpirun(1) + command{"env", "COFAB_CONNECT_TIMEOUT=50", MESH_EXAMPLE, "--host",
+                                                            host(), ":", "-n", "1", "sleep", "600"});
+  CHECK(ran.status != 0);
+  CHECK_MESSAGE(contains(ran.output, "not every rank called"), ran.output);
+}
+
 TEST_CASE("all-to-all prints its matrix, total and slowest link under mpirun") {
   SKIP_UNLESS(HAS_PMIX && has_open_mpi(), "it takes Open MPI, and a build with PMIx");
   const outcome ran =
