@@ -41,6 +41,7 @@ cofab_library = library(
     'memory/message_buffers.cpp',
     'memory/messages.cpp',
     'memory/pool.cpp',
+    'memory/protection.cpp',
     'memory/region.cpp',
     'memory/region_state.cpp',
     'memory/registry.cpp',

@@ -8,9 +8,10 @@
 namespace cofab::detail {
 
 std::shared_ptr<region_state> region_state::create(std::shared_ptr<registry> domains, std::shared_ptr<loop> home,
-                                                   std::span<std::byte> memory, access rights,
+                                                   std::span<std::byte> memory, access rights, bool writable,
                                                    std::shared_ptr<void> owner) {
-  auto state = std::make_shared<region_state>(std::move(domains), std::move(home), memory, rights, std::move(owner));
+  auto state =
+      std::make_shared<region_state>(std::move(domains), std::move(home), memory, rights, writable, std::move(owner));
   region_state* const raw = state.get();
   std::shared_ptr<region_state> handle(raw, [kept = std::move(state)](region_state* /*same*/) mutable {
     const std::shared_ptr<region_state> last = std::move(kept);
@@ -31,11 +32,12 @@ std::shared_ptr<region_state> counted_apart(const std::shared_ptr<region_state>&
 }
 
 region_state::region_state(std::shared_ptr<registry> domains, std::shared_ptr<loop> home, std::span<std::byte> memory,
-                           access rights, std::shared_ptr<void> owner)
+                           access rights, bool writable, std::shared_ptr<void> owner)
     : owner_(std::move(owner)),
       registry_(std::move(domains)),
       home_(std::move(home)),
       memory_(memory),
+      writable_(writable),
       share_(registry_->reserve(memory.size())),
       bindings_(memory.empty() ? 0 : registry_->nics()) {
   protocol::descriptor described{
@@ -71,7 +73,7 @@ void region_state::bind(protocol::descriptor& described, bool only_for_rails) {
     const domain_traits& traits = registry_->traits(nic);
     if (traits.only_for_rails != only_for_rails) continue;
     binding& bound = bindings_[nic];
-    bound.published_is_sink = !exposed || described.writable || !traits.read_sink_is_writable;
+    bound.published_is_sink = writable_ && (!exposed || described.writable || !traits.read_sink_is_writable);
     bound.published = registry_->register_region(
         nic, memory_,
         {.read_sink = bound.published_is_sink, .remote_read = described.readable, .remote_write = described.writable});
@@ -90,7 +92,7 @@ void* region_state::local_descriptor(std::uint32_t nic, bool read_sink) {
     return bound.published_descriptor;
   if (void* const ready = bound.unpublished_descriptor) return ready;
   const std::scoped_lock lock(mutex_);
-  if (!bound.unpublished) bound.unpublished = registry_->register_region(nic, memory_, {.read_sink = true});
+  if (!bound.unpublished) bound.unpublished = registry_->register_region(nic, memory_, {.read_sink = writable_});
   return bound.unpublished_descriptor = bound.unpublished->descriptor;
 }
 

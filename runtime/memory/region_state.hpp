@@ -14,14 +14,17 @@ class region_state {
  public:
   /// Dropping the last pointer revokes the region before `owner` is released. Throws cofab::error.
   static std::shared_ptr<region_state> create(std::shared_ptr<registry> domains, std::shared_ptr<loop> home,
-                                              std::span<std::byte> memory, access rights, std::shared_ptr<void> owner);
+                                              std::span<std::byte> memory, access rights, bool writable,
+                                              std::shared_ptr<void> owner);
 
   region_state(std::shared_ptr<registry> domains, std::shared_ptr<loop> home, std::span<std::byte> memory,
-               access rights, std::shared_ptr<void> owner);
+               access rights, bool writable, std::shared_ptr<void> owner);
 
   [[nodiscard]] std::span<std::byte> memory() const noexcept { return memory_; }
   [[nodiscard]] registry& memory_registry() const noexcept { return *registry_; }
   [[nodiscard]] loop& home() const noexcept { return *home_; }
+  /// Whether this process may write the memory.
+  [[nodiscard]] bool writable() const noexcept { return writable_; }
   /// Null for a local region.
   [[nodiscard]] const std::shared_ptr<const protocol::descriptor>& descriptor() const noexcept { return descriptor_; }
   [[nodiscard]] bool revoking() const noexcept { return revoking_; }
@@ -55,6 +58,7 @@ class region_state {
   std::shared_ptr<registry> registry_;
   std::shared_ptr<loop> home_;
   std::span<std::byte> memory_;
+  bool writable_;
   budget::ticket share_;
   std::vector<binding> bindings_;
   std::optional<claim_table::slot> claim_slot_;

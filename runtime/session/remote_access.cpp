@@ -104,6 +104,7 @@ void remote_access::submit(transfer_operation& op) {
     if (!entry.local.state) return context_.complete(op, errc::null_handle);
     if (&entry.local.state->memory_registry() != context_.memory.get())
       return context_.complete(op, errc::foreign_region);
+    if (reading && !entry.local.state->writable()) return context_.complete(op, errc::access_denied);
     if (const std::error_code refusal = check(entry.remote, entry.local.bytes.size(), reading, !reading))
       return context_.complete(op, refusal);
     op.total += entry.local.bytes.size();

@@ -3,6 +3,7 @@
 
 #include "loop/service.hpp"
 #include "memory/mapping.hpp"
+#include "memory/protection.hpp"
 #include "session/listener_core.hpp"
 #include "support/internals.hpp"
 #include "support/log.hpp"
@@ -16,6 +17,13 @@ std::shared_ptr<detail::runtime_core> open_runtime(asio::io_context& io, const o
   const detail::settings config = detail::resolve_settings(given);
   auto on = detail::loop_for(io);
   return std::make_shared<detail::runtime_core>(std::move(on), detail::shared_resources(config, 1), 0);
+}
+
+region make_region(detail::runtime_core& core, std::span<std::byte> memory, access rights, bool writable,
+                   std::shared_ptr<void> owner) {
+  region made;
+  internals::view(made) = {core.register_region(memory, rights, writable, std::move(owner)), memory};
+  return made;
 }
 
 }  // namespace
@@ -42,16 +50,26 @@ region runtime::allocate(std::size_t size, access rights) const {
   (void)core_->memory()->reserve(size);  // Refuses what is over the limit before the kernel is asked.
   auto memory = std::make_shared<detail::mapping>(size);
   const std::span<std::byte> bytes = memory->bytes();
-  return register_memory(bytes, rights, std::move(memory));
+  return make_region(*core_, bytes, rights, true, std::move(memory));
 }
 
 region runtime::register_memory(std::span<std::byte> memory, access rights, std::shared_ptr<void> owner) const {
   if (!memory.data() && !memory.empty()) {
     detail::raise(errc::invalid_argument, "{} bytes at a null pointer cannot be registered", memory.size());
   }
-  region made;
-  internals::view(made) = {core_->register_region(memory, rights, std::move(owner)), memory};
-  return made;
+  (void)core_->memory()->reserve(memory.size());
+  // Where the loop does the copying, nothing else would look, and the first access would be a crash.
+  const detail::protection allowed = detail::protection_of(memory);
+  if (allowed == detail::protection::none)
+    detail::raise(errc::registration_failed, "some of the {} bytes to register are not mapped, or cannot be read",
+                  memory.size());
+  const bool writable = allowed == detail::protection::read_write;
+  if (!writable && (rights == access::remote_write || rights == access::remote_read_write)) {
+    detail::raise(errc::access_denied,
+                  "this memory is read-only, so peers cannot write it: register it with access::remote_read, or map it "
+                  "with PROT_WRITE");
+  }
+  return make_region(*core_, memory, rights, writable, std::move(owner));
 }
 
 options runtime::settings() const { return detail::as_options(core_->config()); }

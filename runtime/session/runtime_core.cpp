@@ -105,9 +105,9 @@ runtime_core::quota runtime_core::take_quota() {
   return place;
 }
 
-std::shared_ptr<region_state> runtime_core::register_region(std::span<std::byte> memory, access rights,
+std::shared_ptr<region_state> runtime_core::register_region(std::span<std::byte> memory, access rights, bool writable,
                                                             std::shared_ptr<void> owner) {
-  return region_state::create(shared_.memory, loop_, memory, rights, std::move(owner));
+  return region_state::create(shared_.memory, loop_, memory, rights, writable, std::move(owner));
 }
 
 void runtime_core::settle(const std::shared_ptr<revocation>& pending) {

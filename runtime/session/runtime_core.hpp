@@ -68,7 +68,7 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   /// Throws errc::limit_reached.
   quota take_quota();
 
-  std::shared_ptr<region_state> register_region(std::span<std::byte> memory, access rights,
+  std::shared_ptr<region_state> register_region(std::span<std::byte> memory, access rights, bool writable,
                                                 std::shared_ptr<void> owner);
 
   /// Listeners and connects in progress, which close before the sessions do.

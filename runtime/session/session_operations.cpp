@@ -102,8 +102,11 @@ void send_operation::start() noexcept {
 void receive_operation::start() noexcept {
   auto& core = session.as<session_core>();
   core.start<withdraw_receive>(*this, [&] {
-    if (has_region && !static_cast<receive_into_operation&>(*this).into.state)
-      return core.context().complete(*this, errc::null_handle);
+    if (has_region) {
+      const region_state* const into = static_cast<receive_into_operation&>(*this).into.state.get();
+      if (!into || !into->writable())
+        return core.context().complete(*this, into ? errc::access_denied : errc::null_handle);
+    }
     core.lane(lane).in.submit(*this);
   });
 }

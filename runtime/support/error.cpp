@@ -52,7 +52,8 @@ constexpr std::array meanings{
             "region to fit"},
     meaning{errc::misaligned, std_errc::invalid_argument, "an atomic's word must be aligned to 8 bytes"},
     meaning{errc::access_denied, std_errc::permission_denied,
-            "the remote region does not allow this, or was revoked: its owner must expose it with that access"},
+            "the remote region does not allow this, or was revoked: its owner must expose it with that access; or the "
+            "local one is read-only"},
     meaning{errc::foreign_region, std_errc::invalid_argument,
             "the region belongs to another runtime, or to the peer before it restarted: use a fresh descriptor from "
             "this peer and a region from this runtime"},

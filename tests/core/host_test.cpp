@@ -1,6 +1,6 @@
 // cofab as a guest in someone else's process, and on hosts with many interfaces.
 #include <fcntl.h>
-#include <sys/stat.h>
+#include <sys/mman.h>
 
 #include <csignal>
 #include <deque>
@@ -99,6 +99,35 @@ TEST_CASE("a program that is started inherits no connection") {
       if (fd > STDERR_FILENO && detail::socket_address::peer_of(fd).valid()) CHECK(::fcntl(fd, F_GETFD) == FD_CLOEXEC);
     }
   });
+}
+
+TEST_CASE("a read-only mapping can be sent and read, and every way to write it is refused") {
+  constexpr std::size_t size = 256 * KiB;
+  const std::vector<std::byte> contents = pattern(size, 1);
+  const temporary_file file({reinterpret_cast<const char*>(contents.data()), size});
+  const detail::unique_fd opened(::open(file.path().c_str(), O_RDONLY | O_CLOEXEC));
+  const std::shared_ptr<void> mapped(::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, opened.get(), 0),
+                                     [](void* start) { ::munmap(start, size); });
+  const std::span memory(static_cast<std::byte*>(mapped.get()), size);
+  stage s;
+  CHECK(refusal_of([&] { (void)s.server.register_memory(memory, access::remote_write); }).code == errc::access_denied);
+  s.run_connected([&](cofab::session a, cofab::session b) -> task<> {
+    const cofab::region fixed = s.server.register_memory(memory, access::remote_read, mapped);
+    const cofab::region copy = s.client.allocate(size, access::remote_read_write);
+    co_await a.async_read(fixed.remote(), copy);
+    CHECK(holds(copy.bytes(), 1));
+    CHECK(co_await error_of(b.async_read(copy.remote(), fixed)) == errc::access_denied);
+    co_await a.async_send("kept");
+    CHECK(co_await error_of(b.async_receive_into(fixed)) == errc::access_denied);
+    CHECK((co_await b.async_receive()).text() == "kept");
+
+    co_await fixed.async_revoke();
+    fill(copy.bytes(), 2);
+    co_await b.async_write(fixed, copy.remote());
+    CHECK(holds(copy.bytes(), 1));
+  });
+  REQUIRE(::mprotect(&memory[size / 2], 4096, PROT_NONE) == 0);
+  CHECK(refusal_of([&] { (void)s.server.register_memory(memory); }).code == errc::registration_failed);
 }
 
 TEST_CASE("blocking work takes few threads, is shared by name, and is dropped if nobody waits for it") {

@@ -40,6 +40,7 @@ suite_in_guest() {
   local guest=(env --chdir "$build_dir" "$root/tools/guest/run" "$driver" env "$@")
   counted "the suite on $driver" "${guest[@]}" tests/cofab_tests
   if [[ $driver == rxe && $# == 0 ]]; then
+    counted "host_tests on $driver" "${guest[@]}" tests/host_tests
     counted "rpc_tests on $driver" "${guest[@]}" tests/rpc/rpc_tests
     counted "service_tests on $driver" "${guest[@]}" tests/rpc/service_tests
     counted "mesh_tests on $driver" "${guest[@]}" tests/mesh/mesh_tests '--source-file-exclude=*programs.cpp,*mismatch.cpp'
