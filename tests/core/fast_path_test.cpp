@@ -338,6 +338,7 @@ TEST_CASE("a pool has one registration, and a block comes back from any thread w
 TEST_CASE("once warm, large messages register nothing") {
   stage s({.peer_timeout = 1h});
   s.run_connected([&](session a, session b) -> task<> {
+    co_await warm_rail(s, a);
     const region from = s.client.allocate(300'000);
     std::uint64_t warm = 0;
     for (std::size_t round = 0; round < 20; ++round) {
