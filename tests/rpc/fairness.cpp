@@ -154,7 +154,7 @@ TEST_CASE("rpc: replies that a frozen client asked for stay within the server's 
     co_await eventually(on.server, [&] { return returned > 1 && on.handlers.stats().handlers == 0; });
     CHECK(on.handlers.stats().memory <= 16 * MiB);
     CHECK(on.handlers.stats().memory >= MiB);
-    CHECK((encoded <= 24 * MiB) == !misleads);
+    if (!misleads) CHECK(encoded <= 24 * MiB);  // Otherwise those that had started make replies, which are dropped.
     co_await check_echo(good);
     if (!misleads) CHECK((co_await good.async_call("get", MiB)).size() == MiB);
     on.handlers.close();
