@@ -55,7 +55,7 @@ grouped_units() {
 }
 
 check_cpp_units() {
-  need_packages clang-tidy-19 libgrpc++-dev "${build_packages[@]}" "${optional_packages[@]}"
+  need_packages clang-tidy-19 libclang-rt-19-dev libgrpc++-dev "${build_packages[@]}" "${optional_packages[@]}"
   use_build lint
   configure
   local generated
