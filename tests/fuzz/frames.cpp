@@ -87,7 +87,7 @@ std::vector<std::byte> plausible_frame(FuzzedDataProvider& input, std::uint64_t 
 cofab::region region_of(runtime_core& runtime, std::size_t size, cofab::access rights) {
   const auto memory = std::make_shared<std::vector<std::byte>>(size);
   cofab::region made;
-  internals::view(made) = {runtime.register_region(*memory, rights, memory), *memory};
+  internals::view(made) = {runtime.register_region(*memory, rights, true, memory), *memory};
   return made;
 }
 
