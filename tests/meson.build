@@ -101,6 +101,8 @@ endif
 # This seed restarts a member during an all-gather, whose result must not mix that member's incarnations.
 # A change to the simulation moves it: take the check of the view out of collectives.cpp, and run `simulate --first 5 --step 5 --seeds 9000`.
 test('simulation of seed 840', simulate, args: ['--first', '840', '--seeds', '1'])
+# In this one a rail refuses a heartbeat for ever, and a large message queues behind that.
+test('simulation of seed 143173', simulate, args: ['--first', '143173', '--seeds', '1'])
 
 subdir('mesh')
 subdir('rpc')

@@ -72,6 +72,8 @@ void rail::tick() {
 
 unsigned rail::count_quiet_check() noexcept {
   const bool moved = std::exchange(bytes_at_check_, window.bytes_moved()) != window.bytes_moved();
+  // A link speaks up only when it has room, so whatever still waits must ask again before the next check.
+  if (refusing) context_.wake();
   const bool waits = window.busy() || std::exchange(refusing, false) || !is_open();
   return quiet_checks_ = waits && !moved ? quiet_checks_ + 1 : 0;
 }
