@@ -222,7 +222,7 @@ void check_stuck_sessions() {
 
 TEST_CASE("many sessions stuck on a stopped peer hold up no other, then or afterwards") {
   check_stuck_sessions();
-  if (!one_stream()) return;
+  if (!one_stream() || sanitized()) return;  // docs/providers.md says what sockets does at a sanitizer's pace.
   const scoped_variable small_queue("COFAB_PROVIDER", "sockets");
   const scoped_variable never_replaced("COFAB_ENDPOINTS", "scalable");
   check_stuck_sessions();
