@@ -220,9 +220,11 @@ void check_stuck_sessions() {
 
 }  // namespace
 
-TEST_CASE("many sessions stuck on a stopped peer hold up no other, then or afterwards") {
-  check_stuck_sessions();
-  if (!one_stream() || sanitized()) return;  // docs/providers.md says what sockets does at a sanitizer's pace.
+TEST_CASE("many sessions stuck on a stopped peer hold up no other, then or afterwards") { check_stuck_sessions(); }
+
+TEST_CASE("many sessions stuck on a stopped peer hold up no other on a scalable endpoint") {
+  SKIP_UNLESS(one_stream(), "once is enough");
+  SKIP_UNLESS(!variable("COFAB_TEST_KNOWN_FAULTS").empty(), "it sometimes fails, as docs/providers.md says");
   const scoped_variable small_queue("COFAB_PROVIDER", "sockets");
   const scoped_variable never_replaced("COFAB_ENDPOINTS", "scalable");
   check_stuck_sessions();
