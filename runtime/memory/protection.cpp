@@ -1,17 +1,33 @@
 #include "memory/protection.hpp"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
 
 namespace cofab::detail {
+namespace {
+
+// One system call, where the list of mappings takes time in proportion to its length. It faults the pages in, as a
+// NIC's registration does, so it is only for a little memory.
+bool is_small_and_writable(std::span<const std::byte> memory) {
+  constexpr std::size_t small = 1 << 20;
+  const std::size_t into_page =
+      reinterpret_cast<std::uintptr_t>(memory.data()) % static_cast<std::size_t>(::getpagesize());
+  return memory.size() <= small && ::madvise(const_cast<std::byte*>(memory.data()) - into_page,
+                                             into_page + memory.size(), MADV_POPULATE_WRITE) == 0;
+}
+
+}  // namespace
 
 // The lines are in order of address, and each begins like "7f0000-7f1000 rw-p".
 protection protection_of(std::span<const std::byte> memory) {
+  if (memory.empty() || is_small_and_writable(memory)) return protection::read_write;
   const auto close = [](std::FILE* file) { (void)std::fclose(file); };
-  const std::unique_ptr<std::FILE, decltype(close)> maps(memory.empty() ? nullptr
-                                                                        : std::fopen("/proc/thread-self/maps", "re"));
+  const std::unique_ptr<std::FILE, decltype(close)> maps(std::fopen("/proc/thread-self/maps", "re"));
   if (!maps) return protection::read_write;
   auto next = reinterpret_cast<std::uintptr_t>(memory.data());
   const std::uintptr_t last = next + memory.size();
