@@ -1,43 +1,53 @@
 project(
   'cofab',
   'cpp',
-  version: '0.1.0',
+  version: '0.2.0',
   meson_version: '>= 1.0',
   default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'default_library=static'],
 )
 
 cpp = meson.get_compiler('cpp')
 
-# The machine's Asio where it will do, since the wrap is a download.
+with_boost = get_option('asio') == 'boost'
+asio_prefix = with_boost ? 'BOOST_ASIO_' : 'ASIO_'
 asio_needed = get_option('io_uring').enabled() ? '>= 1.28.1' : '>= 1.22'
-asio = dependency('asio', version: asio_needed, include_type: 'system', required: false)
-if not asio.found() and cpp.has_header('asio/version.hpp')
-  # Debian's libasio-dev has no asio.pc.
-  asio_number = cpp.get_define('ASIO_VERSION', prefix: '#include <asio/version.hpp>').to_int()
-  asio_version = '@0@.@1@.@2@'.format(asio_number / 100000, asio_number / 100 % 1000, asio_number % 100)
-  if asio_version.version_compare(asio_needed)
-    asio = declare_dependency(version: asio_version)
+if with_boost
+  asio = dependency('boost', version: '>= 1.81', include_type: 'system')
+  asio_number = cpp.get_define('BOOST_ASIO_VERSION', prefix: '#include <boost/asio/version.hpp>', dependencies: asio).to_int()
+else
+  # The machine's Asio where it will do, since the wrap is a download.
+  asio = dependency('asio', version: asio_needed, include_type: 'system', required: false)
+  if not asio.found() and cpp.has_header('asio/version.hpp')
+    # Debian's libasio-dev has no asio.pc.
+    asio_number = cpp.get_define('ASIO_VERSION', prefix: '#include <asio/version.hpp>').to_int()
+    asio_version = '@0@.@1@.@2@'.format(asio_number / 100000, asio_number / 100 % 1000, asio_number % 100)
+    if asio_version.version_compare(asio_needed)
+      asio = declare_dependency(version: asio_version)
+    endif
   endif
+  if not asio.found()
+    asio = dependency('asio', version: asio_needed, include_type: 'system', fallback: ['asio', 'asio_dep'])
+  endif
+  parts = asio.version().split('.')
+  asio_number = parts[0].to_int() * 100000 + parts[1].to_int() * 100 + parts.get(2, '0').to_int()
 endif
-if not asio.found()
-  asio = dependency('asio', version: asio_needed, include_type: 'system', fallback: ['asio', 'asio_dep'])
-endif
+asio_name = (with_boost ? 'Boost ' : '') + asio.version()
 
-asio_is_safe_on_io_uring = asio.version().version_compare('>= 1.28.1')
+asio_is_safe_on_io_uring = asio_number >= 102801
 if get_option('io_uring').auto() and not asio_is_safe_on_io_uring
-  message('Asio', asio.version(), 'is unsafe on io_uring, so cofab will run on epoll;',
-          'io_uring=enabled downloads a newer one')
+  message('Asio', asio_name, 'is unsafe on io_uring, so cofab will run on epoll;',
+          with_boost ? 'Boost 1.83 is the first that is safe' : 'io_uring=enabled downloads a newer one')
 endif
 liburing = dependency(
   'liburing',
   required: get_option('io_uring').require(
     asio_is_safe_on_io_uring,
-    error_message: 'io_uring needs Asio 1.28.1 or newer, and this is ' + asio.version(),
+    error_message: 'io_uring needs Asio 1.28.1 or newer, or Boost 1.83, and this is ' + asio_name,
   ),
 )
-backend_flags = liburing.found() ? ['-DASIO_HAS_IO_URING', '-DASIO_DISABLE_EPOLL'] : []
+backend_flags = liburing.found() ? [f'-D@asio_prefix@HAS_IO_URING', f'-D@asio_prefix@DISABLE_EPOLL'] : []
 
-if cpp.get_id() == 'clang' and not asio_is_safe_on_io_uring
+if cpp.get_id() == 'clang' and asio_number < 102400
   # An old Asio looks for clang's coroutines in a header that is gone.
   backend_flags += ['-DASIO_HAS_CO_AWAIT', '-DASIO_HAS_STD_COROUTINE']
 endif
@@ -50,12 +60,25 @@ if cpp.get_id() == 'gcc' and get_option('unity') != 'off'
   add_project_arguments('-Wno-subobject-linkage', language: 'cpp') # It takes every file for a header.
 endif
 
+if with_boost
+  subdir('runtime/boost')
+endif
+
 threads = dependency('threads')
 libfabric = dependency('libfabric', version: '>= 1.17')
 rdmacm = dependency('librdmacm')
+verbs = dependency('libibverbs')
 fmt = dependency('fmt', version: '>= 9')
 sodium = dependency('libsodium')
 pmix = dependency('pmix', include_type: 'system', required: get_option('pmix'))
+
+# These two are loaded when they are first needed, so only their headers are used here.
+libfabric_headers = libfabric.partial_dependency(compile_args: true, includes: true)
+pmix_headers = pmix.partial_dependency(compile_args: true, includes: true)
+library_directories = ['-DCOFAB_LIBFABRIC_DIRECTORY="@0@"'.format(libfabric.get_variable('libdir', default_value: ''))]
+if pmix.found()
+  library_directories += '-DCOFAB_PMIX_DIRECTORY="@0@"'.format(pmix.get_variable('libdir', default_value: ''))
+endif
 
 if get_option('fuzz')
   assert(cpp.get_id() == 'clang', 'the fuzz option needs clang')
@@ -89,4 +112,4 @@ if not meson.is_subproject()
   subdir('tests')
 endif
 
-summary({'Asio': asio.version(), 'event loop': liburing.found() ? 'io_uring' : 'epoll'})
+summary({'Asio': asio_name, 'event loop': liburing.found() ? 'io_uring' : 'epoll'})

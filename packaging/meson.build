@@ -6,12 +6,12 @@ includedir = get_option('includedir')
 install_subdir(
   '../include/cofab',
   install_dir: includedir,
-  exclude_files: ['detail/meson.build', 'detail/build_config.hpp.in'],
+  exclude_files: ['detail/meson.build', 'detail/asio_checks.hpp.in', 'detail/build_config.hpp.in'],
 )
 
 # A program must be compiled with the very Asio that the library was, so one that is not the system's comes along.
 asio_includedir = asio.get_variable('includedir', default_value: '/usr/include')
-bundle_asio = asio_includedir not in ['/usr/include', '/usr/local/include']
+bundle_asio = not with_boost and asio_includedir not in ['/usr/include', '/usr/local/include']
 bundle_dir = includedir / 'cofab-asio'
 if bundle_asio and asio.type_name() == 'internal'
   # Meson lets a project take another subproject's files only as a whole directory.
@@ -23,7 +23,7 @@ endif
 
 # Asio's headers call liburing. The others matter only to whoever links the static library.
 public_modules = liburing.found() ? ['liburing'] : []
-private_modules = ['libfabric', 'librdmacm', 'fmt', 'libsodium'] + (pmix.found() ? ['pmix'] : [])
+private_modules = ['librdmacm', 'libibverbs', 'fmt', 'libsodium']
 if get_option('default_library') == 'static'
   public_modules += private_modules
   private_modules = []

@@ -4,7 +4,11 @@
 
 #include <cofab/detail/asio.hpp>
 
+#if COFAB_BOOST_ASIO
+#include <boost/asio.hpp>
+#else
 #include <asio.hpp>
+#endif
 
 #include <cofab/error.hpp>
 #include <cofab/listener.hpp>

@@ -5,6 +5,8 @@
 #include <system_error>
 #include <type_traits>
 
+#include <cofab/detail/asio_errors.hpp>
+
 namespace cofab {
 
 /// Why a call or an operation failed. docs/errors.md says whether the session survives each.
@@ -46,6 +48,7 @@ enum class errc {  // NOLINT(performance-enum-size): std::error_code holds an in
   member_lost,
   invalid_host_file,
   outcome_unknown,
+  process_changed,
 };
 
 /// The category of every `errc`.
@@ -54,11 +57,15 @@ std::error_code make_error_code(errc code) noexcept;
 /// As comparing with `make_error_code(right)`, except that an errno which an RPC handler threw equals `call_failed`
 /// too.
 bool operator==(const std::error_code& left, errc right) noexcept;
+#if COFAB_BOOST_ASIO
+bool operator==(const detail::asio_code& left, errc right) noexcept;
+#endif
 
-/// What set-up calls throw. `what()` names the cause, the figures and the remedy.
-class error : public std::system_error {
+/// What set-up calls throw. `what()` names the cause, the figures and the remedy. It is a std::system_error, or with
+/// Boost.Asio a boost::system::system_error.
+class error : public detail::asio_exception {
  public:
-  error(std::error_code code, const std::string& text) : std::system_error(code), text_(text) {}
+  error(std::error_code code, const std::string& text) : detail::asio_exception(detail::for_asio(code)), text_(text) {}
   [[nodiscard]] const char* what() const noexcept override { return text_.what(); }
 
  private:
@@ -69,3 +76,8 @@ class error : public std::system_error {
 
 template <>
 struct std::is_error_code_enum<cofab::errc> : std::true_type {};
+
+#if COFAB_BOOST_ASIO
+template <>
+struct boost::system::is_error_code_enum<cofab::errc> : std::true_type {};
+#endif

@@ -28,7 +28,8 @@ class listener {
   explicit operator bool() const noexcept { return static_cast<bool>(core_); }
   [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(owner()); }
 
-  /// The next client that finished its handshake. A bad client never fails this.
+  /// The next client that finished its handshake. A bad client never fails this; a provider that fails for good does,
+  /// and closes the listener.
   ///
   /// Completes with `(std::error_code, session)`. Cancelling ends it at once and loses no client.
   template <class Token = detail::default_token>

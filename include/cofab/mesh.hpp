@@ -31,7 +31,7 @@ class mesh {
   /// either ends both.
   mesh(const runtime& on, unsigned rank, const std::vector<std::string>& addresses, listener own);
 
-  /// Whether a PMIx launcher, such as mpirun or srun, started this process.
+  /// Whether a PMIx launcher, such as mpirun, started this process; or srun did, with others.
   [[nodiscard]] static bool launched() noexcept;
 
   /// Takes its rank and the addresses from the launcher, and blocks until every rank has made this call. It listens on

@@ -57,6 +57,12 @@ struct options {
   /// Rails that a session may have at once, up to 32; with 0 everything is copied through frames. A session's limit is
   /// the lower of its two ends'. Default: one for each usable NIC.
   std::optional<std::size_t> max_rails{};
+  /// The IP traffic class of connected endpoints, up to 255: four times the DSCP, and the ECN bits. A RoCE network
+  /// usually keeps one class lossless. Default: the kernel's.
+  std::optional<std::size_t> traffic_class{};
+  /// libfabric's authorization key for the domain, which on Slingshot chooses the VNI. COFAB_AUTH_KEY is in
+  /// hexadecimal. Default: the provider's.
+  std::optional<std::vector<std::byte>> auth_key{};
 };
 
 }  // namespace cofab

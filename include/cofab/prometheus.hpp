@@ -79,6 +79,7 @@ class prometheus_exporter {
       counter("sleeps", "Times that the loop stopped polling", now.sleeps);
       counter("sessions_opened", "Sessions established", now.sessions_opened);
       counter("sessions_lost", "Sessions ended by a failure", now.sessions_lost);
+      counter("clients_refused", "Clients that a listener turned away", now.clients_refused);
       counter("rails_opened", "Rails opened", now.rails_opened);
       counter("rails_lost", "Rails that broke or fell silent", now.rails_lost);
       counter("failovers", "Times that a session's frames moved to another link", now.failovers);

@@ -32,7 +32,7 @@ class region {
   template <class Token = detail::default_token>
   auto async_revoke(Token&& token = {}) const {
     require_state();
-    return asio::async_initiate<Token, void(std::error_code)>(detail::revoke_initiation{view_}, token);
+    return asio::async_initiate<Token, void(detail::asio_code)>(detail::revoke_initiation{view_}, token);
   }
 
   /// True from the moment `async_revoke` starts on the whole region, for its slices too. One without remote access has

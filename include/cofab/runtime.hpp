@@ -27,7 +27,8 @@ class runtime {
 
   /// Resolves the address, connects and shakes hands, all within `connect_timeout`.
   ///
-  /// Completes with `(std::error_code, session)`. Cancelling ends it at once.
+  /// Completes with `(std::error_code, session)`. Cancelling ends it at once. With the default token, alone or under
+  /// `within`, a failure is thrown as a cofab::error that names the address and the cause.
   template <class Token = detail::default_token>
   auto async_connect(std::string address, Token&& token = {}) const {
     return detail::initiate<detail::yielding_session<detail::connect_operation>, Token>(owner(), token, core_,

@@ -54,16 +54,6 @@ struct owning_batch : batch_transfer {
   T kept;
 };
 
-template <>
-struct in_place<default_token, send_operation> {
-  static asio::awaitable<void> make(loop& owner, handle session, unsigned lane, std::span<const std::byte> bytes);
-};
-
-template <>
-struct in_place<default_token, receive_operation> {
-  static asio::awaitable<message> make(loop& owner, const handle& session, unsigned lane);
-};
-
 struct region_send : send_operation {
   region_send(handle target, unsigned on_lane, region from) noexcept;
   region kept;

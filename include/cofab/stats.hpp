@@ -54,6 +54,7 @@ struct runtime_stats : session_stats {
   std::uint64_t receive_memory = 0;          ///< Bytes counted against `options::max_received_bytes` now.
   std::uint64_t sleeps = 0;                  ///< Times the loop stopped polling.
   std::string_view event_loop;               ///< "io_uring" or "epoll".
+  std::uint64_t clients_refused = 0;         ///< By its listeners so far: for a secret, a version or a limit.
 };
 
 }  // namespace cofab

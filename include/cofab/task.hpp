@@ -110,7 +110,7 @@ struct detail::in_place<use_awaiter_t, State> {
 }  // namespace cofab
 
 template <class... Results>
-struct asio::async_result<cofab::use_awaiter_t, void(Results...)> {
+struct COFAB_ASIO_NAMESPACE::async_result<cofab::use_awaiter_t, void(Results...)> {
   template <class Initiation, class... Args>
   static auto initiate(Initiation initiation, cofab::use_awaiter_t /*token*/, Args... args) {
     auto start = [initiation = std::move(initiation), ... args = std::move(args)](auto handler) mutable {

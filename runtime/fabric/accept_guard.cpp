@@ -46,7 +46,6 @@ bool accept_guard::find_listener(int epoll_fd, int depth) {
       if (depth == 0 && find_listener(next.fd, 1)) return true;
     } else if (listening != 0) {
       listener_ = next.fd;
-      ::fcntl(listener_, F_SETFD, FD_CLOEXEC);
       listing_ = std::move(listing);
       permanent_ = std::move(found);
       return true;
@@ -65,7 +64,6 @@ bool accept_guard::survey(time_point now) {
     if (known != waiting_.end()) continue;
     any_new = true;
     ::fcntl(next.fd, F_SETFL, O_NONBLOCK);
-    ::fcntl(next.fd, F_SETFD, FD_CLOEXEC);
     // libfabric 2 forgets a socket, without closing it, if it finds a header and nothing after it.
     set_low_water(next.fd, provider_header_size + 1);
   }

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "fabric/epoll_members.hpp"
+#include "support/log.hpp"
 
 namespace cofab::detail::fabric {
 namespace {
@@ -32,15 +33,25 @@ completion_queue::completion_queue(loop& owner, duration spin, std::shared_ptr<n
   watch(list_ ? list_->descriptor() : wait_fd_of(queue_->fid));
 }
 
+void completion_queue::give_up(const char* call, long status) {
+  failed_ = true;
+  unwatch();
+  const std::string reason = fmt::format("{} keeps failing with {}", call, describe_failure(status));
+  while (!sinks_.empty()) sinks_.pop_front().fail(classify_refusal(status), reason);
+}
+
 bool completion_queue::take_batch() {
+  if (failed_) return false;
   std::array<fi_cq_msg_entry, batch_size> entries;  // NOLINT(*-member-init): filled by the read
   const ssize_t count = fi_cq_read(handle(), entries.data(), entries.size());
   for (ssize_t index = 0; index < count; ++index) {
     const fi_cq_msg_entry& entry = entries[static_cast<std::size_t>(index)];
     taken_.push_back({context_from(entry.op_context), entry.len, 0, 0});
   }
+  if (reads_.lasts(count)) give_up("fi_cq_read", count);
   if (count != -FI_EAVAIL) return count > 0;
   for (fi_cq_err_entry failed{}; fi_cq_readerr(handle(), &failed, 0) > 0; failed = {}) {
+    reads_ = {};
     taken_.push_back(
         {context_from(failed.op_context), 0, failed.err != 0 ? std::abs(failed.err) : FI_EOTHER, failed.prov_errno});
   }
@@ -102,7 +113,10 @@ bool completion_queue::poll() {
 bool completion_queue::may_sleep() {
   fid* queue = &queue_->fid;
   if (retired_) return true;
-  return taken_.empty() && fi_trywait(nic_->fabric(), &queue, 1) != -FI_EAGAIN && (!list_ || list_->follow(*queue));
+  if (failed_ || !taken_.empty()) return taken_.empty();
+  const int status = fi_trywait(nic_->fabric(), &queue, 1);
+  if (waits_.lasts(status)) give_up("fi_trywait", status);
+  return taken_.empty() && status != -FI_EAGAIN && (!list_ || list_->follow(*queue));
 }
 
 }  // namespace cofab::detail::fabric

@@ -29,9 +29,11 @@ struct completion {
   int provider_error;
 };
 
-class completion_sink {
+class completion_sink : public list_node {
  public:
   virtual void on_completion(const completion& done) = 0;
+  /// Reports the first failure, after every frame that came before it.
+  virtual void fail(std::error_code code, std::string reason) = 0;
 
  protected:
   ~completion_sink() = default;
@@ -46,6 +48,8 @@ class completion_queue final : public poller {
   ~completion_queue() override { unwatch(); }
 
   [[nodiscard]] fid_cq* handle() const noexcept { return queue_.get(); }
+
+  void attach(completion_sink& sink) noexcept { sinks_.push_back(sink); }
 
   /// Lets the provider progress, and takes all that it has without reporting any of it yet.
   void drain();
@@ -67,7 +71,7 @@ class completion_queue final : public poller {
   void on_readable() noexcept override;
 
   [[nodiscard]] bool has_room() const noexcept {
-    return !retired_ && links < (list_ ? nic_->row().links_without_epoll : nic_->row().links_per_queue);
+    return !retired_ && !failed_ && links < (list_ ? nic_->row().links_without_epoll : nic_->row().links_per_queue);
   }
 
   std::size_t links = 0;
@@ -77,6 +81,7 @@ class completion_queue final : public poller {
   bool may_sleep() override;
   /// Returns whether there may be more.
   bool take_batch();
+  void give_up(const char* call, long status);
 
   std::shared_ptr<nic> nic_;
   std::shared_ptr<event_queue> events_;
@@ -84,6 +89,10 @@ class completion_queue final : public poller {
   std::optional<poll_list> list_;
   std::vector<completion> taken_;
   std::size_t next_ = 0;
+  list<completion_sink> sinks_;
+  failure_streak reads_;
+  failure_streak waits_;
+  bool failed_ = false;
   bool woken_ = false;
   bool retired_ = false;
 };

@@ -1,12 +1,9 @@
 #include "fabric/connected_endpoint.hpp"
 
-#include <fcntl.h>
-
 #include <algorithm>
 
 #include "link/interfaces.hpp"
 #include "support/log.hpp"
-#include "support/unique_fd.hpp"
 
 namespace cofab::detail::fabric {
 
@@ -18,8 +15,6 @@ connected_endpoint::connected_endpoint(endpoint_place place, fi_info& info)
       peer_(info.dest_addr) {
   info.tx_attr->size = std::min(info.tx_attr->size, transmit_depth);
   info.rx_attr->size = std::min(info.rx_attr->size, receive_depth);
-  if (nic_->row().sockets_survive_exec && !info.handle)
-    likely_socket_ = unique_fd(::open("/", O_PATH | O_CLOEXEC)).get();
   try {
     event_sink* const sink = this;
     endpoint_ = open<fid_ep>("fi_endpoint", [&](auto out) { return fi_endpoint(nic_->handle(), &info, out, sink); });
@@ -29,6 +24,7 @@ connected_endpoint::connected_endpoint(endpoint_place place, fi_info& info)
           "fi_ep_bind");
     errno = EIO;  // verbs returns errno, and so reports success for a failure that does not set it.
     check(fi_enable(endpoint_.get()), "fi_enable");
+    event_queue_->attach(*sink);
     if (place.events_are_private) event_queue_->set_sole_sink(sink);
   } catch (...) {
     connected_endpoint::close();
@@ -37,6 +33,7 @@ connected_endpoint::connected_endpoint(endpoint_place place, fi_info& info)
 }
 
 void connected_endpoint::close() noexcept {
+  event_sink::unlink();
   if (!endpoint_) return;
   if (connected_) {
     if (reads_in_flight() && nic_->row().break_socket_before_close) break_socket();
@@ -48,23 +45,13 @@ void connected_endpoint::close() noexcept {
   event_queue_->set_sole_sink(nullptr);
 }
 
-bool connected_endpoint::is_socket(int fd, const socket_address& ours) const noexcept {
-  return socket_address::peer_of(fd) == peer_ && socket_address::local_of(fd) == ours;
-}
-
-// Otherwise a program that we start keeps the connection open after our death. A listener's guard marks those it
-// accepts.
-void connected_endpoint::close_socket_on_exec() {
-  const auto marked = [this, ours = local()](int fd) {
-    return is_socket(fd, ours) && ::fcntl(fd, F_SETFD, FD_CLOEXEC) == 0;
-  };
-  if (!marked(likely_socket_)) (void)std::ranges::any_of(queue_->descriptors(), marked);
-}
-
 // Makes the provider meet the end of the stream by itself, on the path where it cleans up properly. It does not give
 // out its socket, so that is found among the queue's by its addresses.
 void connected_endpoint::break_socket() {
-  const auto broken = [this, ours = local()](int fd) { return is_socket(fd, ours) && ::shutdown(fd, SHUT_RDWR) == 0; };
+  const auto broken = [this, ours = local()](int fd) {
+    return socket_address::peer_of(fd) == peer_ && socket_address::local_of(fd) == ours &&
+           ::shutdown(fd, SHUT_RDWR) == 0;
+  };
   const auto still_connected = [this] {
     sockaddr_storage storage{};
     std::size_t size = sizeof storage;
@@ -88,7 +75,7 @@ void connected_endpoint::start(queue_pair_events& events, std::span<const std::b
   const int status = request_ ? fi_accept(endpoint_.get(), data.data(), data.size())
                               : fi_connect(endpoint_.get(), peer_.data(), data.data(), data.size());
   if (status != 0) {
-    return fail(classify_errno(-status), fmt::format("connecting failed with {} ({})", status, fi_strerror(-status)));
+    return fail(classify_errno(-status), fmt::format("connecting failed with {}", describe_failure(status)));
   }
   if (request_) static_cast<fabric_request&>(*request_).mark_answered();
   request_.reset();
@@ -96,20 +83,28 @@ void connected_endpoint::start(queue_pair_events& events, std::span<const std::b
 }
 
 void connected_endpoint::on_event(std::uint32_t event, info_ptr /*info*/, std::span<const std::byte> data) {
-  if (event == FI_SHUTDOWN) return fail(errc::peer_lost, "the connection ended");
+  if (event == FI_SHUTDOWN) return fail(errc::peer_lost, connection_ended);
   connected_ = true;
-  if (likely_socket_ >= 0) close_socket_on_exec();
   queue_->wake();
   events_->on_connected(data);
 }
 
 void connected_endpoint::on_error(int code, std::span<const std::byte> data) {
   if (!connected_ && code == FI_ECONNREFUSED) return events_->on_rejected(data);
+  // verbs' word for a bond that has failed over, which the connection may well outlive.
+  if (connected_ && code == FI_EADDRNOTAVAIL) return log(log_level::info, "the path to {} has changed", peer_);
   std::error_code ours = classify_errno(code);
   // Something answered, and then did not speak the provider's protocol.
   if (ours == errc::fabric_failure) ours = errc::incompatible_peer;
   if (connected_ || code == ECONNRESET || code == EPIPE) ours = errc::peer_lost;
-  fail(ours, fmt::format("the connection manager reported {} ({})", -code, fi_strerror(code)));
+  const bool unexplained = ours == errc::incompatible_peer && code == FI_EIO;
+  fail(ours, unexplained ? "the peer hung up in the handshake: it died just then, or is another kind of server"
+                         : "the connection manager reported " + describe_failure(code));
+}
+
+// A connection can do without events, since heartbeats notice its end.
+void connected_endpoint::on_queue_failed(std::error_code code, const std::string& reason) {
+  if (!connected_) fail(code, reason);
 }
 
 }  // namespace cofab::detail::fabric

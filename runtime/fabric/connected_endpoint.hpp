@@ -33,8 +33,7 @@ class connected_endpoint final : public posting_endpoint, event_sink {
  private:
   void on_event(std::uint32_t event, info_ptr info, std::span<const std::byte> data) override;
   void on_error(int code, std::span<const std::byte> data) override;
-  [[nodiscard]] bool is_socket(int fd, const socket_address& ours) const noexcept;
-  void close_socket_on_exec();
+  void on_queue_failed(std::error_code code, const std::string& reason) override;
   void break_socket();
 
   std::shared_ptr<fabric::nic> nic_;
@@ -42,7 +41,6 @@ class connected_endpoint final : public posting_endpoint, event_sink {
   std::shared_ptr<event_queue> event_queue_;
   std::unique_ptr<connection_request> request_;
   socket_address peer_;
-  int likely_socket_ = -1;  // The number that was free when we dialled.
 };
 
 }  // namespace cofab::detail::fabric

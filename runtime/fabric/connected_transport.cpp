@@ -51,6 +51,7 @@ connected_transport::connected_transport(loop& owner, std::shared_ptr<registry> 
 connected_transport::nic_queues& connected_transport::nic_for(const socket_address& local) {
   const auto found = std::ranges::find_if(nics_, [&](const nic_queues& next) { return next.on->serves(local); });
   if (found == nics_.end()) refuse_local_address(local);
+  if (config_.provider.empty() && config_.nics.empty() && !found->on->row().domain_per_device) warn_of_fallback(local);
   return *found;
 }
 
@@ -58,7 +59,7 @@ endpoint_place connected_transport::place_on(nic_queues& chosen, bool dialling) 
   const quirks& row = chosen.on->row();
   endpoint_place place{chosen.on, chosen.index, nullptr, nullptr, dialling && row.event_queue_per_dial};
   if (!place.events_are_private) place.events = chosen.events.lock();
-  if (!place.events) {
+  if (!place.events || place.events->failed()) {
     place.events = std::make_shared<event_queue>(owner_, chosen.on);
     if (!row.events_follow_data) place.events->wait_by_itself();
     if (!place.events_are_private) chosen.events = place.events;
@@ -98,6 +99,7 @@ std::vector<connected_transport::planned_listener> connected_transport::plan_lis
 std::unique_ptr<listening_point> connected_transport::listen(const socket_address& address,
                                                              request_handler on_request) {
   const std::vector<planned_listener> plan = plan_listeners(address);
+  const scoped_traffic_class marked(config_.traffic_class);
   // The port that one endpoint picks may be taken for another.
   for (int attempts_left = address.port() == 0 ? 16 : 1;;) {
     try {
@@ -105,7 +107,8 @@ std::unique_ptr<listening_point> connected_transport::listen(const socket_addres
       made->bound = address;
       for (const planned_listener& next : plan) {
         const info_ptr info = with_addresses(next.on->info(), next.address.with_port(made->bound.port()), {});
-        made->endpoints.push_back(std::make_unique<passive_endpoint>(owner_, next.on, *info, config_, on_request));
+        made->endpoints.push_back(
+            std::make_unique<passive_endpoint>(owner_, next.on, *info, config_, on_request, *made));
         made->bound = address.with_port(made->endpoints.front()->address().port());
       }
       return made;
@@ -147,6 +150,7 @@ std::function<void()> connected_transport::preparation(const dial_request& wante
 std::unique_ptr<queue_pair> connected_transport::dial_pair(const dial_request& wanted) {
   const socket_address source = source_of(wanted);
   nic_queues& routed = nic_for(source);
+  const scoped_traffic_class marked(config_.traffic_class);
   const info_ptr info =
       with_addresses(routed.on->info(), routed.on->row().domain_per_device ? source : wanted.source, wanted.peer);
   if (!wanted.isolated) return std::make_unique<connected_endpoint>(place_on(routed, true), *info);

@@ -34,7 +34,7 @@ struct origin {
 class connectionless_network final : public network, public std::enable_shared_from_this<connectionless_network> {
  public:
   connectionless_network(const settings& chosen, std::vector<candidate> found, std::size_t members)
-      : config(chosen), candidates(std::move(found)) {
+      : config(chosen), candidates(std::move(found)), members_(members) {
     if (is_scalable(config.endpoints)) {
       shape_ = {true, members, config.endpoints == endpoint_kind::scalable ? members : 1};
     }
@@ -66,6 +66,7 @@ class connectionless_network final : public network, public std::enable_shared_f
     if (!endpoint) {
       const info_ptr info = info_at(from);
       endpoint = std::make_shared<shared_endpoint>(open_nic(*info, from, member), *info, shape_);
+      if (candidates[from.nic].row.closing_blocks) endpoint = closed_apart(std::move(endpoint));
     }
     if (!shape_.scalable) return std::make_shared<packet_port>(owner, config.spin, endpoint, 0);
     scalable_[from.key()] = endpoint;
@@ -80,6 +81,18 @@ class connectionless_network final : public network, public std::enable_shared_f
   std::map<std::uint32_t, std::shared_ptr<rail_device>> for_rails;  // By candidate.
 
  private:
+  /// The last handle leaves the closing to a thread, which the network waits for when it goes.
+  std::shared_ptr<shared_endpoint> closed_apart(std::shared_ptr<shared_endpoint> endpoint) {
+    shared_endpoint* const raw = endpoint.get();
+    return {raw, [kept = std::move(endpoint), network = weak_from_this()](shared_endpoint* /*same*/) mutable {
+              std::shared_ptr<shared_endpoint> last = std::move(kept);
+              const auto alive = network.lock();
+              if (!alive) return;
+              const std::scoped_lock lock(alive->closer_mutex_);
+              run_after(alive->closer_, [last = std::move(last)]() mutable { last.reset(); });
+            }};
+  }
+
   [[nodiscard]] info_ptr info_at(const origin& from) const {
     const fi_info& general = *candidates[from.nic].info;
     if (!from.local.valid()) return duplicate(general);
@@ -95,16 +108,19 @@ class connectionless_network final : public network, public std::enable_shared_f
 
   std::shared_ptr<nic> open_nic(const fi_info& info, const origin& from, std::size_t member) {
     const quirks& row = candidates[from.nic].row;
-    const std::size_t user = row.threads_share_domain || shape_.scalable ? 0 : member;
+    const std::size_t user = shape_.scalable ? 0 : member % domains_for_threads(row, members_, 1);
     std::shared_ptr<nic>& known = nics_[{from.nic, info.domain_attr->name, from.local.family(), user}];
     if (!known) known = std::make_shared<nic>(candidate{duplicate(info), row, {}, {}});
     return known;
   }
 
+  std::size_t members_;
   endpoint_shape shape_;
   std::mutex mutex_;
   std::map<std::tuple<std::uint32_t, std::string, int, std::size_t>, std::shared_ptr<nic>> nics_;
   std::map<std::pair<std::uint32_t, std::string>, std::shared_ptr<shared_endpoint>> scalable_;
+  std::mutex closer_mutex_;
+  std::jthread closer_;
 };
 
 struct retired_port final : disposable {

@@ -94,7 +94,7 @@ void direct_link::on_records(protocol::reader records) {
 }
 
 void direct_link::on_ended(int code) {
-  fail(errc::peer_lost, code == 0 ? "the connection ended" : std::generic_category().message(code));
+  fail(errc::peer_lost, code == 0 ? connection_ended : std::generic_category().message(code));
 }
 
 std::span<std::byte> direct_link::begin_frame(std::size_t wanted) {
@@ -121,8 +121,7 @@ bool direct_link::post_rma(const rma_post& post) {
     stay_awake();
     return true;
   }
-  if (status != -FI_EAGAIN)
-    fail(errc::peer_lost, fmt::format("posting failed with {} ({})", status, fi_strerror(static_cast<int>(-status))));
+  if (status != -FI_EAGAIN) fail(errc::peer_lost, "posting failed with " + describe_failure(status));
   ++counts_->refused_posts;
   post_wanted_ = true;
   backstop_.keep_trying();
@@ -139,7 +138,7 @@ bool direct_link::poll() {
   if (count < 0 && count != -FI_EAGAIN) {
     fi_cq_err_entry failed{};
     const int code = fi_cq_readerr(queue, &failed, 0) > 0 ? std::abs(failed.err) : static_cast<int>(-count);
-    fail(errc::peer_lost, fmt::format("the provider reported {}", fi_strerror(code)));
+    fail(errc::peer_lost, fmt::format("the provider reported {}", describe_failure(code)));
   }
   if (count > 0) backstop_.stop();
   while (events_ && reported_ != posted_ && place(reported_).done) {

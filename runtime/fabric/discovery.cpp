@@ -3,24 +3,29 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <set>
 
+#include "fabric/rdma_ports.hpp"
 #include "link/interfaces.hpp"
 #include "support/log.hpp"
 
 namespace cofab::detail::fabric {
 namespace {
 
-// The library writes structures of the size that this version has, so it must not exceed the headers'.
-constexpr std::uint32_t api_version = FI_VERSION(1, 17);
+// The library writes structures of the size that this version has, so it must not exceed the headers'. A provider may
+// keep features from an older one: efa, its device's RDMA.
+std::uint32_t api_version() {
+  return std::min<std::uint32_t>(FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), libfabric().version);
+}
 
 bool contains(const std::vector<std::string>& names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 
 info_ptr hints_for(const std::string& provider, fi_ep_type type) {
-  info_ptr hints(fi_allocinfo());
+  info_ptr hints(libfabric().dupinfo(nullptr));
   if (!hints) throw std::bad_alloc();
   hints->caps = FI_MSG;
   hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
@@ -38,7 +43,7 @@ info_ptr hints_for(const std::string& provider, fi_ep_type type) {
 info_ptr offers_of(const std::string& provider, bool connectionless) {
   const info_ptr hints = connectionless ? connectionless_hints(provider) : connected_hints(provider);
   const quirks row =
-      quirks_of(provider, fi_version(), connectionless ? link_form::connectionless : link_form::connected);
+      quirks_of(provider, libfabric().version, connectionless ? link_form::connectionless : link_form::connected);
   const std::uint64_t needed = hints->caps;
   hints->caps |= (row.native_atomics ? FI_ATOMIC : 0) | (row.scalable ? FI_NAMED_RX_CTX : 0);
   if (info_ptr all = query(*hints)) return all;
@@ -60,7 +65,7 @@ std::vector<candidate> candidates_of(const std::string& provider, bool connectio
     // One name can bring several providers, such as tcp and tcp;ofi_rxm. The first is libfabric's choice.
     const std::string_view name = info->fabric_attr->prov_name;
     if (!objection_to(name).empty() || (!found.empty() && name != found.front().info->fabric_attr->prov_name)) continue;
-    const quirks row = quirks_of(name, fi_version(), form_of(*info));
+    const quirks row = quirks_of(name, libfabric().version, form_of(*info));
     if (row.unusable_fabric == info->fabric_attr->name || (row.connectionless_only && !connectionless)) continue;
     auto same = std::ranges::find_if(found, [&](const candidate& known) {
       return !row.domain_per_device || std::strcmp(known.info->domain_attr->name, info->domain_attr->name) == 0;
@@ -71,12 +76,41 @@ std::vector<candidate> candidates_of(const std::string& provider, bool connectio
   return found;
 }
 
+// Sessions would otherwise take tcp without a word.
+void warn_of_unused_devices(const std::vector<candidate>& usable) {
+  static std::atomic_flag warned;
+  if (!usable.empty() || active_rdma_devices().empty() || warned.test_and_set()) return;
+  log(log_level::warning,
+      "sessions go over tcp, though the RDMA devices [{}] are active: verbs needs an IP address on one (on InfiniBand, "
+      "IPoIB), and FI_PROVIDER must not hide it. Run cofab doctor, or set COFAB_PROVIDER=tcp",
+      fmt::join(active_rdma_devices(), ", "));
+}
+
 std::vector<candidate> candidates_for(const settings& config) {
   const bool connectionless = config.endpoints.value_or(endpoint_kind::connected) != endpoint_kind::connected;
-  std::vector<candidate> found = candidates_of(config.provider.empty() ? "verbs" : config.provider, connectionless);
-  if (config.provider.empty()) std::ranges::move(candidates_of("tcp", connectionless), std::back_inserter(found));
-  if (found.empty() && !config.endpoints && !config.provider.empty()) return candidates_of(config.provider, true);
+  if (config.provider.empty() || config.provider.starts_with("verbs")) look_for_new_devices();
+  if (!config.provider.empty()) {
+    std::vector<candidate> found = candidates_of(config.provider, connectionless);
+    if (found.empty() && !config.endpoints) found = candidates_of(config.provider, true);
+    if (found.empty() || !found.front().row.domain_per_device || !devices_are_inherited()) return found;
+    raise(
+        errc::process_changed,
+        "the provider {:?} cannot be used, since this process was forked after its parent had opened the devices: fork "
+        "before the first runtime is made, or start a new program",
+        config.provider);
+  }
+  std::vector<candidate> found;
+  if (!devices_are_inherited()) warn_of_unused_devices(found = candidates_of("verbs", connectionless));
+  std::ranges::move(candidates_of("tcp", connectionless), std::back_inserter(found));
   return found;
+}
+
+// fi_freeinfo frees it with free().
+void set_auth_key(fi_domain_attr& domain, std::span<const std::byte> key) {
+  std::free(std::exchange(domain.auth_key, static_cast<std::uint8_t*>(std::malloc(key.size()))));
+  if (!domain.auth_key) throw std::bad_alloc();
+  std::memcpy(domain.auth_key, key.data(), key.size());
+  domain.auth_key_size = key.size();
 }
 
 [[noreturn]] void explain_missing(const std::string& provider, std::optional<endpoint_kind> kind) {
@@ -103,6 +137,7 @@ void keep_named(std::vector<candidate>& candidates, const std::vector<std::strin
     if (next.row.domain_per_device) {
       const std::string device = next.info->domain_attr->name;
       known.insert(device);
+      if (!contains(wanted, device)) next.interfaces = wanted;
       std::erase_if(next.addresses, [&](const socket_address& address) {
         const std::string& name = *known.insert(interface_of(address)).first;
         return !contains(wanted, device) && !contains(wanted, name);
@@ -124,17 +159,39 @@ void keep_named(std::vector<candidate>& candidates, const std::vector<std::strin
     }
   }
   std::erase_if(candidates, [&wanted](const candidate& next) {
-    const bool named = next.row.domain_per_device && contains(wanted, next.info->domain_attr->name);
-    return !named && next.addresses.empty() && next.interfaces.empty();
+    return next.row.domain_per_device ? !next.interfaces.empty() && next.addresses.empty() : next.interfaces.empty();
   });
 }
 
 }  // namespace
 
 bool candidate::serves(const socket_address& local) const {
-  if (!row.domain_per_device) return interfaces.empty() || contains(interfaces, interface_of(local));
-  return addresses.empty() ||
-         std::ranges::any_of(addresses, [&](const socket_address& own) { return own.same_host(local); });
+  const auto is_named = [&] { return interfaces.empty() || contains(interfaces, interface_of(local)); };
+  if (!row.domain_per_device) return is_named();
+  if (addresses.empty() ||
+      std::ranges::any_of(addresses, [&](const socket_address& own) { return own.same_host(local); })) {
+    return true;
+  }
+  // It may have been added since.
+  return !local.is_loopback() && !local.is_wildcard() && rdma_device_of(local) == info->domain_attr->name && is_named();
+}
+
+void warn_of_fallback(const socket_address& local) {
+  if (local.is_loopback() || local.is_wildcard()) return;
+  const std::set<std::string> active = active_rdma_devices();
+  const std::string device = active.empty() ? "" : rdma_device_of(local);
+  static std::atomic_flag warned;
+  if (!active.contains(device) || warned.test_and_set()) return;
+  log(log_level::warning, "{} is on the RDMA device {}, yet goes over tcp: {}", local.host(), device,
+      devices_are_inherited() ? "this process was forked after its parent had opened the device"
+                              : "the device was not usable when this runtime was made, so make another");
+}
+
+std::size_t domains_for_threads(const quirks& row, std::size_t threads, std::size_t devices) noexcept {
+  if (row.threads_share_domain) return 1;
+  // A descriptor holds two keys for each of a device's domains.
+  constexpr std::size_t most_device_domains = 64;
+  return row.domain_per_device ? std::clamp<std::size_t>(most_device_domains / devices, 1, threads) : threads;
 }
 
 void refuse_local_address(const socket_address& local) {
@@ -151,7 +208,9 @@ void refuse_scalable(std::string_view provider) {
         provider);
 }
 
-std::string libfabric_version() { return fmt::format("{}.{}", FI_MAJOR(fi_version()), FI_MINOR(fi_version())); }
+std::string libfabric_version() {
+  return fmt::format("{}.{}", FI_MAJOR(libfabric().version), FI_MINOR(libfabric().version));
+}
 
 info_ptr connected_hints(const std::string& provider) {
   info_ptr hints = hints_for(provider, FI_EP_MSG);
@@ -177,8 +236,7 @@ std::optional<context_limits> scalable_limits(const fi_info& offer) {
   const info_ptr info = duplicate(offer);
   info->ep_attr->tx_ctx_cnt = info->ep_attr->rx_ctx_cnt = 1;
   try {
-    const auto fabric =
-        open<fid_fabric>("fi_fabric", [&](auto out) { return fi_fabric(info->fabric_attr, out, nullptr); });
+    const auto fabric = open_fabric(*info);
     const auto on =
         open<fid_domain>("fi_domain", [&](auto out) { return fi_domain(fabric.get(), info.get(), out, nullptr); });
     open<fid_ep>("fi_scalable_ep", [&](auto out) { return fi_scalable_ep(on.get(), info.get(), out, nullptr); });
@@ -190,7 +248,9 @@ std::optional<context_limits> scalable_limits(const fi_info& offer) {
 
 info_ptr query(const fi_info& hints, std::uint64_t flags) {
   fi_info* found = nullptr;
-  const int status = fi_getinfo(api_version, nullptr, nullptr, flags, &hints, &found);
+  const char* const provider = hints.fabric_attr->prov_name;
+  const int status =
+      libfabric_for(provider ? provider : "").getinfo(api_version(), nullptr, nullptr, flags, &hints, &found);
   if (status != -FI_ENODATA) check(status, "fi_getinfo");
   return info_ptr(found);
 }
@@ -209,6 +269,9 @@ std::vector<candidate> discover(const settings& given) {
   std::vector<candidate> found = candidates_for(config);
   if (found.empty()) explain_missing(config.provider.empty() ? "tcp" : config.provider, config.endpoints);
   if (!config.nics.empty()) keep_named(found, config.nics);
+  for (const candidate& next : found) {
+    if (!config.auth_key.empty()) set_auth_key(*next.info->domain_attr, config.auth_key);
+  }
   return found;
 }
 

@@ -13,12 +13,18 @@ struct candidate {
   info_ptr info;
   quirks row;
   std::vector<socket_address> addresses;  // A device's own; empty for a software domain, which serves any.
-  std::vector<std::string> interfaces;    // Those that a software domain is limited to; empty for all.
+  std::vector<std::string> interfaces;    // Those that it is limited to; empty for all.
 
   [[nodiscard]] bool connectionless() const noexcept { return info->ep_attr->type == FI_EP_RDM; }
   /// Whether traffic from this local address belongs on this domain. A device without IP addresses serves any.
   [[nodiscard]] bool serves(const socket_address& local) const;
 };
+
+/// Says so, once, if an address that tcp is about to serve is on an RDMA device.
+void warn_of_fallback(const socket_address& local);
+
+/// How many domains of one candidate a group has. Its threads take them in turn.
+std::size_t domains_for_threads(const quirks& row, std::size_t threads, std::size_t devices) noexcept;
 
 /// Throws errc::address_not_available.
 [[noreturn]] void refuse_local_address(const socket_address& local);

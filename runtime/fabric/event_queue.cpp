@@ -28,23 +28,34 @@ void event_queue::forget(const fid* endpoint) {
   wake();
 }
 
+void event_queue::give_up(const char* call, long status) {
+  failed_ = true;
+  unwatch();
+  const std::string reason = fmt::format("{} keeps failing with {}", call, describe_failure(status));
+  while (!sinks_.empty()) sinks_.pop_front().on_queue_failed(classify_refusal(status), reason);
+}
+
 bool event_queue::read_one() {
+  if (failed_) return false;
   alignas(fi_eq_cm_entry) std::array<std::byte, sizeof(fi_eq_cm_entry) + most_data> buffer{};
   std::uint32_t event = 0;
   before_progress();
   errno = 0;  // tcp 1.17 takes a stale EAGAIN for the reason that a peer's close gave it no bytes.
   const ssize_t size = fi_eq_read(queue_.get(), &event, buffer.data(), buffer.size(), 0);
   after_progress();
+  const ssize_t status = size == -FI_EAVAIL ? read_error() : size;
+  if (reads_.lasts(status)) {
+    give_up("fi_eq_read", status);
+    return false;
+  }
   if (size == -FI_EAGAIN) {
     closed_.clear();
     return false;
   }
-  if (size == -FI_EAVAIL) {
-    read_error();
-  } else if (size < 0) {
-    log(log_level::debug, "fi_eq_read failed with {} ({})", size, fi_strerror(static_cast<int>(-size)));
-    if (!sole_sink_) return false;
-    sole_sink_->on_error(static_cast<int>(-size), {});
+  if (size == -FI_EAVAIL) return true;
+  if (size < 0) {
+    log(log_level::debug, "fi_eq_read failed with {}", describe_failure(size));
+    if (sole_sink_) sole_sink_->on_error(static_cast<int>(-size), {});
   } else if (event == FI_CONNREQ || event == FI_CONNECTED || event == FI_SHUTDOWN) {
     const auto& entry = *reinterpret_cast<const fi_eq_cm_entry*>(buffer.data());
     // A new endpoint may have a closed one's address, but connects only after that one's events have been read.
@@ -58,14 +69,15 @@ bool event_queue::read_one() {
   return true;
 }
 
-void event_queue::read_error() {
+ssize_t event_queue::read_error() {
   std::array<std::byte, most_data> data{};
   fi_eq_err_entry entry{};
   entry.err_data = data.data();
   entry.err_data_size = data.size();
-  if (fi_eq_readerr(queue_.get(), &entry, 0) < 0) return;
+  if (fi_eq_readerr(queue_.get(), &entry, 0) < 0) return -FI_EAVAIL;
   event_sink* const sink = entry.fid ? static_cast<event_sink*>(entry.fid->context) : sole_sink_;
   if (sink) sink->on_error(std::abs(entry.err), std::span(data).first(std::min(entry.err_data_size, data.size())));
+  return 0;
 }
 
 bool event_queue::poll() {
@@ -75,11 +87,13 @@ bool event_queue::poll() {
 }
 
 bool event_queue::may_sleep() {
+  if (failed_) return true;
   fid* queue = &queue_->fid;
   before_progress();
   errno = 0;
   const int status = fi_trywait(nic_->fabric(), &queue, 1);
   after_progress();
+  if (waits_.lasts(status)) give_up("fi_trywait", status);
   return status != -FI_EAGAIN;
 }
 

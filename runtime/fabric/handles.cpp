@@ -23,16 +23,30 @@ void replace(void*& field, std::size_t& length, const socket_address& address) {
 
 }  // namespace
 
+std::string describe_failure(long code) {
+  return fmt::format("{} ({})", -std::abs(code), libfabric().strerror(static_cast<int>(std::abs(code))));
+}
+
+// The kernel refuses commands on an RDMA descriptor once the process's credentials are not those that opened it.
+std::error_code classify_refusal(long status) noexcept {
+  return status == -FI_EACCES ? errc::process_changed : errc::fabric_failure;
+}
+
 void check(long status, std::string_view call) {
   if (status >= 0) return;
   // Some providers turn a lack of descriptors into a plain I/O error.
   const int code = status == -FI_EIO && (errno == EMFILE || errno == ENFILE) ? errno : static_cast<int>(-status);
   const std::error_code ours = classify_errno(code);
-  throw error(ours, fmt::format("{} failed with {} ({}); {}", call, -code, fi_strerror(code), ours.message()));
+  throw error(ours, fmt::format("{} failed with {}; {}", call, describe_failure(code), ours.message()));
+}
+
+owned<fid_fabric> open_fabric(const fi_info& info) {
+  const library& in = libfabric_for(info.fabric_attr->prov_name);
+  return open<fid_fabric>("fi_fabric", [&](auto out) { return in.fabric(info.fabric_attr, out, nullptr); });
 }
 
 info_ptr duplicate(const fi_info& info) {
-  info_ptr copy(fi_dupinfo(&info));
+  info_ptr copy(libfabric().dupinfo(&info));
   if (!copy) throw std::bad_alloc();
   return copy;
 }

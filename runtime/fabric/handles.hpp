@@ -10,20 +10,45 @@
 #include <memory>
 #include <string_view>
 
+#include "fabric/library.hpp"
 #include "link/address.hpp"
+#include "support/process_mark.hpp"
 
 namespace cofab::detail::fabric {
 
 struct closer {
-  void operator()(auto* object) const noexcept { fi_close(&object->fid); }
+  void operator()(auto* object) const noexcept {
+    if (!made_in.inherited()) fi_close(&object->fid);
+  }
+
+  process_mark made_in;
 };
 template <class T>
 using owned = std::unique_ptr<T, closer>;
 
 struct info_freer {
-  void operator()(fi_info* info) const noexcept { fi_freeinfo(info); }
+  void operator()(fi_info* info) const noexcept { libfabric().freeinfo(info); }
 };
 using info_ptr = std::unique_ptr<fi_info, info_freer>;
+
+/// As in "-111 (Connection refused)", for a code of either sign.
+std::string describe_failure(long code);
+
+/// Tells a queue that fails for good from one that reports an error now and then.
+class failure_streak {
+ public:
+  /// Takes the result of each call.
+  bool lasts(long status) noexcept {
+    length_ = status < 0 && status != -FI_EAGAIN ? length_ + 1 : 0;
+    return length_ >= 16;
+  }
+
+ private:
+  unsigned length_ = 0;
+};
+
+/// For a queue or a post that the provider refuses for good.
+std::error_code classify_refusal(long status) noexcept;
 
 /// Throws cofab::error if `status` is one.
 void check(long status, std::string_view call);
@@ -35,6 +60,8 @@ owned<T> open(std::string_view call, auto open_into) {
   check(open_into(&raw), call);
   return owned<T>(raw);
 }
+
+owned<fid_fabric> open_fabric(const fi_info& info);
 
 info_ptr duplicate(const fi_info& info);
 

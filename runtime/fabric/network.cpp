@@ -1,8 +1,9 @@
 #include "fabric/network.hpp"
 
+#include <sodium.h>
+
 #include "fabric/connected_transport.hpp"
 #include "fabric/connectionless_network.hpp"
-#include "fabric/process.hpp"
 #include "support/log.hpp"
 #include "support/standard_streams.hpp"
 
@@ -14,9 +15,12 @@ class connected_network final : public network {
   connected_network(const settings& config, const std::vector<candidate>& found, std::size_t members)
       : config_(config), per_member_(members) {
     for (const candidate& chosen : found) {
+      const std::size_t first = nics_.size();
+      const std::size_t count = domains_for_threads(chosen.row, members, found.size());
+      while (nics_.size() < first + count) nics_.push_back(nic::open(chosen));
       for (std::size_t member = 0; member < members; ++member) {
-        if (member == 0 || !chosen.row.threads_share_domain) nics_.push_back(nic::open(chosen));
-        per_member_[member].push_back({nics_.back(), static_cast<std::uint32_t>(nics_.size() - 1)});
+        const std::size_t index = first + (member % count);
+        per_member_[member].push_back({nics_[index], static_cast<std::uint32_t>(index)});
       }
       log(log_level::debug, "opened the domain {} of the provider {}", nics_.back()->traits().name,
           nics_.back()->traits().provider);
@@ -38,7 +42,7 @@ class connected_network final : public network {
 }  // namespace
 
 std::shared_ptr<network> open_network(const settings& config, std::size_t members) {
-  prepare_process();
+  if (sodium_init() < 0) raise(errc::out_of_resources, "libsodium could not start");
   fill_standard_descriptors();
   warn_of_unknown_variables();
   std::vector<candidate> found = discover(config);

@@ -52,7 +52,7 @@ std::shared_ptr<nic> nic::open(const candidate& chosen) {
 
 nic::nic(const candidate& chosen) : about_{duplicate(*chosen.info), chosen.row, chosen.addresses, chosen.interfaces} {
   fi_info& info = *about_.info;
-  fabric_ = fabric::open<fid_fabric>("fi_fabric", [&](auto out) { return fi_fabric(info.fabric_attr, out, nullptr); });
+  fabric_ = open_fabric(info);
   domain_ = fabric::open<fid_domain>("fi_domain", [&](auto out) { return fi_domain(fabric(), &info, out, nullptr); });
 
   traits_.provider = info.fabric_attr->prov_name;
@@ -73,6 +73,7 @@ nic::nic(const candidate& chosen) : about_{duplicate(*chosen.info), chosen.row, 
   traits_.write_needs_fence = row().write_needs_fence;
   traits_.revocation_needs_fence = row().revocation_needs_fence;
   traits_.read_sink_is_writable = row().read_sink_is_writable;
+  traits_.survives_fork = !row().domain_per_device;
   traits_.native_atomics = row().native_atomics && (info.caps & FI_ATOMIC) != 0;
 }
 

@@ -84,8 +84,7 @@ void shared_path::post() {
   if (status == -FI_EAGAIN) return wake_fabric();
   if (status != 0) {
     port_->free_.push_back(std::exchange(next_, nullptr));
-    return fail(errc::peer_lost,
-                fmt::format("fi_sendmsg failed with {} ({})", status, fi_strerror(static_cast<int>(-status))));
+    return fail(errc::peer_lost, "fi_sendmsg failed with " + describe_failure(status));
   }
   next_->sender = this;
   next_->line = line_;
@@ -139,6 +138,7 @@ void packet_port::take_forwarded(std::vector<std::byte> packet) {
 }
 
 bool packet_port::poll() {
+  if (failed_) return false;
   bool found = read(contexts_.queue);
   if (contexts_.shared_queue) found = read(contexts_.shared_queue) || found;
   for (const std::vector<std::byte>& packet : std::exchange(forwarded_, {})) dispatch(packet);
@@ -161,10 +161,26 @@ bool packet_port::read(fid_cq* queue) {
   const ssize_t count = fi_cq_read(queue, entries.data(), entries.size());
   for (const fi_cq_msg_entry& entry : std::span(entries).first(static_cast<std::size_t>(std::max<ssize_t>(count, 0))))
     on_completion(entry.op_context, entry.len, 0);
+  if (reads_.lasts(count)) give_up("fi_cq_read", count);
   if (count != -FI_EAVAIL) return count > 0;
-  for (fi_cq_err_entry failed{}; fi_cq_readerr(queue, &failed, 0) > 0; failed = {})
+  for (fi_cq_err_entry failed{}; fi_cq_readerr(queue, &failed, 0) > 0; failed = {}) {
+    reads_ = {};
     on_completion(failed.op_context, 0, failed.err != 0 ? std::abs(failed.err) : FI_EOTHER);
+  }
   return true;
+}
+
+void packet_port::give_up(const char* call, long status) {
+  failed_ = true;
+  unwatch();
+  backstop_.stop();
+  std::vector<std::uint64_t> tokens;
+  for (const auto& [token, path] : paths_) tokens.push_back(token);
+  for (const std::uint64_t token : tokens) {
+    if (const auto found = paths_.find(token); found != paths_.end())
+      found->second->fail(classify_refusal(status),
+                          fmt::format("{} keeps failing with {}", call, describe_failure(status)));
+  }
 }
 
 void packet_port::on_completion(void* context, std::size_t size, int error) {
@@ -182,7 +198,10 @@ void packet_port::on_sent(packet_buffer& buffer, int error) {
   free_.push_back(&buffer);
   give_up_place(*buffer.line);
   if (!buffer.sender) return (void)--abandoned_;
-  if (error != 0) buffer.sender->fail(errc::peer_lost, fmt::format("the provider reported {}", fi_strerror(error)));
+  if (error == 0) return;
+  const std::string_view remedy = endpoint_->on().row().remedy_for_silence;
+  buffer.sender->fail(errc::peer_lost, fmt::format("the provider reported {}{}{}", describe_failure(error),
+                                                   remedy.empty() ? "" : "; ", remedy));
 }
 
 void packet_port::give_up_place(peer_line& line) noexcept {
@@ -206,11 +225,13 @@ void packet_port::dispatch(std::span<const std::byte> packet) {
 }
 
 bool packet_port::may_sleep() {
-  if (paths_.empty()) return true;
+  if (paths_.empty() || failed_) return true;
   const bool has_descriptor = contexts_.wait_fd >= 0;
   fid* queue = &contexts_.queue->fid;
   errno = 0;
-  if (has_descriptor && fi_trywait(endpoint_->on().fabric(), &queue, 1) == -FI_EAGAIN) return false;
+  const int status = has_descriptor ? fi_trywait(endpoint_->on().fabric(), &queue, 1) : 0;
+  if (waits_.lasts(status)) give_up("fi_trywait", status);
+  if (status == -FI_EAGAIN || failed_) return failed_;
   for (auto next = stirring_.begin(); next != stirring_.end();) {
     shared_path& path = *next;
     ++next;

@@ -64,7 +64,7 @@ class packet_port final : public poller {
 
   /// Sends to a dead peer may never complete. Once they hold a quarter of the provider's queue, new sessions go
   /// elsewhere.
-  [[nodiscard]] bool clogged() const noexcept { return abandoned_ > endpoint_->transmit_size() / 4; }
+  [[nodiscard]] bool clogged() const noexcept { return failed_ || abandoned_ > endpoint_->transmit_size() / 4; }
   void take_forwarded(std::vector<std::byte> packet);
 
  private:
@@ -73,6 +73,7 @@ class packet_port final : public poller {
   bool poll() override;
   bool may_sleep() override;
   bool read(fid_cq* queue);
+  void give_up(const char* call, long status);
   void on_completion(void* context, std::size_t size, int error);
   void on_sent(packet_buffer& buffer, int error);
   void dispatch(std::span<const std::byte> packet);
@@ -94,6 +95,9 @@ class packet_port final : public poller {
   std::vector<std::vector<std::byte>> forwarded_;
   std::size_t in_flight_ = 0;
   std::size_t abandoned_ = 0;
+  failure_streak reads_;
+  failure_streak waits_;
+  bool failed_ = false;
   backstop<packet_port, &packet_port::look_again> backstop_;
 };
 

@@ -9,10 +9,11 @@ void fabric_request::reject(std::span<const std::byte> data) noexcept {
 }
 
 passive_endpoint::passive_endpoint(loop& owner, const std::shared_ptr<nic>& on, fi_info& info, const settings& config,
-                                   request_handler on_request)
+                                   request_handler on_request, const listening_point& whole)
     : event_queue(owner, on),
       handles_(std::make_shared<passive_handles>(passive_handles{on, handle(), nullptr})),
       on_request_(std::move(on_request)),
+      whole_(whole),
       patience_(config.connect_timeout),
       reaper_(owner, *this),
       pause_(owner, *this) {
@@ -22,11 +23,13 @@ passive_endpoint::passive_endpoint(loop& owner, const std::shared_ptr<nic>& on, 
   check(fi_pep_bind(handles_->endpoint.get(), &handle()->fid, 0), "fi_pep_bind");
   check(fi_listen(handles_->endpoint.get()), "fi_listen");
   if (on->row().guard_accepts) guard_.emplace(wait_fd_of(handle()->fid), config.max_handshakes);
+  attach(*sink);
   wait_by_itself();
 }
 
 passive_endpoint::~passive_endpoint() {
   unwatch();
+  event_sink::unlink();
   on_request_ = nullptr;
   if (!guard_) return;
   guard_->stop_listening();
@@ -40,11 +43,17 @@ passive_endpoint::~passive_endpoint() {
 void passive_endpoint::on_event(std::uint32_t event, info_ptr info, std::span<const std::byte> data) {
   if (event != FI_CONNREQ) return;
   auto request = std::make_unique<fabric_request>(handles_, std::move(info), data);
+  request->took_last_descriptor = !spare_.take_back();
   if (on_request_) on_request_(std::move(request));
+  spare_.take_back();
 }
 
 void passive_endpoint::on_error(int code, std::span<const std::byte> /*data*/) {
-  log(log_level::debug, "the listener on {} reported {} ({})", address().text(), -code, fi_strerror(code));
+  log(log_level::debug, "the listener on {} reported {}", address().text(), describe_failure(code));
+}
+
+void passive_endpoint::on_queue_failed(std::error_code code, const std::string& reason) {
+  if (whole_.on_failure) whole_.on_failure(code, reason);
 }
 
 void passive_endpoint::before_progress() { client_was_queued_ = guard_ && on_request_ && guard_->client_is_queued(); }
@@ -57,7 +66,7 @@ void passive_endpoint::after_progress() {
   } else if (!reaper_.pending()) {
     reaper_.expire_after(patience_ / 4);
   }
-  if (client_was_queued_ && !accepted && watching()) {
+  if (client_was_queued_ && !accepted && watching() && !spare_.give_up()) {
     // accept() is failing and the descriptor stays readable, so waiting on it would spin.
     log(log_level::debug, "the listener on {} cannot accept: out of file descriptors?", address().text());
     unwatch();
@@ -70,6 +79,9 @@ void passive_endpoint::drop_silent_clients() {
   wake();
 }
 
-void passive_endpoint::resume() { wait_by_itself(); }
+void passive_endpoint::resume() {
+  spare_.take_back();
+  wait_by_itself();
+}
 
 }  // namespace cofab::detail::fabric

@@ -2,6 +2,7 @@
 
 #include "fabric/accept_guard.hpp"
 #include "fabric/event_queue.hpp"
+#include "link/spare_descriptor.hpp"
 #include "link/transport.hpp"
 
 namespace cofab::detail::fabric {
@@ -41,7 +42,7 @@ class passive_endpoint final : event_queue, event_sink {
  public:
   /// Throws cofab::error.
   passive_endpoint(loop& owner, const std::shared_ptr<nic>& on, fi_info& info, const settings& config,
-                   request_handler on_request);
+                   request_handler on_request, const listening_point& whole);
   ~passive_endpoint() override;
 
   [[nodiscard]] socket_address address() const noexcept { return name_of(handles_->endpoint->fid); }
@@ -49,6 +50,7 @@ class passive_endpoint final : event_queue, event_sink {
  private:
   void on_event(std::uint32_t event, info_ptr info, std::span<const std::byte> data) override;
   void on_error(int code, std::span<const std::byte> data) override;
+  void on_queue_failed(std::error_code code, const std::string& reason) override;
   void before_progress() override;
   void after_progress() override;
   void drop_silent_clients();
@@ -56,7 +58,9 @@ class passive_endpoint final : event_queue, event_sink {
 
   std::shared_ptr<passive_handles> handles_;
   request_handler on_request_;
+  const listening_point& whole_;
   duration patience_;
+  spare_descriptor spare_;
   std::optional<accept_guard> guard_;
   bool client_was_queued_ = false;
   member_timer<passive_endpoint, &passive_endpoint::drop_silent_clients> reaper_;

@@ -21,9 +21,11 @@ posting_endpoint::posting_endpoint(std::shared_ptr<completion_queue> queue) : qu
   prepare(sends_, *this, context::kind::send);
   prepare(transfers_, *this, context::kind::transfer);
   end_.sink = this;
+  queue_->attach(*this);
 }
 
 void posting_endpoint::close_endpoint() {
+  completion_sink::unlink();
   if (!endpoint_) return;
   queue_->close(std::move(endpoint_), *this);
   --queue_->links;
@@ -36,12 +38,20 @@ void posting_endpoint::fail(std::error_code code, std::string reason) {
   queue_->append({&end_, 0, 0, 0});
 }
 
+// Providers answer EAGAIN for some failures that last, and only errno tells those apart.
+bool posting_endpoint::may_post() const noexcept {
+  errno = 0;
+  return !failure_;
+}
+
 bool posting_endpoint::accepted(ssize_t status, const char* call) {
+  if (status == -FI_EAGAIN && errno == EACCES) status = -FI_EACCES;
   // A post can leave the provider with work that its descriptor does not announce.
   queue_->wake();
   if (status == 0) return true;
   if (status != -FI_EAGAIN) {
-    fail(errc::peer_lost, fmt::format("{} failed with {} ({})", call, status, fi_strerror(static_cast<int>(-status))));
+    fail(status == -FI_EACCES ? classify_refusal(status) : errc::peer_lost,
+         fmt::format("{} failed with {}", call, describe_failure(status)));
   }
   return false;
 }
@@ -50,8 +60,7 @@ bool posting_endpoint::accepted(ssize_t status, const char* call) {
 bool posting_endpoint::post_receive(local_span frame, unsigned slot, bool more) {
   const iovec buffer{frame.data, frame.size};
   const fi_msg message{&buffer, &frame.descriptor, 1, FI_ADDR_UNSPEC, &receives_[slot], 0};
-  if (failure_) return false;
-  errno = 0;
+  if (!may_post()) return false;
   const ssize_t status = fi_recvmsg(endpoint_.get(), &message, FI_COMPLETION | (more ? FI_MORE : 0));
   // tcp reports a lack of memory as EAGAIN. It reuses what a receive held, so this meets only new sessions.
   if (status == -FI_EAGAIN && errno == ENOMEM) fail(errc::out_of_resources, "the provider has no memory for a receive");
@@ -61,15 +70,15 @@ bool posting_endpoint::post_receive(local_span frame, unsigned slot, bool more) 
 bool posting_endpoint::post_send(local_span frame, unsigned slot) {
   const iovec buffer{frame.data, frame.size};
   const fi_msg message{&buffer, &frame.descriptor, 1, FI_ADDR_UNSPEC, &sends_[slot], 0};
-  return !failure_ && accepted(fi_sendmsg(endpoint_.get(), &message, FI_COMPLETION), "fi_sendmsg");
+  return may_post() && accepted(fi_sendmsg(endpoint_.get(), &message, FI_COMPLETION), "fi_sendmsg");
 }
 
 bool posting_endpoint::inject(std::span<const std::byte> frame) {
-  return !failure_ && accepted(fi_inject(endpoint_.get(), frame.data(), frame.size(), FI_ADDR_UNSPEC), "fi_inject");
+  return may_post() && accepted(fi_inject(endpoint_.get(), frame.data(), frame.size(), FI_ADDR_UNSPEC), "fi_inject");
 }
 
 bool posting_endpoint::post_rma(const rma_post& post) {
-  if (failure_) return false;
+  if (!may_post()) return false;
   rma_message message(post, FI_ADDR_UNSPEC, &transfers_[post.slot]);
   const std::uint64_t more = post.more ? FI_MORE : 0;
   if (!post.reading) {
@@ -82,7 +91,7 @@ bool posting_endpoint::post_rma(const rma_post& post) {
 }
 
 bool posting_endpoint::post_atomic(const atomic_post& post, local_span words) {
-  if (failure_) return false;
+  if (!may_post()) return false;
   void* descriptor = words.descriptor;
   const fi_ioc operand{words.data, 1};
   const fi_ioc comparand{words.data + 8, 1};
@@ -113,12 +122,13 @@ void posting_endpoint::on_completion(const completion& done) {
     flushed_ = flushed_ || done.error == FI_ECANCELED;
     // Before the connection is up, the event queue has the real reason.
     if (!connected_ || failure_) return;
-    if (done.error == FI_ECANCELED) return fail(errc::peer_lost, "the connection ended");
+    if (done.error == FI_ECANCELED || done.error == FI_ENOTCONN || done.error == FI_ECONNRESET || done.error == EPIPE)
+      return fail(errc::peer_lost, connection_ended);
     if (done.error == FI_ETRUNC) return fail(errc::protocol_violation, "the peer sent a frame larger than agreed");
     // verbs gives EIO when its retries run out.
     const bool path_failed = done.error == FI_EIO || classify_errno(done.error) == errc::unreachable;
     return fail(path_failed ? errc::unreachable : errc::peer_lost,
-                fmt::format("the provider reported {} ({})", fi_strerror(done.error),
+                fmt::format("the provider reported {} ({})", libfabric().strerror(done.error),
                             fi_cq_strerror(queue_->handle(), done.provider_error, nullptr, nullptr, 0)));
   }
   switch (of.what) {

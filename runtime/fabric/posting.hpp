@@ -18,8 +18,7 @@ class posting_endpoint : public queue_pair, protected completion_sink {
  protected:
   explicit posting_endpoint(std::shared_ptr<completion_queue> queue);
 
-  /// Reports the first failure, after every frame that came before it.
-  void fail(std::error_code code, std::string reason);
+  void fail(std::error_code code, std::string reason) final;
   /// Closes the endpoint and forgets its completions.
   void close_endpoint();
   [[nodiscard]] bool reads_in_flight() const noexcept { return reading_slots_ != 0; }
@@ -33,6 +32,8 @@ class posting_endpoint : public queue_pair, protected completion_sink {
 
  private:
   void on_completion(const completion& done) override;
+  /// Call before each post.
+  [[nodiscard]] bool may_post() const noexcept;
   bool accepted(ssize_t status, const char* call);
 
   std::array<context, receive_slots> receives_;

@@ -5,13 +5,15 @@
 namespace cofab::detail::fabric {
 namespace {
 
+// On verbs and efa, each post and each read of a queue then takes the domain's one mutex, even if it finds nothing.
+bool locks_whole_domain(std::uint32_t library) noexcept { return library >= FI_VERSION(1, 19); }
+
 // Tests: "a write in flight cannot land after async_revoke", "a refused write never reports success",
-// "half a handshake stalls nobody", "a program that is started inherits no connection".
+// "half a handshake stalls nobody".
 quirks tcp() noexcept {
   quirks row;
   row.write_needs_fence = false;  // FI_DELIVERY_COMPLETE waits for the target to have accepted the bytes.
   row.guard_accepts = true;       // fi_eq_read blocks on a client that withholds its connection data.
-  row.sockets_survive_exec = true;
   return row;
 }
 
@@ -44,10 +46,10 @@ quirks verbs(std::uint32_t library) noexcept {
   row.write_needs_fence = false;       // The completion is the target NIC's acknowledgement.
   row.revocation_needs_fence = false;  // Deregistering stops the NIC.
   row.caches_registrations = true;
-  row.endpoint_resolves = true;           // rdma_resolve_addr, for up to 2 s.
-  row.shutdown_outlives_endpoint = true;  // 2.6 removes its events, and only then meets its failed posts.
-  // 1.17 sends the operand's address. 2.6 is right, and versions in between are untested.
-  row.native_atomics = library >= FI_VERSION(2, 6);
+  row.threads_share_domain = !locks_whole_domain(library);
+  row.endpoint_resolves = library < FI_VERSION(1, 21);  // rdma_resolve_addr, for up to 2 s.
+  row.shutdown_outlives_endpoint = true;                // 2.6 removes its events, and only then meets its failed posts.
+  row.native_atomics = library >= FI_VERSION(2, 2);     // Before that it sends the operand's address.
   return row;
 }
 
@@ -85,8 +87,9 @@ quirks with_rails(quirks::checks_keys when) noexcept {
 }
 
 // Tests: the suite with COFAB_PROVIDER="verbs;ofi_rxm", in the Soft-RoCE guest.
-quirks verbs_connectionless() noexcept {
+quirks verbs_connectionless(std::uint32_t library) noexcept {
   quirks row = with_rails(quirks::checks_keys::yes);
+  row.threads_share_domain = !locks_whole_domain(library);
   row.fabric_without_rails = "Ethernet-iWARP";
   row.remedy_for_enable =
       "the completion queue is sized for more peers than the device allows; set FI_UNIVERSE_SIZE to the number of "
@@ -102,14 +105,31 @@ quirks sockets() noexcept {
   return row;
 }
 
-// From fi_efa(7), fi_cxi(7) and the like, and not tested.
-quirks untested_device(std::string_view provider) noexcept {
-  quirks row = provider == "efa" ? with_rails(quirks::checks_keys::unless_efa_emulates) : quirks();
-  row.domain_per_device = true;
-  row.endpoints_admit_anyone = provider != "efa";         // A packet must carry the endpoint's random Q_Key.
-  row.scalable = provider != "efa" && provider != "cxi";  // cxi names receive contexts, yet allows no bits for them.
-  if (provider == "efa") row.shm_switch = "FI_EFA_ENABLE_SHM_TRANSFER";
+// From other providers' manuals, and not tested.
+quirks untested_device() noexcept {
+  quirks row;
+  row.domain_per_device = row.scalable = true;
+  return row;
+}
+
+// From fi_efa(7) and its source.
+quirks efa(std::uint32_t library) noexcept {
+  quirks row = with_rails(quirks::checks_keys::unless_efa_emulates);
+  row.threads_share_domain = !locks_whole_domain(library);
+  row.endpoints_admit_anyone = false;  // A packet must carry the endpoint's random Q_Key.
+  row.shm_switch = "FI_EFA_ENABLE_SHM_TRANSFER";
   row.unusable_fabric = "efa-direct";  // It has no buffers for a message that finds no receive.
+  return row;
+}
+
+// From fi_cxi(7) and its source. Tests, on a stand-in: "on a provider with cxi's name and habits ...".
+quirks cxi() noexcept {
+  quirks row = untested_device();
+  row.scalable = false;       // It names receive contexts, yet allows no bits for them.
+  row.closing_blocks = true;  // For up to 3 s.
+  row.remedy_for_silence =
+      "on Slingshot both ends must be on one VNI, and a launcher gives each job its own: give both the same "
+      "options::auth_key or COFAB_AUTH_KEY";
   return row;
 }
 
@@ -119,11 +139,16 @@ quirks quirks_of(std::string_view provider, std::uint32_t library, link_form for
   if (provider == "sockets") return sockets();
   if (form == link_form::connectionless) {
     if (provider.starts_with("tcp")) return tcp_connectionless(provider != "tcp", library);
-    return provider.starts_with("verbs") ? verbs_connectionless() : untested_device(provider);
+    if (provider.starts_with("verbs")) return verbs_connectionless(library);
+    return provider == "efa" ? efa(library) : provider == "cxi" ? cxi() : untested_device();
   }
   if (provider == "tcp") return library < FI_VERSION(1, 18) ? tcp_before_1_18() : tcp_from_1_18();
   if (provider == "verbs") return form == link_form::iwarp ? verbs_on_iwarp(library) : verbs(library);
   return {};
+}
+
+bool runs_in_a_copy(std::string_view provider) noexcept {
+  return provider.starts_with("tcp") || provider.starts_with("verbs") || provider == "sockets";
 }
 
 std::string_view objection_to(std::string_view provider) noexcept {

@@ -33,8 +33,6 @@ struct quirks {
   std::size_t links_without_epoll = 0;
   /// Connections arrive on a kernel socket that the provider reads with blocking calls and never times out.
   bool guard_accepts = false;
-  /// A dialled endpoint has a socket that is not closed on exec.
-  bool sockets_survive_exec = false;
   /// An endpoint must not be closed in the middle of a read's reply.
   bool break_socket_before_close = false;
   /// The event queue's descriptor fires on data, and the completion queue's on events: wait for the latter alone.
@@ -70,12 +68,20 @@ struct quirks {
   bool endpoints_admit_anyone = true;
   /// What to do if fi_enable says that an argument is invalid.
   std::string_view remedy_for_enable;
+  /// What to check if a peer's packets do not arrive.
+  std::string_view remedy_for_silence;
+  /// Closing an endpoint with sends outstanding waits for them.
+  bool closing_blocks = false;
 };
 
 enum class link_form : std::uint8_t { connected, iwarp, connectionless };
 
 /// `library` is fi_version().
 quirks quirks_of(std::string_view provider, std::uint32_t library, link_form form) noexcept;
+
+/// Whether the provider runs in cofab's own copy of libfabric. Others may need the registration cache, and two of those
+/// in a process would each miss the unmappings that the other hears of.
+bool runs_in_a_copy(std::string_view provider) noexcept;
 
 /// Why a provider must not be used at all; empty if it may.
 std::string_view objection_to(std::string_view provider) noexcept;

@@ -9,7 +9,6 @@
 
 #include "fabric/discovery.hpp"
 #include "fabric/network.hpp"
-#include "fabric/process.hpp"
 
 namespace cofab::detail::fabric {
 namespace {
@@ -109,7 +108,8 @@ provider_survey survey_of(const std::string& name) {
   }
   for (const info_ptr& offer : offers_of(name, all_demands())) {
     found.nics.emplace(offer->domain_attr->name);
-    const bool is_new_type = found.endpoint_types.emplace(fi_tostr(&offer->ep_attr->type, FI_TYPE_EP_TYPE)).second;
+    const bool is_new_type =
+        found.endpoint_types.emplace(libfabric().tostr(&offer->ep_attr->type, FI_TYPE_EP_TYPE)).second;
     if (is_new_type && !found.scalable) found.scalable = scalable_limits(*offer);
   }
   found.ruled_out = why_ruled_out(found);
@@ -134,7 +134,6 @@ std::set<std::string> provider_names() {
 }  // namespace
 
 std::vector<provider_survey> survey_providers() {
-  prepare_process();
   std::vector<provider_survey> found;
   for (const std::string& name : provider_names()) found.push_back(survey_of(name));
   return found;

@@ -39,6 +39,10 @@ class socket_address {
   /// The IPv4 address, if this is one in its IPv6-mapped form.
   [[nodiscard]] socket_address unmapped() const noexcept;
   [[nodiscard]] bool is_wildcard() const noexcept;
+  [[nodiscard]] bool is_loopback() const noexcept {
+    const in6_addr host = as_v6();
+    return IN6_IS_ADDR_LOOPBACK(&host) || (IN6_IS_ADDR_V4MAPPED(&host) && host.s6_addr[12] == IN_LOOPBACKNET);
+  }
   [[nodiscard]] bool is_link_local() const noexcept {
     return family() == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&storage_.v6.sin6_addr);
   }

@@ -29,6 +29,7 @@ struct domain_traits {
   bool read_sink_is_writable = false;   // Whoever has the key of memory that we read into can write it.
   bool keys_recycle = false;            // A closed registration's key may be given to a later one.
   bool native_atomics = false;
+  bool survives_fork = false;  // It is only memory and sockets, so a child can go on with it.
 
   /// Why memory cannot be exposed safely; empty if it can.
   std::string exposure_hazard;

@@ -46,9 +46,8 @@ std::vector<interface_address> interface_addresses() {
 
 std::string interface_of(const socket_address& address) {
   // Loopback answers for all of 127/8, and lists only one address.
-  const bool in_loopback_range = address.text().starts_with("127.");
   for (const interface_address& entry : interface_addresses()) {
-    if (entry.address.same_host(address) || (entry.loopback && in_loopback_range)) return entry.name;
+    if (entry.address.same_host(address) || (entry.loopback && address.is_loopback())) return entry.name;
   }
   return {};
 }

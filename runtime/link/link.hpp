@@ -13,6 +13,11 @@
 
 namespace cofab::detail {
 
+/// The reason for a link that its other end has closed.
+inline constexpr const char* connection_ended =
+    "the connection ended without a goodbye: the peer's process died or aborted the session, or the connection was "
+    "reset";
+
 /// RMA that a link tracks at once. A post names its slot, and so does its completion.
 constexpr unsigned transfer_slots = 64;
 /// RMA posts in flight, those without a completion included.
@@ -130,6 +135,7 @@ class link : public disposable {
   struct closer {
     void operator()(link* closing) const noexcept {
       closing->events_ = nullptr;
+      if (closing->owner_.inherited()) return;  // It is still the parent's.
       closing->close();
       closing->owner_.dispose(std::unique_ptr<link>(closing));
     }

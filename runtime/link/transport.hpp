@@ -17,6 +17,8 @@ class connection_request {
   [[nodiscard]] virtual std::span<const std::byte> data() const noexcept = 0;
   [[nodiscard]] virtual socket_address peer() const noexcept = 0;
   virtual void reject(std::span<const std::byte> data) noexcept = 0;
+
+  bool took_last_descriptor = false;  // So it must be rejected at once.
 };
 
 using request_handler = std::function<void(std::unique_ptr<connection_request>)>;
@@ -29,6 +31,9 @@ class listening_point {
  public:
   virtual ~listening_point() = default;
   [[nodiscard]] virtual socket_address address() const noexcept = 0;
+
+  /// Called if it can take no more clients, ever. It must not destroy this.
+  std::function<void(std::error_code, const std::string& reason)> on_failure;
 };
 
 struct dial_request {

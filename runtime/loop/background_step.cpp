@@ -1,12 +1,13 @@
 #include "loop/background_step.hpp"
 
-#include <dlfcn.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <list>
+
+#include "support/shared_library.hpp"
 
 namespace cofab::detail {
 namespace {
@@ -58,13 +59,6 @@ std::jthread thread_without_signals(auto body) {
   return std::jthread(std::move(body));
 }
 
-// Nothing can wait for a thread that is stuck in the name service, so a plug-in that has started one is never unloaded.
-void stay_loaded() noexcept {
-  Dl_info own{};
-  if (::dladdr(reinterpret_cast<void*>(&stay_loaded), &own) != 0)
-    ::dlopen(own.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
-}
-
 /// Its threads end when they find nothing to do.
 class blocking_jobs {
  public:
@@ -73,7 +67,7 @@ class blocking_jobs {
     static std::atomic<blocking_jobs*> current = nullptr;
     blocking_jobs* found = current;
     if (found && found->process_ == ::getpid()) return *found;
-    stay_loaded();
+    stay_loaded();  // Nothing can wait for a thread that is stuck in the name service.
     auto fresh = std::make_unique<blocking_jobs>();
     return current.compare_exchange_strong(found, fresh.get()) ? *fresh.release() : *found;
   }
@@ -134,6 +128,13 @@ background_step::sharing_continuation ignoring_result(background_step::continuat
 
 }  // namespace
 
+void run_after(std::jthread& last, std::function<void()> work) {
+  last = thread_without_signals([before = std::move(last), work = std::move(work)]() mutable {
+    if (before.joinable()) before.join();
+    work();
+  });
+}
+
 void background_step::run(loop& owner, std::function<void()> work, continuation then) {
   share(owner, {}, without_result(std::move(work)), ignoring_result(std::move(then)));
 }
@@ -147,8 +148,7 @@ void background_step::share(loop& owner, const std::string& name, std::function<
 void background_step::run_after(std::jthread& last, loop& owner, std::function<void()> work, continuation then) {
   then_ = std::make_shared<sharing_continuation>(ignoring_result(std::move(then)));
   blocking_job job{{}, without_result(std::move(work)), {{owner.shared_from_this(), then_}}};
-  last = thread_without_signals([before = std::move(last), job = std::move(job)]() mutable {
-    if (before.joinable()) before.join();
+  detail::run_after(last, [job = std::move(job)]() mutable {
     job.perform();
     job.report();
   });

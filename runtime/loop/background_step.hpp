@@ -8,6 +8,9 @@
 
 namespace cofab::detail {
 
+/// Runs `work` on a thread that takes no signals, once `last` has ended. Joining `last` then waits for this work too.
+void run_after(std::jthread& last, std::function<void()> work);
+
 /// Work that may block, on another thread. It cannot be interrupted, so once it is disowned, which destroying this does
 /// too, it is dropped if it has not begun and is otherwise left to finish by itself.
 class background_step {
@@ -23,7 +26,7 @@ class background_step {
   /// If work of that name is waiting or running, this shares its result, so a question that hangs holds only one
   /// thread.
   void share(loop& owner, const std::string& name, std::function<std::any()> work, sharing_continuation then);
-  /// On a thread of its own, once `last` has ended. Joining `last` then waits for this work too.
+  /// On a thread of its own, as the function of this name has it.
   void run_after(std::jthread& last, loop& owner, std::function<void()> work, continuation then);
 
   void disown() noexcept { then_.reset(); }

@@ -28,8 +28,9 @@ void deadline::on_expiry() {
                        : asio::cancellation_type::terminal);
 }
 
-void deadline::translate(std::error_code& outcome) const noexcept {
-  if (expired_ && (outcome == cancelled() || outcome == asio::experimental::error::channel_cancelled))
+void deadline::translate(asio_code& outcome) const noexcept {
+  if (expired_ &&
+      (outcome == asio::error::operation_aborted || outcome == asio::experimental::error::channel_cancelled))
     outcome = errc::timed_out;
 }
 
@@ -37,10 +38,10 @@ void deadline::translate(std::exception_ptr& outcome) const {
   if (!expired_ || !outcome) return;
   try {
     std::rethrow_exception(outcome);
-  } catch (const std::system_error& failure) {
-    std::error_code code = failure.code();
+  } catch (const asio_exception& failure) {
+    asio_code code = failure.code();
     translate(code);
-    if (code != failure.code()) outcome = std::make_exception_ptr(std::system_error(code));
+    if (code != failure.code()) outcome = std::make_exception_ptr(asio_exception(code));
   } catch (const asio::multiple_exceptions& several) {
     std::exception_ptr first = several.first_exception();
     translate(first);

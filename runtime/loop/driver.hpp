@@ -30,6 +30,9 @@ class driver {
   virtual std::unique_ptr<descriptor_watch> watch(int fd, readiness awaited, poller& target) = 0;
   /// The one call that may come from any thread.
   virtual void post(std::function<void()> job) = 0;
+  /// These two are as the loop's `require_own` and `bind_to_process`.
+  virtual void take_over() {}
+  virtual void bind_to_process() noexcept {}
 
  protected:
   ~driver() = default;

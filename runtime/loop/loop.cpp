@@ -82,6 +82,7 @@ void loop::dispose(std::unique_ptr<disposable> object) noexcept {
 }
 
 void loop::post(std::function<void()> job) {
+  if (inherited_) return;
   with_driver([&job](driver& runner) { runner.post(std::move(job)); });
 }
 
@@ -122,6 +123,7 @@ bool loop::poll_each() {
 }
 
 duration loop::turn() {
+  if (inherited_) return {};
   scheduled_ = false;
   turning_ = true;
   turn_began_ = now();
@@ -134,6 +136,7 @@ duration loop::turn() {
     do {
       if (!timers_.empty() && timers_.first().deadline_ <= turn_began_) fire_timers();
       if (!ready_.empty()) run_handlers();
+      if (inherited_) return {};  // A handler has forked.
       if (!deferred_.empty()) run_deferred();
       if (garbage_) collect_garbage();
       ++rounds_;
@@ -220,6 +223,7 @@ void loop::end_turn() {
 
 void loop::shut_down() noexcept {
   stopped_ = true;
+  if (inherited_) return;
   while (!closables_.empty()) closables_.pop_front().shut_down();
   // Destroying a handler can let go of objects that end more operations.
   while (!timers_.empty() || !ready_.empty() || garbage_) {
@@ -238,7 +242,8 @@ void loop::shut_down() noexcept {
 
 void loop::detach() noexcept {
   shut_down();
-  const std::scoped_lock lock(driver_mutex_);
+  std::unique_lock lock(driver_mutex_, std::defer_lock);
+  if (!inherited_) lock.lock();  // Its holder may not be in this process.
   driver_ = nullptr;
 }
 

@@ -143,6 +143,20 @@ class loop : public std::enable_shared_from_this<loop> {
 
   void add(closable& member) noexcept { closables_.push_back(member); }
 
+  /// Whether this process is a child of the one that the loop belongs to. It then never turns, and what it holds is
+  /// left as it is, since the parent's sockets, rings and queues are the same ones.
+  [[nodiscard]] bool inherited() const noexcept { return inherited_; }
+  void set_inherited(bool value) noexcept {
+    inherited_ = value;
+    handling_ = false;
+  }
+  /// Throws errc::process_changed if it is inherited, and cannot be taken over.
+  void require_own() const {
+    if (inherited_ && driver_) driver_->take_over();
+  }
+  /// No child may take it over.
+  void bind_to_process() noexcept { driver_->bind_to_process(); }
+
   void request_turn() noexcept {
     if (turning_ || scheduled_ || stopped_) return;
     scheduled_ = true;
@@ -218,6 +232,7 @@ class loop : public std::enable_shared_from_this<loop> {
   bool turning_ = false;
   bool scheduled_ = false;
   bool stopped_ = false;
+  bool inherited_ = false;
   std::mutex driver_mutex_;  // Only for other threads, against shutdown.
 };
 

@@ -8,7 +8,7 @@
 #include <asio/steady_timer.hpp>
 #include <asio/system_executor.hpp>
 
-#include "loop/loop.hpp"
+#include "loop/fork_guard.hpp"
 #include "support/log.hpp"
 #include "support/standard_streams.hpp"
 
@@ -36,6 +36,7 @@ class asio_watch final : public descriptor_watch {
  public:
   asio_watch(asio::io_context& io, int fd, readiness awaited, poller& target)
       : descriptor_(io, fd),
+        owner_(target.owner()),
         awaited_(awaited == readiness::readable ? asio::posix::descriptor_base::wait_read
                                                 : asio::posix::descriptor_base::wait_write),
         state_(std::make_shared<state>(state{&target})) {}
@@ -43,12 +44,14 @@ class asio_watch final : public descriptor_watch {
   asio_watch& operator=(const asio_watch&) = delete;
   ~asio_watch() override {
     state_->target = nullptr;
-    descriptor_.release();  // The descriptor is someone else's.
+    if (owner_.inherited()) return;  // The wait is the parent's too.
+    descriptor_.release();           // The descriptor is someone else's.
+    std::destroy_at(&descriptor_);
   }
 
   void arm() override {
     if (std::exchange(state_->waiting, true)) return;
-    descriptor_.async_wait(awaited_, from_cache([seen = state_](std::error_code) {
+    descriptor_.async_wait(awaited_, from_cache([seen = state_](const asio_code& /*result*/) {
                              seen->waiting = false;
                              if (seen->target) seen->target->on_readable();
                            }));
@@ -60,7 +63,10 @@ class asio_watch final : public descriptor_watch {
     bool waiting = false;
   };
 
-  asio::posix::basic_stream_descriptor<asio::io_context::executor_type> descriptor_;
+  union {
+    asio::posix::basic_stream_descriptor<asio::io_context::executor_type> descriptor_;
+  };
+  const loop& owner_;
   asio::posix::descriptor_base::wait_type awaited_;
   std::shared_ptr<state> state_;
 };
@@ -75,6 +81,7 @@ class loop_service final : public asio::execution_context::service, public drive
     // Services shut down newest first, so those that this one uses must exist before it does.
     timer_.emplace(io);
     const asio::posix::stream_descriptor creates_its_service(io);
+    forks_.emplace(io, *loop_);
   }
 
   // asio::use_service needs this to compile, and is only called once the service exists.
@@ -96,6 +103,7 @@ class loop_service final : public asio::execution_context::service, public drive
                    --yields_owed_;
                    return schedule_turn();
                  }
+                 if (!loop_->inherited()) bind_to_process();
                  if (loop_->turn() > long_turn) yields_owed_ = yields_after_long_turn;
                }));
   }
@@ -106,7 +114,7 @@ class loop_service final : public asio::execution_context::service, public drive
     armed_for_ = when;
     if (!when) return (void)timer_->cancel();
     timer_->expires_at(*when);
-    timer_->async_wait(from_cache([this](std::error_code cancelled) {
+    timer_->async_wait(from_cache([this](const asio_code& cancelled) {
       if (cancelled) return;
       armed_for_.reset();
       timer_->cancel();  // This expiry may have been queued before the timer was set again.
@@ -120,8 +128,18 @@ class loop_service final : public asio::execution_context::service, public drive
 
   void post(std::function<void()> job) override { asio::post(io_, std::move(job)); }
 
+  void take_over() override { forks_.value().take_over(); }
+  void bind_to_process() noexcept override {
+    if (forks_) forks_->claim();
+  }
+
  private:
+  void notify_fork(asio::execution_context::fork_event event) override {
+    if (forks_ && event == asio::execution_context::fork_child) forks_->on_backend_renewed();
+  }
+
   void shutdown() override {
+    if (forks_) forks_->on_shutdown();
     loop_->shut_down();
     timer_.reset();
   }
@@ -129,18 +147,20 @@ class loop_service final : public asio::execution_context::service, public drive
   asio::io_context& io_;
   asio::any_io_executor executor_;
   std::shared_ptr<loop> loop_;
+  std::optional<fork_guard> forks_;
   std::optional<asio::steady_timer> timer_;
   std::optional<time_point> armed_for_;
   int yields_owed_ = 0;
 };
 
 loop_service& service_of(loop& owner) {
+  owner.require_own();
   driver* const runner = owner.runner();
   if (!runner) raise(errc::closed, "the io_context that this object ran on has been destroyed");
   return static_cast<loop_service&>(*runner);
 }
 
-[[noreturn]] void explain_start_failure(const std::system_error& failure) {
+[[noreturn]] void explain_start_failure(const asio_exception& failure) {
   const int code = failure.code().value();
   if (code == EMFILE || code == ENFILE || !COFAB_IO_URING) {
     raise(errc::out_of_resources, "the event loop could not start ({}): raise the limit on files (ulimit -n)",
@@ -164,11 +184,14 @@ loop_service& service_of(loop& owner) {
 
 std::shared_ptr<loop> loop_for(asio::io_context& io, const time_point* virtual_clock) {
   asio::execution_context& context = io;
-  if (asio::has_service<loop_service>(context)) return asio::use_service<loop_service>(context).hosted();
+  if (has_loop(context)) {
+    loop_of(context).require_own();
+    return loop_of(context).shared_from_this();
+  }
   fill_standard_descriptors();
   try {
     return asio::make_service<loop_service>(context, io, virtual_clock).hosted();
-  } catch (const std::system_error& failure) {
+  } catch (const asio_exception& failure) {
     explain_start_failure(failure);
   }
 }
@@ -187,7 +210,7 @@ asio::any_io_executor executor_from_any_thread(loop& owner) {
   return home;
 }
 
-std::error_code end_of_session() noexcept { return asio::error::eof; }
-std::error_code cancelled() noexcept { return asio::error::operation_aborted; }
+std::error_code end_of_session() noexcept { return asio_code(asio::error::eof); }
+std::error_code cancelled() noexcept { return asio_code(asio::error::operation_aborted); }
 
 }  // namespace cofab::detail

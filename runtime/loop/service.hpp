@@ -2,11 +2,8 @@
 
 #include <memory>
 
+#include <cofab/detail/asio.hpp>
 #include <cofab/detail/timer.hpp>
-
-namespace asio {
-class io_context;
-}
 
 namespace cofab::detail {
 

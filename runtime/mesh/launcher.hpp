@@ -13,7 +13,9 @@ struct job {
   bool on_one_host;
 };
 
-/// Both throw cofab::error.
+[[noreturn]] void refuse_missing_ranks(std::chrono::milliseconds patience);
+
+/// These two ask PMIx, and throw cofab::error.
 job this_job();
 /// Every rank's address, in order. Blocks until all have called it, or for `patience`.
 std::vector<std::string> exchange(const std::string& own_address, std::chrono::milliseconds patience);

@@ -7,30 +7,57 @@
 
 #include "mesh/launcher.hpp"
 #include "support/log.hpp"
+#include "support/process_mark.hpp"
+#include "support/shared_library.hpp"
 
 namespace cofab::detail::launcher {
 namespace {
+
+/// Loaded here, so that only a program under a launcher needs it.
+struct pmix_library {
+  shared_library file{"libpmix.so.2", COFAB_PMIX_DIRECTORY};
+  decltype(&PMIx_Init) init = file.find<decltype(PMIx_Init)>("PMIx_Init");
+  decltype(&PMIx_Finalize) finalize = file.find<decltype(PMIx_Finalize)>("PMIx_Finalize");
+  decltype(&PMIx_Put) put = file.find<decltype(PMIx_Put)>("PMIx_Put");
+  decltype(&PMIx_Commit) commit = file.find<decltype(PMIx_Commit)>("PMIx_Commit");
+  decltype(&PMIx_Fence_nb) fence = file.find<decltype(PMIx_Fence_nb)>("PMIx_Fence_nb");
+  decltype(&PMIx_Get) get = file.find<decltype(PMIx_Get)>("PMIx_Get");
+  decltype(&PMIx_Error_string) explain = file.find<decltype(PMIx_Error_string)>("PMIx_Error_string");
+};
+
+const pmix_library& pmix() {
+  static const pmix_library only;
+  return only;
+}
 
 void check(pmix_status_t status, const char* step) {
   if (status == PMIX_SUCCESS) return;
   raise(errc::provider_unavailable,
         "PMIx could not {} ({}): check that every rank started, under mpirun or srun --mpi=pmix", step,
-        PMIx_Error_string(status));
+        pmix().explain(status));
 }
 
+// PMIx's macro for this calls functions that differ between its versions.
 struct release_value {
-  void operator()(pmix_value_t* value) const noexcept { PMIX_VALUE_RELEASE(value); }
+  void operator()(pmix_value_t* value) const noexcept {
+    if (value->type == PMIX_STRING) std::free(value->data.string);
+    std::free(value);
+  }
 };
 
 /// Lasts until the process exits: a launcher does not take a process back once it has finalised.
 class connection {
  public:
-  connection() { check(PMIx_Init(&self_, nullptr, 0), "reach the launcher"); }
+  connection() { check(pmix().init(&self_, nullptr, 0), "reach the launcher"); }
   connection(const connection&) = delete;
   connection& operator=(const connection&) = delete;
-  ~connection() { PMIx_Finalize(nullptr, 0); }
+  ~connection() {
+    if (!made_in_.inherited()) pmix().finalize(nullptr, 0);  // It waits for a thread that a child does not have.
+  }
 
   [[nodiscard]] job describe() const {
+    if (made_in_.inherited())
+      raise(errc::process_changed, "the launcher knows only the process that this one was forked from");
     const unsigned size = count(PMIX_JOB_SIZE);
     return {self_.rank, size, count(PMIX_LOCAL_SIZE) == size};
   }
@@ -41,8 +68,8 @@ class connection {
     pmix_value_t own{};
     own.type = PMIX_STRING;
     own.data.string = own_address.data();
-    check(PMIx_Put(PMIX_GLOBAL, key.c_str(), &own), "publish this rank's address");
-    check(PMIx_Commit(), "publish this rank's address");
+    check(pmix().put(PMIX_GLOBAL, key.c_str(), &own), "publish this rank's address");
+    check(pmix().commit(), "publish this rank's address");
 
     wait_for_everyone(patience);
 
@@ -73,16 +100,11 @@ class connection {
     const auto on_end = [](pmix_status_t result, void* context) {
       std::unique_ptr<fence>(static_cast<fence*>(context))->ended.set_value(result);
     };
-    const pmix_status_t begun = PMIx_Fence_nb(&pending->everyone, 1, &pending->collect, 1, on_end, pending.get());
+    const pmix_status_t begun = pmix().fence(&pending->everyone, 1, &pending->collect, 1, on_end, pending.get());
     if (begun == PMIX_OPERATION_SUCCEEDED) return;
     check(begun, "wait for the other ranks");
     std::ignore = pending.release();
-    if (ended.wait_for(patience) != std::future_status::ready) {
-      raise(errc::timed_out,
-            "not every rank called mesh::from_launcher within {} ms: look for one that failed before that, or raise "
-            "connect_timeout, of which this is 12 times",
-            patience.count());
-    }
+    if (ended.wait_for(patience) != std::future_status::ready) refuse_missing_ranks(patience);
     check(ended.get(), "wait for the other ranks");
   }
 
@@ -96,7 +118,7 @@ class connection {
                                                    const char* step) const {
     const pmix_proc_t of = process(rank);
     pmix_value_t* found = nullptr;
-    check(PMIx_Get(&of, key, nullptr, 0, &found), step);
+    check(pmix().get(&of, key, nullptr, 0, &found), step);
     std::unique_ptr<pmix_value_t, release_value> owned(found);
     check(owned->type == type ? PMIX_SUCCESS : PMIX_ERR_TYPE_MISMATCH, step);
     return owned;
@@ -106,6 +128,7 @@ class connection {
     return get(PMIX_RANK_WILDCARD, key, PMIX_UINT32, "read the job's size")->data.uint32;
   }
 
+  process_mark made_in_;
   pmix_proc_t self_{};
   std::mutex mutex_;
   unsigned exchanges_ = 0;

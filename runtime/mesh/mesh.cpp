@@ -4,6 +4,7 @@
 #include "mesh/launcher.hpp"
 #include "mesh/mesh_core.hpp"
 #include "mesh/own_addresses.hpp"
+#include "mesh/slurm.hpp"
 #include "session/listener_core.hpp"
 #include "support/internals.hpp"
 #include "support/log.hpp"
@@ -69,6 +70,8 @@ listener listen_for_job(const runtime& on, const std::string& host, bool on_one_
         "no NIC in use has an address that the other ranks could dial: check the provider and nics options");
 }
 
+bool under_pmix() noexcept { return std::getenv("PMIX_NAMESPACE") != nullptr; }  // NOLINT(concurrency-mt-unsafe)
+
 void cancel_waiting(detail::operation& op, detail::cancellation /*type*/) {
   complete(static_cast<detail::mesh_operation&>(op).mesh.as<mesh_core>().owner(), op, detail::cancelled());
 }
@@ -94,20 +97,38 @@ mesh::mesh(const runtime& on, unsigned rank, const std::vector<std::string>& add
   core_ = mesh_core::open(on, rank, checked_list(rank, addresses), std::move(own));
 }
 
-bool mesh::launched() noexcept { return std::getenv("PMIX_NAMESPACE") != nullptr; }
+void detail::launcher::refuse_missing_ranks(std::chrono::milliseconds patience) {
+  raise(errc::timed_out,
+        "not every rank called mesh::from_launcher within {} ms: look for one that failed before that, or raise "
+        "connect_timeout, of which this is 12 times",
+        patience.count());
+}
+
+// A step of one task is as likely to be an interactive shell.
+bool mesh::launched() noexcept {
+  try {
+    const auto step = under_pmix() ? std::nullopt : detail::launcher::slurm_step::of_this_process();
+    return under_pmix() || (step && step->tasks.size > 1);
+  } catch (const std::exception&) {
+    return true;  // `from_launcher` says what is wrong.
+  }
+}
 
 mesh mesh::from_launcher(const runtime& on, const std::string& host) {
-  if (!launched()) {
+  namespace launcher = detail::launcher;
+  const auto step = under_pmix() ? std::nullopt : launcher::slurm_step::of_this_process();
+  if (!under_pmix() && !step) {
     raise(errc::invalid_argument,
-          "no launcher started this process (PMIX_NAMESPACE is unset): run it under mpirun or srun --mpi=pmix, or "
-          "give the mesh a rank and a list of addresses");
+          "no launcher started this process (PMIX_NAMESPACE and SLURM_STEP_NODELIST are unset): run it under mpirun or "
+          "srun, or give the mesh a rank and a list of addresses");
   }
-  const detail::launcher::job job = detail::launcher::this_job();
+  const launcher::job job = step ? step->tasks : launcher::this_job();
   const listener own = listen_for_job(on, host, job.on_one_host);
   if (host.empty()) detail::internals::core(own).as<detail::listener_core>().offer_every_device();
-  // Ranks start further apart than a connection takes.
-  const auto patience = 12 * *on.settings().connect_timeout;
-  return {on, job.rank, detail::launcher::exchange(own.address(), patience), own};
+  const detail::settings& config = detail::internals::core(on)->config();
+  const auto patience = 12 * config.connect_timeout;  // Ranks start further apart than a connection takes.
+  return {on, job.rank,
+          step ? step->exchange(config, own.address(), patience) : launcher::exchange(own.address(), patience), own};
 }
 
 unsigned mesh::rank() const { return mesh_of(core_).rank(); }

@@ -4,6 +4,7 @@ mesh_sources = files(
   'mesh.cpp',
   'mesh_core.cpp',
   'own_addresses.cpp',
+  'slurm.cpp',
   'wire.cpp',
   pmix.found() ? 'launcher_pmix.cpp' : 'launcher_none.cpp',
 )

@@ -5,7 +5,7 @@ namespace cofab::detail {
 void dial_attempt::guarded(auto step) {
   try {
     step();
-  } catch (const std::system_error& cause) {
+  } catch (const std::runtime_error& cause) {
     fail(cause.what());
   } catch (const std::bad_alloc&) {
     fail("out of memory");

@@ -28,6 +28,8 @@ class rail final : link_events {
   ~rail();
 
   void accept(std::span<const std::byte> reply) { own_->start(reply); }
+  /// As if the provider had reported its failure.
+  void lose(std::string_view reason) { on_broken(errc::peer_lost, reason); }
   void close_link() noexcept { own_.reset(); }
   [[nodiscard]] bool is_open() const noexcept { return life.now() == protocol::rail_life::state::open; }
 

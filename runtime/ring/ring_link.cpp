@@ -121,7 +121,7 @@ bool ring_link::poll_rings() {
     found = true;
     events_->on_writable();
   }
-  if (!found && peer_gone_) events_->on_broken(errc::peer_lost, "the connection ended");
+  if (!found && peer_gone_) events_->on_broken(errc::peer_lost, connection_ended);
   return found;
 }
 

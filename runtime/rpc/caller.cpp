@@ -92,14 +92,18 @@ void caller_core::prepare(call_operation& op) {
 
 void call_operation::start() noexcept {
   auto& through = caller.as<caller_core>();
+  const auto unstarted = [] {
+    return failed(errc::call_failed, fmt::format("the call did not start: {:?}", text_of_exception()));
+  };
   try {
     through.prepare(*this);
   } catch (const status&) {
     return end_call(*this, thrown_by_handler());
-  } catch (const std::system_error& cause) {
-    return end_call(*this, failed(cause.code() ? cause.code() : errc::call_failed, cause.what()));
+  } catch (const std::exception& cause) {
+    const std::error_code code = code_of(cause).value_or(std::error_code());
+    return end_call(*this, code ? failed(code, cause.what()) : unstarted());
   } catch (...) {
-    return end_call(*this, failed(errc::call_failed, fmt::format("the call did not start: {:?}", text_of_exception())));
+    return end_call(*this, unstarted());
   }
   due <= began ? end_call(*this, failed(errc::timed_out)) : through.submit(*this);
 }

@@ -214,7 +214,7 @@ asio::awaitable<void> server_core::work(asio::cancellation_signal& signal, handl
     co_await asio::this_coro::reset_cancellation_state();
     co_await asio::this_coro::throw_if_cancelled(true);
     if (in_slice_) call = next_call();
-    if (!call && !connections_.empty()) call = co_await initiate<idle_worker, default_token>(owner(), token, this);
+    if (!call && !connections_.empty()) call = co_await initiate_with<idle_worker, default_token>(owner(), token, this);
   }
 }
 

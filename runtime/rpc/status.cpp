@@ -96,9 +96,10 @@ outcome thrown_by_handler() {
     throw;
   } catch (const status& thrown) {
     return internals::make<outcome>(thrown.code(), internals::core(thrown));
-  } catch (const std::system_error& thrown) {
-    register_category(thrown.code().category());
-    return from_handler({thrown.what(), thrown.code(), failure::origin::exception});
+  } catch (const std::exception& thrown) {
+    const std::optional<std::error_code> code = code_of(thrown);
+    if (code) register_category(code->category());
+    return from_handler({thrown.what(), code.value_or(std::error_code()), failure::origin::exception});
   } catch (...) {
     return from_handler({text_of_exception(), {}, failure::origin::exception});
   }

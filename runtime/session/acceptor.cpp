@@ -7,7 +7,8 @@
 namespace cofab::detail {
 
 acceptor::acceptor(runtime_core& first, std::vector<socket_address> choices)
-    : home_(first.owner().shared_from_this()),
+    : first_(first.weak_from_this()),
+      home_(first.owner().shared_from_this()),
       admission_(first.key(), random_value<std::uint64_t>(), first.config().connect_timeout, first.config().versions()),
       directory_(first.directory()) {
   std::ranges::sort(choices, {}, &socket_address::family);  // IPv4 first: every client has it.
@@ -20,6 +21,7 @@ acceptor::acceptor(runtime_core& first, std::vector<socket_address> choices)
       throw error(failure.code(), fmt::format("cannot listen on {}: {}", choice.text(), failure.what()));
     }
   }
+  points_.front()->on_failure = std::bind_front(&acceptor::on_failure, this);
   address_ = points_.front()->address();
   listen_for_attachments(first, !first.config().nics.empty());
   home_->add(*this);
@@ -37,8 +39,9 @@ void acceptor::listen_for_attachments(runtime_core& first, bool every_nic) {
     if (host.address.same_host(address_)) return false;
     if (!every_nic || first.memory()->traits(host.nic).provider != provider) return true;
     try {
-      points_.push_back(first.links().listen(host.address.with_port(address_.port()),
-                                             [this](auto request) { route_attachment(request); }));
+      points_.push_back(first.links().listen(host.address.with_port(address_.port()), [this](auto request) {
+        if (!request->took_last_descriptor) route_attachment(request);
+      }));
       return false;
     } catch (const error& failure) {
       log(log_level::info, "{} takes no rails: {}", host.name, failure.what());
@@ -61,7 +64,23 @@ void acceptor::leave(std::size_t place) noexcept {
 
 void acceptor::shut_down() noexcept {
   unlink();
+  for (auto& point : points_) {
+    if (home_->inherited()) std::ignore = point.release();  // The parent is still listening on it.
+  }
   points_.clear();
+}
+
+void acceptor::on_failure(std::error_code code, const std::string& reason) {
+  log(log_level::warning, "the listener on {} has stopped, as {}; {}", address_, reason, code.message());
+  for (place& next : places_) {
+    next.home->post([self = shared_from_this(), &next, code] {
+      if (target* const still = next.listener) still->fail(code);
+    });
+  }
+}
+
+void acceptor::note_refusal(const connection_request& request, std::string_view reason) const {
+  if (const auto runtime = first_.lock()) runtime->note_refusal(request.peer(), reason);
 }
 
 bool acceptor::route_attachment(std::unique_ptr<connection_request>& request) {
@@ -71,13 +90,16 @@ bool acceptor::route_attachment(std::unique_ptr<connection_request>& request) {
 }
 
 void acceptor::on_request(std::unique_ptr<connection_request> request) {
+  if (request->took_last_descriptor) {
+    note_refusal(*request, "this process has run out of file descriptors (ulimit -n)");
+    return request->reject(protocol::server_handshake::refuse(protocol::refusal::busy).reply);
+  }
   if (route_attachment(request)) return;
   const auto verdict = admission_.judge(request->data(), home_->now().time_since_epoch());
   if (verdict.admitted) return pass_on(std::move(request), verdict.reply);
   if (verdict.reason != protocol::refusal::none) {
-    log(log_level::info, "refused {}: {}", request->peer().text(),
-        verdict.reason == protocol::refusal::secret ? "it does not prove the same secret"
-                                                    : "it speaks no version of ours");
+    note_refusal(*request, verdict.reason == protocol::refusal::secret ? "it does not prove the same secret"
+                                                                       : "it speaks no version of ours");
   }
   request->reject(verdict.reply);
 }

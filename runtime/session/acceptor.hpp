@@ -14,6 +14,8 @@ class acceptor final : public std::enable_shared_from_this<acceptor>, closable {
   class target {
    public:
     virtual void adopt(std::unique_ptr<connection_request> request, const protocol::handshake_bytes& reply) = 0;
+    /// No more clients will come.
+    virtual void fail(std::error_code code) noexcept = 0;
 
    protected:
     ~target() = default;
@@ -21,6 +23,9 @@ class acceptor final : public std::enable_shared_from_this<acceptor>, closable {
 
   /// Throws cofab::error.
   acceptor(runtime_core& first, std::vector<socket_address> choices);
+  acceptor(const acceptor&) = delete;
+  acceptor& operator=(const acceptor&) = delete;
+  ~acceptor() { acceptor::shut_down(); }
 
   [[nodiscard]] const socket_address& address() const noexcept { return address_; }
   /// Where it takes attachments, on the port of `address`.
@@ -46,8 +51,11 @@ class acceptor final : public std::enable_shared_from_this<acceptor>, closable {
   /// Returns whether it has taken the request.
   bool route_attachment(std::unique_ptr<connection_request>& request);
   void on_request(std::unique_ptr<connection_request> request);
+  void on_failure(std::error_code code, const std::string& reason);
+  void note_refusal(const connection_request& request, std::string_view reason) const;
   void pass_on(std::unique_ptr<connection_request> request, const protocol::handshake_bytes& reply);
 
+  std::weak_ptr<runtime_core> first_;
   std::shared_ptr<loop> home_;
   protocol::server_handshake admission_;
   std::shared_ptr<session_directory> directory_;

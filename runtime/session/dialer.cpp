@@ -55,9 +55,9 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
       step();
     } catch (const error& failure) {
       attempt_failed(failure.code(), failure.what());
-    } catch (const std::system_error& failure) {
-      attempt_failed(classify_errno(failure.code().value() == EAGAIN ? ENOMEM : failure.code().value()),
-                     failure.what());
+    } catch (const std::runtime_error& failure) {
+      const int code = code_of(failure).value_or(std::error_code()).value();
+      attempt_failed(classify_errno(code == EAGAIN ? ENOMEM : code), failure.what());
     } catch (const std::bad_alloc&) {
       finish(errc::out_of_resources);
     }
@@ -105,7 +105,10 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
 
   void attempt_failed(std::error_code code, std::string_view cause) {
     log(log_level::debug, "connecting to {:?} failed: {}", std::string_view(op_.address).substr(0, 300), cause);
-    if (weight(code) >= weight(failure_)) failure_ = code;
+    if (weight(code) >= weight(failure_)) {
+      failure_ = code;
+      if (op_.cause) *op_.cause = cause;
+    }
     if (left_.empty()) return finish(failure_);
     guarded([this] {
       drop_attempt();
@@ -130,7 +133,10 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
   protocol::client_handshake& handshake() { return *handshake_; }  // NOLINT(bugprone-unchecked-optional-access)
 
   void shut_down() noexcept override { finish(cancelled()); }
-  void on_expiry() override { attempt_failed(errc::timed_out, "connect_timeout passed"); }
+  void on_expiry() override {
+    attempt_failed(errc::timed_out, fmt::format("{} did not answer within connect_timeout",
+                                                peer_.valid() ? peer_.text() : "the name service"));
+  }
 
   std::error_code vet(std::span<const std::byte> data) override { return handshake().on_accepted(data); }
 

@@ -34,8 +34,13 @@ void listener_core::close() noexcept {
   acceptor_->leave(place_);
   while (!handshakes_.empty()) handshakes_.front()->close();
   for (; !ready_.empty(); ready_.pop_front()) ready_.front().as<session_core>().abort();
-  while (!accepts_.empty()) owner().complete(accepts_.front(), cancelled());
+  while (!accepts_.empty()) owner().complete(accepts_.front(), failure_ ? failure_ : cancelled());
   hand_on_attachments();
+}
+
+void listener_core::fail(std::error_code code) noexcept {
+  failure_ = code;
+  close();
 }
 
 void listener_core::offer_every_device() {
@@ -67,7 +72,7 @@ void listener_core::adopt(std::unique_ptr<connection_request> request, const pro
     handshakes_.push_front(std::make_unique<handshake>(*this, request, reply));
     handshakes_.front()->place = handshakes_.begin();
   } catch (const std::exception& failure) {
-    log(log_level::info, "refused {}: {}", peer, failure.what());
+    runtime_->note_refusal(peer, failure.what());
     if (!request) return;
     const auto* const ours = dynamic_cast<const error*>(&failure);
     if (ours && ours->code() == errc::address_not_available) return request->reject({});
@@ -76,7 +81,7 @@ void listener_core::adopt(std::unique_ptr<connection_request> request, const pro
 }
 
 void listener_core::submit(accept_operation& op) {
-  if (closed_) return owner().complete(op, errc::closed);
+  if (closed_) return owner().complete(op, failure_ ? failure_ : errc::closed);
   op.cancel = [](operation& base, cancellation /*type*/) {
     static_cast<accept_operation&>(base).listener.as<listener_core>().owner().complete(base, cancelled());
   };

@@ -46,6 +46,7 @@ class listener_core final : public counted, public disposable, closable, accepto
   void shut_down() noexcept override;
 
   void adopt(std::unique_ptr<connection_request> request, const protocol::handshake_bytes& reply) override;
+  void fail(std::error_code code) noexcept override;
   void hand_over();
   void hand_on_attachments() noexcept;
 
@@ -56,6 +57,7 @@ class listener_core final : public counted, public disposable, closable, accepto
   std::deque<handle> ready_;
   list<accept_operation> accepts_;
   list<attach_point> attach_points_;
+  std::error_code failure_;
   bool closed_ = false;
 };
 

@@ -37,6 +37,9 @@ runtime_core::runtime_core(std::shared_ptr<loop> on, shared_resources shared, st
       received_(config().max_received_bytes),
       transport_(shared_.fabric->attach(*loop_, memory(), index)),
       exposed_(*memory()) {
+  for (const auto& nic : shared_.fabric->domains()) {
+    if (!nic->traits().survives_fork) loop_->bind_to_process();
+  }
   memory()->join(subscriber_);
   loop_->add(*this);
 }
@@ -83,6 +86,7 @@ void runtime_core::close_all(std::function<void()> when_closed) {
 }
 
 transport& runtime_core::links() {
+  loop_->require_own();
   if (!transport_) raise(errc::closed, "the io_context that this runtime ran on has been destroyed");
   if (closing_) raise(errc::closed, "this runtime's group has been stopped");
   return *transport_;
@@ -107,6 +111,7 @@ runtime_core::quota runtime_core::take_quota() {
 
 std::shared_ptr<region_state> runtime_core::register_region(std::span<std::byte> memory, access rights, bool writable,
                                                             std::shared_ptr<void> owner) {
+  loop_->require_own();
   return region_state::create(shared_.memory, loop_, memory, rights, writable, std::move(owner));
 }
 
@@ -121,6 +126,14 @@ void runtime_core::settle(const std::shared_ptr<revocation>& pending) {
 
 void runtime_core::expedite(const revocation& pending) {
   each_reaching([&pending](session_core& session) { return session.expedite(pending); });
+}
+
+// Anyone can cause these, so only one now and then is a warning.
+void runtime_core::note_refusal(const socket_address& client, std::string_view reason) noexcept {
+  const bool warns = loop_->now() >= next_refusal_warning_;
+  if (warns) next_refusal_warning_ = loop_->now() + std::chrono::minutes(1);
+  ++totals_.clients_refused;
+  log(warns ? log_level::warning : log_level::info, "refused {}: {}", client, reason);
 }
 
 void runtime_core::link_opened(session_core& session) noexcept {

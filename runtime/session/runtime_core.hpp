@@ -77,6 +77,8 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   /// Closes listeners and sessions as their own `close` would, and opens no more. Calls `when_closed` once.
   void close_all(std::function<void()> when_closed);
 
+  /// Counts and logs a client that was turned away.
+  void note_refusal(const socket_address& client, std::string_view reason) noexcept;
   void link_opened(session_core& session) noexcept;
   void session_established() noexcept { ++totals_.sessions_opened; }
   void link_closed(session_core& session, bool lost) noexcept;
@@ -110,6 +112,7 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   std::map<std::string, std::weak_ptr<acceptor>> for_attachments_;
   exposure_cache exposed_;
   runtime_stats totals_;
+  time_point next_refusal_warning_;
   bool closing_ = false;
   std::function<void()> when_closed_;
 };

@@ -51,10 +51,10 @@ void pin_this_thread(std::size_t cpu) {
 bool is_system_error(const std::exception_ptr& failure) {
   try {
     std::rethrow_exception(failure);
-  } catch (const std::system_error&) {
-    return true;
   } catch (const asio::multiple_exceptions& several) {  // Cancelling `a() || b()` ends in this.
     return is_system_error(several.first_exception());
+  } catch (const std::exception& thrown) {
+    return detail::code_of(thrown).has_value();
   } catch (...) {
     return false;
   }

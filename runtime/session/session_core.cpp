@@ -192,7 +192,7 @@ void session_core::end_by_exception() noexcept {
       end(errc::protocol_violation, fmt::format("the peer broke the protocol: {}", cause.what()));
     } catch (const error& failure) {
       end(failure.code(), failure.what());
-    } catch (const std::system_error& failure) {
+    } catch (const asio_exception& failure) {
       end(errc::out_of_resources, failure.what());  // Asio's, from waiting on a descriptor.
     }
   } catch (const std::bad_alloc&) {

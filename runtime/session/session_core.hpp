@@ -86,6 +86,8 @@ class session_core final : public counted, public list_node, public disposable, 
   /// Calls `step`, and ends the session if that throws.
   template <class Step>
   void guarded(Step step) noexcept {
+    if (owner().inherited()) [[unlikely]]
+      return;
     try {
       step();
     } catch (...) {

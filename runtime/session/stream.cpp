@@ -19,7 +19,7 @@ class stream_state final : public counted {
                                              message_limit(internals::core(over)))) {}
 
   void read(stream_operation& op) {
-    if (reading_) return complete(owner(), op, asio::error::in_progress);
+    if (reading_) return complete(owner(), op, asio_code(asio::error::in_progress));
     if (op.buffers.count == 0) return complete(owner(), op, {});
     if (ended_ || !unread_.empty()) return complete(owner(), op, deliver(op));
     reading_ = true;
@@ -37,7 +37,7 @@ class stream_state final : public counted {
   }
 
   void write(stream_operation& op) {
-    if (shut_down_) return complete(owner(), op, asio::error::broken_pipe);
+    if (shut_down_) return complete(owner(), op, asio_code(asio::error::broken_pipe));
     if (op.buffers.count == 0) return complete(owner(), op, {});
     gather_send_operation::part_list parts;
     for (std::size_t index = 0; index < op.buffers.count && op.value < largest_write_; ++index) {
@@ -47,7 +47,7 @@ class stream_state final : public counted {
     op.cancel = forward;
     inner_handler sent(op, op.inner.slot(), [](stream_operation& waiting, std::error_code result) {
       if (result) waiting.value = 0;
-      finish(waiting, result == end_of_session() ? asio::error::broken_pipe : result);
+      finish(waiting, result == end_of_session() ? std::error_code(asio_code(asio::error::broken_pipe)) : result);
     });
     initiate<gather_send_operation, decltype(sent)>(owner(), sent, internals::core(peer), internals::lane(peer),
                                                     std::move(parts));

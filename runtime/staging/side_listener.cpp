@@ -36,7 +36,9 @@ class side_listener::caller final : public disposable, side_socket::events, time
     if (!said) return;
     auto request = std::make_unique<side_request>(socket.release(), std::move(*said));
     listener_.drop(*this);
+    request->took_last_descriptor = !listener_.spare_.take_back();
     listener_.on_request_(std::move(request));
+    listener_.spare_.take_back();
   }
 
   void on_ended(int code) override {
@@ -73,6 +75,11 @@ side_listener::~side_listener() {
   while (!callers_.empty()) turn_away(*callers_.front(), {});
 }
 
+void side_listener::resume() {
+  spare_.take_back();
+  watch(socket_.get());
+}
+
 void side_listener::turn_away(caller& which, std::span<const std::byte> reason) {
   which.socket.send(protocol::reject{reason});
   drop(which);
@@ -90,6 +97,7 @@ bool side_listener::poll() {
   unique_fd accepted(::accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   if (!accepted) {
     if (classify_errno(errno) != errc::out_of_resources) return false;
+    if (spare_.give_up()) return true;
     // The descriptor stays readable, so waiting on it would spin.
     log(log_level::debug, "the listener on {} cannot accept: out of file descriptors?", address().text());
     unwatch();

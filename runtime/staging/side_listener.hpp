@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "link/spare_descriptor.hpp"
 #include "link/transport.hpp"
 #include "staging/side_socket.hpp"
 #include "support/settings.hpp"
@@ -40,11 +41,12 @@ class side_listener final : public listening_point, poller {
 
   bool poll() override;
   bool may_sleep() override { return true; }
-  void resume() { watch(socket_.get()); }
+  void resume();
   void turn_away(caller& which, std::span<const std::byte> reason);
   void drop(caller& which);
 
   unique_fd socket_;
+  spare_descriptor spare_;
   request_handler on_request_;
   duration patience_;
   std::size_t most_callers_;

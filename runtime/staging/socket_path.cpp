@@ -116,7 +116,7 @@ void socket_path::on_introduced(const protocol::introduction& other) {
 
 void socket_path::on_ended(int code) {
   if (connected_ && code == EPROTO) return fail(errc::protocol_violation, "the peer broke the protocol of its socket");
-  if (connected_) return fail(errc::peer_lost, "the connection ended");
+  if (connected_) return fail(errc::peer_lost, connection_ended);
   if (code == 0 || code == EPROTO || code == ECONNRESET || code == EPIPE) {
     return fail(errc::incompatible_peer, "it hung up, or did not answer as cofab on a connectionless provider does");
   }

@@ -87,6 +87,9 @@ constexpr std::array meanings{
     meaning{errc::invalid_host_file, std_errc::invalid_argument, "the host file is malformed"},
     meaning{errc::outcome_unknown, std_errc{},
             "the rail that carried the atomic closed, so it may or may not have been applied: read the word to tell"},
+    meaning{errc::process_changed, std_errc::operation_not_permitted,
+            "this process was forked, or changed its user or groups, after the fabric was opened: do that before the "
+            "first runtime is made"},
 };
 
 const meaning* find_meaning(int value) noexcept {
@@ -94,18 +97,26 @@ const meaning* find_meaning(int value) noexcept {
   return found == meanings.end() ? nullptr : found;
 }
 
-class category final : public std::error_category {
+// Boost makes a standard category of each of its own, and can find its way back from that.
+#if COFAB_BOOST_ASIO
+namespace codes = boost::system;
+#else
+namespace codes = std;
+#endif
+
+class category final : public codes::error_category {  // NOLINT(*-virtual-class-destructor): it is never destroyed
  public:
   [[nodiscard]] const char* name() const noexcept override { return "cofab"; }
 
+  using codes::error_category::message;
   [[nodiscard]] std::string message(int value) const override {
     const meaning* found = find_meaning(value);
     return found ? found->text : "unknown cofab error";
   }
 
-  [[nodiscard]] std::error_condition default_error_condition(int value) const noexcept override {
+  [[nodiscard]] codes::error_condition default_error_condition(int value) const noexcept override {
     const meaning* found = find_meaning(value);
-    if (found && found->portable != std::errc{}) return found->portable;
+    if (found && found->portable != std::errc{}) return {static_cast<int>(found->portable), codes::generic_category()};
     return {value, *this};
   }
 };
@@ -139,7 +150,23 @@ bool operator==(const std::error_code& left, errc right) noexcept {
 
 std::error_code make_error_code(errc code) noexcept { return {static_cast<int>(code), error_category()}; }
 
-void detail::throw_code(std::error_code code) { throw std::system_error(code); }
+#if COFAB_BOOST_ASIO
+bool operator==(const detail::asio_code& left, errc right) noexcept { return std::error_code(left) == right; }
+
+detail::asio_code detail::for_asio(std::error_code code) noexcept {
+  if (code.category() == std::system_category()) return {code.value(), codes::system_category()};
+  if (code.category() == std::generic_category()) return {code.value(), codes::generic_category()};
+  return code;
+}
+#endif
+
+std::optional<std::error_code> detail::code_of(const std::exception& failure) noexcept {
+  if (const auto* const ours = dynamic_cast<const asio_exception*>(&failure)) return std::error_code(ours->code());
+  const auto* const standard = dynamic_cast<const std::system_error*>(&failure);
+  return standard ? std::optional(standard->code()) : std::nullopt;
+}
+
+void detail::throw_code(std::error_code code) { throw asio_exception(for_asio(code)); }
 
 void detail::throw_null_handle(const char* kind) {
   raise(errc::null_handle,

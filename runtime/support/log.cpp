@@ -1,7 +1,10 @@
 #include "support/log.hpp"
 
+#include <pthread.h>
+
 #include <atomic>
 #include <cstdio>
+#include <memory>
 #include <mutex>
 
 #include "support/standard_streams.hpp"
@@ -13,6 +16,8 @@ std::atomic<log_level> threshold{log_level::warning};
 std::atomic<bool> set_by_program{false};
 
 struct guarded_sink {
+  guarded_sink();
+
   std::mutex mutex;
   log_sink sink;
 };
@@ -21,6 +26,11 @@ struct guarded_sink {
 guarded_sink& installed() {
   static auto* const instance = new guarded_sink;
   return *instance;
+}
+
+// The thread that held the lock is not in the child.
+guarded_sink::guarded_sink() {
+  ::pthread_atfork(nullptr, nullptr, [] { std::construct_at(&installed().mutex); });
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <optional>
+
 #include <cofab/error.hpp>
 #include <cofab/log.hpp>
 
@@ -22,6 +24,9 @@ void log(log_level level, fmt::format_string<Args...> format, Args&&... args) no
     write_log(level, "a line was not logged, for lack of memory");
   }
 }
+
+/// Of a std::system_error, or of Boost's.
+std::optional<std::error_code> code_of(const std::exception& failure) noexcept;
 
 template <class... Args>
 [[noreturn]] void raise(errc code, fmt::format_string<Args...> format, Args&&... args) {

@@ -1,5 +1,6 @@
 #include "support/settings.hpp"
 
+#include <sodium.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -40,7 +41,7 @@ constexpr std::array fields{"provider",        "nics",           "endpoints",   
                             "connect_timeout", "peer_timeout",   "cancel_grace",     "max_message_size",
                             "max_sessions",    "max_handshakes", "max_pinned_bytes", "max_received_bytes",
                             "native_atomics",  "secret",         "secret_file",      "log",
-                            "same_host",       "max_rails"};
+                            "same_host",       "max_rails",      "traffic_class",    "auth_key"};
 
 std::string variable_name(std::string_view field) {
   std::string name = fmt::format("COFAB_{}", field);
@@ -123,6 +124,18 @@ void parse(const variable& from, std::vector<std::string>& into) {
     if (!trimmed(name).empty()) into.emplace_back(trimmed(name));
   }
   if (into.empty()) from.refuse("names with commas between them");
+}
+
+void parse(const variable& from, std::optional<std::size_t>& into) { parse(from, into.emplace()); }
+
+void parse(const variable& from, std::vector<std::byte>& into) {
+  into.resize(from.value.size());
+  std::size_t size = 0;
+  if (sodium_hex2bin(reinterpret_cast<unsigned char*>(into.data()), into.size(), from.value.data(), from.value.size(),
+                     ": ", &size, nullptr) != 0) {
+    raise(errc::invalid_option, "{} is not valid: set it to pairs of hexadecimal digits, or unset it", from.name);
+  }
+  into.resize(size);
 }
 
 /// Returns the name to blame for the value.
@@ -214,6 +227,12 @@ settings resolve_settings(const options& given) {
       chosen.max_rails > protocol::most_rails) {
     raise(errc::invalid_option, "{} is {}: set it to at most {}", source, chosen.max_rails, protocol::most_rails);
   }
+  std::optional<std::size_t> traffic_class;
+  const std::string source = choose("traffic_class", given.traffic_class, traffic_class);
+  if (traffic_class > std::size_t{UINT8_MAX})
+    raise(errc::invalid_option, "{} is {}: set it to at most 255", source, traffic_class.value_or(0));
+  if (traffic_class) chosen.traffic_class = static_cast<std::uint8_t>(*traffic_class);
+  choose("auth_key", given.auth_key, chosen.auth_key);
   chosen.secret = choose_secret(given.secret);
   return chosen;
 }
@@ -250,7 +269,8 @@ options as_options(const settings& resolved) {
               .max_received_bytes = resolved.max_received_bytes,
               .native_atomics = resolved.native_atomics,
               .same_host = resolved.same_host,
-              .max_rails = resolved.max_rails};
+              .max_rails = resolved.max_rails,
+              .traffic_class = resolved.traffic_class};
   if (!resolved.provider.empty()) out.provider = resolved.provider;
   if (!resolved.nics.empty()) out.nics = resolved.nics;
   return out;

@@ -26,6 +26,8 @@ struct settings {
   std::optional<endpoint_kind> endpoints;  // Empty: whichever the provider has.
   bool same_host = false;
   std::size_t max_rails = protocol::most_rails;
+  std::optional<std::uint8_t> traffic_class;
+  std::vector<std::byte> auth_key;                             // Empty: none.
   std::uint8_t newest_version = protocol::versions().highest;  // No option: tests lower it to stand for an older peer.
 
   [[nodiscard]] bool ring_only() const noexcept { return provider == "shm"; }
@@ -50,7 +52,7 @@ void warn_of_unknown_variables();
 /// Also applies COFAB_LOG. Throws errc::invalid_option.
 settings resolve_settings(const options& given);
 
-/// All but the secret.
+/// All but the secret and the key.
 options as_options(const settings& resolved);
 
 }  // namespace cofab::detail

@@ -21,6 +21,8 @@ class unique_fd {
 
   explicit operator bool() const noexcept { return fd_ >= 0; }
   [[nodiscard]] int get() const noexcept { return fd_; }
+  /// Leaves it open for good.
+  void leak() noexcept { fd_ = -1; }
 
  private:
   int fd_ = -1;

@@ -46,7 +46,7 @@ cofab::task<int> use_every_kind(cofab::runtime client, cofab::runtime server) {
   std::error_code code;
   try {
     co_await a.async_receive(cofab::within(1ms, use_awaiter));
-  } catch (const std::system_error& failure) {
+  } catch (const thrown& failure) {
     code = failure.code();
   }
   CHECK(code == errc::timed_out);
@@ -85,7 +85,7 @@ eager read_into(session peer, cofab::remote_region from, region to, bool limited
 }
 
 // Older Asio adapts only tokens whose result has one type for every operation.
-#if ASIO_VERSION >= 102800
+#if COFAB_ASIO_VERSION >= 102800
 cofab::task<> read_as_task(session peer, cofab::remote_region from, region to, bool& resumed) {
   std::error_code ignored;
   co_await peer.async_read(from, to, asio::redirect_error(use_awaiter, ignored));
@@ -181,7 +181,7 @@ TEST_CASE("a coroutine type that is not cofab's can await, and be destroyed whil
   }
 }
 
-#if ASIO_VERSION >= 102800
+#if COFAB_ASIO_VERSION >= 102800
 TEST_CASE("nothing that a destroyed coroutine was waiting for goes on to use its frame") {
   stage s;
   s.run_connected([&](session a, session b) -> task<> {

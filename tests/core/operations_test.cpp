@@ -3,7 +3,7 @@
 
 #include <asio/experimental/awaitable_operators.hpp>
 #include <asio/experimental/channel.hpp>
-#if ASIO_VERSION < 102400
+#if COFAB_ASIO_VERSION < 102400
 #include <asio/experimental/deferred.hpp>
 #endif
 
@@ -19,7 +19,7 @@ using cofab::within;
 
 namespace {
 
-#if ASIO_VERSION < 102400
+#if COFAB_ASIO_VERSION < 102400
 constexpr auto deferred = asio::experimental::deferred;
 #else
 constexpr auto deferred = asio::deferred;
@@ -207,7 +207,7 @@ TEST_CASE("within never loses a message, whenever its time comes") {
       for (auto limit = std::chrono::microseconds(round % 40); got.size() == 0; limit *= 2) {
         try {
           got = co_await b.async_receive(within(limit));
-        } catch (const std::system_error& failure) {
+        } catch (const thrown& failure) {
           REQUIRE(failure.code() == std::errc::timed_out);
         }
       }
@@ -354,7 +354,7 @@ TEST_CASE("within gives timed_out inside other tokens, on channels, and for work
   stage s;
   asio::thread_pool elsewhere(1);
   s.run_connected([&](session /*a*/, session b) -> task<> {
-#if ASIO_VERSION >= 102801  // An older one's adapters do not compile around it.
+#if COFAB_ASIO_VERSION >= 102801  // An older one's adapters do not compile around it.
     std::error_code code;
     co_await b.async_receive(asio::redirect_error(within(1ms), code));
     CHECK(code == errc::timed_out);

@@ -52,7 +52,7 @@ int run_role(const std::function<task<>(cofab::runtime)>& body) try {
   });
   io.run();
   return 0;
-} catch (const std::system_error& failure) {
+} catch (const thrown& failure) {
   std::cerr << failure.what() << '\n';
   return 1;
 }

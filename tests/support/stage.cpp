@@ -87,7 +87,7 @@ task<std::error_code> pending::result() const {
   }
   try {
     if (shared->failure) std::rethrow_exception(shared->failure);
-  } catch (const std::system_error& failure) {
+  } catch (const thrown& failure) {
     co_return failure.code();
   }
   co_return shared->code;

@@ -16,6 +16,10 @@ using task = asio::awaitable<T>;
 using cofab::access;
 using cofab::errc;
 
+/// Those of the Asio in use.
+using asio_code = cofab::detail::asio_code;
+using thrown = cofab::detail::asio_exception;
+
 /// Runs `body` and then whatever it left behind. Fails the test if it throws, or if run() would not have returned.
 void run(asio::io_context& io, const std::function<task<>()>& body);
 
@@ -82,7 +86,7 @@ template <class T>
 task<std::error_code> error_of(task<T> operation) {
   try {
     co_await std::move(operation);
-  } catch (const std::system_error& failure) {
+  } catch (const thrown& failure) {
     co_return failure.code();
   }
   co_return std::error_code();
@@ -115,7 +119,7 @@ constexpr std::size_t past_frames = 60'000;
 constexpr std::uint64_t canary = 99;
 
 inline const std::error_code success;
-inline const std::error_code eof = asio::error::eof;
-inline const std::error_code aborted = asio::error::operation_aborted;
+inline const std::error_code eof = asio_code(asio::error::eof);
+inline const std::error_code aborted = asio_code(asio::error::operation_aborted);
 
 }  // namespace test

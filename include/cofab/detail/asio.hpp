@@ -3,6 +3,31 @@
 
 #include <utility>  // Asio 1.22 uses std::exchange without including it.
 
+#include <cofab/detail/build_config.hpp>
+
+#if COFAB_BOOST_ASIO
+#include <boost/asio/any_io_executor.hpp>
+#include <boost/asio/associated_allocator.hpp>
+#include <boost/asio/associated_cancellation_slot.hpp>
+#include <boost/asio/associated_executor.hpp>
+#include <boost/asio/associator.hpp>
+#include <boost/asio/async_result.hpp>
+#include <boost/asio/awaitable.hpp>
+#include <boost/asio/buffer.hpp>
+#include <boost/asio/cancellation_signal.hpp>
+#include <boost/asio/cancellation_state.hpp>
+#include <boost/asio/dispatch.hpp>
+#include <boost/asio/error.hpp>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/use_awaitable.hpp>
+#include <boost/asio/version.hpp>
+
+#define COFAB_ASIO_NAMESPACE boost::asio
+namespace cofab {
+namespace asio = boost::asio;
+}
+#else
 #include <asio/any_io_executor.hpp>
 #include <asio/associated_allocator.hpp>
 #include <asio/associated_cancellation_slot.hpp>
@@ -12,6 +37,7 @@
 #include <asio/awaitable.hpp>
 #include <asio/buffer.hpp>
 #include <asio/cancellation_signal.hpp>
+#include <asio/cancellation_state.hpp>
 #include <asio/dispatch.hpp>
 #include <asio/error.hpp>
 #include <asio/io_context.hpp>
@@ -19,15 +45,7 @@
 #include <asio/use_awaitable.hpp>
 #include <asio/version.hpp>
 
-#include <cofab/detail/build_config.hpp>
+#define COFAB_ASIO_NAMESPACE asio
+#endif
 
-// Asio's backend and version change the layout of its classes, so a mixture would corrupt memory.
-#if COFAB_IO_URING && !defined(ASIO_HAS_IO_URING_AS_DEFAULT)
-#error "cofab was built on Asio's io_uring backend and this file is not: compile with $(pkg-config --cflags cofab)"
-#elif !COFAB_IO_URING && defined(ASIO_HAS_IO_URING)
-#error \
-    "cofab was built on Asio's epoll backend and this file enables io_uring: compile with $(pkg-config --cflags cofab)"
-#endif
-#if ASIO_VERSION != COFAB_ASIO_VERSION
-#error "cofab was built with another version of Asio than this file found: compile with $(pkg-config --cflags cofab)"
-#endif
+#include <cofab/detail/asio_checks.hpp>

@@ -41,7 +41,8 @@ inline void value_of() noexcept {}
 
 template <class First, class... Rest>
 auto value_of(First&& first, Rest&&... rest) {
-  if constexpr (std::same_as<First, std::error_code>) {
+  constexpr bool is_code = std::same_as<First, std::error_code> || std::same_as<First, asio_code>;
+  if constexpr (is_code) {
     if (first) throw_code(first);
   } else if constexpr (std::same_as<First, std::exception_ptr>) {
     if (first) std::rethrow_exception(first);
@@ -50,7 +51,7 @@ auto value_of(First&& first, Rest&&... rest) {
     if constexpr (sizeof...(Values) == 1) return (std::forward<Values>(values), ...);
     if constexpr (sizeof...(Values) > 1) return std::tuple<Values...>(std::forward<Values>(values)...);
   };
-  if constexpr (std::same_as<First, std::error_code> || std::same_as<First, std::exception_ptr>) {
+  if constexpr (is_code || std::same_as<First, std::exception_ptr>) {
     return pack(std::forward<Rest>(rest)...);
   } else {
     return pack(std::forward<First>(first), std::forward<Rest>(rest)...);

@@ -2,14 +2,11 @@
 #pragma once
 
 #include <exception>
-#include <variant>
 
 #include <cofab/detail/initiate.hpp>
 #include <cofab/detail/timer.hpp>
 
 namespace cofab::detail {
-
-using time_limit = std::variant<duration, time_point>;
 
 /// Throws errc::invalid_argument if the context has no runtime.
 loop& loop_of(asio::execution_context& context);
@@ -22,7 +19,7 @@ class deadline : public operation, public timer {
 
   void on_expiry() override;
   /// Turns a cancellation that this deadline caused into errc::timed_out.
-  void translate(std::error_code& outcome) const noexcept;
+  void translate(asio_code& outcome) const noexcept;
   void translate(std::exception_ptr& outcome) const;
   template <class First, class... Rest>
   void translate(std::tuple<First, Rest...>& outcome) const {
@@ -44,7 +41,8 @@ struct deadline_with : deadline {
   using deadline::deadline;
   std::optional<std::tuple<Results...>> results;
 
-  std::tuple<Results...> take() { return results ? std::move(*results) : std::tuple<Results...>{}; }
+  /// Empty only if the handler is being dropped.
+  std::optional<std::tuple<Results...>> take() { return std::move(results); }
 };
 
 /// The handler that the operation sees. It runs on the loop, where the timer lives, and then calls the user's.
@@ -132,24 +130,16 @@ struct deadline_initiation {
   }
 };
 
-template <class Token>
-struct within_token {
-  within_token(time_limit when, Token inner) : limit(when), token(std::move(inner)) {}
-
-  time_limit limit;
-  Token token;
-};
-
 }  // namespace cofab::detail
 
 template <class Token, class... Results>
-struct asio::async_result<cofab::detail::within_token<Token>, void(Results...)> {
+struct COFAB_ASIO_NAMESPACE::async_result<cofab::detail::within_token<Token>, void(Results...)> {
   template <class Initiation, class Within, class... Args>
   static auto initiate(Initiation&& initiation, Within&& within, Args&&... args) {
     using timed = cofab::detail::deadline_initiation<std::decay_t<Initiation>, std::decay_t<Results>...>;
     const cofab::detail::time_limit limit = within.limit;
     Token token(std::forward<Within>(within).token);
-    return asio::async_initiate<Token, void(Results...)>(timed{std::forward<Initiation>(initiation), limit}, token,
-                                                         std::forward<Args>(args)...);
+    return COFAB_ASIO_NAMESPACE::async_initiate<Token, void(Results...)>(
+        timed{std::forward<Initiation>(initiation), limit}, token, std::forward<Args>(args)...);
   }
 };

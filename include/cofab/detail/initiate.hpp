@@ -8,7 +8,9 @@
 #include <optional>
 #include <tuple>
 #include <type_traits>
+#include <variant>
 
+#include <cofab/detail/asio_errors.hpp>
 #include <cofab/detail/block_cache.hpp>
 #include <cofab/detail/operation.hpp>
 #include <cofab/detail/timer.hpp>
@@ -16,6 +18,35 @@
 namespace cofab::detail {
 
 using default_token = asio::use_awaitable_t<>;
+using time_limit = std::variant<duration, time_point>;
+
+/// An operation's signature and results as a handler sees them, with the error code of the Asio in use.
+template <class Signature>
+struct handler_signature {
+  using type = Signature;
+};
+template <class... Values>
+struct handler_signature<void(std::error_code, Values...)> {
+  using type = void(asio_code, Values...);
+};
+
+template <class Results>
+Results&& for_handler(Results& results) noexcept {
+  return std::move(results);
+}
+template <class Results>
+Results&& for_handler(std::optional<Results>& results) noexcept {
+  return std::move(*results);
+}
+#if COFAB_BOOST_ASIO
+template <class... Values>
+std::tuple<asio_code, Values...> for_handler(std::tuple<std::error_code, Values...>& results) {
+  const auto convert = [](std::error_code code, Values&... values) {
+    return std::tuple<asio_code, Values...>(for_asio(code), std::move(values)...);
+  };
+  return std::apply(convert, results);
+}
+#endif
 
 /// Both throw errc::closed once the loop's io_context has been destroyed.
 const asio::any_io_executor& executor_of(loop& owner);
@@ -113,12 +144,12 @@ class handler_operation final : public State {
     if (!invoke || !wanted) return;
     if constexpr (names_executor) {
       if (elsewhere) {
-        asio::dispatch(*elsewhere,
-                       bound_handler<Handler, decltype(arguments)>{std::move(handler), std::move(arguments)});
+        using bound = bound_handler<Handler, std::decay_t<decltype(for_handler(arguments))>>;
+        asio::dispatch(*elsewhere, bound{std::move(handler), for_handler(arguments)});
         return;
       }
     }
-    std::apply(std::move(handler), std::move(arguments));
+    std::apply(std::move(handler), for_handler(arguments));
   }
 
   Handler handler_;
@@ -148,14 +179,47 @@ struct initiation {
 template <class Token, class State>
 struct in_place {};
 
+template <class Token>
+struct within_token {
+  within_token(time_limit when, Token inner) : limit(when), token(std::move(inner)) {}
+
+  time_limit limit;
+  Token token;
+};
+
+template <class State, class Token, class... Args>
+auto initiate_with(loop& owner, Token& token, Args&&... args) {
+  return asio::async_initiate<Token, typename handler_signature<typename State::signature>::type>(
+      initiation<State>{&owner}, token, std::forward<Args>(args)...);
+}
+
+/// The library has most operations compiled for the default token, alone and under `within`, which spares every program
+/// that work. A `State` that depends on a program's types says so with `is_typed`.
+template <class State, class... Args>
+struct compiled {
+  using result = typename asio::async_result<default_token,
+                                             typename handler_signature<typename State::signature>::type>::return_type;
+
+  static result start(loop& owner, Args... args);
+  static result start_within(loop& owner, time_limit limit, Args... args);
+};
+
 template <class State, class Token, class... Args>
 auto initiate(loop& owner, Token& token, Args&&... args) {
-  using home = in_place<std::decay_t<Token>, State>;
-  if constexpr (requires { home::make(owner, std::forward<Args>(args)...); }) {
-    return home::make(owner, std::forward<Args>(args)...);
+  using given = std::decay_t<Token>;
+  using ready = compiled<State, std::decay_t<Args>...>;
+  constexpr bool is_compiled = !requires { State::is_typed; };
+  if constexpr (requires { typename given::period; }) {
+    static_assert(sizeof(given) == 0, "a time is not a completion token: write cofab::within(2s)");
+    return typename ready::result();
+  } else if constexpr (is_compiled && std::same_as<given, default_token>) {
+    return ready::start(owner, std::forward<Args>(args)...);
+  } else if constexpr (is_compiled && std::same_as<given, within_token<default_token>>) {
+    return ready::start_within(owner, token.limit, std::forward<Args>(args)...);
+  } else if constexpr (requires { in_place<given, State>::make(owner, std::forward<Args>(args)...); }) {
+    return in_place<given, State>::make(owner, std::forward<Args>(args)...);
   } else {
-    return asio::async_initiate<Token, typename State::signature>(initiation<State>{&owner}, token,
-                                                                  std::forward<Args>(args)...);
+    return initiate_with<State, Token>(owner, token, std::forward<Args>(args)...);
   }
 }
 

@@ -19,7 +19,7 @@ class revoke_handler final : public revoke_waiter {
             asio::prefer(asio::get_associated_executor(handler_, home), asio::execution::outstanding_work.tracked)) {}
 
   void finish(std::error_code result) override {
-    asio::post(executor_, bound_handler<Handler, std::tuple<std::error_code>>{std::move(handler_), {result}});
+    asio::post(executor_, bound_handler<Handler, std::tuple<asio_code>>{std::move(handler_), {for_asio(result)}});
   }
 
  private:

@@ -32,6 +32,7 @@ outcome undecodable(const char* what);
 
 struct call_operation : operation, request {
   call_operation(handle through, request what) noexcept : request(std::move(what)), caller(std::move(through)) {}
+  static constexpr bool is_typed = true;
   void start() noexcept;
   /// Counts the call, and runs what its hook returned. `refusal` overrides a success.
   outcome conclude(outcome refusal = {}) noexcept;
@@ -135,6 +136,7 @@ struct next_operation : operation {
 template <class Item>
 struct typed_next : next_operation {
   using signature = void(std::exception_ptr, std::optional<Item>);
+  static constexpr bool is_typed = true;
   using next_operation::next_operation;
 
   std::tuple<std::exception_ptr, std::optional<Item>> take() {

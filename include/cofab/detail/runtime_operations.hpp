@@ -13,12 +13,13 @@ class runtime_core;
 class dialer;
 
 struct connect_operation : session_result {
-  connect_operation(std::shared_ptr<runtime_core> from, std::string to) noexcept
-      : runtime(std::move(from)), address(std::move(to)) {}
+  connect_operation(std::shared_ptr<runtime_core> from, std::string to, std::string* words = nullptr) noexcept
+      : runtime(std::move(from)), address(std::move(to)), cause(words) {}
   void start() noexcept;
 
   std::shared_ptr<runtime_core> runtime;
   std::string address;
+  std::string* cause = nullptr;   // Takes the words for a failure.
   dialer* in_progress = nullptr;  // Owned by the runtime.
 };
 

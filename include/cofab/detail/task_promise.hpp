@@ -3,8 +3,6 @@
 
 #include <cofab/detail/awaiter.hpp>
 
-#include <asio/cancellation_state.hpp>
-
 namespace cofab {
 
 template <class T>

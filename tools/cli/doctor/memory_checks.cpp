@@ -109,7 +109,7 @@ bool check_cache(report& out, json& facts, const nic_list& nics) {
     out.add(severity::problem,
             "libfabric's registration cache is on; with it a revoked or read-only region stays writable, so cofab "
             "refuses to expose memory",
-            "`unset FI_MR_CACHE_MAX_COUNT`, or set it to 0");
+            "set FI_MR_CACHE_MAX_COUNT=0; COFAB_LOG=info says why cofab could not turn it off for itself");
   }
   return !on;
 }

@@ -14,5 +14,5 @@ doctor_library = static_library(
     'report.cpp',
     'self_test.cpp',
   ),
-  dependencies: [cofab_internal_dep, measure_dep, libfabric, dependency('libibverbs')],
+  dependencies: [cofab_internal_dep, measure_dep, libfabric_headers, verbs],
 )

@@ -2,8 +2,6 @@
 
 #include <stdexcept>
 
-#include <fmt/ranges.h>
-
 #include "cli/doctor/exchange.hpp"
 #include "cli/doctor/rdma_devices.hpp"
 #include "cli/failure_text.hpp"
@@ -46,35 +44,6 @@ std::vector<std::byte> patterned(std::size_t size, std::uint64_t seed) {
 bool matches(const message& arrived, std::size_t size, std::uint64_t seed) {
   return arrived.size() == size && perf::has_pattern(arrived.bytes(), seed);
 }
-
-/// A failed connect completes with a bare code, and only logs its cause. This keeps those lines while it lives.
-class overheard_log {
- public:
-  overheard_log() {
-    for (const log_level level : {log_level::warning, log_level::info, log_level::debug}) {
-      if (detail::log_enabled(level)) shown_ = level;
-    }
-    set_log_level(log_level::debug);
-    set_log_sink([this](log_level level, std::string_view line) {
-      if (lines_.size() < most_lines) lines_.emplace_back(line);
-      if (level >= shown_) fmt::print(stderr, "cofab: {}\n", line);
-    });
-  }
-  overheard_log(const overheard_log&) = delete;
-  overheard_log& operator=(const overheard_log&) = delete;
-  ~overheard_log() {
-    set_log_sink({});
-    set_log_level(shown_);
-  }
-
-  [[nodiscard]] std::string text() const { return fmt::format("{}", fmt::join(lines_, "; ")); }
-
- private:
-  static constexpr std::size_t most_lines = 4;
-
-  log_level shown_ = log_level::off;
-  std::vector<std::string> lines_;
-};
 
 /// Ends by throwing: asio::error::eof when the client is done.
 asio::awaitable<void> answer_requests(runtime fabric, session peer, bool& saw_damage) {
@@ -135,7 +104,8 @@ class client {
 
   asio::awaitable<void> run() {
     try {
-      co_await connect();
+      doing_ = "connecting";
+      peer_ = co_await fabric_.async_connect(result_.address);
       co_await greet();
       for (const std::size_t size : sizes_to_test(link_mtu())) {
         result_.failed_size = size;
@@ -162,25 +132,16 @@ class client {
   }
 
  private:
-  asio::awaitable<void> connect() {
-    doing_ = "connecting";
-    const overheard_log causes;
-    try {
-      peer_ = co_await fabric_.async_connect(result_.address);
-    } catch (const std::system_error& failure) {
-      throw error(failure.code(), causes.text().empty() ? failure.what() : causes.text());
-    }
-  }
-
   asio::awaitable<void> greet() {
     result_.provider = peer_.provider();
     doing_ = "greeting the server";
     co_await peer_.async_send(greeting, within(limit_));
     try {
       co_await expect_intact();
-    } catch (const std::system_error& failure) {
-      if (failure.code() != errc::timed_out) throw;
-      throw error(errc::incompatible_peer, "it is a cofab program, but does not answer as cofab doctor does");
+    } catch (const std::system_error&) {
+      throw error(
+          errc::incompatible_peer,
+          "the session opened, so the network works; but that cofab program does not answer as cofab doctor does");
     }
     const message descriptor = co_await peer_.async_receive(within(limit_));
     theirs_ = remote_region::decode(descriptor.bytes());

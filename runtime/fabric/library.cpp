@@ -1,0 +1,156 @@
+#include "fabric/library.hpp"
+
+#include <dlfcn.h>
+#include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
+#include <sys/epoll.h>
+
+#include <algorithm>
+#include <array>
+#include <forward_list>
+#include <mutex>
+
+#include "fabric/provider_table.hpp"
+#include "fabric/rdma_ports.hpp"
+#include "support/log.hpp"
+#include "support/shared_library.hpp"
+
+namespace cofab::detail::fabric {
+namespace {
+
+// What the copy calls in place of the C library's and rdma-core's functions.
+
+thread_local std::optional<std::uint8_t> traffic_class;
+
+const char* own_setting(const char* name) noexcept {
+  const std::string_view variable = name;
+  // With the cache on, verbs gives every registration every right, and closing one does not end it.
+  if (variable == "FI_MR_CACHE_MAX_COUNT") return "0";
+  // Otherwise rxm over verbs posts a receive to a connection that it has just freed, if a message was still unread.
+  if (variable == "FI_OFI_RXM_USE_SRX") return "1";
+  if (variable == "FI_HMEM") return "system";  // Or it would start each GPU's library a second time.
+  return std::getenv(name);                    // NOLINT(concurrency-mt-unsafe): only read
+}
+
+int set_no_variable(const char* /*name*/, const char* /*value*/, int /*overwrite*/) noexcept { return 0; }
+
+int open_socket(int family, int type, int protocol) noexcept {
+  const int made = ::socket(family, type | SOCK_CLOEXEC, protocol);
+  if (made < 0 || !traffic_class) return made;
+  const int value = *traffic_class;
+  ::setsockopt(made, IPPROTO_IP, IP_TOS, &value, sizeof value);
+  if (family == AF_INET6) ::setsockopt(made, IPPROTO_IPV6, IPV6_TCLASS, &value, sizeof value);
+  return made;
+}
+
+int open_socket_pair(int family, int type, int protocol, int* ends) noexcept {
+  return ::socketpair(family, type | SOCK_CLOEXEC, protocol, ends);
+}
+int accept_socket(int listener, sockaddr* peer, socklen_t* size) {
+  return ::accept4(listener, peer, size, SOCK_CLOEXEC);
+}
+int open_epoll(int /*size_or_flags*/) noexcept { return ::epoll_create1(EPOLL_CLOEXEC); }
+
+int open_rdma_id(rdma_event_channel* events, rdma_cm_id** made, void* context, rdma_port_space space) {
+  const int status = ::rdma_create_id(events, made, context, space);
+  if (status == 0 && traffic_class) ::rdma_set_option(*made, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &*traffic_class, 1);
+  return status;
+}
+
+// verbs lets whoever may write use atomics too, and those read.
+ibv_mr* register_at(ibv_pd* domain, void* memory, std::size_t size, std::uint64_t address, unsigned rights) {
+  if ((rights & IBV_ACCESS_REMOTE_READ) == 0) rights &= ~unsigned{IBV_ACCESS_REMOTE_ATOMIC};
+  return ::ibv_reg_mr_iova2(domain, memory, size, address, rights);
+}
+ibv_mr* register_in_place(ibv_pd* domain, void* memory, std::size_t size, unsigned rights) {
+  return register_at(domain, memory, size, reinterpret_cast<std::uintptr_t>(memory), rights);
+}
+
+library functions_of(const shared_library& loaded) {
+  return {loaded.find<decltype(::fi_getinfo)>("fi_getinfo"),   loaded.find<decltype(::fi_fabric)>("fi_fabric"),
+          loaded.find<decltype(::fi_dupinfo)>("fi_dupinfo"),   loaded.find<decltype(::fi_freeinfo)>("fi_freeinfo"),
+          loaded.find<decltype(::fi_strerror)>("fi_strerror"), loaded.find<decltype(::fi_tostr)>("fi_tostr"),
+          loaded.find<decltype(::fi_version)>("fi_version")()};
+}
+
+/// Takes a function that the program, or LD_PRELOAD, has put in front of libfabric's. Returns whether there was one.
+template <class Function>
+bool take_wrapper(Function*& function, const char* name) noexcept {
+  auto* const first = reinterpret_cast<Function*>(::dlsym(RTLD_DEFAULT, name));
+  return first && std::exchange(function, first) != first;
+}
+
+class libraries {
+ public:
+  static libraries& of_process() {
+    static auto& only = *new libraries;  // A static runtime uses it at exit.
+    return only;
+  }
+
+  [[nodiscard]] const library& shared() const noexcept { return shared_; }
+  [[nodiscard]] bool inherited() const noexcept { return loaded_by_ != ::getpid(); }
+
+  const library& own() {
+    const std::scoped_lock lock(mutex_);
+    if (!own_) take_copy(rdma_addresses());
+    return *own_;
+  }
+
+  void refresh() {
+    const std::scoped_lock lock(mutex_);
+    if (inherited() || own_ == &shared_) return;
+    std::set<std::string> now = rdma_addresses();
+    if (!own_ || !std::ranges::includes(known_, now)) take_copy(std::move(now));
+  }
+
+ private:
+  libraries() {
+    const bool wraps_getinfo = take_wrapper(shared_.getinfo, "fi_getinfo");
+    if (!take_wrapper(shared_.fabric, "fi_fabric") && !wraps_getinfo) return;
+    ::dlopen(file_name, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);  // A wrapper looks for the real one there.
+    own_ = &shared_;
+  }
+
+  void take_copy(std::set<std::string> addresses) {
+    using entry = shared_library::replacement;
+    const std::array replacements{entry{"getenv", &own_setting},           entry{"setenv", &set_no_variable},
+                                  entry{"socket", &open_socket},           entry{"socketpair", &open_socket_pair},
+                                  entry{"accept", &accept_socket},         entry{"epoll_create", &open_epoll},
+                                  entry{"epoll_create1", &open_epoll},     entry{"rdma_create_id", &open_rdma_id},
+                                  entry{"ibv_reg_mr", &register_in_place}, entry{"ibv_reg_mr_iova2", &register_at}};
+    known_ = std::move(addresses);
+    try {
+      own_ = &copies_.emplace_front(functions_of(file_.copy(replacements)));
+    } catch (const error& failure) {
+      log(log_level::info, "libfabric is shared with the rest of the process, as no copy can be made: {}",
+          failure.what());
+      if (!own_) own_ = &shared_;
+    }
+  }
+
+  static constexpr const char* file_name = "libfabric.so.1";
+
+  const pid_t loaded_by_ = ::getpid();
+  shared_library file_{file_name, COFAB_LIBFABRIC_DIRECTORY};
+  library shared_ = functions_of(file_);
+  std::mutex mutex_;
+  std::forward_list<library> copies_;
+  const library* own_ = nullptr;
+  std::set<std::string> known_;
+};
+
+}  // namespace
+
+const library& libfabric() { return libraries::of_process().shared(); }
+
+const library& libfabric_for(std::string_view provider) {
+  return runs_in_a_copy(provider) ? libraries::of_process().own() : libfabric();
+}
+
+void look_for_new_devices() { libraries::of_process().refresh(); }
+bool devices_are_inherited() { return libraries::of_process().inherited(); }
+
+scoped_traffic_class::scoped_traffic_class(std::optional<std::uint8_t> value) noexcept { traffic_class = value; }
+scoped_traffic_class::~scoped_traffic_class() { traffic_class.reset(); }
+
+}  // namespace cofab::detail::fabric

@@ -1,0 +1,46 @@
+// libfabric is loaded by the first runtime, and not with the program. It reads its settings once for a whole process,
+// and some that cofab needs would harm its other users there. So where a provider allows it, cofab runs on a copy of
+// the library that has settings of its own.
+#pragma once
+
+#include <rdma/fabric.h>
+#include <rdma/fi_errno.h>
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace cofab::detail::fabric {
+
+/// All that libfabric exports. The rest of it is reached through its objects.
+struct library {
+  decltype(&::fi_getinfo) getinfo;
+  decltype(&::fi_fabric) fabric;
+  decltype(&::fi_dupinfo) dupinfo;
+  decltype(&::fi_freeinfo) freeinfo;
+  decltype(&::fi_strerror) strerror;
+  decltype(&::fi_tostr) tostr;
+  std::uint32_t version;
+};
+
+/// These two throw errc::provider_unavailable. The first is the process's own, and does for all but the first two
+/// calls.
+const library& libfabric();
+const library& libfabric_for(std::string_view provider);
+
+/// libfabric lists RDMA devices and their addresses only once, so this takes a new copy if there are more by now.
+void look_for_new_devices();
+
+/// Whether libfabric was loaded before a fork, so that the devices that rdma-core has open are the parent's.
+[[nodiscard]] bool devices_are_inherited();
+
+/// Marks the traffic of the endpoints that this thread makes while it lives.
+class scoped_traffic_class {
+ public:
+  explicit scoped_traffic_class(std::optional<std::uint8_t> value) noexcept;
+  scoped_traffic_class(const scoped_traffic_class&) = delete;
+  scoped_traffic_class& operator=(const scoped_traffic_class&) = delete;
+  ~scoped_traffic_class();
+};
+
+}  // namespace cofab::detail::fabric
