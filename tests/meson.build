@@ -61,7 +61,18 @@ cofab_tests = executable(
 )
 test('core', cofab_tests, depends: [readme_program, echo_example, remote_write_example], timeout: 600, priority: 1)
 
-test('host', executable('host_tests', 'core/host_test.cpp', dependencies: test_dep), timeout: 300)
+faulty_fabric = shared_module('faulty_fabric', 'support/faulty_fabric.cpp', dependencies: libfabric_headers)
+host_tests = executable(
+  'host_tests',
+  'core/forks_test.cpp',
+  'core/host_test.cpp',
+  'core/providers_test.cpp',
+  'support/own_network.cpp',
+  cpp_args: '-DFAULTY_FABRIC="@0@"'.format(faulty_fabric.full_path()),
+  link_depends: faulty_fabric,
+  dependencies: [test_dep, libfabric_headers],
+)
+test('host', host_tests, timeout: 300)
 test('protocol', executable('protocol_tests', 'core/machines_test.cpp', 'core/protocol_test.cpp', dependencies: [test_dep, sodium]))
 
 simulate = executable(

@@ -50,8 +50,7 @@ owned<fid_ep> open_plain_endpoint(const nic& on, fi_info& info, fid_av& addresse
   check(fi_ep_bind(made.get(), &queue.fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
   const int status = fi_enable(made.get());
   if (status == -FI_EINVAL && !on.row().remedy_for_enable.empty()) {
-    raise(errc::fabric_failure, "fi_enable failed with {}: {}", describe_failure(status),
-          on.row().remedy_for_enable);
+    raise(errc::fabric_failure, "fi_enable failed with {}: {}", describe_failure(status), on.row().remedy_for_enable);
   }
   check(status, "fi_enable");
   if (on.row().guard_accepts) limit_blocking_reads(name_of(made->fid));

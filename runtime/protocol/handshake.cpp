@@ -77,7 +77,8 @@ std::error_code client_handshake::on_rejected(std::span<const std::byte> data) n
   const auto reply = handshake::decode(data);
   if (!reply) return errc::connection_refused;
   if (reply->kind == step::challenge && key_ && probing()) {
-    if (reply->client != sent_.client || !reply->proved(*key_)) return errc::not_admitted;
+    doubts_server_ = reply->client != sent_.client || !reply->proved(*key_);
+    if (doubts_server_) return errc::not_admitted;
     sent_.kind = step::answer;
     sent_.server = reply->server;
     sent_.issued = reply->issued;
@@ -87,6 +88,11 @@ std::error_code client_handshake::on_rejected(std::span<const std::byte> data) n
   if (reply->kind == step::refuse && reply->reason == refusal::secret) return errc::not_admitted;
   if (reply->kind == step::refuse && reply->reason == refusal::busy) return errc::peer_busy;
   return errc::incompatible_peer;
+}
+
+std::optional<handshake_bytes> client_handshake::take_complaint() noexcept {
+  if (!std::exchange(doubts_server_, false)) return std::nullopt;
+  return handshake{.kind = step::answer, .lowest = sent_.lowest, .highest = sent_.highest}.encode();
 }
 
 std::error_code client_handshake::on_accepted(std::span<const std::byte> data) const noexcept {

@@ -72,10 +72,14 @@ class client_handshake {
   /// No error means: connect again, with the new `request()`.
   [[nodiscard]] std::error_code on_rejected(std::span<const std::byte> data) noexcept;
   [[nodiscard]] std::error_code on_accepted(std::span<const std::byte> data) const noexcept;
+  /// After a challenge that did not prove the secret, once: a request that proves nothing either, so that the server
+  /// refuses it and its operator hears of the mismatch.
+  [[nodiscard]] std::optional<handshake_bytes> take_complaint() noexcept;
 
  private:
   std::optional<secret_key> key_;
   handshake sent_;
+  bool doubts_server_ = false;
 };
 
 class server_handshake {

@@ -41,10 +41,11 @@ class category_names {
 
  private:
   category_names() {
-    for (const std::error_category* next :
-         {&std::generic_category(), &std::system_category(), &std::future_category(), &std::iostream_category(),
-          &error_category(), &handler_errno_category(), &asio::error::get_system_category(),
-          &asio::error::get_misc_category(), &asio::error::get_netdb_category(), &asio::error::get_addrinfo_category()})
+    for (const std::error_category* next : {&std::generic_category(), &std::system_category(), &std::future_category(),
+                                            &std::iostream_category(), &error_category(), &handler_errno_category()})
+      add(*next);
+    for (const auto* next : {&asio::error::get_system_category(), &asio::error::get_misc_category(),
+                             &asio::error::get_netdb_category(), &asio::error::get_addrinfo_category()})
       add(*next);
   }
 
@@ -54,7 +55,7 @@ class category_names {
 
 bool is_errno(std::error_code code) noexcept {
   return code && (code.category() == std::generic_category() || code.category() == std::system_category() ||
-                  code.category() == asio::error::get_system_category());
+                  code.category() == static_cast<const std::error_category&>(asio::error::get_system_category()));
 }
 
 // Only a status keeps a code of cofab's own, so that a failure further on is never taken for one of this call.

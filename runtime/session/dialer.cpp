@@ -90,20 +90,23 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
     connect();
   }
 
+  void send_probe(const protocol::handshake_bytes& request) {
+    probe_ = runtime_.links().dial({.peer = peer_, .isolated = true});
+    probe_->report_to(*this, probe_counts_);
+    probe_->start(request);
+  }
+
   void connect() {
     const protocol::handshake_bytes request = handshake().request();
     runtime_core::quota quota = runtime_.take_quota();
-    link_ptr over = runtime_.links().dial({.peer = peer_, .isolated = handshake().probing()});
-    if (handshake().probing()) {
-      probe_ = std::move(over);
-      probe_->report_to(*this, probe_counts_);
-      return probe_->start(request);
-    }
+    if (handshake().probing()) return send_probe(request);
+    link_ptr over = runtime_.links().dial({.peer = peer_});
     session_ =
         session_core::open(op_.runtime, std::move(quota), std::move(over), protocol::role::dialler, request, *this);
   }
 
   void attempt_failed(std::error_code code, std::string_view cause) {
+    if (std::exchange(complained_, false)) code = errc::not_admitted;
     log(log_level::debug, "connecting to {:?} failed: {}", std::string_view(op_.address).substr(0, 300), cause);
     if (weight(code) >= weight(failure_)) {
       failure_ = code;
@@ -155,10 +158,13 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
   // The rest are a probe's events. It posts nothing, and a server that holds the secret always rejects it.
 
   void on_rejected(std::span<const std::byte> data) override {
-    if (const std::error_code code = handshake().on_rejected(data)) return attempt_failed(code, code.message());
-    guarded([this] {
+    const std::error_code code = complained_ ? errc::not_admitted : handshake().on_rejected(data);
+    const std::optional<protocol::handshake_bytes> complaint = handshake().take_complaint();
+    if (code && !complaint) return attempt_failed(code, code.message());
+    complained_ = complaint.has_value();
+    guarded([&] {
       drop_attempt();
-      connect();
+      complaint ? send_probe(*complaint) : connect();
     });
   }
 
@@ -178,6 +184,7 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
   link_ptr probe_;
   handle session_;
   std::error_code failure_;
+  bool complained_ = false;  // The probe is only telling the server that the secrets differ.
 };
 
 void connect_operation::start() noexcept {

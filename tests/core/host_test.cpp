@@ -1,14 +1,19 @@
 // cofab as a guest in someone else's process, and on hosts with many interfaces.
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <csignal>
 #include <deque>
+#include <fstream>
 #include <future>
+#include <iostream>
+#include <set>
 
 #include "loop/background_step.hpp"
 #include "loop/service.hpp"
 #include "mesh/own_addresses.hpp"
+#include "mesh/slurm.hpp"
 #include "support/process.hpp"
 #include "support/stage.hpp"
 
@@ -58,6 +63,33 @@ const role plain("plain", [](const std::vector<std::string>& /*arguments*/) {
   return talk_to_end(s);
 });
 
+const role untouched("untouched", [](const std::vector<std::string>& /*arguments*/) {
+  std::ifstream file("/proc/self/environ");
+  std::vector<std::string> at_start;
+  for (std::string entry; std::getline(file, entry, '\0');) at_start.push_back(entry);
+  const auto own = +[](int /*signal*/) {};
+  const std::array signals{SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGILL, SIGABRT};
+  for (const int signal : signals) (void)std::signal(signal, own);
+  stage s;
+  const int status = talk_to_end(s);
+  std::vector<std::string> now;
+  for (char** entry = environ; *entry; ++entry) now.emplace_back(*entry);
+  if (now != at_start) return 2;
+  return std::ranges::all_of(signals, [own](int signal) { return std::signal(signal, SIG_DFL) == own; }) ? status : 3;
+});
+
+const role no_descriptors("no-descriptors", [](const std::vector<std::string>& /*arguments*/) {
+  stage s;
+  const cofab::listener listener = s.server.listen(any_port());
+  const rlimit low{open_descriptors() + 16, open_descriptors() + 16};
+  ::setrlimit(RLIMIT_NOFILE, &low);
+  while (::dup(0) >= 0) {
+  }
+  std::cout << listener.address() << '\n';
+  s.io.run();
+  return 0;
+});
+
 std::vector<std::string> names_in(const std::vector<detail::interface_address>& addresses) {
   std::vector<std::string> names;
   std::ranges::transform(addresses, std::back_inserter(names), &detail::interface_address::name);
@@ -88,17 +120,74 @@ TEST_CASE("a link-local address without an interface is refused before anything 
   CHECK(contains(listening.text, "link-local"));
 }
 
-TEST_CASE("a program that is started inherits no connection") {
-  SKIP_UNLESS(!connectionless(), "connectionless providers open their sockets unseen");
+TEST_CASE("a program that is started inherits no descriptor") {
+  const auto inheritable = [] {
+    std::set<std::string> found;
+    for (const auto& entry : files::directory_iterator("/proc/self/fd")) {
+      if (::fcntl(std::stoi(entry.path().filename()), F_GETFD) == 0) found.insert(files::read_symlink(entry));
+    }
+    return found;
+  };
+  const std::set<std::string> before = inheritable();
   stage s;
   s.run_connected([&](cofab::session a, cofab::session /*b*/) -> task<> {
+    const cofab::listener listener = s.server.listen(any_port());
     const cofab::region target = s.server.allocate(MiB, access::remote_write);
     co_await a.async_write(s.client.allocate(MiB), target.remote());  // So that there is a rail too.
-    for (const auto& entry : files::directory_iterator("/proc/self/fd")) {
-      const int fd = std::stoi(entry.path().filename());
-      if (fd > STDERR_FILENO && detail::socket_address::peer_of(fd).valid()) CHECK(::fcntl(fd, F_GETFD) == FD_CLOEXEC);
-    }
+    for (const std::string& name : inheritable()) CHECK_MESSAGE(before.contains(name), name);
   });
+}
+
+TEST_CASE("linking and using cofab changes no signal handler and no variable") {
+  const outcome ran = run_program(process::in_role("untouched"));
+  CHECK_MESSAGE(ran.status == 0, ran.output);
+}
+
+TEST_CASE("a failed connect names the address, and the server counts whom it refuses") {
+  stage s({.secret = "one"}, {.secret = "another"});
+  s.run([&]() -> task<> {
+    const cofab::listener listener = s.server.listen(any_port());
+    std::string text;
+    try {
+      co_await s.client.async_connect(listener.address(), cofab::within(1min));
+    } catch (const cofab::error& failure) {
+      text = failure.what();
+    }
+    CHECK_MESSAGE((contains(text, listener.address()) && contains(text, "same secret")), text);
+    CHECK(s.server.stats().clients_refused == 1);
+  });
+}
+
+TEST_CASE("a server that has run out of descriptors tells its clients and its log") {
+  SKIP_UNLESS(listens_on_tcp() && !sanitized(), "it is about accept(), and a sanitizer needs descriptors");
+  process server(process::in_role("no-descriptors"), true);
+  const std::string address = server.read_line();
+  stage s;
+  s.run([&]() -> task<> {
+    for (int client = 0; client < 3; ++client)
+      CHECK(co_await error_of(s.client.async_connect(address)) == errc::peer_busy);
+  });
+  CHECK(contains(server.read_line(), "run out of file descriptors"));
+}
+
+TEST_CASE("within puts a limit on accepting a socket") {
+  stage s;
+  s.run([&]() -> task<> {
+    asio::ip::tcp::acceptor sockets(s.io, {asio::ip::address_v4::loopback(), 0});
+    CHECK(co_await error_of(sockets.async_accept(cofab::within(1ms))) == errc::timed_out);
+    asio::ip::tcp::socket client(s.io);
+    client.connect(sockets.local_endpoint());
+    const asio::ip::tcp::socket accepted = co_await sockets.async_accept(cofab::within(1min));
+    CHECK(accepted.remote_endpoint() == client.local_endpoint());
+  });
+}
+
+TEST_CASE("the first host of a Slurm list is found in every spelling") {
+  using detail::launcher::first_host_of;
+  CHECK(first_host_of("gpu7") == "gpu7");
+  CHECK(first_host_of("gpu[007-009,012],cpu3") == "gpu007");
+  CHECK(first_host_of("rack[2,4]-node[10-11]-ib,b") == "rack2-node10-ib");
+  CHECK(first_host_of("a,b[1-2]") == "a");
 }
 
 TEST_CASE("a read-only mapping can be sent and read, and every way to write it is refused") {

@@ -63,13 +63,6 @@ const role unprivileged_role("unprivileged", [](const std::vector<std::string>& 
   });
 });
 
-const role cached_role("cached", [](const std::vector<std::string>&) {
-  asio::io_context io;
-  const cofab::runtime runtime(io);
-  std::cout << refusal_of([&] { (void)runtime.allocate(4096, access::remote_read); }).text;
-  return runtime.allocate(4096) ? 0 : 1;
-});
-
 task<> keep_echoing(session peer, const bool& stop) {
   while (!stop) co_await check_echo(peer);
 }
@@ -340,14 +333,6 @@ TEST_CASE("an unprivileged user with 8 MiB of memlock sends and receives 64 MiB"
     co_await peer.async_close();
     CHECK(user.read_line() == "intact");
   });
-}
-
-TEST_CASE("with the registration cache on, memory is not exposed") {
-  SKIP_UNLESS(provider() == "verbs", "only verbs has a registration cache");
-  const scoped_variable cache_on("FI_MR_CACHE_MAX_COUNT", "100");
-  const outcome tried = run_program(process::in_role("cached"));
-  CHECK(tried.status == 0);
-  CHECK_MESSAGE(contains(tried.output, "FI_MR_CACHE_MAX_COUNT=0"), tried.output);
 }
 
 TEST_CASE("a signal ends a program as it would without libfabric") {

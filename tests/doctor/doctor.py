@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs `cofab doctor` as a user would. Usage: doctor.py PATH_OF_COFAB [unittest's arguments].
+"""Runs `cofab doctor` and `cofab check` as a user would. Usage: doctor.py PATH_OF_COFAB [unittest's arguments].
 
 It takes its provider and address from COFAB_PROVIDER and COFAB_TEST_HOST, so it also runs under tools/guest/run.
 """
@@ -22,6 +22,7 @@ import tempfile
 import threading
 import unittest
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -39,13 +40,15 @@ Preparation = Callable[[], None]
 Tamper = Callable[[bool, bytes], bytes]  # Takes whether the bytes are going to the server.
 
 
-def run(*arguments: str, prepare: Preparation | None = None, **variables: str) -> "subprocess.CompletedProcess[str]":
+def run(
+    *arguments: str, prepare: Preparation | None = None, command: str = "doctor", **variables: str
+) -> "subprocess.CompletedProcess[str]":
     """`prepare` runs in the child, which may then be a user who cannot reach the build directory."""
     with tempfile.TemporaryDirectory() as home:
         os.chmod(home, 0o755)
         tool = shutil.copy(TOOL, home) if prepare else TOOL
         return subprocess.run(
-            [tool, "doctor", *arguments],
+            [tool, command, *arguments],
             env=os.environ | variables,
             preexec_fn=prepare,
             capture_output=True,
@@ -53,6 +56,16 @@ def run(*arguments: str, prepare: Preparation | None = None, **variables: str) -
             timeout=TIME_LIMIT,
             check=False,
         )
+
+
+def faulty(fault: str) -> dict[str, Any]:
+    """The variables that break the tcp provider in that way."""
+    wrapper = Path(TOOL).parents[1] / "tests/libfaulty_fabric.so"
+    return {
+        "LD_PRELOAD": str(wrapper),
+        "COFAB_TEST_FAULT": fault,
+        "ASAN_OPTIONS": "verify_asan_link_order=0:detect_leaks=0",
+    }
 
 
 def unprivileged(memlock: int) -> Preparation:
@@ -376,6 +389,30 @@ class OnTcp(Case):
             self.assert_healthy(self.examine(peer.address))
 
 
+class Check(unittest.TestCase):
+    def results(self, *arguments: str, **variables: Any) -> dict[str, str]:
+        ran = run("--json", *arguments, command="check", **variables)
+        report = json.loads(ran.stdout)
+        results = {row["name"]: row["result"] for row in report["check"]["promises"]}
+        self.assertEqual(ran.returncode, int("failed" in results.values()), report["problems"])
+        self.assertEqual(report["check"]["peer_host"]["libfabric"], report["host"]["libfabric"])
+        self.assertEqual([device["name"] for device in report["host"]["devices"]], DEVICES)
+        return results
+
+    def test_a_sound_fabric_passes(self) -> None:
+        with server("check") as peer:
+            results = self.results(peer.address)
+        self.assertEqual(list(results.values()), 8 * ["passed"], results)
+
+    @unittest.skipIf(IN_GUEST, "the faults are put into tcp")
+    def test_each_broken_fabric_fails_its_promise(self) -> None:
+        broken = {"writes_fall_short": "RMA", "keys_stay_valid": "recycled keys", "never_sleeps": "idle CPU"}
+        with ThreadPoolExecutor() as pool:
+            runs = {promise: pool.submit(self.results, "--local", **faulty(fault)) for fault, promise in broken.items()}
+        for promise, results in runs.items():
+            self.assertEqual(results.result()[promise], "failed", results.result())
+
+
 @unittest.skipUnless(IN_GUEST, "it needs the guest's RDMA devices")
 class OnDevices(Case):
     def change(self, command: str, undo: str | None = None) -> None:
@@ -384,7 +421,8 @@ class OnDevices(Case):
             self.addCleanup(self.change, undo)
 
     def test_each_device_is_described_and_the_cache_is_caught(self) -> None:
-        report = self.examine(FI_MR_CACHE_MAX_COUNT="64")
+        self.assertEqual(self.examine(FI_MR_CACHE_MAX_COUNT="64")["memory"]["mr_cache"], "off")
+        report = self.examine(**faulty("none"))  # A wrapper keeps cofab on the process's own libfabric.
         self.assertEqual(report["memory"]["mr_cache"], "on")
         self.assert_finding(report["problems"], "registration cache is on", "FI_MR_CACHE_MAX_COUNT")
         self.assertEqual([each for each in report["warnings"] if "counted errors" not in each["cause"]], [])

@@ -158,6 +158,23 @@ TEST_CASE("the mesh example starts under mpirun with no addresses") {
   CHECK(occurrences(ran.output, " yes\n") == 6);
 }
 
+TEST_CASE("the mesh example starts from the variables of a plain srun, and gives up on a task that never comes") {
+  // The port is the step's, so only a network of the test's own is sure to have it free.
+  const auto as_tasks = [](const std::string& ranks) {
+    const std::string script =
+        "ip link set lo up; for SLURM_PROCID in " + ranks + "; do export SLURM_PROCID; \"$@\" & done; wait";
+    return run_program({"unshare", "--net", "--map-root-user", "env", "SLURM_JOB_ID=4100", "SLURM_STEP_ID=2",
+                        "SLURM_STEP_NUM_TASKS=3", "SLURM_STEP_NODELIST=127.0.0.[1-3]", "COFAB_CONNECT_TIMEOUT=300",
+                        "sh", "-c", script, "sh", MESH_EXAMPLE, "--host", "127.0.0.1", "--size", "4K"})
+        .output;
+  };
+  SKIP_UNLESS(run_program({"unshare", "--net", "--map-root-user", "true"}).status == 0, "it takes a network namespace");
+  const std::string whole = as_tasks("2 0 1");
+  CHECK_MESSAGE(occurrences(whole, " yes\n") == 6, whole);
+  const std::string partial = as_tasks("0 2");
+  CHECK_MESSAGE(occurrences(partial, "not every rank called") == 2, partial);
+}
+
 TEST_CASE("a rank whose fellow never joins under mpirun gives up, and says why") {
   SKIP_UNLESS(HAS_PMIX && has_open_mpi(), "it takes Open MPI, and a build with PMIx");
   const outcome ran = run_program(under_mpirun(1) + command{"env", "COFAB_CONNECT_TIMEOUT=50", MESH_EXAMPLE, "--host",

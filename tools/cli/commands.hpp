@@ -39,6 +39,7 @@ CLI::Validator decimal_range(T least, T most) {
 }
 
 void add_doctor(CLI::App& app, const console& out);
+void add_check(CLI::App& app, const console& out);
 
 /// Returns `perf`, which takes further subcommands.
 CLI::App& add_perf(CLI::App& app, const console& out);

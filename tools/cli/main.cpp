@@ -17,6 +17,7 @@ int main(int argc, char** argv) try {
   cofab::cli::require_one_command(app);
 
   cofab::cli::add_doctor(app, out);
+  cofab::cli::add_check(app, out);
   cofab::cli::add_all_to_all(cofab::cli::add_perf(app, out), out);
 
   CLI11_PARSE(app, argc, argv);

@@ -32,6 +32,10 @@ describe_build() {
       options+=(-Dbuildtype=plain -Dcpp_args=-fno-sanitize-recover=all "${sanitizers[@]}")
       choose_event_loop required
       ;;
+    boost)
+      need_packages libboost1.81-dev
+      options+=(-Dbuildtype=plain -Dwerror=true -Dasio=boost)
+      ;;
     fuzz)
       need_packages clang-19 libclang-rt-19-dev libasio-dev
       compiler=clang++-19

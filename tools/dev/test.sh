@@ -68,7 +68,7 @@ dev_verbs() {
 suites_without_connections() {
   local form program
   for form in COFAB_PROVIDER=shm COFAB_ENDPOINTS=connectionless; do
-    for program in cofab_tests rpc/rpc_tests rpc/service_tests; do
+    for program in cofab_tests host_tests rpc/rpc_tests rpc/service_tests; do
       counted "$program with $form" env "$@" "$form" "$build_dir/tests/$program"
     done
     counted "mesh_tests with $form" env "$@" "$form" "$build_dir/tests/mesh/mesh_tests" \

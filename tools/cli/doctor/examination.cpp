@@ -7,6 +7,7 @@
 #include <cofab/error.hpp>
 
 #include "cli/doctor/checks.hpp"
+#include "cli/doctor/promises.hpp"
 #include "cli/doctor/remedies.hpp"
 #include "cli/doctor/self_test.hpp"
 
@@ -97,10 +98,12 @@ void describe(report& out, json& facts, const test_result& result, bool local) {
   describe_rails(out, facts.back()["rails"], result.rails);
 }
 
-}  // namespace
+struct host_state {
+  bool can_test;
+  std::vector<std::string> addresses;
+};
 
-bool examine(const console& to, const options& given, const std::optional<std::string>& peer) {
-  report out(to);
+host_state check_host(report& out, const options& given) {
   const detail::settings config = check_settings(out, given);
   bool can_test = out.count(severity::problem) == 0;
   check_files(out);
@@ -112,11 +115,48 @@ bool examine(const console& to, const options& given, const std::optional<std::s
   guarded(out, [&] { nics = check_nics(out, config); });
   guarded(out, [&] { check_devices(out, config, nics); });
   guarded(out, [&] { memory_works = check_memory(out, config, nics); });
-  const std::vector<std::string> addresses = own_addresses(nics);
-  nics.clear();  // The self-test's runtime opens its own.
+  return {can_test && memory_works, own_addresses(nics)};
+}
+
+void qualify_path(report& out, const options& given, const std::string& address, bool local) {
+  const std::unique_ptr<local_server> server = local ? std::make_unique<local_server>(given, address) : nullptr;
+  const std::string peer = local ? server->address() : address;
+  const test_result sizes = test_against(given, peer);
+  json& facts = out.section("check", fmt::format("Promises with {:?}{}", peer.substr(0, 300),
+                                                 sizes.provider.empty() ? "" : ", on " + sizes.provider));
+  facts = {{"peer", peer}, {"provider", sizes.provider}, {"promises", json::array()}, {"peer_host", json()}};
+  if (sizes.provider.empty())
+    return out.add(severity::problem, "it failed while " + sizes.failure, remedy_for_test(sizes, local));
+  add_row(out, facts["promises"], "sizes",
+          fmt::format("messages, reads and writes of {} sizes arrived intact", sizes.sizes.size()), sizes.failure);
+  json peer_host = try_promises(out, facts["promises"], with_test_limits(given), peer);
+  facts["peer_host"] = std::move(peer_host);
+}
+
+}  // namespace
+
+bool qualify(const console& to, const options& given, const std::optional<std::string>& peer) {
+  report out(to);
+  out.set_quiet(true);
+  const host_state host = check_host(out, given);
+  guarded(out, [&] { out.section("host", "") = describe_host(); });
+  out.set_quiet(false);
+  if (host.can_test && !peer && host.addresses.empty()) {
+    out.add(severity::problem, "COFAB_NICS names neither loopback nor an RDMA device", "add lo to it, or name a peer");
+  } else if (host.can_test) {
+    guarded(out, [&] { qualify_path(out, given, peer ? *peer : host.addresses.front(), !peer); });
+  }
+  out.finish();
+  return out.count(severity::problem) == 0;
+}
+
+bool examine(const console& to, const options& given, const std::optional<std::string>& peer) {
+  report out(to);
+  const host_state host = check_host(out, given);
+  const std::vector<std::string>& addresses = host.addresses;
 
   json& facts = out.section("self_tests", "Self-test") = json::array();
-  if (!can_test || !memory_works) {
+  if (!host.can_test) {
     out.show("not run", "the problems below come first");
   } else if (!peer && addresses.empty()) {
     out.show("not run", "there is no address to test on");

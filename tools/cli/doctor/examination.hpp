@@ -12,7 +12,10 @@ namespace cofab::cli::doctor {
 /// Runs every check and the self-test, against `peer` if there is one, and prints the report. False after a problem.
 bool examine(const console& to, const options& given, const std::optional<std::string>& peer);
 
-/// Is the peer of other hosts' self-tests, and prints a line for each.
+/// Tries the promises against `peer`, or else on this host's first NIC, and prints a table. False after a problem.
+bool qualify(const console& to, const options& given, const std::optional<std::string>& peer);
+
+/// Is the peer of either for other hosts, and prints a line for each.
 void listen(const console& to, const options& given, const std::string& address);
 
 }  // namespace cofab::cli::doctor

@@ -8,6 +8,7 @@ doctor_library = static_library(
     'exchange.cpp',
     'memory_checks.cpp',
     'process_checks.cpp',
+    'promises.cpp',
     'provider_checks.cpp',
     'rdma_devices.cpp',
     'remedies.cpp',

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -24,13 +25,13 @@ constexpr std::array styles{style{severity::note, "note", tone::heading},
 }  // namespace
 
 json& report::section(std::string_view key, std::string_view title) {
-  if (!as_json_) print_line((section_.empty() ? "" : "\n") + painted(title, tone::heading));
+  if (!as_json_ && !quiet_) print_line((std::exchange(shown_any_, true) ? "\n" : "") + painted(title, tone::heading));
   section_ = key;
   return facts_[section_];
 }
 
 void report::show(std::string_view label, std::string_view text) const {
-  if (!as_json_) print_line(fmt::format("  {:<18} {}", label, text));
+  if (!as_json_ && !quiet_) print_line(fmt::format("  {:<18} {}", label, text));
 }
 
 void report::add(severity level, std::string cause, std::string remedy) {

@@ -25,6 +25,8 @@ class report {
 
   /// Starts a section, and returns the place for its facts, which is good until the next one starts.
   json& section(std::string_view key, std::string_view title);
+  /// While it is quiet, the text form leaves out all but findings.
+  void set_quiet(bool quiet) noexcept { quiet_ = quiet; }
   /// A line of the text form.
   void show(std::string_view label, std::string_view text) const;
   /// A finding about the current section.
@@ -44,6 +46,8 @@ class report {
   };
 
   bool as_json_;
+  bool quiet_ = false;
+  bool shown_any_ = false;
   std::string section_;
   json facts_ = json::object();
   std::vector<finding> findings_;

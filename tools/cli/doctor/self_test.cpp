@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "cli/doctor/exchange.hpp"
+#include "cli/doctor/promises.hpp"
 #include "cli/doctor/rdma_devices.hpp"
 #include "cli/failure_text.hpp"
 #include "cli/perf/pattern.hpp"
@@ -23,15 +24,6 @@ struct damage : std::runtime_error {
   damage() : runtime_error("the bytes that arrived are not those that were sent") {}
 };
 
-/// The test has its own sizes, and these bound what clients can make a server hold.
-options with_test_limits(options settings) {
-  settings.max_message_size = largest_message;
-  settings.max_sessions = most_sessions;
-  // It is the fabric that is in question, even between two ends on this host.
-  if (!detail::resolve_settings(settings).ring_only()) settings.same_host = false;
-  return settings;
-}
-
 /// Longer than the library takes to notice a dead peer, which it explains better.
 std::chrono::milliseconds step_limit(const runtime& fabric) { return 2 * fabric.settings().peer_timeout.value(); }
 
@@ -45,10 +37,11 @@ bool matches(const message& arrived, std::size_t size, std::uint64_t seed) {
   return arrived.size() == size && perf::has_pattern(arrived.bytes(), seed);
 }
 
-/// Ends by throwing: asio::error::eof when the client is done.
+/// A self-test ends by throwing: asio::error::eof when the client is done.
 asio::awaitable<void> answer_requests(runtime fabric, session peer, bool& saw_damage) {
   const auto limit = step_limit(fabric);
   const message hello = co_await peer.async_receive(within(limit));
+  if (hello.text() == promises_greeting) co_return co_await serve_promises(fabric, peer);
   if (hello.text() != greeting) throw std::invalid_argument("the client is not this version of cofab doctor");
   const region memory = fabric.allocate(region_size, access::remote_read_write);
   const std::vector<std::byte> descriptor = memory.remote().encode();
@@ -259,6 +252,23 @@ asio::awaitable<void> announce_and_serve(runtime fabric, listener door, const se
 }
 
 }  // namespace
+
+options with_test_limits(options settings) {
+  settings.max_message_size = largest_message;
+  settings.max_sessions = most_sessions;
+  // It is the fabric that is in question, even between two ends on this host.
+  if (!detail::resolve_settings(settings).ring_only()) settings.same_host = false;
+  return settings;
+}
+
+local_server::local_server(const options& settings, const std::string& address) {
+  static const server_events unheard;
+  const runtime fabric{io_, with_test_limits(settings)};
+  const listener door = fabric.listen(address);
+  address_ = door.address();
+  asio::co_spawn(io_, accept_clients(fabric, door, unheard), asio::detached);
+  thread_ = std::jthread([this] { io_.run(); });
+}
 
 std::vector<test_result> test_locally(const options& settings, const std::vector<std::string>& addresses) {
   return run_tests(settings, addresses, true);
