@@ -92,13 +92,18 @@ private_includes = include_directories('runtime')
 
 subdir('runtime')
 
-cofab_dep = declare_dependency(
-  link_with: cofab_library,
+headers_dep = declare_dependency(
   include_directories: public_includes,
   compile_args: backend_flags,
   dependencies: [asio, liburing, threads],
 )
-meson.override_dependency('cofab', cofab_dep)
+# A plug-in that links the static library exports none of it.
+hide_static_library = '-Wl,--exclude-libs,libcofab.a'
+cofab_dep = declare_dependency(link_with: cofab_library, link_args: hide_static_library, dependencies: headers_dep)
+shared_cofab_dep = declare_dependency(link_with: shared_cofab_library, dependencies: headers_dep)
+prefers_shared = get_option('default_library') != 'static'
+meson.override_dependency('cofab', prefers_shared ? shared_cofab_dep : cofab_dep)
+meson.override_dependency('cofab-shared', shared_cofab_dep)
 
 # For the project's own programs, which may reach beneath the public API.
 cofab_internal_dep = declare_dependency(dependencies: [cofab_dep, fmt], include_directories: private_includes)

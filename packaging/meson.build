@@ -23,10 +23,10 @@ endif
 
 # Asio's headers call liburing. The others matter only to whoever links the static library.
 public_modules = liburing.found() ? ['liburing'] : []
-private_modules = ['librdmacm', 'libibverbs', 'fmt', 'libsodium']
-if get_option('default_library') == 'static'
-  public_modules += private_modules
-  private_modules = []
+static_modules = public_modules + ['librdmacm', 'libibverbs', 'fmt', 'libsodium']
+shared_file = fs.name(shared_cofab_library.full_path())
+if prefers_shared
+  install_symlink('libcofab.so', pointing_to: shared_file, install_dir: libdir)
 endif
 
 libdir_to_prefix = []
@@ -34,23 +34,33 @@ foreach level : libdir.split('/')
   libdir_to_prefix += '..'
 endforeach
 
-package = configuration_data({
+# cofab loads libfabric by itself. A program that calls it too still finds it here, and no other is linked to it.
+libfabric_if_used = '-Wl,--push-state,--as-needed,-l:libfabric.so.1,--pop-state'
+libfabric_directory = libfabric.get_variable('libdir', default_value: '/usr/lib')
+if not libfabric_directory.startswith('/usr/lib')
+  libfabric_if_used = f'-L@libfabric_directory@ @libfabric_if_used@'
+endif
+
+package = {
   'version': meson.project_version(),
   'libdir': libdir,
   'includedir': includedir,
   'libdir_to_prefix': '/'.join(libdir_to_prefix),
-  'library_file': fs.name(cofab_library.full_path()),
+  'shared_file': shared_file,
+  'default_target': prefers_shared ? 'shared' : 'static',
   'public_modules': ' '.join(public_modules),
-  'private_modules': ' '.join(private_modules),
+  'static_modules': ' '.join(static_modules),
+  'static_flags': f'@hide_static_library@ @libfabric_if_used@',
   'backend_flags': ' '.join(backend_flags),
   'asio_dir': bundle_asio ? bundle_dir : includedir,
   'asio_flags': bundle_asio ? '-isystem${prefix}/' + bundle_dir : '',
-})
-
-foreach name, directory : {
-  'cofab.pc': 'pkgconfig',
-  'cofab-config.cmake': 'cmake/cofab',
-  'cofab-config-version.cmake': 'cmake/cofab',
 }
-  configure_file(input: name + '.in', output: name, configuration: package, install_dir: libdir / directory)
+static_module = {'modules': package['static_modules'], 'libraries': '-l:libcofab.a ' + package['static_flags']}
+shared_module = {'modules': package['public_modules'], 'libraries': f'-l:@shared_file@ -Wl,-rpath,${libdir}'}
+
+foreach name, module : {'cofab': prefers_shared ? shared_module : static_module, 'cofab-shared': shared_module}
+  configure_file(input: 'cofab.pc.in', output: name + '.pc', configuration: package + module, install_dir: libdir / 'pkgconfig')
+endforeach
+foreach name : ['cofab-config.cmake', 'cofab-config-version.cmake']
+  configure_file(input: name + '.in', output: name, configuration: package, install_dir: libdir / 'cmake/cofab')
 endforeach

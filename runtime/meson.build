@@ -1,7 +1,9 @@
 subdir('mesh')
 subdir('rpc')
 
-cofab_library = library(
+library_dependencies = [asio, liburing, threads, libfabric_headers, rdmacm, verbs, fmt, sodium, pmix_headers]
+
+cofab_library = static_library(
   'cofab',
   files(
     'connected/connected_link.cpp',
@@ -109,6 +111,20 @@ cofab_library = library(
   include_directories: [public_includes, private_includes],
   # Without it, position-independent code inlines no function that another file could call.
   cpp_args: [backend_flags, '-fno-semantic-interposition', library_directories],
-  dependencies: [asio, liburing, threads, libfabric_headers, rdmacm, verbs, fmt, sodium, pmix_headers],
+  dependencies: library_dependencies,
+  install: true,
+)
+
+# The headers' templates know the layout of the library's objects, so each minor version has a name of its own. The
+# plain name is left to the static library, unless the shared one was asked for.
+shared_version = '.'.join(meson.project_version().split('.')[0], meson.project_version().split('.')[1])
+shared_cofab_library = shared_library(
+  'cofab',
+  name_suffix: 'so.' + shared_version,
+  link_whole: cofab_library,
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
+  link_depends: 'exports.map',
+  dependencies: library_dependencies,
+  build_by_default: not meson.is_subproject(),
   install: true,
 )

@@ -87,7 +87,7 @@ eager read_into(session peer, cofab::remote_region from, region to, bool limited
 // Older Asio adapts only tokens whose result has one type for every operation.
 #if COFAB_ASIO_VERSION >= 102800
 cofab::task<> read_as_task(session peer, cofab::remote_region from, region to, bool& resumed) {
-  std::error_code ignored;
+  asio_code ignored;
   co_await peer.async_read(from, to, asio::redirect_error(use_awaiter, ignored));
   resumed = true;
 }
@@ -96,7 +96,7 @@ eager await_spawned(session peer, cofab::task<> child) {
   co_await cofab::spawn(peer.get_executor(), std::move(child), use_awaiter);
 }
 
-eager fetch_code(session peer, std::error_code& into) {
+eager fetch_code(session peer, asio_code& into) {
   co_await peer.async_receive(asio::redirect_error(use_awaiter, into));
 }
 #endif

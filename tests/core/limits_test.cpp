@@ -41,7 +41,7 @@ task<> dial_until_refused(cofab::runtime runtime, std::string address, std::size
   ::getrlimit(RLIMIT_AS, &limit);
   const rlimit low{mapped_bytes() + room, limit.rlim_max};
   ::setrlimit(RLIMIT_AS, &low);
-  std::error_code last;
+  asio_code last;
   for (int refusals = 0; refusals < 20 && held.size() < held.capacity();) {
     session next = co_await runtime.async_connect(address, asio::redirect_error(asio::use_awaitable, last));
     last ? (void)++refusals : held.push_back(std::move(next));

@@ -355,13 +355,13 @@ TEST_CASE("within gives timed_out inside other tokens, on channels, and for work
   asio::thread_pool elsewhere(1);
   s.run_connected([&](session /*a*/, session b) -> task<> {
 #if COFAB_ASIO_VERSION >= 102801  // An older one's adapters do not compile around it.
-    std::error_code code;
+    asio_code code;
     co_await b.async_receive(asio::redirect_error(within(1ms), code));
     CHECK(code == errc::timed_out);
 #endif
     CHECK(co_await error_of(b.async_receive(within(std::chrono::system_clock::now()))) == errc::timed_out);
     CHECK(co_await error_of(b.async_receive(within(std::chrono::system_clock::time_point::min()))) == errc::timed_out);
-    asio::experimental::channel<void(std::error_code, int)> silent(s.io);
+    asio::experimental::channel<void(asio_code, int)> silent(s.io);
     CHECK(co_await error_of(silent.async_receive(within(1ms))) == errc::timed_out);
     co_await asio::co_spawn(elsewhere.get_executor(), nothing(), within(1h));
   });

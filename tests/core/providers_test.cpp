@@ -157,8 +157,7 @@ TEST_CASE("a device or an address that comes later is used, and a runtime that c
 }
 
 TEST_CASE("traffic has the class that was asked for") {
-  SKIP_UNLESS(one_stream() || std::filesystem::exists("/sys/module/rdma_rxe"), "it is for tcp and RoCE");
-  SKIP_UNLESS(!connectionless(), "it is for connected endpoints");
+  SKIP_UNLESS(one_stream(), "the packets of a software RDMA device never leave it");
   if (!in_own_network()) return;
   change_network(
       "nft add table ip marks; nft 'add chain ip marks out { type filter hook output priority 0; }';"
@@ -170,7 +169,6 @@ TEST_CASE("traffic has the class that was asked for") {
   CHECK(!marked());
   stage({.traffic_class = 4 * 26}).run_connected(round_trip);
   CHECK(marked());
-  change_network("nft delete table ip marks");
   CHECK(refusal_of([] { const stage s({.traffic_class = 256}); }).code == errc::invalid_option);
 }
 

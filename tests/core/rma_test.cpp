@@ -377,6 +377,15 @@ TEST_CASE("the owner's runtime checks an atomic for itself") {
   });
 }
 
+TEST_CASE("an atomic cannot read a region that may only be written") {
+  stage s;
+  s.run_connected([&](session a, session /*b*/) -> task<> {
+    const region write_only = s.server.allocate(8, access::remote_write);
+    CHECK(co_await error_of(a.async_fetch_add(forged(write_only.remote(), 8), 1)));
+    CHECK(all_zero(write_only.bytes()));
+  });
+}
+
 TEST_CASE("memory unmapped and mapped again at the same address is reached afresh") {
   stage s;
   s.run_connected([&](session a, session b) -> task<> {

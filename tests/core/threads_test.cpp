@@ -223,7 +223,7 @@ TEST_CASE("threads: a cancelled body may finish with its sessions before they cl
     const session peer = co_await group[index].async_connect(other.address);
     co_await peer.async_receive();
     if (++connected == 2) group.stop();
-    std::error_code cancelled;
+    asio_code cancelled;
     co_await group[index].async_sleep(1h, asio::redirect_error(asio::use_awaitable, cancelled));
     co_await asio::this_coro::reset_cancellation_state();
     for (std::size_t round = 0; round <= 20 * index; ++round) co_await check_echo(peer, 64);

@@ -9,4 +9,5 @@ docs_code = custom_target(
   output: ['readme.cpp', 'snippets.cpp'],
   command: [find_program('extract.py'), '@OUTPUT@', '@INPUT@'],
 )
-readme_program = executable('readme', docs_code, cpp_args: test_flags, dependencies: cofab_dep)
+# The manual is written for standalone Asio.
+readme_program = executable('readme', with_boost ? docs_code[0] : docs_code, cpp_args: test_flags, dependencies: cofab_dep)

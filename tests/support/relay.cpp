@@ -20,7 +20,7 @@ struct relay::state {
   }
 
   task<> change() {
-    std::error_code woken;
+    asio_code woken;
     co_await changed.async_wait(asio::redirect_error(asio::use_awaitable, woken));
   }
 
@@ -38,7 +38,7 @@ namespace {
 task<> copy(std::shared_ptr<relay::state> shared, relay::state::connection& own, std::size_t way) {
   std::vector<char> buffer(64 * KiB);
   asio::steady_timer pause(shared->changed.get_executor());
-  std::error_code failure;
+  asio_code failure;
   auto token = asio::redirect_error(asio::use_awaitable, failure);
   while (!failure) {
     const std::size_t most = shared->rate == 0 ? buffer.size() : shared->rate / 100;

@@ -82,7 +82,7 @@ task<std::error_code> pending::result() const {
     const auto executor = co_await asio::this_coro::executor;
     const auto waiter = std::make_shared<asio::steady_timer>(executor, asio::steady_timer::time_point::max());
     shared->waiter = waiter;
-    std::error_code woken;
+    asio_code woken;
     co_await waiter->async_wait(asio::redirect_error(asio::use_awaitable, woken));
   }
   try {

@@ -36,6 +36,9 @@ describe_build() {
       need_packages libboost1.81-dev
       options+=(-Dbuildtype=plain -Dwerror=true -Dasio=boost)
       ;;
+    newest-*)
+      options+=(-Dbuildtype=plain -Dpmix=disabled)
+      ;;
     fuzz)
       need_packages clang-19 libclang-rt-19-dev libasio-dev
       compiler=clang++-19
@@ -90,7 +93,7 @@ dev_install() {
   local prefix targets
   prefix=$(realpath --canonicalize-missing -- "$1")
   configure
-  mapfile -t targets < <(programs_matching 'tools/.*')
+  mapfile -t targets < <(programs_matching 'tools/cofab|runtime/.*')
   build runtime/libcofab.a "${targets[@]}"
 
   local install=(meson install -C "$build_dir" --no-rebuild --quiet --destdir "$prefix")

@@ -43,17 +43,20 @@ need_packages() {
 }
 
 # conda_package NAME VERSION: prints the prefix that holds it; fails if it is not there and cannot be had.
-conda_package() {
-  local prefix=$cache/conda/$1-$2
+conda_package() { conda_environment "$1-$2" "$1=$2"; }
+
+# conda_environment NAME PACKAGE...: the same for several packages.
+conda_environment() {
+  local prefix=$cache/conda/$1
   if [[ ! -e $prefix/.complete ]]; then
     have micromamba || return 1
     mkdir -p "$cache/conda"
     (
       flock 9
       [[ ! -e $prefix/.complete ]] || exit 0
-      say "installing $1 $2 from conda-forge in $prefix"
+      say "installing ${*:2} from conda-forge in $prefix"
       rm -rf "$prefix"
-      micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$1=$2" >&2 &&
+      micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "${@:2}" >&2 &&
         touch "$prefix/.complete"
     ) 9>"$prefix.lock" || return 1
   fi

@@ -41,6 +41,7 @@ suite_in_guest() {
   counted "the suite on $driver" "${guest[@]}" tests/cofab_tests
   if [[ $driver == rxe && $# == 0 ]]; then
     counted "host_tests on $driver" "${guest[@]}" tests/host_tests
+    counted "cofab check on $driver" "${guest[@]}" tools/cofab check --local
     counted "rpc_tests on $driver" "${guest[@]}" tests/rpc/rpc_tests
     counted "service_tests on $driver" "${guest[@]}" tests/rpc/service_tests
     counted "mesh_tests on $driver" "${guest[@]}" tests/mesh/mesh_tests '--source-file-exclude=*programs.cpp,*mismatch.cpp'
@@ -64,23 +65,21 @@ dev_verbs() {
   report_counted
 }
 
-# suites_without_connections [VARIABLE=VALUE...]
-suites_without_connections() {
-  local form program
-  for form in COFAB_PROVIDER=shm COFAB_ENDPOINTS=connectionless; do
-    for program in cofab_tests host_tests rpc/rpc_tests rpc/service_tests; do
-      counted "$program with $form" env "$@" "$form" "$build_dir/tests/$program"
-    done
-    counted "mesh_tests with $form" env "$@" "$form" "$build_dir/tests/mesh/mesh_tests" \
-      '--source-file-exclude=*programs.cpp,*mismatch.cpp'
+# suites_with VARIABLE=VALUE...
+suites_with() {
+  local program
+  for program in cofab_tests host_tests rpc/rpc_tests rpc/service_tests; do
+    counted "$program with $1" env "$@" "$build_dir/tests/$program"
   done
+  counted "mesh_tests with $1" env "$@" "$build_dir/tests/mesh/mesh_tests" '--source-file-exclude=*programs.cpp,*mismatch.cpp'
 }
 
 dev_connectionless() {
   (($# == 0)) || misuse "connectionless takes no arguments"
   need_guest rxe
   build_suite
-  suites_without_connections
+  suites_with COFAB_PROVIDER=shm
+  suites_with COFAB_ENDPOINTS=connectionless
   # Soft-RoCE's completion queues are too small for rxm's default of 1,024 peers, and its default buffers take the
   # emulator seconds to register for each rail.
   suite_in_guest rxe 'COFAB_PROVIDER=verbs;ofi_rxm' FI_UNIVERSE_SIZE=16 FI_OFI_RXM_MSG_RX_SIZE=128
@@ -143,18 +142,26 @@ dev_uring() {
   report_counted
 }
 
+# Sets `library_path` to the variable that makes a program load this version.
+need_libfabric() {
+  local prefix
+  prefix=$(conda_package libfabric "$1") || fail "libfabric $1 comes from conda-forge, which needs a working micromamba"
+  library_path=LD_LIBRARY_PATH=$prefix/lib
+  [[ $(env "$library_path" "$build_dir/tools/cofab" doctor --json) == *"\"$1\""* ]] ||
+    fail "cofab does not load the libfabric in $prefix"
+}
+
 dev_libfabric2() {
   (($# == 0)) || misuse "libfabric2 takes no arguments"
-  local prefix library_path
-  prefix=$(conda_package libfabric 2.6) || fail "libfabric 2.6 comes from conda-forge, which needs a working micromamba"
-  library_path=LD_LIBRARY_PATH=$prefix/lib
+  local version library_path
   need_guest rxe
   build_suite
-  [[ $(env "$library_path" ldd "$build_dir/tests/cofab_tests") == *"$prefix/lib/libfabric.so"* ]] ||
-    fail "the suite does not load the libfabric in $prefix"
-
-  counted "the suite on tcp" env "$library_path" COFAB_PROVIDER=tcp "$build_dir/tests/cofab_tests"
-  suites_without_connections "$library_path"
+  for version in 1.22 2.6; do
+    need_libfabric "$version"
+    counted "the suite on libfabric $version" env "$library_path" COFAB_PROVIDER=tcp "$build_dir/tests/cofab_tests"
+    counted "host_tests on libfabric $version" env "$library_path" "$build_dir/tests/host_tests"
+  done
+  suites_with COFAB_ENDPOINTS=connectionless "$library_path"
   suite_in_guest rxe "$library_path"
   report_counted
 }
@@ -172,7 +179,7 @@ dev_fuzz() {
     name=${program##*/}
     mkdir "$scratch/$name"
     say "$name, for $seconds s"
-    counted "$name" env IPATH_NO_BACKTRACE=1 "$build_dir/$program" -seed=1 -max_total_time="$seconds" -timeout=10 \
+    counted "$name" "$build_dir/$program" -seed=1 -max_total_time="$seconds" -timeout=10 \
       -verbosity=0 -print_funcs=0 -print_final_stats=1 -artifact_prefix="$build_dir/$name-" "$scratch/$name"
   done
   report_counted

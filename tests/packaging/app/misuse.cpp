@@ -24,3 +24,11 @@ constexpr cofab::rpc::method<request, int> declared("get");
 void serve_declared(const cofab::rpc::server& server) {
   server.add(declared, [](const request& given) -> asio::awaitable<int> { co_return given.number; });
 }
+
+asio::awaitable<cofab::message> receive_soon(cofab::session peer) {
+#if MISUSE == 4  // write cofab::within(2s)
+  co_return co_await peer.async_receive(std::chrono::seconds(2));
+#else
+  co_return co_await peer.async_receive();
+#endif
+}

@@ -1,0 +1,30 @@
+# shellcheck shell=bash
+# The commands that build cofab as other projects would: on another Asio, and with other compilers.
+
+dev_boost() {
+  (($# == 0)) || misuse "boost takes no arguments"
+  use_build boost
+  need_packages curl "${test_packages[@]}"
+  build tests/cofab_tests tests/docs/readme examples/{echo,remote_write,http_gateway}
+  counted "the suite on Boost.Asio" "$build_dir/tests/cofab_tests"
+  counted "the Beast example" "$root/tests/packaging/gateway" "$build_dir/examples/http_gateway"
+  report_counted
+}
+
+# The compilers have a C library of their own, so what cofab needs comes from conda-forge too, at its newest.
+dev_compilers() {
+  (($# == 0)) || misuse "compilers takes no arguments"
+  local prefix compiler examples
+  prefix=$(conda_environment newest gxx clangxx asio cli11 fmt libfabric libsodium liburing nlohmann_json rdma-core) ||
+    fail "the compilers come from conda-forge, which needs a working micromamba"
+  local -x PKG_CONFIG_LIBDIR=$prefix/lib/pkgconfig:$prefix/share/pkgconfig LDFLAGS=-Wl,-rpath,$prefix/lib CXX
+  for compiler in g++ clang++; do
+    CXX=$prefix/bin/$compiler
+    use_build "newest-$compiler"
+    configure
+    mapfile -t examples < <(programs_matching 'examples/.*')
+    counted "$("$CXX" --version | head -n 1)" ninja -C "$build_dir" -j "$jobs" "${examples[@]}"
+    counted "rpc_echo from $compiler" env COFAB_PROVIDER=tcp timeout 60 "$build_dir/examples/services/rpc_echo"
+  done
+  report_counted
+}
