@@ -60,7 +60,7 @@ asio::awaitable<message> compiled<receive_operation, handle, unsigned>::start(lo
 }
 
 template <class State, class... Args>
-auto compiled<State, Args...>::start(loop& owner, Args... args) -> result {
+awaitable_of<State> compiled<State, Args...>::start(loop& owner, Args... args) {
   if constexpr (std::same_as<State, connecting>) {
     return connect_or_explain(owner, default_token(), std::move(args)...);
   } else {
@@ -69,7 +69,7 @@ auto compiled<State, Args...>::start(loop& owner, Args... args) -> result {
 }
 
 template <class State, class... Args>
-auto compiled<State, Args...>::start_within(loop& owner, time_limit limit, Args... args) -> result {
+awaitable_of<State> compiled<State, Args...>::start_within(loop& owner, time_limit limit, Args... args) {
   const within_token<default_token> token(limit, {});
   if constexpr (std::same_as<State, connecting>) {
     return connect_or_explain(owner, token, std::move(args)...);
@@ -106,6 +106,8 @@ template struct compiled<gather_operation, handle, std::vector<std::byte>>;
 template struct compiled<mesh_close_operation, handle>;
 template struct compiled<rpc::detail::drain_operation, handle>;
 template struct compiled<rpc::detail::next_operation, handle, bool>;
+template struct compiled<with_sink<rpc::detail::next_operation>, result_sink, handle, bool>;
+template struct compiled<with_sink<rpc::detail::call_operation>, result_sink, handle, rpc::detail::request>;
 template struct compiled<rpc::detail::yield_operation, handle, rpc::output, byte_span>;
 template struct compiled<rpc::detail::loan_operation, handle, direction, std::vector<rpc::transfer>>;
 

@@ -1,4 +1,4 @@
-// The messages on a mesh's lane. docs/cluster.md gives their layout.
+// The messages on a mesh's lane. docs/wire-format.md gives their layout.
 #pragma once
 
 #include <array>

@@ -76,6 +76,7 @@ class runtime_group::core {
     asio::cancellation_signal cancel_body;
     asio::io_context io{1};
     runtime handle;
+    bool begun = false;
     bool cancelled = false;
   };
 
@@ -118,7 +119,8 @@ class runtime_group::core {
     for (member& next : members) {
       asio::post(next.io, [&next] {
         next.cancelled = true;
-        next.cancel_body.emit(asio::cancellation_type::terminal);
+        // Boost 1.81's co_spawn loses its handler if it is cancelled before its coroutine has begun.
+        if (next.begun) next.cancel_body.emit(asio::cancellation_type::terminal);
       });
     }
   }
@@ -145,7 +147,8 @@ class runtime_group::core {
     guarded([&self] { self.io.run_for(internals::core(self.handle)->config().cancel_grace); });
   }
 
-  asio::awaitable<void> run_body(const member& self, const body_type& body) const {
+  asio::awaitable<void> run_body(member& self, const body_type& body) const {
+    self.begun = true;
     if (!cpus_.empty()) pin_this_thread(cpus_[self.index]);
     if (!self.cancelled) co_await body(self.index);
   }

@@ -1,4 +1,16 @@
-// Runs the real session code over a simulated fabric and clock. docs/testing.md says what is checked.
+// Runs the real session code over a simulated fabric and clock. One seed decides everything: which provider to
+// behave like, which faults to inject, and the workload.
+//
+// Some seeds have no faults, and there nothing may fail. In others things are given up and one path fails at a time,
+// and there no session may end and no bystander fail. In all of them it checks that:
+// - each operation completes once, not inside a call, and never with protocol_violation;
+// - the fabric touches no byte after its operation's completion, its revocation, or its owner's release;
+// - a cancelled operation ends within cancel_grace, and nothing of a write lands after a later message or write;
+// - messages arrive whole, once and in order, and a transfer that succeeded has landed;
+// - no frame meets a missing receive, and unread messages stay within their window;
+// - no session outlives a silent peer for too long, and no loop spins;
+// - no session passes its share of a server, no call starts after its deadline, and none runs twice unless it may;
+// - once the faults stop, pending work ends, and at the end no session, link, registration or timer is left.
 #include <malloc.h>
 #include <CLI/CLI.hpp>
 

@@ -15,9 +15,10 @@ dev_boost() {
 dev_compilers() {
   (($# == 0)) || misuse "compilers takes no arguments"
   local prefix compiler examples
-  prefix=$(conda_environment newest gxx clangxx asio cli11 fmt libfabric libsodium liburing nlohmann_json rdma-core) ||
+  prefix=$(conda_environment newest gxx clangxx asio cli11 fmt libsodium liburing nlohmann_json rdma-core) ||
     fail "the compilers come from conda-forge, which needs a working micromamba"
   local -x PKG_CONFIG_LIBDIR=$prefix/lib/pkgconfig:$prefix/share/pkgconfig LDFLAGS=-Wl,-rpath,$prefix/lib CXX
+  PKG_CONFIG_LIBDIR+=:$(conda_package libfabric 1.22)/lib/pkgconfig # The last to come with its headers.
   for compiler in g++ clang++; do
     CXX=$prefix/bin/$compiler
     use_build "newest-$compiler"

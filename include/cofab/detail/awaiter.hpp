@@ -36,33 +36,6 @@ void abandon_coroutine(std::coroutine_handle<> waiting) {
   if constexpr (requires { typed.promise().abandoned(); }) typed.promise().abandoned();
 }
 
-/// Turns a handler's arguments into what `co_await` gives or throws.
-inline void value_of() noexcept {}
-
-template <class First, class... Rest>
-auto value_of(First&& first, Rest&&... rest) {
-  constexpr bool is_code = std::same_as<First, std::error_code> || std::same_as<First, asio_code>;
-  if constexpr (is_code) {
-    if (first) throw_code(first);
-  } else if constexpr (std::same_as<First, std::exception_ptr>) {
-    if (first) std::rethrow_exception(first);
-  }
-  const auto pack = []<class... Values>(Values&&... values) {
-    if constexpr (sizeof...(Values) == 1) return (std::forward<Values>(values), ...);
-    if constexpr (sizeof...(Values) > 1) return std::tuple<Values...>(std::forward<Values>(values)...);
-  };
-  if constexpr (is_code || std::same_as<First, std::exception_ptr>) {
-    return pack(std::forward<Rest>(rest)...);
-  } else {
-    return pack(std::forward<First>(first), std::forward<Rest>(rest)...);
-  }
-}
-
-template <class... Results>
-auto unpack(std::tuple<Results...>&& results) {
-  return std::apply([](Results&&... each) { return value_of(std::move(each)...); }, std::move(results));
-}
-
 /// A session's operation, which lives in the awaiting coroutine's frame and resumes it straight from the loop.
 template <class State, class... Args>
 class [[nodiscard]] session_awaiter {

@@ -32,7 +32,6 @@ outcome undecodable(const char* what);
 
 struct call_operation : operation, request {
   call_operation(handle through, request what) noexcept : request(std::move(what)), caller(std::move(through)) {}
-  static constexpr bool is_typed = true;
   void start() noexcept;
   /// Counts the call, and runs what its hook returned. `refusal` overrides a success.
   outcome conclude(outcome refusal = {}) noexcept;
@@ -74,38 +73,44 @@ template <class Result>
 struct typed_call : call_operation {
   static_assert(!std::ranges::view<Result>, "a result must own its bytes: use rpc::payload, a string or a vector");
   using signature = void(std::exception_ptr, Result);
+  using untyped = call_operation;
   using call_operation::call_operation;
 
-  std::tuple<std::exception_ptr, Result> take() {
+  static std::tuple<std::exception_ptr, Result> results_of(call_operation& call) {
     std::tuple<std::exception_ptr, Result> taken;
-    std::get<0>(taken) = conclude_into(std::get<1>(taken)).exception();
+    std::get<0>(taken) = call.conclude_into(std::get<1>(taken)).exception();
     return taken;
   }
+  auto take() { return results_of(*this); }
 };
 
 template <>
 struct typed_call<void> : call_operation {
   using signature = void(std::exception_ptr);
+  using untyped = call_operation;
   using call_operation::call_operation;
 
-  std::tuple<std::exception_ptr> take() { return {conclude().exception()}; }
+  static std::tuple<std::exception_ptr> results_of(call_operation& call) { return {call.conclude().exception()}; }
+  auto take() { return results_of(*this); }
 };
 
 template <class Result>
 struct tried_call : call_operation {
   static_assert(!std::ranges::view<Result>, "a result must own its bytes: use rpc::payload, a string or a vector");
   using signature = void(rpc::result<Result>);
+  using untyped = call_operation;
   using call_operation::call_operation;
 
-  std::tuple<rpc::result<Result>> take() {
+  static std::tuple<rpc::result<Result>> results_of(call_operation& call) {
     if constexpr (std::is_void_v<Result>) {
-      return {rpc::result<void>(conclude())};
+      return {rpc::result<void>(call.conclude())};
     } else {
       Result value{};
-      outcome how = conclude_into(value);
+      outcome how = call.conclude_into(value);
       return {rpc::result<Result>(std::move(how), std::move(value))};
     }
   }
+  auto take() { return results_of(*this); }
 };
 
 template <class T>
@@ -136,21 +141,22 @@ struct next_operation : operation {
 template <class Item>
 struct typed_next : next_operation {
   using signature = void(std::exception_ptr, std::optional<Item>);
-  static constexpr bool is_typed = true;
+  using untyped = next_operation;
   using next_operation::next_operation;
 
-  std::tuple<std::exception_ptr, std::optional<Item>> take() {
-    if (!item) return {exception(), std::nullopt};
+  static std::tuple<std::exception_ptr, std::optional<Item>> results_of(next_operation& next) {
+    if (!next.item) return {next.exception(), std::nullopt};
     if constexpr (std::same_as<Item, payload>) {
-      return {nullptr, std::move(item)};
+      return {nullptr, std::move(next.item)};
     } else {
       try {
-        return {nullptr, std::optional<Item>(std::in_place, codec<Item>::decode(item->bytes()))};
+        return {nullptr, std::optional<Item>(std::in_place, codec<Item>::decode(next.item->bytes()))};
       } catch (...) {
-        return {reject_item(), std::nullopt};
+        return {next.reject_item(), std::nullopt};
       }
     }
   }
+  auto take() { return results_of(*this); }
 };
 
 }  // namespace cofab::rpc::detail
