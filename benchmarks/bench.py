@@ -16,7 +16,7 @@ from statistics import median
 import chart
 from contenders import Bench, BenchError, Contender, Figures, Ucx, cofab, default_environment, output_of
 from counts import instructions_table, registrations_line
-from rows import BOUNDARIES, ROWS, STREAMS, SWEEP_SIZES, Row, sweep_of
+from rows import BESIDE_UCX, BOUNDARIES, IN_MANUAL, ROWS, STREAMS, SWEEP_SIZES, Row, sweep_of
 from tables import Outcome, sweep_table, targets_table
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
@@ -35,9 +35,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Rows: {', '.join(names)}.")
     parser.add_argument("--build", type=Path, required=True, help="a Meson build directory, already built")
     parser.add_argument("--only", action="append", metavar="ROW", help="a row, or a prefix such as bulk-; repeatable")
-    parser.add_argument("--runs", type=int, default=5, help="runs of each contender (default: 5)")
+    parser.add_argument("--runs", type=int, default=7, help="runs of each contender (default: 7)")
     parser.add_argument("--duration", type=float, default=0.4, help="seconds that a run measures for (default: 0.4)")
-    parser.add_argument("--write", action="store_true", help="put the results into docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="measure what docs/performance.md shows, and put it there")
     given = parser.parse_args()
     if given.runs < 1 or not 0 < given.duration <= 3600:
         parser.error("--runs must be at least 1, and --duration above 0 and at most 3600")
@@ -47,6 +47,8 @@ def parse_arguments() -> argparse.Namespace:
         if not any(selects(choice, name) for name in names):
             parser.error(f"there is no row called {choice!r}; the rows are {', '.join(names)}")
     given.names = {name for name in names if any(selects(choice, name) for choice in given.only or [name])}
+    if given.write:
+        given.names = {*IN_MANUAL, *(f"sweep-{test}" for test in STREAMS), "instructions"}
     return given
 
 
@@ -148,16 +150,17 @@ def main() -> None:
         sections.append(section)
 
     add(f"Measured on {describe_machine(bench, event_loop)}.\nMedians of {given.runs} runs of {given.duration:g} s.")
-    if rows:
-        add(targets_table(compare(bench, rows, given.runs)))
+    outcomes = compare(bench, rows, given.runs)
+    if outcomes:
+        add(targets_table(outcomes))
     panels = {
         what.capitalize(): sweep(bench, test, min(given.runs, MOST_SWEEP_RUNS))
         for test, what in STREAMS.items()
         if f"sweep-{test}" in given.names
     }
-    if panels:
-        if given.write:
-            sections.append(f"![Bandwidth against size, for cofab and hand-written libfabric]({CHART.name})")
+    if given.write:
+        sections.append(f"![Bandwidth against size, for cofab and hand-written libfabric]({CHART.name})")
+    elif panels:
         add(sweep_table(panels, SWEEP_SIZES))
     if "instructions" in given.names:
         add(instructions_table(bench.build))
@@ -169,6 +172,9 @@ def main() -> None:
         add(f"**Other programs took {disturbance:.0%} of the two cores, so these results cannot be trusted.**")
     if given.write:
         CHART.write_text(chart.draw(panels, BOUNDARIES), encoding="utf-8")
+        speeds = {outcome.row.name: outcome.speed() for outcome in outcomes}
+        bars = {label: speeds[name] for name, label in BESIDE_UCX.items()}
+        CHART.with_stem("ucx").write_text(chart.draw_bars("cofab's speed, where UCX's is 1", bars), encoding="utf-8")
         page = RESULTS.sub(lambda _: "\n" + "\n\n".join(sections) + "\n\n", PAGE.read_text(encoding="utf-8"))
         PAGE.write_text(page, encoding="utf-8")
 

@@ -1,4 +1,4 @@
-"""Draws the sweep as SVG: a panel for each test, with bandwidth against size on logarithmic axes."""
+"""Draws results as SVG, on logarithmic axes."""
 
 import math
 from collections.abc import Sequence
@@ -58,21 +58,40 @@ def draw_panel(left: int, title: str, curves: dict[str, Curve], decades: range, 
     return parts
 
 
+def picture(title: str, width: int, height: int, parts: list[str]) -> str:
+    opening = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
+        'font-family="sans-serif" font-size="12" fill="#222">',
+        f"<title>{escape(title)}</title>",
+        f'<rect width="{width}" height="{height}" fill="white"/>',
+    ]
+    return "\n".join([*opening, *parts, "</svg>", ""])
+
+
 def draw(panels: Panels, marks: Sequence[int]) -> str:
-    """`marks` are sizes to draw a dotted line at."""
+    """Bandwidth against size, with a panel for each test. `marks` are sizes to draw a dotted line at."""
     values = [value for curves in panels.values() for curve in curves.values() for value in curve.values()]
     decades = range(math.floor(math.log10(min(values))), math.floor(math.log10(max(values))) + 2)
     width, height = LEFT + len(panels) * (PANEL_WIDTH + GAP), TOP + PANEL_HEIGHT + BOTTOM
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
-        'font-family="sans-serif" font-size="12" fill="#222">',
-        "<title>Bandwidth against size</title>",
-        f'<rect width="{width}" height="{height}" fill="white"/>',
-        text((LEFT + width) / 2, height - 8, f"Size; dotted lines at {', '.join(map(size_label, marks))}"),
-    ]
+    parts = [text((LEFT + width) / 2, height - 8, f"Size; dotted lines at {', '.join(map(size_label, marks))}")]
     for index, (name, style) in enumerate(zip(next(iter(panels.values())), STYLES, strict=True)):
         x = LEFT + 100 * index
         parts += [line([(x, 20), (x + 28, 20)], style, 2), text(x + 34, 24, name, "start")]
     for index, (title, curves) in enumerate(panels.items()):
         parts += draw_panel(LEFT + index * (PANEL_WIDTH + GAP), title, curves, decades, marks)
-    return "\n".join([*parts, "</svg>", ""])
+    return picture("Bandwidth against size", width, height, parts)
+
+
+def draw_bars(title: str, ratios: dict[str, float]) -> str:
+    """A bar for each ratio, which goes right from 1 or left."""
+    labels, one, decade, top, step = 300, 460, 130, 48, 24
+    height = top + step * len(ratios)
+    parts = [text(one, 20, title, weight="bold"), line([(one, top - 16), (one, height - 8)], 'stroke="#777"')]
+    for index, (label, ratio) in enumerate(ratios.items()):
+        y, end, ahead = top + step * index, one + decade * math.log10(ratio), ratio >= 1
+        parts += [
+            text(labels, y + 4, label, "end"),
+            line([(one, y), (end, y)], STYLES[0] if ahead else STYLES[1].split()[0], 14),
+            text(end + (6 if ahead else -6), y + 4, f"{ratio:.2g}", "start" if ahead else "end"),
+        ]
+    return picture(title, one + 2 * decade + 40, height, parts)

@@ -3,7 +3,7 @@
 
 #include <cofab/cofab.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <fstream>

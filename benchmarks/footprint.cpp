@@ -5,7 +5,7 @@
 //   expose                          the time of a request that exposes and drops a region, among --sessions sessions
 //   notice, write-then-send         the time of a write, a message that tells of it, and that message's echo
 //   timer-sending, timer-receiving  how late a 1 ms Asio timer fires beside a saturating stream of --size messages
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "experiment.hpp"
 

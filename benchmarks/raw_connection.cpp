@@ -7,7 +7,7 @@
 #include <sstream>
 #include <stdexcept>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <rdma/fi_cm.h>
 
 namespace cofab::bench {

@@ -1,7 +1,7 @@
 // Counts the registrations that both ends make for 1,000 messages of 1 MiB, on the NIC at COFAB_TEST_HOST.
 #include <cofab/cofab.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace {
 

@@ -201,3 +201,22 @@ SWEEP_SIZES = sorted(
 def sweep_of(test: str) -> dict[str, Program]:
     arguments = f"{test} --size {','.join(map(str, SWEEP_SIZES))}"
     return {"cofab": cofab(arguments, duration_scale=0.2), "hand-written": libfabric(arguments, duration_scale=0.2)}
+
+
+# The README's chart, and the manual's table.
+BESIDE_UCX = {
+    "shm-latency": "One host: 64 B round trip",
+    "shm-rate": "One host: 64 B messages",
+    "shm-small-write": "One host: 64 B remote writes",
+    "shm-bulk-ucx": "One host: 1 MiB messages",
+    "latency-ucx": "TCP: 64 B round trip",
+    "rate-ucx": "TCP: 64 B messages, which cofab packs",
+    "bulk-ucx": "TCP: 1 MiB messages",
+}
+IN_MANUAL = [
+    *BESIDE_UCX,
+    *("latency", "rate", "rate-try", "small-write", "bulk-write-1m", "bulk-write-16m", "batch"),
+    *("rpc-rate", "rpc-grpc", "rpc-shm", "rpc-frozen", "rpc-overload-100us"),
+    *("sessions-pinned", "timer-sending-large", "rails-write-4", "rails-down"),
+    *(f"python-tcp-{name}" for name in ("rate", "latency", "arrays", "batch", "dask")),
+]

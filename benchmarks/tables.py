@@ -1,6 +1,7 @@
 """Turns runs into Markdown tables, which also read well on a terminal."""
 
 from dataclasses import dataclass
+from math import comb, inf
 from statistics import median
 
 from chart import Panels, size_label
@@ -29,6 +30,18 @@ def quantity(figure: str, *values: float) -> str:
     return "-".join(number(value / divisor) for value in values) + unit
 
 
+def median_interval(values: list[float]) -> tuple[float, float]:
+    """Holds the true median with 95% confidence, whatever the distribution. Fewer than six values bound nothing."""
+    ordered, count = sorted(values), len(values)
+    interval, outside = (-inf, inf), 0
+    for rank in range(count // 2):
+        outside += 2 * comb(count, rank)
+        if outside > 0.05 * 2**count:
+            break
+        interval = ordered[rank], ordered[-1 - rank]
+    return interval
+
+
 @dataclass(frozen=True)
 class Outcome:
     """A row's figures, one a run."""
@@ -50,12 +63,18 @@ class Outcome:
             return self.ours
         return [ours / theirs if theirs else float("inf") for ours, theirs in zip(self.ours, self.theirs, strict=True)]
 
-    def met(self) -> bool | None:
-        if self.row.at_least is not None:
-            return median(self.judged()) >= self.row.at_least
-        if self.row.at_most is not None:
-            return median(self.judged()) <= self.row.at_most
-        return None
+    def speed(self) -> float:
+        """How many times faster ours is."""
+        ratio = median(self.judged())
+        return 1 / ratio if self.row.figure.endswith("_us") else ratio
+
+    def verdict(self) -> str:
+        low, high = median_interval(self.judged())
+        least = -inf if self.row.at_least is None else self.row.at_least
+        most = inf if self.row.at_most is None else self.row.at_most
+        if least <= low and high <= most:
+            return "met"
+        return "**missed**" if high < least or low > most else "unclear"
 
     def cells(self) -> list[str]:
         row, judged = self.row, self.judged()
@@ -63,15 +82,16 @@ class Outcome:
         def show(*values: float) -> str:
             return "-".join(map(number, values)) if self.theirs else quantity(row.figure, *values)
 
+        interval = median_interval(judged)
         bounds = {"at least": row.at_least, "at most": row.at_most}
+        target = ", ".join(f"{words} {show(bound)}" for words, bound in bounds.items() if bound is not None)
         return [
             row.work,
             quantity(row.figure, median(self.ours)),
             f"{row.against}: {quantity(row.figure, median(self.theirs))}" if self.theirs else "",
             show(median(judged)) if self.theirs else "",
-            show(min(judged), max(judged)),
-            ", ".join(f"{words} {show(bound)}" for words, bound in bounds.items() if bound is not None),
-            {True: "yes", False: "**no**", None: ""}[self.met()],
+            "too few runs" if interval[0] == -inf else show(*interval),
+            f"{target}: {self.verdict()}" if target else "",
         ]
 
 
@@ -82,7 +102,7 @@ def markdown(heading: list[str], body: list[list[str]]) -> str:
 
 
 def targets_table(outcomes: list[Outcome]) -> str:
-    heading = ["Work", "cofab", "Against", "Ratio", "Spread", "Target", "Met"]
+    heading = ["Work", "cofab", "Against", "Ratio", "Interval", "Target"]
     return markdown(heading, [outcome.cells() for outcome in outcomes])
 
 

@@ -114,6 +114,8 @@ endif
 test('simulation of seed 840', simulate, args: ['--first', '840', '--seeds', '1'])
 # In this one a rail refuses a heartbeat for ever, and a large message queues behind that.
 test('simulation of seed 143173', simulate, args: ['--first', '143173', '--seeds', '1'])
+# In this one the first path falls silent while the dialler's last word of the handshake is on it.
+test('simulation of seed 524887', simulate, args: ['--first', '524887', '--seeds', '1'])
 
 subdir('mesh')
 subdir('rpc')

@@ -1,7 +1,7 @@
 #include "fabric/epoll_members.hpp"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <cstdlib>

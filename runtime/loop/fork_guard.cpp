@@ -20,18 +20,18 @@ struct asio_member {
 };
 
 struct scheduler_queue {
-  friend constexpr auto pointer_to(scheduler_queue name);
+  friend constexpr auto pointer_to(scheduler_queue /*name*/);
 };
 template struct asio_member<scheduler_queue, &asio::detail::scheduler::op_queue_>;
 
 struct scheduler_mutex {
-  friend constexpr auto pointer_to(scheduler_mutex name);
+  friend constexpr auto pointer_to(scheduler_mutex /*name*/);
 };
 template struct asio_member<scheduler_mutex, &asio::detail::scheduler::mutex_>;
 
 #if COFAB_IO_URING
 struct service_ring {
-  friend constexpr auto pointer_to(service_ring name);
+  friend constexpr auto pointer_to(service_ring /*name*/);
 };
 template struct asio_member<service_ring, &asio::detail::io_uring_service::ring_>;
 #endif

@@ -1,6 +1,6 @@
 #include "protocol/descriptor.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sodium.h>
 
 #include <array>

@@ -1,6 +1,6 @@
 #include "protocol/records.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "protocol/credits.hpp"
 

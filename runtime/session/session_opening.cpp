@@ -166,12 +166,27 @@ void session_core::number_frames() {
   rails().paths.watch_carriers(runtime_->links());
 }
 
+bool session_core::awaits_move() const noexcept {
+  return life_.is(state::moving) && !opening_->ours.hosts.empty() && !context_.config.ring_only() &&
+         opening_->acceptor_moves != destination::ring;
+}
+
+// The first path failed with the dialler's move still on it. Only a dialler that numbers its frames asks for another
+// link, so that says the same. The first link goes now, since the move could yet arrive there, unnumbered.
+void session_core::move_without_word() {
+  opening_->acceptor_moves = destination::stay;
+  number_frames();
+  enter_open();
+  failover_->link.give_up_current("its path failed in the handshake");
+}
+
 void session_core::attach(std::unique_ptr<connection_request> request) noexcept {
   using protocol::server_handshake;
   const auto asked = attach_point_->handshake.admit(request->data());
   if (!asked) return request->reject(server_handshake::refuse(protocol::refusal::secret).reply);
   const bool for_frames = asked->purpose == protocol::attachment::use::frames;
   try {
+    if (for_frames && awaits_move()) move_without_word();
     if (for_frames ? !failover_ : !rails().has_room()) raise(errc::limit_reached, "the session has no room for it");
     const std::uint8_t version = protocol::versions().highest;
     transport& links = runtime_->links();

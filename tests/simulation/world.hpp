@@ -1,7 +1,7 @@
 // One run of the simulation: its clock, its one source of chance, its faults, and what memory is off limits.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -21,7 +21,7 @@
 #include <system_error>
 #include <utility>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace cofab::measure {
 namespace {
