@@ -120,3 +120,4 @@ test('simulation of seed 524887', simulate, args: ['--first', '524887', '--seeds
 subdir('mesh')
 subdir('rpc')
 subdir('doctor')
+subdir('efa')
