@@ -60,12 +60,13 @@ class connectionless_network final : public network, public std::enable_shared_f
   }
   std::unique_ptr<transport> attach(loop& owner, std::shared_ptr<registry> memory, std::size_t member) override;
 
-  std::shared_ptr<packet_port> open_port(loop& owner, const origin& from, std::size_t member) {
+  std::shared_ptr<packet_port> open_port(loop& owner, std::shared_ptr<registry> memory, const origin& from,
+                                         std::size_t member) {
     const std::scoped_lock lock(mutex_);
     std::shared_ptr<shared_endpoint> endpoint = shape_.scalable ? scalable_[from.key()] : nullptr;
     if (!endpoint) {
-      const info_ptr info = info_at(from);
-      endpoint = std::make_shared<shared_endpoint>(open_nic(*info, from, member), *info, shape_);
+      const info_ptr info = like_chosen(info_at(from), candidates[from.nic]);
+      endpoint = std::make_shared<shared_endpoint>(open_nic(*info, from, member), *info, shape_, std::move(memory));
       if (candidates[from.nic].row.closing_blocks) endpoint = closed_apart(std::move(endpoint));
     }
     if (!shape_.scalable) return std::make_shared<packet_port>(owner, config.spin, endpoint, 0);
@@ -87,9 +88,10 @@ class connectionless_network final : public network, public std::enable_shared_f
     return {raw, [kept = std::move(endpoint), network = weak_from_this()](shared_endpoint* /*same*/) mutable {
               std::shared_ptr<shared_endpoint> last = std::move(kept);
               const auto alive = network.lock();
-              if (!alive) return;
+              if (!alive) return shared_endpoint::close(std::move(last));
               const std::scoped_lock lock(alive->closer_mutex_);
-              run_after(alive->closer_, [last = std::move(last)]() mutable { last.reset(); });
+              run_after(alive->closer_,
+                        [last = std::move(last)]() mutable { shared_endpoint::close(std::move(last)); });
             }};
   }
 
@@ -130,8 +132,9 @@ struct retired_port final : disposable {
 
 class connectionless_transport final : public transport {
  public:
-  connectionless_transport(loop& owner, std::shared_ptr<connectionless_network> nics, std::size_t member)
-      : owner_(owner), network_(std::move(nics)), member_(member), turn_(member) {}
+  connectionless_transport(loop& owner, std::shared_ptr<connectionless_network> nics, std::shared_ptr<registry> memory,
+                           std::size_t member)
+      : owner_(owner), network_(std::move(nics)), memory_(std::move(memory)), member_(member), turn_(member) {}
 
   std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) override {
     auto made = std::make_unique<side_listener>(owner_, address, network_->config, std::move(on_request));
@@ -186,7 +189,7 @@ class connectionless_transport final : public transport {
     const std::shared_ptr<rail_device> device = device_for(origin_for(local).nic, local);
     ++turn_;
     if (!device) refuse_local_address(local);
-    return make_link<direct_link>(owner_, network_->config.spin, device,
+    return make_link<direct_link>(owner_, network_->config.spin, device, memory_,
                                   side_route{device->index, local.with_port(0), peer}, rail_opener_);
   }
 
@@ -209,7 +212,7 @@ class connectionless_transport final : public transport {
     const bool replaceable = !is_scalable(network_->config.endpoints);
     if (port && port->clogged() && replaceable) owner_.dispose(std::make_unique<retired_port>(std::move(port)));
     try {
-      if (!port) port = network_->open_port(owner_, from, member_);
+      if (!port) port = network_->open_port(owner_, memory_, from, member_);
     } catch (const error& failure) {
       // An operation gets only the code, and these two mean nothing without their text.
       if (failure.code() == errc::fabric_failure || failure.code() == errc::not_supported)
@@ -234,6 +237,7 @@ class connectionless_transport final : public transport {
 
   loop& owner_;
   std::shared_ptr<connectionless_network> network_;
+  std::shared_ptr<registry> memory_;
   std::size_t member_;
   std::size_t turn_;
   std::map<std::pair<std::uint32_t, std::string>, std::shared_ptr<packet_port>> ports_;
@@ -241,9 +245,9 @@ class connectionless_transport final : public transport {
   std::jthread rail_opener_;  // Joined here, so that libfabric is not in use when the process exits.
 };
 
-std::unique_ptr<transport> connectionless_network::attach(loop& owner, std::shared_ptr<registry> /*memory*/,
+std::unique_ptr<transport> connectionless_network::attach(loop& owner, std::shared_ptr<registry> memory,
                                                           std::size_t member) {
-  return std::make_unique<connectionless_transport>(owner, shared_from_this(), member);
+  return std::make_unique<connectionless_transport>(owner, shared_from_this(), std::move(memory), member);
 }
 
 }  // namespace

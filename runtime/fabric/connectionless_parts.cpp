@@ -1,5 +1,7 @@
 #include "fabric/connectionless_parts.hpp"
 
+#include <array>
+
 #include "fabric/accept_guard.hpp"
 #include "protocol/bytes.hpp"
 #include "support/log.hpp"
@@ -29,11 +31,51 @@ waitable_queue::waitable_queue(const nic& on, std::size_t size, bool may_wait) {
   attributes.format = FI_CQ_FORMAT_MSG;
   attributes.wait_obj = FI_WAIT_FD;
   fid_cq* raw = nullptr;
-  if (may_wait && fi_cq_open(on.handle(), &attributes, &raw, nullptr) == 0) queue.reset(raw);
+  if (may_wait && !on.row().descriptor_misleads && fi_cq_open(on.handle(), &attributes, &raw, nullptr) == 0)
+    queue.reset(raw);
   if (queue && fi_control(&queue->fid, FI_GETWAIT, &wait_fd) == 0) return;
   wait_fd = -1;
   attributes.wait_obj = FI_WAIT_NONE;
   queue = open<fid_cq>("fi_cq_open", [&](auto out) { return fi_cq_open(on.handle(), &attributes, out, nullptr); });
+}
+
+std::string describe_error(const nic& on, fid_cq& queue, const fi_cq_err_entry& failed) {
+  std::string code = describe_failure(failed.err != 0 ? failed.err : FI_EOTHER);
+  if (!on.row().explains_errors || failed.prov_errno == 0) return code;
+  std::array<char, 512> room{};
+  const char* const text = fi_cq_strerror(&queue, failed.prov_errno, failed.err_data, room.data(), room.size());
+  return fmt::format("{}, its own error {}: {}", code, failed.prov_errno, text ? text : "unknown");
+}
+
+stray_errors::stray_errors(const nic& on) : on_(on) {
+  if (!on.row().aborts_without_event_queue) return;
+  fi_eq_attr attributes{};
+  attributes.wait_obj = FI_WAIT_NONE;
+  queue_ = open<fid_eq>("fi_eq_open", [&](auto out) { return fi_eq_open(on.fabric(), &attributes, out, nullptr); });
+}
+
+void stray_errors::bind(fid_ep& endpoint) {
+  if (queue_) check(fi_ep_bind(&endpoint, &queue_->fid, 0), "fi_ep_bind");
+}
+
+// Any peer can cause them, so only the first is a warning.
+void stray_errors::read_all(fid_cq& completions) {
+  for (fi_eq_err_entry stray{}; fi_eq_readerr(queue_.get(), &stray, 0) > 0; stray = {}) {
+    fi_cq_err_entry same{};  // Only a completion queue knows the provider's own texts.
+    same.err = stray.err;
+    same.prov_errno = stray.prov_errno;
+    log(std::exchange(warned_, true) ? log_level::debug : log_level::warning, "{} reported {}", on_.traits().name,
+        describe_error(on_, completions, same));
+  }
+}
+
+info_ptr like_chosen(info_ptr offer, const candidate& chosen) {
+  const info_ptr copy = duplicate(*chosen.info);
+  std::swap(offer->domain_attr->auth_key, copy->domain_attr->auth_key);
+  std::swap(offer->domain_attr->auth_key_size, copy->domain_attr->auth_key_size);
+  // Its domain then opens nothing of shm's.
+  if (chosen.row.shm_switch) offer->caps = (offer->caps & ~FI_LOCAL_COMM) | FI_REMOTE_COMM;
+  return offer;
 }
 
 owned<fid_av> open_address_table(const nic& on, int context_bits) {
@@ -43,11 +85,13 @@ owned<fid_av> open_address_table(const nic& on, int context_bits) {
   return open<fid_av>("fi_av_open", [&](auto out) { return fi_av_open(on.handle(), &attributes, out, nullptr); });
 }
 
-owned<fid_ep> open_plain_endpoint(const nic& on, fi_info& info, fid_av& addresses, fid_cq& queue) {
+owned<fid_ep> open_plain_endpoint(const nic& on, fi_info& info, fid_av& addresses, fid_cq& queue,
+                                  stray_errors& errors) {
   auto made = open<fid_ep>("fi_endpoint", [&](auto out) { return fi_endpoint(on.handle(), &info, out, nullptr); });
   if (const char* const variable = on.row().shm_switch) keep_off_shm(*made, variable);
   check(fi_ep_bind(made.get(), &addresses.fid, 0), "fi_ep_bind");
   check(fi_ep_bind(made.get(), &queue.fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
+  errors.bind(*made);
   const int status = fi_enable(made.get());
   if (status == -FI_EINVAL && !on.row().remedy_for_enable.empty()) {
     raise(errc::fabric_failure, "fi_enable failed with {}: {}", describe_failure(status), on.row().remedy_for_enable);

@@ -13,8 +13,39 @@ struct waitable_queue {
   int wait_fd = -1;  // Negative if it cannot be slept on.
 };
 
+/// With the provider's own explanation, where it has one.
+std::string describe_error(const nic& on, fid_cq& queue, const fi_cq_err_entry& failed);
+
+/// Takes the errors that belong to no post, where the provider needs somewhere to put them. They name no peer, and a
+/// session that one has hurt ends by its silence, so they are only logged.
+class stray_errors {
+ public:
+  explicit stray_errors(const nic& on);
+
+  void bind(fid_ep& endpoint);
+  /// Call after reading the endpoint's completions, which is when they arise.
+  void drain(fid_cq& completions) {
+    if (queue_) read_all(completions);
+  }
+
+ private:
+  void read_all(fid_cq& completions);
+
+  const nic& on_;
+  owned<fid_eq> queue_;
+  bool warned_ = false;
+};
+
+/// For an endpoint with this many entries in its two queues. Each pool is rounded up, by less than an entry.
+inline std::size_t pinned_by_provider(const quirks& row, std::size_t entries) noexcept {
+  return (entries + 2) * row.pinned_per_entry;
+}
+
+/// An offer that was asked for anew, with what cofab had set in the `chosen` one.
+info_ptr like_chosen(info_ptr offer, const candidate& chosen);
+
 owned<fid_av> open_address_table(const nic& on, int context_bits);
-owned<fid_ep> open_plain_endpoint(const nic& on, fi_info& info, fid_av& addresses, fid_cq& queue);
+owned<fid_ep> open_plain_endpoint(const nic& on, fi_info& info, fid_av& addresses, fid_cq& queue, stray_errors& errors);
 
 /// What a peer is told. On IP that is only the port, so that it cannot send our traffic to a third host.
 std::vector<std::byte> told_address(const nic& on, fid_ep& endpoint);

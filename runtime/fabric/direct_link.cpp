@@ -7,16 +7,17 @@
 
 namespace cofab::detail::fabric {
 
-direct_link::direct_link(loop& owner, duration spin, std::shared_ptr<rail_device> device, const side_route& route,
-                         std::jthread& opener)
+direct_link::direct_link(loop& owner, duration spin, std::shared_ptr<rail_device> device,
+                         std::shared_ptr<registry> memory, const side_route& route, std::jthread& opener)
     : link(owner, device->on->traits()),
       poller(owner, spin),
       device_(std::move(device)),
       route_(route),
       opener_(opener),
-      held_(std::make_shared<holder>(holder{device_, device_->endpoints.take(1), std::nullopt})),
+      held_(std::make_shared<holder>(holder{device_, device_->endpoints.take(1), std::move(memory), {}, std::nullopt})),
       backstop_(owner, *this) {
   if (!held_->share) raise(errc::limit_reached, "{} has {} rails already", traits_.name, device_->endpoints.limit());
+  held_->pinned = held_->memory->reserve(rail_endpoint::pinned_bytes(device_->on->row()));
 }
 
 void direct_link::close() noexcept {
@@ -111,7 +112,8 @@ void direct_link::send_frame(std::size_t size) {
 bool direct_link::post_rma(const rma_post& post) {
   // A read that follows a silent write counts on seeing it.
   const bool overtakes = post.reading && posted_ != reported_ && place(posted_ - 1).slot == rma_post::silent;
-  post_wanted_ = failure_ || peer_ == FI_ADDR_NOTAVAIL || overtakes || posted_ - reported_ == posts_.size();
+  const bool full = posted_ - reported_ == rail_endpoint::most_posts(device_->on->row());
+  post_wanted_ = failure_ || peer_ == FI_ADDR_NOTAVAIL || overtakes || full;
   if (post_wanted_) return false;
   posted& next = place(posted_) = {.slot = post.slot};
   rma_message message(post, peer_, &next);
@@ -137,9 +139,10 @@ bool direct_link::poll() {
   }
   if (count < 0 && count != -FI_EAGAIN) {
     fi_cq_err_entry failed{};
-    const int code = fi_cq_readerr(queue, &failed, 0) > 0 ? std::abs(failed.err) : static_cast<int>(-count);
-    fail(errc::peer_lost, fmt::format("the provider reported {}", describe_failure(code)));
+    if (fi_cq_readerr(queue, &failed, 0) <= 0) failed.err = static_cast<int>(-count);
+    fail(errc::peer_lost, "the provider reported " + describe_error(*device_->on, *queue, failed));
   }
+  if (queue) open_->errors.drain(*queue);
   if (count > 0) backstop_.stop();
   while (events_ && reported_ != posted_ && place(reported_).done) {
     stay_awake();

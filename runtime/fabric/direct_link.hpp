@@ -3,6 +3,7 @@
 #include "fabric/rail_endpoint.hpp"
 #include "loop/background_step.hpp"
 #include "loop/backstop.hpp"
+#include "memory/registry.hpp"
 #include "staging/socket_path.hpp"
 
 namespace cofab::detail::fabric {
@@ -12,8 +13,8 @@ namespace cofab::detail::fabric {
 class direct_link final : public link, side_socket::events, poller {
  public:
   /// The endpoint is opened on `opener`, which must outlast `start`. Throws cofab::error.
-  direct_link(loop& owner, duration spin, std::shared_ptr<rail_device> device, const side_route& route,
-              std::jthread& opener);
+  direct_link(loop& owner, duration spin, std::shared_ptr<rail_device> device, std::shared_ptr<registry> memory,
+              const side_route& route, std::jthread& opener);
 
   /// Makes this the accepting side.
   void answer(std::unique_ptr<connection_request> request) noexcept { request_ = std::move(request); }
@@ -41,6 +42,8 @@ class direct_link final : public link, side_socket::events, poller {
   struct holder {
     std::shared_ptr<rail_device> device;
     budget::ticket share;
+    std::shared_ptr<registry> memory;
+    budget::ticket pinned;
     std::optional<rail_endpoint> opened;
   };
 

@@ -9,8 +9,6 @@ namespace {
 constexpr std::size_t token_size = sizeof(std::uint64_t);
 constexpr std::uint64_t member_mask = 0xff;  // A token's low bits say which runtime's it is.
 
-constexpr std::size_t buffers_per_slab = 32;
-
 }  // namespace
 
 shared_path::shared_path(std::shared_ptr<packet_port> port, const side_route& route)
@@ -42,8 +40,11 @@ void shared_path::poll_fabric() { port_->poll(); }
 
 void shared_path::leave_fabric() noexcept {
   for (; !in_flight_.empty(); ++port_->abandoned_) in_flight_.pop_front().sender = nullptr;
-  if (next_) port_->free_.push_back(next_);
+  if (awaits_buffer_) std::erase(port_->awaiting_buffers_, this);
   if (in_line_) std::erase(line_->waiting, this);
+  for (packet_buffer* const held : {next_, granted_}) {
+    if (held) port_->give_back(*held);
+  }
   if (has_place_) packet_port::give_up_place(*line_);
   if (peer_ != FI_ADDR_NOTAVAIL) port_->endpoint_->release(peer_);
   port_->leave(*this);
@@ -58,15 +59,20 @@ bool shared_path::take_place() {
 }
 
 std::span<std::byte> shared_path::begin_packet() {
-  wants_room_ = next_ != nullptr || !take_place();
+  wants_room_ = next_ != nullptr || awaits_buffer_ || !take_place();
   if (wants_room_) return {};
   try {
-    next_ = &port_->take_buffer();
-    next_->size = 0;
+    next_ = granted_ ? std::exchange(granted_, nullptr) : port_->take_buffer();
   } catch (const error& failure) {
     fail(failure.code(), failure.what());
     return {};
   }
+  if (!next_) {
+    port_->awaiting_buffers_.push_back(this);
+    wants_room_ = awaits_buffer_ = true;
+    return {};
+  }
+  next_->size = 0;
   return {protocol::writer(next_->data).put(peer_token_).position(), packet_size_};
 }
 
@@ -83,7 +89,7 @@ void shared_path::post() {
   port_->wake();  // A post can leave the provider with work that its descriptor does not announce.
   if (status == -FI_EAGAIN) return wake_fabric();
   if (status != 0) {
-    port_->free_.push_back(std::exchange(next_, nullptr));
+    port_->give_back(*std::exchange(next_, nullptr));
     return fail(errc::peer_lost, "fi_sendmsg failed with " + describe_failure(status));
   }
   next_->sender = this;
@@ -96,7 +102,7 @@ void shared_path::post() {
 
 void shared_path::retry() {
   if (next_ && next_->size != 0) post();
-  if (!next_ && !in_line_ && std::exchange(wants_room_, false)) report_room();
+  if (!next_ && !in_line_ && !awaits_buffer_ && std::exchange(wants_room_, false)) report_room();
 }
 
 packet_port::packet_port(loop& owner, duration spin, std::shared_ptr<shared_endpoint> endpoint, std::size_t member)
@@ -105,6 +111,11 @@ packet_port::packet_port(loop& owner, duration spin, std::shared_ptr<shared_endp
       member_(member),
       contexts_(endpoint_->contexts_of(member)),
       backstop_(owner, *this) {}
+
+packet_port::~packet_port() {
+  unwatch();
+  endpoint_->abandon(in_flight_);
+}
 
 // The endpoint stays open between sessions, since opening one is slow, but then it does not keep run() going.
 std::uint64_t packet_port::join(shared_path& path) {
@@ -122,14 +133,30 @@ void packet_port::leave(shared_path& path) noexcept {
   backstop_.stop();
 }
 
-packet_buffer& packet_port::take_buffer() {
+packet_buffer* packet_port::take_buffer() {
+  if (!awaiting_buffers_.empty()) return nullptr;
   if (free_.empty()) {
-    free_.reserve(free_.capacity() + buffers_per_slab);  // So that giving one back never allocates.
-    for (packet_buffer& fresh : endpoint_->add_buffers(buffers_per_slab)) free_.push_back(&fresh);
+    free_.reserve(send_buffers_ + endpoint_->slab_size());  // So that giving one back never allocates.
+    try {
+      for (packet_buffer& fresh : endpoint_->add_buffers(endpoint_->slab_size())) free_.push_back(&fresh);
+    } catch (const error&) {
+      if (send_buffers_ == abandoned_) throw;
+      return nullptr;
+    }
+    send_buffers_ += free_.size();
   }
-  packet_buffer& taken = *free_.back();
+  packet_buffer* const taken = free_.back();
   free_.pop_back();
   return taken;
+}
+
+void packet_port::give_back(packet_buffer& buffer) noexcept {
+  if (awaiting_buffers_.empty()) return free_.push_back(&buffer);
+  shared_path& next = *awaiting_buffers_.front();
+  awaiting_buffers_.pop_front();
+  next.awaits_buffer_ = false;
+  next.granted_ = &buffer;
+  next.wake_fabric();
 }
 
 void packet_port::take_forwarded(std::vector<std::byte> packet) {
@@ -140,6 +167,7 @@ void packet_port::take_forwarded(std::vector<std::byte> packet) {
 bool packet_port::poll() {
   if (failed_) return false;
   bool found = read(contexts_.queue);
+  endpoint_->log_stray_errors(*contexts_.queue);
   if (contexts_.shared_queue) found = read(contexts_.shared_queue) || found;
   for (const std::vector<std::byte>& packet : std::exchange(forwarded_, {})) dispatch(packet);
   std::erase_if(unposted_, [this](packet_buffer* buffer) {
@@ -160,12 +188,12 @@ bool packet_port::read(fid_cq* queue) {
   errno = 0;                                // As in event_queue::read_one.
   const ssize_t count = fi_cq_read(queue, entries.data(), entries.size());
   for (const fi_cq_msg_entry& entry : std::span(entries).first(static_cast<std::size_t>(std::max<ssize_t>(count, 0))))
-    on_completion(entry.op_context, entry.len, 0);
+    on_completion(entry.op_context, entry.len, nullptr);
   if (reads_.lasts(count)) give_up("fi_cq_read", count);
   if (count != -FI_EAVAIL) return count > 0;
   for (fi_cq_err_entry failed{}; fi_cq_readerr(queue, &failed, 0) > 0; failed = {}) {
     reads_ = {};
-    on_completion(failed.op_context, 0, failed.err != 0 ? std::abs(failed.err) : FI_EOTHER);
+    on_completion(failed.op_context, 0, &failed);
   }
   return true;
 }
@@ -183,25 +211,29 @@ void packet_port::give_up(const char* call, long status) {
   }
 }
 
-void packet_port::on_completion(void* context, std::size_t size, int error) {
+void packet_port::on_completion(void* context, std::size_t size, const fi_cq_err_entry* failed) {
   if (!context) return;
   packet_buffer& buffer = *static_cast<packet_buffer::posted*>(context)->of;
-  if (!buffer.receives) return on_sent(buffer, error);
+  if (!buffer.receives) return on_sent(buffer, failed);
   // A failed receive names no sender. If it was a session's packet, that session's silence ends it.
   unposted_.push_back(&buffer);
-  if (error == 0 && size <= endpoint_->buffer_size()) dispatch({buffer.data, size});
+  if (!failed && size <= endpoint_->buffer_size()) dispatch({buffer.data, size});
 }
 
-void packet_port::on_sent(packet_buffer& buffer, int error) {
+void packet_port::on_sent(packet_buffer& buffer, const fi_cq_err_entry* failed) {
   --in_flight_;
   buffer.unlink();
-  free_.push_back(&buffer);
+  const nic& on = endpoint_->on();
+  shared_path* const sender = buffer.sender;
+  if (failed && on.row().loss_is_final && failed->prov_errno != on.row().no_such_endpoint) lost_a_message_ = true;
   give_up_place(*buffer.line);
-  if (!buffer.sender) return (void)--abandoned_;
-  if (error == 0) return;
-  const std::string_view remedy = endpoint_->on().row().remedy_for_silence;
-  buffer.sender->fail(errc::peer_lost, fmt::format("the provider reported {}{}{}", describe_failure(error),
-                                                   remedy.empty() ? "" : "; ", remedy));
+  give_back(buffer);
+  if (!sender) return (void)--abandoned_;
+  if (!failed) return;
+  const std::string_view remedy = on.row().remedy_for_silence;
+  sender->fail(errc::peer_lost,
+               fmt::format("the provider reported {}{}{}", describe_error(on, *contexts_.queue, *failed),
+                           remedy.empty() ? "" : "; ", remedy));
 }
 
 void packet_port::give_up_place(peer_line& line) noexcept {

@@ -112,9 +112,18 @@ quirks untested_device() noexcept {
   return row;
 }
 
-// From fi_efa(7) and its source.
+// Tests, on a stand-in for the device: the suite, and tests/efa/provider_test.cpp, which has one for each of these.
 quirks efa(std::uint32_t library) noexcept {
-  quirks row = with_rails(quirks::checks_keys::unless_efa_emulates);
+  const bool before_2_5 = library < FI_VERSION(2, 5);
+  quirks row = with_rails(before_2_5 ? quirks::checks_keys::but_not_rights : quirks::checks_keys::unless_efa_emulates);
+  // One datagram. A message of several can fail once for each, and holds a receive for ever if its sender dies.
+  row.packet_size = std::size_t{8} << 10U;
+  row.pinned_per_entry = std::size_t{9} << 10U;
+  row.aborts_without_event_queue = row.explains_errors = true;
+  row.descriptor_misleads = true;  // From 2.5.
+  row.refuses_posts_half_way = row.loss_is_final = true;
+  row.no_such_endpoint = 9;
+  row.closing_blocks = row.closing_may_never_end = before_2_5;
   row.threads_share_domain = !locks_whole_domain(library);
   row.endpoints_admit_anyone = false;  // A packet must carry the endpoint's random Q_Key.
   row.shm_switch = "FI_EFA_ENABLE_SHM_TRANSFER";

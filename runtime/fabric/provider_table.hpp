@@ -60,8 +60,10 @@ struct quirks {
   const char* shm_switch = nullptr;
   /// A fabric of the provider's that is passed over.
   std::string_view unusable_fabric;
-  /// Whether the device checks keys on every packet, so that rails may use RMA. efa says so of each endpoint.
-  enum class checks_keys : std::uint8_t { no, yes, unless_efa_emulates } device_checks_keys = checks_keys::no;
+  /// Whether the device checks keys on every packet, so that rails may use RMA. efa says so of each endpoint, and
+  /// at first gave every registration every right.
+  enum class checks_keys : std::uint8_t { no, yes, unless_efa_emulates, but_not_rights };
+  checks_keys device_checks_keys = checks_keys::no;
   /// A fabric of the provider's on which a write's completion proves nothing, so that it has no rails.
   std::string_view fabric_without_rails;
   /// Anyone who finds an endpoint's port can try keys on it, so a runtime with a secret has no rails.
@@ -72,6 +74,23 @@ struct quirks {
   std::string_view remedy_for_silence;
   /// Closing an endpoint with sends outstanding waits for them.
   bool closing_blocks = false;
+  /// That wait has no end while a frozen peer has no receive for one of them.
+  bool closing_may_never_end = false;
+  /// Two endpoints number their messages and deliver them in turn, so once one is lost, or either forgets the other,
+  /// none arrives again.
+  bool loss_is_final = false;
+  /// The prov_errno of a send to an endpoint that has closed, whose loss does not matter.
+  int no_such_endpoint = 0;
+  /// An error that belongs to no post aborts the process, unless the endpoint has an event queue.
+  bool aborts_without_event_queue = false;
+  /// fi_cq_strerror has more to say of an error than its code does.
+  bool explains_errors = false;
+  /// A completion queue may give a descriptor that only fi_cq_sread can sleep on.
+  bool descriptor_misleads = false;
+  /// It pins a packet of this size for each entry of an endpoint's queues.
+  std::size_t pinned_per_entry = 0;
+  /// Each span of an RMA takes an entry, and a post that runs out of them is refused after some have gone.
+  bool refuses_posts_half_way = false;
 };
 
 enum class link_form : std::uint8_t { connected, iwarp, connectionless };

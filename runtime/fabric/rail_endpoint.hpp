@@ -25,6 +25,11 @@ struct rail_endpoint {
   /// May block. Throws cofab::error.
   rail_endpoint(const nic& on, const socket_address& local);
 
+  /// What the provider pins for one, where that is known.
+  static std::size_t pinned_bytes(const quirks& row) noexcept;
+  static std::size_t most_posts(const quirks& row) noexcept;
+
+  stray_errors errors;
   owned<fid_av> addresses;
   waitable_queue completions;
   owned<fid_ep> endpoint;

@@ -1,5 +1,7 @@
 #include "fabric/shared_endpoint.hpp"
 
+#include <thread>
+
 #include "fabric/packet_port.hpp"
 #include "support/log.hpp"
 #include "support/random.hpp"
@@ -9,21 +11,29 @@ namespace {
 
 constexpr std::size_t receives_per_context = 128;
 constexpr std::size_t most_transmits = 2048;
+constexpr std::size_t least_pool_depth = 16;
+constexpr std::size_t most_pool_depth = 256;
 // Removing an address drops the provider's connection to it, and with that the first packets of a session that the
 // peer is just then opening. So only those that have been idle longest go.
 constexpr std::size_t most_idle_addresses = 1024;
 constexpr int scalable_context_bits = 8;
+constexpr auto longest_settling = std::chrono::milliseconds(20);
+constexpr auto settling_pause = std::chrono::microseconds(200);
 
 }  // namespace
 
-shared_endpoint::shared_endpoint(std::shared_ptr<nic> on, fi_info& info, endpoint_shape shape)
+shared_endpoint::shared_endpoint(std::shared_ptr<nic> on, fi_info& info, endpoint_shape shape,
+                                 std::shared_ptr<registry> memory)
     : nic_(std::move(on)),
+      memory_(std::move(memory)),
       shape_(shape),
       buffer_size_(std::min(nic_->row().packet_size, info.ep_attr->max_msg_size)),
       transmit_size_(std::min(info.tx_attr->size, most_transmits)),
       // A plain endpoint needs them too, to reach a peer's scalable one.
       context_bits_(nic_->row().scalable && info.domain_attr->max_ep_rx_ctx > 1 ? scalable_context_bits : 0),
+      errors_(*nic_),
       homes_(shape.senders) {
+  if (nic_->row().pinned_per_entry != 0) shrink_providers_pools(info);
   addresses_ = open_address_table(*nic_, context_bits_);
   info.tx_attr->size = transmit_size_;
   info.ep_attr->tx_ctx_cnt = shape.senders;
@@ -31,7 +41,7 @@ shared_endpoint::shared_endpoint(std::shared_ptr<nic> on, fi_info& info, endpoin
   if (shape.scalable) {
     open_scalable(info);
   } else {
-    endpoint_ = open_plain_endpoint(*nic_, info, *addresses_, *open_queue(true));
+    endpoint_ = open_plain_endpoint(*nic_, info, *addresses_, *open_queue(true), errors_);
   }
 
   for (std::size_t member = 0; member < shape.receivers; ++member) {
@@ -45,6 +55,43 @@ shared_endpoint::shared_endpoint(std::shared_ptr<nic> on, fi_info& info, endpoin
 shared_endpoint::~shared_endpoint() {
   if ((nic_->info().domain_attr->mr_mode & FI_MR_ENDPOINT) == 0) return;
   for (slab& next : slabs_) next.region.reset();  // They are bound to the endpoint, and would keep it open.
+}
+
+void shared_endpoint::close(std::shared_ptr<shared_endpoint> last) {
+  if (!last->nic_->row().closing_may_never_end || last->made_in_.inherited()) return;
+  const auto given_up = std::chrono::steady_clock::now() + longest_settling;
+  while (!last->settle() && std::chrono::steady_clock::now() < given_up) std::this_thread::sleep_for(settling_pause);
+  static std::mutex mutex;
+  static auto& unsettled = *new std::list<std::shared_ptr<shared_endpoint>>;  // Closing them at exit would hang it.
+  const std::scoped_lock lock(mutex);
+  unsettled.push_back(std::move(last));
+  unsettled.remove_if([](const auto& next) { return next->settle(); });
+}
+
+// Returns whether its last send has ended. No runtime uses it any more.
+bool shared_endpoint::settle() {
+  fid_cq* const queue = queues_.front().queue.get();
+  const auto note = [this](void* context) {
+    if (context && !static_cast<packet_buffer::posted*>(context)->of->receives) --abandoned_;
+  };
+  while (abandoned_ != 0) {
+    fi_cq_msg_entry entry{};
+    fi_cq_err_entry failed{};
+    const bool succeeded = fi_cq_read(queue, &entry, 1) > 0;
+    if (!succeeded && fi_cq_readerr(queue, &failed, 0) <= 0) return false;
+    note(succeeded ? entry.op_context : failed.op_context);
+  }
+  return true;
+}
+
+// Unless max_pinned_bytes is tiny, an endpoint starts with about a thirty-second of it at most.
+void shared_endpoint::shrink_providers_pools(fi_info& info) {
+  const std::size_t each = nic_->row().pinned_per_entry;
+  const std::size_t depth =
+      std::clamp(memory_->most_pinned_bytes() / 32 / ((2 * each) + buffer_size_), least_pool_depth, most_pool_depth);
+  transmit_size_ = std::min(transmit_size_, depth);
+  info.rx_attr->size = std::min(info.rx_attr->size, depth);
+  providers_packets_ = memory_->reserve(pinned_by_provider(nic_->row(), transmit_size_ + info.rx_attr->size));
 }
 
 fid_cq* shared_endpoint::open_queue(bool may_wait) {
@@ -85,7 +132,8 @@ shared_endpoint::contexts shared_endpoint::contexts_of(std::size_t member) const
 }
 
 std::span<packet_buffer> shared_endpoint::add_buffers(std::size_t count) {
-  slab made{mapping(count * buffer_size_), std::vector<packet_buffer>(count), nullptr};
+  slab made{nic_->row().pinned_per_entry != 0 ? memory_->reserve(count * buffer_size_) : budget::ticket(),
+            mapping(count * buffer_size_), std::vector<packet_buffer>(count), nullptr};
   const std::span<std::byte> memory = made.memory.bytes();
   const int modes = nic_->info().domain_attr->mr_mode;
   if ((modes & FI_MR_LOCAL) != 0) {
@@ -136,6 +184,7 @@ void shared_endpoint::release(fi_addr_t peer) noexcept {
   if (--known.users != 0) return;
   known.idle_place = idle_.insert(idle_.end(), peer);
   if (idle_.size() <= most_idle_addresses) return;
+  if (nic_->row().loss_is_final) return (void)(crowded_ = true);
   by_address_.erase(peers_.extract(idle_.front()).mapped().address);
   fi_av_remove(addresses_.get(), &idle_.front(), 1, 0);
   idle_.pop_front();

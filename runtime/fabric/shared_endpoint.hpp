@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <list>
 #include <map>
 #include <mutex>
@@ -9,6 +10,7 @@
 
 #include "fabric/connectionless_parts.hpp"
 #include "memory/mapping.hpp"
+#include "memory/registry.hpp"
 
 namespace cofab::detail {
 class loop;
@@ -58,7 +60,7 @@ class shared_endpoint {
   };
 
   /// Throws cofab::error.
-  shared_endpoint(std::shared_ptr<nic> on, fi_info& info, endpoint_shape shape);
+  shared_endpoint(std::shared_ptr<nic> on, fi_info& info, endpoint_shape shape, std::shared_ptr<registry> memory);
   shared_endpoint(const shared_endpoint&) = delete;
   shared_endpoint& operator=(const shared_endpoint&) = delete;
   ~shared_endpoint();
@@ -73,6 +75,11 @@ class shared_endpoint {
   [[nodiscard]] std::size_t sends_per_peer() const noexcept {
     return std::clamp<std::size_t>(transmit_size_ / 16 / shape_.senders, 2, 32);
   }
+  /// How many buffers to add at a time, for sending.
+  [[nodiscard]] std::size_t slab_size() const noexcept {
+    return nic_->row().pinned_per_entry != 0 ? sends_per_peer() : 32;
+  }
+  void log_stray_errors(fid_cq& completions) { errors_.drain(completions); }
 
   /// These three throw cofab::error.
   std::span<packet_buffer> add_buffers(std::size_t count);
@@ -81,6 +88,14 @@ class shared_endpoint {
   fi_addr_t insert(std::span<const std::byte> address, const socket_address& host);
   void release(fi_addr_t peer) noexcept;
   [[nodiscard]] fi_addr_t destination(fi_addr_t peer, std::uint8_t receive_context) const noexcept;
+
+  /// Whether it knows more peers than it should, and cannot forget any.
+  [[nodiscard]] bool crowded() const noexcept { return crowded_; }
+
+  /// Tells of the sends that a runtime leaves in flight as it goes.
+  void abandon(std::size_t sends) noexcept { abandoned_ += sends; }
+  /// Takes the last handle. Where closing might never end, the endpoint is kept until a later call finds it settled.
+  static void close(std::shared_ptr<shared_endpoint> last);
 
   /// Returns whether the provider took it.
   static bool post_receive(fid_ep* context, packet_buffer& buffer, std::size_t size) noexcept;
@@ -91,6 +106,7 @@ class shared_endpoint {
 
  private:
   struct slab {
+    budget::ticket share;
     mapping memory;
     std::vector<packet_buffer> buffers;
     owned<fid_mr> region;
@@ -101,17 +117,25 @@ class shared_endpoint {
     std::list<fi_addr_t>::iterator idle_place;
   };
 
+  void shrink_providers_pools(fi_info& info);
+  bool settle();
   fid_cq* open_queue(bool may_wait);
   void open_scalable(fi_info& info);
 
   std::shared_ptr<nic> nic_;
+  std::shared_ptr<registry> memory_;
   endpoint_shape shape_;
   std::size_t buffer_size_;
   std::size_t transmit_size_;
   int context_bits_;
+  std::atomic<std::size_t> abandoned_ = 0;
+  std::atomic<bool> crowded_ = false;
+  process_mark made_in_;
 
   // Closed from the last to the first.
+  budget::ticket providers_packets_;
   std::list<slab> slabs_;
+  stray_errors errors_;
   owned<fid_av> addresses_;
   std::vector<waitable_queue> queues_;
   owned<fid_ep> endpoint_;
