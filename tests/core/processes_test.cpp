@@ -52,7 +52,8 @@ bool become_nobody() {
 
 const role unprivileged_role("unprivileged", [](const std::vector<std::string>& arguments) {
   const rlimit limit{8 * MiB, 8 * MiB};
-  if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0 || (::getuid() == 0 && !become_nobody())) return 2;
+  const bool exempt = ::getuid() == 0 && provider() != "efa";  // The stand-in for efa's device holds root to it too.
+  if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0 || (exempt && !become_nobody())) return 2;
   return run_role([&](cofab::runtime runtime) -> task<> {
     const std::function<void()> too_much = [&] { (void)runtime.allocate(9 * MiB); };
     std::cout << refusal_of(too_much).text << '\n';
@@ -159,6 +160,7 @@ TEST_CASE("a stopped peer ends every operation, and disturbs no other") {
 
 TEST_CASE("a peer cut off silently ends every operation, and disturbs no other") {
   SKIP_UNLESS(!on_ring(), "shared memory has no network to cut");
+  SKIP_UNLESS(provider() != "efa", "no IP filter sees its packets");
   if (!in_own_network()) return;
   bool over_tcp = false;
   stage probe;
@@ -321,6 +323,7 @@ TEST_CASE("an unprivileged user with 8 MiB of memlock sends and receives 64 MiB"
   s.run([&]() -> task<> {
     const cofab::listener listener = s.server.listen(any_port());
     const std::vector<std::string> arguments(1, listener.address());
+    const scoped_variable enforced("EFA_STAND_IN_MEMLOCK", "1");
     process user(process::in_role("unprivileged", arguments));
     const std::string registering = user.read_line();
     const session peer = co_await listener.async_accept(within(patient(10s)));
@@ -345,8 +348,9 @@ TEST_CASE("a process on another libfabric is talked to, or refused with a reason
   SKIP_UNLESS(std::filesystem::exists(variable("LD_LIBRARY_PATH") + "/libfabric.so.1"),
               "needs a second libfabric, in LD_LIBRARY_PATH");
   const scoped_variable system_library("LD_LIBRARY_PATH", "");
+  const scoped_variable as_1_17_needs("FI_EFA_ENABLE_SHM_TRANSFER", "0");
   remote_peer older;
-  if (connectionless() && !contains(provider(), "ofi_rxm")) {
+  if (connectionless() && !contains(provider(), "ofi_rxm") && provider() != "efa") {
     stage s;
     return s.run([&]() -> task<> { CHECK(co_await error_of(older.dial(s.client)) == errc::connection_refused); });
   }

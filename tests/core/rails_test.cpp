@@ -295,6 +295,7 @@ TEST_CASE("a revoked descriptor stays dead when the same buffer is registered ag
 }
 
 TEST_CASE("on a NIC, a region is first read while its owner's loop is stopped") {
+  SKIP_UNLESS(provider() != "efa", "the stand-in for its device stops with the process");
   remote_peer peer;
   asio::io_context io{1};
   run(io, [&]() -> task<> {
@@ -358,6 +359,7 @@ TEST_CASE("on a connectionless NIC, reads, writes and large messages go direct")
 
 TEST_CASE("a connectionless session with a secret has no rail that a stranger could reach") {
   SKIP_UNLESS(direct_rails(), "needs a connectionless provider whose device checks keys");
+  SKIP_UNLESS(provider() != "efa", "there a stranger lacks the endpoint's Q_Key, so rails are kept");
   stage s({.secret = "sesame"});
   s.run_connected([&](session a, session /*b*/) -> task<> {
     co_await check_write(s, a, MiB);

@@ -23,7 +23,9 @@ std::string provider() { return variable("COFAB_PROVIDER").empty() ? "tcp" : var
 bool one_stream() { return provider() == "tcp" && !connectionless(); }
 bool on_ring() { return provider() == "shm"; }
 bool makes_posts() { return !connectionless() && !on_ring(); }
-bool direct_rails() { return connectionless() && provider().starts_with("verbs"); }
+bool direct_rails() {
+  return connectionless() && (provider().starts_with("verbs") || variable("COFAB_TEST_EFA_RAILS") == "1");
+}
 bool listens_on_tcp() { return provider() != "verbs" || connectionless(); }
 
 bool connectionless() {
