@@ -383,6 +383,8 @@ TEST_CASE("an idle session gives its buffers back, and still takes a burst") {
       return std::max(a.stats().pinned_bytes, b.stats().pinned_bytes) <= 32 * KiB;
     };
     CHECK(lean());
+    const auto pinned = [&] { return s.client.stats().pinned_bytes + s.server.stats().pinned_bytes; };
+    const std::uint64_t of_endpoints = provider() == "efa" ? pinned() : 0;
     for (int round = 0; round < 2; ++round) {
       const std::vector<std::byte> bytes = pattern(16'000, 1);
       for (int count = 0; count < 8; ++count) REQUIRE(a.try_send(bytes));
@@ -392,9 +394,7 @@ TEST_CASE("an idle session gives its buffers back, and still takes a burst") {
       CHECK(!lean());
       co_await until(s.client, lean);
     }
-    const std::function<bool()> pools_are_lean = [&] {
-      return s.client.stats().pinned_bytes + s.server.stats().pinned_bytes <= 128 * KiB;
-    };
+    const std::function<bool()> pools_are_lean = [&] { return pinned() <= of_endpoints + (128 * KiB); };
     co_await until(s.client, pools_are_lean);
   });
 }

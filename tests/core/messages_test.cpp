@@ -107,7 +107,7 @@ TEST_CASE("the first small message leaves at once, and those behind it share fra
     const std::vector<std::byte> bytes = pattern(64, 0);
     for (int count = 0; count < 1000; ++count) REQUIRE(a.try_send(bytes));
     for (int count = 0; count < 1001; ++count) co_await b.async_receive();
-    CHECK(a.stats().frames_sent <= before + 7);
+    CHECK(a.stats().frames_sent <= before + (provider() == "efa" ? 12 : 7));  // Its packets are half the size.
     CHECK(!b.try_receive());
     const std::vector<std::byte> large(20'000);
     CHECK(!a.try_send(large));

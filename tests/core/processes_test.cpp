@@ -52,7 +52,8 @@ bool become_nobody() {
 
 const role unprivileged_role("unprivileged", [](const std::vector<std::string>& arguments) {
   const rlimit limit{8 * MiB, 8 * MiB};
-  const bool exempt = ::getuid() == 0 && provider() != "efa";  // The stand-in for efa's device holds root to it too.
+  const scoped_variable enforced("EFA_STAND_IN_MEMLOCK", "1");  // The stand-in for efa's device holds root to it too.
+  const bool exempt = ::getuid() == 0 && provider() != "efa";
   if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0 || (exempt && !become_nobody())) return 2;
   return run_role([&](cofab::runtime runtime) -> task<> {
     const std::function<void()> too_much = [&] { (void)runtime.allocate(9 * MiB); };
@@ -323,7 +324,6 @@ TEST_CASE("an unprivileged user with 8 MiB of memlock sends and receives 64 MiB"
   s.run([&]() -> task<> {
     const cofab::listener listener = s.server.listen(any_port());
     const std::vector<std::string> arguments(1, listener.address());
-    const scoped_variable enforced("EFA_STAND_IN_MEMLOCK", "1");
     process user(process::in_role("unprivileged", arguments));
     const std::string registering = user.read_line();
     const session peer = co_await listener.async_accept(within(patient(10s)));

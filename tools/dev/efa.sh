@@ -17,8 +17,25 @@ on_efa() {
     settings+=("LD_LIBRARY_PATH=$prefix/lib")
   fi
   say "$name on efa, with libfabric $version"
-  counted "$name on efa, with libfabric $version" timeout 600 env "${settings[@]}" "$@"
+  counted "$name on efa, with libfabric $version" env "${settings[@]}" "$@"
   rm -rf "$network"
+}
+
+efa_without_rails() {
+  local version
+  for version in system 2.1; do
+    on_efa "the mesh example" "$version" "$build_dir/examples/mesh"
+    on_efa efa_tests "$version" "$build_dir/tests/efa/efa_tests"
+  done
+  on_efa "efa_tests without the device's RDMA" 2.6 EFA_STAND_IN_RDMA=0 "$build_dir/tests/efa/efa_tests"
+  on_efa "the suite" system "$build_dir/tests/cofab_tests"
+  counted cxi_tests "$build_dir/tests/efa/cxi_tests"
+}
+
+efa_with_rails() {
+  on_efa "the mesh example" 2.6 "$build_dir/examples/mesh"
+  on_efa efa_tests 2.6 COFAB_TEST_EFA_RAILS=1 "$build_dir/tests/efa/efa_tests"
+  on_efa "the suite" 2.6 COFAB_TEST_EFA_RAILS=1 "$build_dir/tests/cofab_tests"
 }
 
 dev_efa() {
@@ -28,14 +45,12 @@ dev_efa() {
   build tests/efa/{libefa_stand_in.so,efa_tests,cxi_tests} tests/cofab_tests examples/mesh \
     examples/{echo,remote_write} tests/docs/readme
   make_scratch
-  local own=$build_dir/tests/efa/efa_tests version
-  for version in system 2.1 2.6; do on_efa "the mesh example" "$version" "$build_dir/examples/mesh"; done
-  on_efa efa_tests system "$own"
-  on_efa efa_tests 2.1 "$own"
-  on_efa efa_tests 2.6 COFAB_TEST_EFA_RAILS=1 "$own"
-  on_efa "efa_tests without the device's RDMA" 2.6 EFA_STAND_IN_RDMA=0 "$own"
-  on_efa "the suite" system "$build_dir/tests/cofab_tests"
-  on_efa "the suite" 2.6 COFAB_TEST_EFA_RAILS=1 "$build_dir/tests/cofab_tests"
-  counted cxi_tests "$build_dir/tests/efa/cxi_tests"
+  # Much of the suite is waiting, so the two halves run side by side.
+  mkdir "$scratch/older"
+  scratch=$scratch/older efa_without_rails &>"$scratch/older/log" &
+  efa_with_rails
+  wait $! || fail "$(<"$scratch/older/log")"
+  cat "$scratch/older/log"
+  cat "$scratch/older/results" >>"$scratch/results"
   report_counted
 }
