@@ -203,6 +203,7 @@ void packet_port::give_up(const char* call, long status) {
   unwatch();
   backstop_.stop();
   std::vector<std::uint64_t> tokens;
+  tokens.reserve(paths_.size());
   for (const auto& [token, path] : paths_) tokens.push_back(token);
   for (const std::uint64_t token : tokens) {
     if (const auto found = paths_.find(token); found != paths_.end())
