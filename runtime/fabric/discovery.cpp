@@ -158,7 +158,7 @@ void keep_named(std::vector<candidate>& candidates, const std::vector<std::strin
             name, fmt::join(known, ", "));
     }
   }
-  std::erase_if(candidates, [&wanted](const candidate& next) {
+  std::erase_if(candidates, [](const candidate& next) {
     return next.row.domain_per_device ? !next.interfaces.empty() && next.addresses.empty() : next.interfaces.empty();
   });
 }
