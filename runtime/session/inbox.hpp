@@ -62,6 +62,7 @@ class inbox {
   /// As `finish`, once the link is closed: also drops the first incomplete message and all that follow it.
   void cut(std::error_code reason);
 
+  [[nodiscard]] const message_block* unread() const noexcept { return first_; }
   [[nodiscard]] bool empty() const noexcept { return first_ == nullptr; }
   [[nodiscard]] std::size_t next_size() const noexcept { return first_ ? first_->size : 0; }
   [[nodiscard]] bool expects_more() const noexcept { return !arrivals_.empty(); }

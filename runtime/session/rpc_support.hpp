@@ -1,4 +1,4 @@
-// What RPC needs of a session beyond its API. A loan is named by its call's number.
+// What RPC and the Python package need of a session beyond its API. A loan is named by its call's number.
 #pragma once
 
 #include <cofab/session.hpp>
@@ -28,6 +28,8 @@ void forget_loan(const handle& session, std::uint64_t loan) noexcept;
 [[nodiscard]] std::size_t receive_room(const handle& session) noexcept;
 /// Whether `try_receive` would give a message, rather than start to fetch one.
 [[nodiscard]] bool has_whole_message(const handle& session, unsigned lane) noexcept;
+/// The message that `try_receive` would give, linked to those behind it. They last until the session is next used.
+[[nodiscard]] const message_block* unread_messages(const handle& session, unsigned lane) noexcept;
 /// Of the lane's next message, whole or not; 0 if there is none.
 [[nodiscard]] std::size_t next_message_size(const handle& session, unsigned lane) noexcept;
 

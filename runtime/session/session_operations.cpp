@@ -82,6 +82,10 @@ std::size_t receive_room(const handle& session) noexcept { return session.as<ses
 bool has_whole_message(const handle& session, unsigned lane) noexcept {
   return session.as<session_core>().has_message(lane);
 }
+const message_block* unread_messages(const handle& session, unsigned lane) noexcept {
+  auto& core = session.as<session_core>();
+  return core.has_message(lane) ? core.lane(static_cast<std::uint8_t>(lane)).in.unread() : nullptr;
+}
 std::size_t next_message_size(const handle& session, unsigned lane) noexcept {
   return session.as<session_core>().next_message_size(lane);
 }
