@@ -110,7 +110,11 @@ cofab_internal_dep = declare_dependency(dependencies: [cofab_dep, fmt], include_
 
 subdir('packaging')
 
-if not meson.is_subproject()
+if get_option('wheel') or get_option('python') != ''
+  subdir('python')
+endif
+
+if not meson.is_subproject() and not get_option('wheel')
   subdir('examples')
   subdir('tools')
   subdir('benchmarks')

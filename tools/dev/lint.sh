@@ -20,7 +20,7 @@ classify_files() {
     case $file in
       *.cpp) cpp_files+=("$file") cpp_units+=("$file") ;;
       *.hpp) cpp_files+=("$file") ;;
-      *.py) python_files+=("$file") ;;
+      *.py | *.pyi) python_files+=("$file") ;;
       tools/dev/*.sh) shell_files+=(dev) ;; # They share variables, so they are checked as its parts.
       *.sh) shell_files+=("$file") ;;
       *)
@@ -57,7 +57,7 @@ grouped_units() {
 check_cpp_units() {
   need_packages clang-tidy-19 libclang-rt-19-dev libgrpc++-dev "${build_packages[@]}" "${optional_packages[@]}"
   use_build lint
-  configure
+  configure_python
   local generated
   mapfile -t generated < <(targets_made_by CUSTOM_COMMAND '[^:]*\.(h|hpp)')
   if ((${#generated[@]})); then build "${generated[@]}"; fi
@@ -82,8 +82,10 @@ dev_lint() {
     counted shellcheck shellcheck --external-sources --check-sourced "${shell_files[@]}"
   fi
   if ((${#python_files[@]})); then
-    need_packages mypy
-    counted mypy mypy --strict --cache-dir build/mypy "${python_files[@]}"
+    need_packages mypy python3-numpy
+    local typed
+    mapfile -t typed < <(printf '%s\n' "${python_files[@]}" | grep -v '^python/tests/')
+    if ((${#typed[@]})); then counted mypy mypy --strict --cache-dir build/mypy "${typed[@]}"; fi
     if find_ruff; then
       counted "ruff check" "$ruff" check --quiet --no-cache "${python_files[@]}"
       counted "ruff format" "$ruff" format --quiet --no-cache --diff "${python_files[@]}"

@@ -1,0 +1,59 @@
+"""asyncio on cofab: messages, remote memory and RPC over RDMA, TCP and shared memory.
+
+Start with `Runtime`.
+"""
+
+from . import _native
+from ._client import Channel, Client, Loan, Stream
+from ._errors import (
+    AccessDenied,
+    Closed,
+    Error,
+    Failure,
+    HandlerError,
+    InvalidArgument,
+    OutOfRange,
+    PeerClosed,
+    PeerLost,
+    Refused,
+    TimedOut,
+)
+from ._memory import Pool, Region, RemoteRegion
+from ._mesh import Mesh, MeshEvent
+from ._runtime import Runtime
+from ._server import Call, Server
+from ._session import Listener, Session
+
+__version__: str = _native.version
+
+__all__ = [
+    "AccessDenied",
+    "Call",
+    "Channel",
+    "Client",
+    "Closed",
+    "Error",
+    "Failure",
+    "HandlerError",
+    "InvalidArgument",
+    "Listener",
+    "Loan",
+    "Mesh",
+    "MeshEvent",
+    "OutOfRange",
+    "PeerClosed",
+    "PeerLost",
+    "Pool",
+    "Refused",
+    "Region",
+    "RemoteRegion",
+    "Runtime",
+    "Server",
+    "Session",
+    "Stream",
+    "TimedOut",
+]
+
+# Tracebacks and pickles then give the public names.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,207 @@
+"""The calling side of RPC."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from . import _native
+from ._arguments import Data, Integers, duration, expect, names, unsigned, unsigned_array, view_of
+from ._errors import Closed, error
+from ._memory import Region, local
+from ._operations import Feed, close_now, perform, perform_now
+from ._runtime import Runtime
+from ._session import Session
+
+
+class Loan:
+    """The memory that a call lends to its handler: pieces of regions, numbered from 0 in the order they were added.
+
+    The handler may do to each what its region's access allows. A loan can serve many calls.
+    """
+
+    def __init__(self, *pieces: Region) -> None:
+        self._native = _native.Loan()
+        for piece in pieces:
+            self.add(piece)
+
+    @classmethod
+    def pages(cls, region: Region, offsets: Integers, page_size: int) -> Loan:
+        """A loan of `page_size` bytes at each byte offset in `region`."""
+        made = cls()
+        made.add_pages(region, offsets, page_size)
+        return made
+
+    def add(self, piece: Region) -> None:
+        """Adds one piece."""
+        self._native.add(local(piece, "a piece"))
+
+    def add_pages(self, region: Region, offsets: Integers, page_size: int) -> None:
+        """Adds a piece of `page_size` bytes at each byte offset in `region`, for far less than `add` costs."""
+        starts = unsigned_array(offsets, "offsets")
+        self._native.add_pages(local(region, "region"), starts, unsigned(page_size, "page_size"))
+
+    def __len__(self) -> int:
+        return self._native.size()
+
+
+class Stream:
+    """The items of a call, from `Client.stream`, for `async for`. A failure is raised after the items before it.
+
+    Cancelling a wait loses no item, except that it closes a stream that lends memory. The loan is back once the
+    iteration has ended or raised, or `close` has returned. `async with` closes the stream at its end.
+    """
+
+    def __init__(self, handle: _native.Handle, lends: bool) -> None:
+        self._handle = handle
+        self._lends = lends
+        self._items: Feed[tuple[memoryview, bool]] = Feed()
+        self._result: memoryview | None = None
+
+    @property
+    def result(self) -> memoryview:
+        """What the handler returned, once the iteration has ended."""
+        if self._result is None:
+            raise error("invalid_argument", "this stream has no result until its iteration has ended")
+        return self._result
+
+    async def close(self) -> None:
+        """Cancels the handler if it has not returned, drops the unread items, and takes the loan back."""
+        self._items.ready.clear()
+        with suppress(Closed):
+            await perform(_native.close_stream(self._handle))
+
+    def __aiter__(self) -> Stream:
+        return self
+
+    async def __anext__(self) -> memoryview:
+        try:
+            data, is_item = await self._items.next(partial(_native.next_item, self._handle))
+        except asyncio.CancelledError:
+            if self._lends:
+                await self.close()
+            raise
+        if is_item:
+            return data
+        self._result = data
+        raise StopAsyncIteration
+
+    async def __aenter__(self) -> Stream:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+def _request(
+    method: str, argument: Data, lend: Loan | Region | None, metadata: Mapping[str, str] | None, timeout: float | None
+) -> _native.Request:
+    loan = Loan(lend) if isinstance(lend, Region) else lend
+    return _native.Request(
+        expect(method, str, "method"),
+        view_of(argument),
+        None if loan is None else expect(loan, Loan, "lend")._native,
+        {expect(k, str, "a metadata key"): expect(v, str, "a metadata value") for k, v in (metadata or {}).items()},
+        # What is left of a deadline that has passed is negative.
+        None if timeout is None else duration(max(timeout, 0), "timeout"),
+    )
+
+
+class _Caller:
+    _handle: _native.Handle
+
+    async def call(
+        self,
+        method: str,
+        argument: Data = b"",
+        *,
+        lend: Loan | Region | None = None,
+        metadata: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> memoryview:
+        """Calls a handler with the bytes of `argument`, and returns the bytes of its result.
+
+        Once the await has ended, for any reason, the server no longer touches what was lent. Cancelling cancels the
+        handler. `timeout` is in seconds and travels with the call, so the server can skip work that would be late.
+        Raises HandlerError if the handler raised.
+        """
+        return await perform(_native.call(self._handle, _request(method, argument, lend, metadata, timeout)))
+
+    def stream(
+        self,
+        method: str,
+        argument: Data = b"",
+        *,
+        lend: Loan | Region | None = None,
+        metadata: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> Stream:
+        """Starts a call whose handler yields items; otherwise as `call`. `timeout` is for the whole stream."""
+        opening = _native.open_stream(self._handle, _request(method, argument, lend, metadata, timeout))
+        return Stream(perform_now(opening), lend is not None)
+
+    def stats(self) -> dict[str, dict[str, Any]]:
+        """Each method's calls, errors and latencies, as in C++'s `method_stats`, with `total_latency` in seconds."""
+        return perform_now(_native.caller_stats(self._handle))
+
+
+class Client(_Caller):
+    """Makes calls over one session, and takes over its lanes 0 and 2. Dropping it closes the session."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = expect(session, Session, "session")
+        self._handle = perform_now(_native.make_client(session._for_rpc()))
+
+    @property
+    def session(self) -> Session:
+        """The session, for its state, its statistics and its free lane."""
+        return self._session
+
+    async def close(self) -> None:
+        """Ends pending calls with Closed, and closes the session."""
+        await self._session.close()
+
+    async def __aenter__(self) -> Client:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        await self._session.__aexit__(kind, *details)
+
+
+class Channel(_Caller):
+    """Makes calls to whichever of its servers is up and least busy. It connects when needed, and after a failure.
+
+    A call waits `max_wait` seconds for a server; by default until its timeout, or for `peer_timeout`. One whose session
+    is lost is sent again only if its method is in `safe_to_repeat`, and `max_attempts` times in all.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        addresses: str | Iterable[str],
+        *,
+        max_wait: float | None = None,
+        safe_to_repeat: Iterable[str] = (),
+        max_attempts: int = 3,
+    ) -> None:
+        making = _native.make_channel(
+            expect(runtime, Runtime, "runtime")._handle,
+            names(addresses, "addresses"),
+            None if max_wait is None else duration(max_wait, "max_wait"),
+            names(safe_to_repeat, "safe_to_repeat"),
+            unsigned(max_attempts, "max_attempts", 32),
+        )
+        self._handle = perform_now(making)
+
+    async def close(self) -> None:
+        """Ends pending and later calls with Closed, and closes the sessions."""
+        close_now(_native.close_channel(self._handle))
+
+    async def __aenter__(self) -> Channel:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,164 @@
+"""Registered memory, and its name for peers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._arguments import Access, Data, expect, rights, unsigned, view_of
+from ._errors import Closed, error
+from ._operations import finish, perform, perform_now
+
+if TYPE_CHECKING:
+    from ._runtime import Runtime
+
+
+def _bounds(part: slice, size: int) -> tuple[int, int]:
+    """The offset and length of a slice. One that does not fit is refused, where a list would cut it short."""
+    if not isinstance(part, slice):
+        raise TypeError(f"a region takes a slice of bytes, and got {type(part).__name__}: index a memoryview of it")
+    start, stop, step = part.indices(size)
+    if step != 1:
+        raise error("invalid_argument", "a slice of a region cannot have a step")
+    if stop < start or any(bound is not None and not -size <= bound <= size for bound in (part.start, part.stop)):
+        raise error("out_of_range", f"[{part.start}:{part.stop}] does not fit a region of {size} bytes")
+    return start, stop - start
+
+
+class RemoteRegion:
+    """Names memory of another runtime, from `Region.remote`. It can be sliced and pickled.
+
+    To send one, send `bytes(remote)`. The peer makes `RemoteRegion(message)` from that, and C++ uses `decode`. Any
+    admitted peer that holds it reaches the whole registration, however it was sliced.
+    """
+
+    def __init__(self, encoded: Data) -> None:
+        self._native = _native.decode_remote(view_of(encoded))
+
+    @classmethod
+    def _of(cls, native: _native.RemoteRegion) -> RemoteRegion:
+        made = cls.__new__(cls)
+        made._native = native
+        return made
+
+    def __len__(self) -> int:
+        return self._native.size()
+
+    def __getitem__(self, part: slice) -> RemoteRegion:
+        return self._of(self._native.slice(*_bounds(part, len(self))))
+
+    def __bytes__(self) -> bytes:
+        return self._native.encode()
+
+    def __reduce__(self) -> tuple[Callable[[bytes], RemoteRegion], tuple[bytes]]:
+        return RemoteRegion, (bytes(self),)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RemoteRegion) and bytes(self) == bytes(other)
+
+    def __hash__(self) -> int:
+        return hash(bytes(self))
+
+    def __repr__(self) -> str:
+        return f"<cofab.RemoteRegion of {len(self)} bytes>"
+
+
+class Region(_native.Region):
+    """Memory that the fabric can use, from `Runtime.register`, `Runtime.allocate` or a `Pool`.
+
+    It is a buffer of bytes, so `memoryview` and `numpy.frombuffer` see it without a copy. `region[a:b]` is a region
+    too, and counts in bytes. When the last region, slice and view are gone, the memory is revoked in the background
+    and then let go. `with` calls `release` at its end, and `async with` awaits `revoke` before that.
+    """
+
+    __slots__ = ("_runtime",)
+
+    def __init__(self, native: _native.Region, runtime: _native.Handle) -> None:
+        super().__init__(native)
+        self._runtime = runtime
+
+    def __len__(self) -> int:
+        return self._size()
+
+    def __getitem__(self, part: slice) -> Region:
+        return Region(self._slice(*_bounds(part, self._size())), self._runtime)
+
+    def remote(self) -> RemoteRegion:
+        """The name by which peers reach this memory. A region with access "local" has none."""
+        return RemoteRegion._of(self._remote())
+
+    async def revoke(self) -> None:
+        """Ends all remote access, in flight or later. The region stays usable locally. A slice cannot be revoked.
+
+        Even if this is cancelled, it has taken effect by the time it raises.
+        """
+        try:
+            await perform(_native.revoke(self._runtime, self))
+        except Closed:
+            await finish(_native.close_runtime(self._runtime))  # A closing runtime ends all access as it stops.
+
+    def release(self) -> None:
+        """Lets go of this reference now, as deleting it would. Slices and memoryviews keep their own.
+
+        `torch.frombuffer` keeps no view of what it is given, so give it `memoryview(region)`.
+        """
+        self._release()
+
+    def __enter__(self) -> Region:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    async def __aenter__(self) -> Region:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        try:
+            await self.revoke()
+        finally:
+            self.release()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a Region cannot be pickled: pickle its remote()")
+
+    def __repr__(self) -> str:
+        try:
+            return f"<cofab.Region of {len(self)} bytes>"
+        except (ValueError, OSError):
+            return "<cofab.Region, released>"
+
+
+class Pool:
+    """`count` blocks of `block_size` bytes under one registration.
+
+    A block is a `Region`. It goes back when it and its slices and views are gone, or released. It is not revoked then,
+    so keep it until the peers that use it have finished.
+    """
+
+    def __init__(self, runtime: Runtime, block_size: int, count: int, *, access: Access = "local") -> None:
+        sizes = unsigned(block_size, "block_size"), unsigned(count, "count")
+        self._handle = perform_now(_native.make_pool(runtime._handle, *sizes, rights(access)))
+
+    async def acquire(self) -> Region:
+        """Takes a block, and waits in turn if all are out. Cancelling loses no block."""
+        return Region(await perform(_native.acquire(self._handle)), self._handle)
+
+    def available(self) -> int:
+        """How many blocks are free."""
+        return perform_now(_native.available(self._handle))
+
+    def memory(self) -> Region:
+        """The region that the blocks are slices of. Revoking it revokes them all."""
+        return Region(perform_now(_native.pool_memory(self._handle)), self._handle)
+
+
+def local(region: Region, name: str) -> Region:
+    if not isinstance(region, Region):
+        raise TypeError(f"{name} must be a Region, and got {type(region).__name__}: use Runtime.register")
+    return region
+
+
+def remote_of(region: RemoteRegion, name: str) -> _native.RemoteRegion:
+    return expect(region, RemoteRegion, name)._native

@@ -1,0 +1,145 @@
+"""A session to every other member of a fixed group."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from . import _native
+from ._arguments import Data, expect, names, unsigned, view_of
+from ._errors import Closed
+from ._operations import Feed, close_now, perform, perform_now
+from ._runtime import Runtime
+from ._session import Listener, Session
+
+
+@dataclass(frozen=True)
+class MeshEvent:
+    """A member came up or went down. Each member's events alternate, starting with up."""
+
+    rank: int
+    up: bool
+    restarted: bool
+    """It is not the process that last had this rank, so that one's remote regions are gone."""
+    incarnation: int
+    reason: str
+    """Why it went down."""
+
+
+class Mesh:
+    """One session to every other member of a list, made in whatever order they start, and made again when lost.
+
+    It listens at `addresses[rank]`, or takes over `listener`. Every member must be given the same list. `async with`
+    closes it at its end, or aborts it if an exception ends the block.
+    """
+
+    def __init__(
+        self, runtime: Runtime, rank: int, addresses: Iterable[str], *, listener: Listener | None = None
+    ) -> None:
+        own = None if listener is None else expect(listener, Listener, "listener")._native
+        handle = expect(runtime, Runtime, "runtime")._handle
+        self._join(_native.make_mesh(handle, unsigned(rank, "rank", 32), names(addresses, "addresses"), own))
+
+    @classmethod
+    def from_launcher(cls, runtime: Runtime, host: str = "") -> Mesh:
+        """Takes its rank and the addresses from mpirun or srun, and blocks until every rank has made this call.
+
+        It listens on `host`, or else on an address that it picks.
+        """
+        made = cls.__new__(cls)
+        made._join(_native.mesh_from_launcher(expect(runtime, Runtime, "runtime")._handle, expect(host, str, "host")))
+        return made
+
+    @staticmethod
+    def launched() -> bool:
+        """Whether a launcher that `from_launcher` can use started this process."""
+        return _native.launched()
+
+    def _join(self, making: _native.Operation[_native.Mesh]) -> None:
+        self._native = perform_now(making)
+        self._peers: dict[int, Session] = {}
+        self._events: Feed[tuple[int, bool, bool, int, str]] = Feed()
+
+    @property
+    def rank(self) -> int:
+        """This member's place in `addresses`."""
+        return self._native.rank
+
+    @property
+    def size(self) -> int:
+        """How many members there are."""
+        return len(self._native.addresses)
+
+    @property
+    def addresses(self) -> list[str]:
+        """Each member's "host:port", by rank."""
+        return self._native.addresses
+
+    def missing(self) -> str:
+        """Which members are down and why, in words; empty when all are up."""
+        return perform_now(self._native.missing())
+
+    async def wait_ready(self) -> None:
+        """Waits, for as long as it takes, until every other member is up."""
+        await perform(self._native.wait_ready())
+
+    async def peer(self, rank: int) -> Session:
+        """The session to another member, once that is up. The mesh uses its lane 3."""
+        known = self._peers.get(rank)
+        if known is None or not known.is_open:
+            native = await perform(self._native.wait_peer(unsigned(rank, "rank", 32)))
+            # A session has one Python object, which holds the messages that are ready.
+            known = self._peers.get(rank)
+            if known is None or not perform_now(_native.same_session(known._native, native)):
+                known = self._peers[rank] = Session(native)
+        return known
+
+    def events(self) -> AsyncIterator[MeshEvent]:
+        """Members' comings and goings, oldest first, until the mesh closes. Cancelling a wait loses none."""
+        return _Events(self)
+
+    async def barrier(self) -> None:
+        """Waits until every member has called it. Members must make their collective calls in the same order.
+
+        Raises PeerLost if a member is lost. Cancelling counts as a loss for the others.
+        """
+        await perform(self._native.barrier())
+
+    async def all_gather(self, value: Data) -> list[bytes]:
+        """Every member's value, of up to 8 KiB, by rank. It fails as `barrier` does."""
+        return await perform(self._native.all_gather(view_of(value)))
+
+    async def close(self) -> None:
+        """Tells the others that this member has left, and closes every session."""
+        await perform(self._native.close())
+
+    def abort(self) -> None:
+        """Closes now, so that the others see this member as lost."""
+        close_now(self._native.abort())
+
+    async def __aenter__(self) -> Mesh:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            with suppress(Closed):
+                await self.close()
+        else:
+            self.abort()
+
+
+class _Events:
+    """Not a generator, which a cancelled wait would end."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+
+    def __aiter__(self) -> _Events:
+        return self
+
+    async def __anext__(self) -> MeshEvent:
+        try:
+            return MeshEvent(*await self._mesh._events.next(self._mesh._native.next_event))
+        except Closed:
+            raise StopAsyncIteration from None

@@ -1,0 +1,142 @@
+"""The runtime, and its options."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Literal, TypeAlias, get_args
+
+from . import _native
+from ._arguments import Access, Data, choice, duration, expect, names, rights, unsigned, view_of
+from ._errors import error
+from ._memory import Region
+from ._operations import finish, forward_log, perform, perform_now, watch_running_loop
+from ._session import Listener, Session
+
+Endpoints: TypeAlias = Literal["connected", "connectionless", "scalable", "scalable_shared_receive"]
+
+
+class Runtime:
+    """Opens the NICs, and runs their sessions on a native thread that never takes the GIL.
+
+    The options are those of C++'s `cofab::options`, with times in seconds. One that is not given is read from COFAB_
+    and its name in capitals. Only the default of `spin` differs: it is 0, which leaves the cores to Python.
+
+    Use it in `async with`, or await `close`. It belongs to no one event loop.
+    """
+
+    def __init__(
+        self,
+        *,
+        provider: str | None = None,
+        nics: Iterable[str] | None = None,
+        endpoints: Endpoints | None = None,
+        spin: float | None = None,
+        connect_timeout: float | None = None,
+        peer_timeout: float | None = None,
+        cancel_grace: float | None = None,
+        max_message_size: int | None = None,
+        max_sessions: int | None = None,
+        max_handshakes: int | None = None,
+        max_pinned_bytes: int | None = None,
+        max_received_bytes: int | None = None,
+        secret: str | bytes | None = None,
+        native_atomics: bool | None = None,
+        same_host: bool | None = None,
+        max_rails: int | None = None,
+        traffic_class: int | None = None,
+        auth_key: bytes | None = None,
+    ) -> None:
+        options = _native.Options()
+        times = {
+            "spin": 0 if spin is None and not os.environ.get("COFAB_SPIN") else spin,
+            "connect_timeout": connect_timeout,
+            "peer_timeout": peer_timeout,
+            "cancel_grace": cancel_grace,
+        }
+        counts = {
+            "max_message_size": max_message_size,
+            "max_sessions": max_sessions,
+            "max_handshakes": max_handshakes,
+            "max_pinned_bytes": max_pinned_bytes,
+            "max_received_bytes": max_received_bytes,
+            "max_rails": max_rails,
+            "traffic_class": traffic_class,
+        }
+        for name, seconds in times.items():
+            if seconds is not None:
+                setattr(options, name, duration(seconds, name))
+        for name, count in counts.items():
+            if count is not None:
+                setattr(options, name, unsigned(count, name))
+        for name, switch in {"native_atomics": native_atomics, "same_host": same_host}.items():
+            if switch is not None:
+                setattr(options, name, expect(switch, bool, name))
+        if provider is not None:
+            options.provider = expect(provider, str, "provider")
+        if nics is not None:
+            options.nics = names(nics, "nics")
+        if endpoints is not None:
+            options.set_endpoints(choice(endpoints, "endpoints", get_args(Endpoints)))
+        if secret is not None:
+            options.set_secret(secret.encode() if isinstance(secret, str) else bytes(view_of(secret)))
+        if auth_key is not None:
+            options.set_auth_key(bytes(view_of(auth_key)))
+
+        # `logging` does the filtering, unless COFAB_LOG has done it first.
+        _native.capture_log(not os.environ.get("COFAB_LOG"))
+        watch_running_loop()
+        launched = _native.launch()
+        try:
+            perform_now(_native.open_runtime(launched, options))
+            self._handle = launched
+        finally:
+            del launched  # A traceback must not keep the thread.
+
+    def listen(self, address: str) -> Listener:
+        """Listens on "host:port" or "[v6]:port". Port 0 picks one; "0.0.0.0" and "[::]" are the wildcards."""
+        return Listener(perform_now(_native.listen(self._handle, expect(address, str, "address"))))
+
+    async def connect(self, address: str) -> Session:
+        """Resolves "host:port", connects and shakes hands, all within `connect_timeout`."""
+        return Session(await perform(_native.connect(self._handle, expect(address, str, "address"))))
+
+    def allocate(self, size: int, *, access: Access = "local") -> Region:
+        """`size` bytes of zeroed, page-aligned memory, registered with every NIC. `access` is what peers may do."""
+        made = perform_now(_native.allocate(self._handle, unsigned(size, "size"), rights(access)))
+        return Region(made, self._handle)
+
+    def register(self, memory: Data, *, access: Access = "local") -> Region:
+        """Registers a contiguous buffer or DLPack tensor in host memory, where it lies. `access` is what peers may do.
+
+        The object stays alive, and cannot be resized, for as long as the fabric can reach it. Registering is slow, so
+        register a few large arrays and slice the regions.
+        """
+        allowed = rights(access)
+        view = view_of(memory)
+        if view.readonly and access in ("remote_write", "remote_read_write"):
+            kind = type(memory).__name__
+            raise error("access_denied", f'this {kind} is read-only, so peers cannot write it: use "remote_read"')
+        watch_running_loop()
+        return Region(perform_now(_native.register(self._handle, view, allowed, view.readonly)), self._handle)
+
+    def stats(self) -> dict[str, int]:
+        """The counters of C++'s `runtime_stats`, by name."""
+        return perform_now(_native.runtime_stats(self._handle))
+
+    async def close(self) -> None:
+        """Ends pending operations with Closed, delivers what was sent, and stops the thread.
+
+        Delivery gets `peer_timeout`, or until this is cancelled. Afterwards no peer reaches any memory.
+        """
+        try:
+            await finish(_native.close_runtime(self._handle))
+        finally:
+            _native.take_returned()
+            forward_log()
+
+    async def __aenter__(self) -> Runtime:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,212 @@
+"""The serving side of RPC."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, suppress
+from functools import cached_property
+from typing import Any, SupportsIndex, TypeAlias
+
+from . import _native
+from ._arguments import Data, Integers, expect, sizes_of, unsigned, unsigned_array, view_of
+from ._errors import Closed, Error, HandlerError
+from ._memory import Region, local
+from ._operations import close_now, logger, perform, perform_now
+from ._runtime import Runtime
+from ._session import Listener, Session
+
+
+class Call:
+    """A handler's view of its call, and its only way to the memory that the caller lent.
+
+    `metadata` is what the caller gave, `pieces` is how many pieces it lent, and `peer_address` is its "host:port".
+    """
+
+    def __init__(
+        self, handle: _native.Handle, metadata: dict[str, str], deadline: float | None, pieces: int, peer_address: str
+    ) -> None:
+        self._handle = handle
+        self._deadline = deadline
+        self.metadata = metadata
+        self.pieces = pieces
+        self.peer_address = peer_address
+
+    def time_left(self) -> float | None:
+        """Seconds until the caller's `timeout`, when the handler is cancelled; None if it gave none."""
+        return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
+
+    @cached_property
+    def piece_sizes(self) -> tuple[int, ...]:
+        """The size of each lent piece."""
+        return tuple(perform_now(_native.piece_sizes(self._handle)))
+
+    async def send(self, item: Data) -> None:
+        """Sends an item to a caller that used `stream`, and waits if that is slow to read. Yielding does the same.
+
+        The caller gets it after the writes that have completed.
+        """
+        await perform(_native.yield_item(self._handle, view_of(item)))
+
+    async def write(self, source: Region, piece: int = 0, offset: int = 0) -> None:
+        """Writes all of `source` at `offset` in a lent piece."""
+        await self._move(True, local(source, "source"), [0], [piece], len(source), offset)
+
+    async def read(self, target: Region, piece: int = 0, offset: int = 0) -> None:
+        """Fills all of `target` from `offset` in a lent piece."""
+        await self._move(False, local(target, "target"), [0], [piece], len(target), offset)
+
+    async def write_batch(
+        self, source: Region, offsets: Integers, pieces: Integers, size: SupportsIndex | Integers
+    ) -> None:
+        """Writes `size` bytes from each byte offset in `source` to the start of its piece, in no particular order."""
+        await self._move(True, local(source, "source"), offsets, pieces, size, 0)
+
+    async def read_batch(
+        self, target: Region, offsets: Integers, pieces: Integers, size: SupportsIndex | Integers
+    ) -> None:
+        """Reads `size` bytes from the start of each piece to its byte offset in `target`, in no particular order."""
+        await self._move(False, local(target, "target"), offsets, pieces, size, 0)
+
+    async def _move(
+        self, writes: bool, here: Region, offsets: Integers, pieces: Integers, size: SupportsIndex | Integers, at: int
+    ) -> None:
+        places = unsigned_array(offsets, "offsets"), unsigned_array(pieces, "pieces")
+        await perform(_native.move_lent(self._handle, writes, here, *places, sizes_of(size), unsigned(at, "offset")))
+
+
+Handler: TypeAlias = Callable[[Call, memoryview], Awaitable[Data] | AsyncIterator[Data]]
+
+
+async def _run(handler: Handler, call: Call, argument: memoryview) -> Data:
+    started = handler(call, argument)
+    if inspect.isasyncgen(started):
+        async with aclosing(started):
+            async for item in started:
+                await call.send(item)
+        return None
+    if not inspect.isawaitable(started):
+        raise TypeError("a handler must be an async function or an async generator")
+    return await started
+
+
+async def _answer(method: str, handler: Handler, call: Call, argument: memoryview) -> None:
+    try:
+        result = await _run(handler, call, argument)
+        _native.answer(call._handle, b"" if result is None else view_of(result))
+    except Exception as failure:
+        number, errno, text = None, getattr(failure, "errno", None), f"{type(failure).__name__}: {failure}"
+        if isinstance(failure, HandlerError):
+            number, text = failure.number, failure.text
+        elif not isinstance(failure, Closed):  # Which is how a transfer ends when the caller has given up.
+            logger.exception("the handler of %r failed", method)
+        fits = isinstance(errno, int) and 0 < errno < 2**31
+        _native.refuse(call._handle, text.encode(errors="replace"), number, errno if errno and fits else 0)
+
+
+class Server:
+    """Runs handlers for the calls of any number of sessions, each call as a task of the loop that first calls `serve`.
+
+    The options are those of C++'s `server_options`. It serves until `drain` or `close`, and `async with` closes it.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        *,
+        max_handlers: int = 1024,
+        max_handlers_per_session: int | None = None,
+        max_memory: int | None = None,
+    ) -> None:
+        share = max_handlers_per_session
+        making = _native.make_server(
+            expect(runtime, Runtime, "runtime")._handle,
+            unsigned(max_handlers, "max_handlers"),
+            None if share is None else unsigned(share, "max_handlers_per_session"),
+            None if max_memory is None else unsigned(max_memory, "max_memory"),
+        )
+        self._handle = perform_now(making)
+        self._handlers: dict[str, Handler] = {}
+        self._running: dict[int, asyncio.Task[None]] = {}
+        self._dispatcher: asyncio.Task[None] | None = None
+
+    def add(self, method: str, handler: Handler) -> None:
+        """Registers `async def handler(call, argument)`, which returns a buffer or None, or yields buffers.
+
+        It is cancelled when its caller gives up. Whatever it raises reaches the caller as a HandlerError with its text,
+        and is logged unless it is a HandlerError itself.
+        """
+        if not callable(handler):
+            raise TypeError(f"a handler must be an async function, and got {type(handler).__name__}")
+        adding = _native.add_method(self._handle, expect(method, str, "method"))
+        self._handlers.setdefault(method, handler)
+        perform_now(adding)
+
+    def serve(self, source: Listener | Session) -> None:
+        """Serves every client of a listener, or takes over lanes 0 and 2 of one session. It returns at once."""
+        loop = asyncio.get_running_loop()
+        if isinstance(source, Session):
+            perform_now(_native.serve(self._handle, source._for_rpc()))
+        else:
+            perform_now(_native.serve(self._handle, expect(source, Listener, "source")._native))
+            while source._accepted.ready:
+                perform_now(_native.serve(self._handle, source._accepted.ready.popleft()))
+        if self._dispatcher is None:
+            self._dispatcher = loop.create_task(self._dispatch(), name="cofab server")
+
+    async def drain(self) -> None:
+        """Takes no more calls, waits for the handlers, delivers their replies, and closes. Cancelling ends the wait."""
+        await perform(_native.drain(self._handle))
+        await self.close()
+
+    async def close(self) -> None:
+        """Closes the listeners and the sessions, cancels the handlers, and waits until they have ended."""
+        close_now(_native.close_server(self._handle))
+        if self._dispatcher and asyncio.current_task() not in self._running.values():
+            await asyncio.wait([self._dispatcher])
+
+    def stats(self) -> dict[str, Any]:
+        """The figures of C++'s `server_stats`, with `methods` as in `Client.stats`."""
+        return perform_now(_native.server_stats(self._handle))
+
+    async def _dispatch(self) -> None:
+        try:
+            with suppress(Closed):
+                while True:
+                    self._act_on(*await perform(_native.server_news(self._handle)))
+        except asyncio.CancelledError:
+            with suppress(Error):
+                perform_now(_native.close_server(self._handle))
+            await self._stop_handlers()
+            raise
+        await self._stop_handlers()
+
+    def _act_on(self, arrivals: list[_native.Arrival], cancelled: list[int]) -> None:
+        for number, handle, method, argument, *details in arrivals:
+            self._start(number, method, Call(handle, *details), argument)  # type: ignore[arg-type]
+        for number in cancelled:
+            if number in self._running:
+                self._running[number].cancel()
+
+    def _start(self, number: int, method: str, call: Call, argument: memoryview) -> None:
+        def on_end(task: asyncio.Task[None]) -> None:
+            del self._running[number]
+            if task.cancelled():
+                _native.refuse(call._handle, b"the handler was cancelled", None, 0)
+
+        task = self._running[number] = asyncio.create_task(_answer(method, self._handlers[method], call, argument))
+        task.add_done_callback(on_end)
+
+    async def _stop_handlers(self) -> None:
+        for task in self._running.values():
+            task.cancel()
+        if self._running:
+            await asyncio.wait(self._running.values())
+
+    async def __aenter__(self) -> Server:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

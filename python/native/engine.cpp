@@ -1,0 +1,349 @@
+#include "engine.hpp"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <asio/executor_work_guard.hpp>
+
+#include <csignal>
+#include <future>
+
+#include "support/log.hpp"
+
+namespace cofab::python {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Waking the thread costs as much as queueing dozens of small messages.
+constexpr std::size_t long_run = 8;
+constexpr auto nap_length = 100us;
+
+constexpr auto linger_at_exit = 2s;
+// Longer only if a thread is stuck in a call that blocks, such as a launcher's.
+constexpr auto patience_at_exit = 5s;
+
+struct running_thread {
+  std::weak_ptr<engine> target;
+  std::future<void> ended;
+  birth born;
+};
+
+// Under the GIL. It is never destroyed, since it is used at exit.
+std::vector<running_thread>& running_threads() {
+  static auto& only = *new std::vector<running_thread>;
+  return only;
+}
+
+/// A thread inherits its maker's mask. Faults stay deliverable, for faulthandler.
+class blocked_signals {
+ public:
+  blocked_signals() noexcept {
+    sigset_t all;
+    ::sigfillset(&all);
+    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) ::sigdelset(&all, fault);
+    ::pthread_sigmask(SIG_SETMASK, &all, &before_);
+  }
+  blocked_signals(const blocked_signals&) = delete;
+  blocked_signals& operator=(const blocked_signals&) = delete;
+  ~blocked_signals() { ::pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+ private:
+  sigset_t before_{};
+};
+
+std::exception_ptr runtime_closed() { return std::make_exception_ptr(error(errc::closed, "the runtime is closed")); }
+
+template <class Run>
+void run_to_the_end(Run run) noexcept {
+  for (;;) {
+    try {
+      return run();
+    } catch (const std::exception& failure) {
+      detail::log(log_level::warning, "the runtime's thread goes on after an error: {}", failure.what());
+    }
+  }
+}
+
+}  // namespace
+
+handle::~handle() {
+  if (!home_) return;
+  if (born_.inherited()) {
+    std::construct_at(&home_);  // Leaks the engine, whose thread is the parent's.
+  } else {
+    home_->post([home = home_.get(), id = id_] { home->drop(id); });
+  }
+}
+
+const std::shared_ptr<engine>& handle::home() const {
+  born_.require_own();
+  return home_;
+}
+
+void handle::require_same_runtime(const handle& other) const {
+  if (home() != other.home()) throw error(errc::invalid_argument, "that session or listener is of another runtime");
+}
+
+handle engine::launch() {
+  std::erase_if(running_threads(), [](const running_thread& next) {
+    return !next.born.inherited() && next.ended.wait_for(0s) == std::future_status::ready;
+  });
+  const auto made = std::make_shared<engine>();
+  handle first = made->adopt({});
+  std::promise<void> ended;
+  running_thread entry{made, ended.get_future(), {}};
+  const blocked_signals inherited_by_the_thread;
+  std::thread([made, ended = std::move(ended)]() mutable {
+    ::pthread_setname_np(::pthread_self(), "cofab");
+    made->run();
+    ended.set_value_at_thread_exit();
+  }).detach();
+  running_threads().push_back(std::move(entry));
+  return first;
+}
+
+void engine::close_all() noexcept {
+  const auto began = std::chrono::steady_clock::now();
+  for (const auto& [step, limit] : {std::pair(&engine::close, linger_at_exit), {&engine::hurry, patience_at_exit}}) {
+    for (const running_thread& next : running_threads()) {
+      if (const auto target = next.born.inherited() ? nullptr : next.target.lock())
+        target->post([home = target.get(), step] { (home->*step)(); });
+    }
+    for (const running_thread& next : running_threads()) {
+      if (!next.born.inherited()) next.ended.wait_until(began + limit);
+    }
+  }
+}
+
+bool engine::post(std::function<void()> command, urgency how) {
+  std::unique_lock lock(mutex_);
+  if (ended_) return false;
+  commands_.push_back(std::move(command));
+  patient_run_ = how == urgency::patient ? patient_run_ + 1 : 0;
+  if (how != urgency::none && !(napping_ && patient_run_ >= long_run)) wake(std::move(lock));
+  return true;
+}
+
+void engine::wake() { wake(std::unique_lock(mutex_)); }
+
+// asio::post wakes the thread while it holds locks that the thread then waits for, so the bell is quicker.
+void engine::wake(std::unique_lock<std::mutex> lock) {
+  if (!takes_posts_ || std::exchange(woken_, true)) return;
+  if (!hears_bell_) return asio::post(*io_, [this] { run_commands(cause::wake); });
+  lock.unlock();
+  ::eventfd_write(bell_.get(), 1);
+}
+
+void engine::listen_for_bell() {
+  bell_reader_->async_read_some(asio::buffer(&rings_, sizeof rings_), [this](std::error_code, std::size_t) {
+    run_commands(cause::wake);
+    if (!closing_) listen_for_bell();
+  });
+}
+
+void engine::run_commands(cause why) {
+  std::vector<std::function<void()>> batch;
+  bool naps = false;
+  {
+    const std::scoped_lock lock(mutex_);
+    batch.swap(commands_);
+    if (why == cause::wake) woken_ = false;
+    if (why == cause::nap) napping_ = false;
+    if (why == cause::nap && batch.empty()) patient_run_ = 0;
+    naps = nap_ && patient_run_ >= long_run && !std::exchange(napping_, true);
+  }
+  if (naps) {
+    nap_->expires_after(nap_length);
+    nap_->async_wait([this](std::error_code /*never cancelled*/) { run_commands(cause::nap); });
+  }
+  for (auto& command : batch) std::exchange(command, nullptr)();
+}
+
+void engine::run() noexcept {
+  {
+    const auto until_closed = asio::make_work_guard(*io_);
+    run_to_the_end([this] { io_->run(); });
+  }
+  io_->restart();
+  run_to_the_end([this, limit = std::chrono::steady_clock::now() + linger_] { io_->run_until(limit); });
+  {
+    const std::scoped_lock lock(mutex_);
+    takes_posts_ = false;
+  }
+  nap_.reset();
+  bell_reader_.reset();
+  io_.reset();
+  {
+    const std::scoped_lock lock(mutex_);
+    ended_ = true;
+  }
+  // Only now is the memory of those that are left out of the fabric's reach.
+  run_commands();
+  while (!pending_.empty()) operation_ptr(*pending_.begin())->fail(runtime_closed());
+}
+
+void engine::open(const options& settings) {
+  if (closing_) throw_gone();
+  linger_ = runtime_.emplace(*io_, settings).settings().peer_timeout.value();
+  nap_.emplace(*io_);
+  // Blocking, so that io_uring waits and reads in one step.
+  bell_ = open_eventfd(0);
+  const int own = ::fcntl(bell_.get(), F_DUPFD_CLOEXEC, 0);
+  if (own < 0) throw std::system_error(errc::out_of_resources);
+  bell_reader_.emplace(*io_, own);
+  listen_for_bell();
+  const std::scoped_lock lock(mutex_);
+  hears_bell_ = true;
+}
+
+void engine::close() {
+  if (std::exchange(closing_, true)) return;
+  // A read of the bell would keep the io_context from running out of work, so this ring is the last.
+  if (const std::scoped_lock lock(mutex_); std::exchange(hears_bell_, false)) ::eventfd_write(bell_.get(), 1);
+  asio::post(*io_, [this] { run_commands(cause::wake); });  // For a ring that comes too late to be heard.
+  for (const operation_ptr& next : std::vector(pending_.begin(), pending_.end())) {
+    if (!next->done()) next->signal_.emit(asio::cancellation_type::terminal);
+  }
+  std::exchange(objects_, {});
+  runtime_.reset();
+  io_->stop();
+}
+
+void engine::hurry() {
+  // Posted, so that it comes after the restart that follows `close`.
+  if (io_) asio::post(*io_, [this] { io_->stop(); });
+}
+
+const runtime& engine::runtime() const {
+  if (!runtime_) throw_gone();
+  return *runtime_;
+}
+
+void engine::throw_gone() const {
+  if (closing_) std::rethrow_exception(runtime_closed());
+  throw error(errc::closed, "this object has been closed, or its call has ended");
+}
+
+handle engine::adopt(std::any object) {
+  if (!closing_) objects_.emplace(++last_id_, std::move(object));
+  return {shared_from_this(), last_id_};
+}
+
+void engine::drop(std::uint64_t id) {
+  objects_.extract(id);
+  if (objects_.empty()) close();
+}
+
+void operation::start(std::shared_ptr<completions> tell, std::uint64_t token) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (done_ && tell) return tell->put(token);
+    tell_ = std::move(tell);
+    token_ = token;
+  }
+  if (std::exchange(started_, true)) return;
+  const auto how = noticed_ ? engine::urgency::none : engine::urgency::now;
+  if (home_->post([self = shared_from_this()] { self->begin(); }, how)) {
+    // Read after posting, as the native thread clears it before it looks for commands.
+    if (noticed_ && !*noticed_) home_->wake();
+    return;
+  }
+  begin_ = nullptr;
+  failure_ = runtime_closed();
+  done_ = true;
+  if (tell_) tell_->put(token);
+}
+
+void operation::begin() {
+  const operation_ptr self = shared_from_this();
+  home_->pending_.insert(self);
+  try {
+    // What it captured is let go before Python can hear of the end.
+    std::exchange(begin_, nullptr)(self);
+  } catch (...) {
+    fail(std::current_exception());
+  }
+}
+
+void operation::cancel() {
+  if (!started_ || done_) return;
+  home_->post([self = shared_from_this()] {
+    if (!self->done_ && self->home_->io_) self->signal_.emit(asio::cancellation_type::terminal);
+  });
+}
+
+void operation::fail(std::exception_ptr failure) noexcept {
+  failure_ = std::move(failure);
+  finish();
+}
+
+void operation::fail(std::error_code code) noexcept {
+  if (code == asio::error::operation_aborted && home_->closing()) return fail(runtime_closed());
+  const std::string words = explain ? explain(code) : std::string();
+  fail(std::make_exception_ptr(error(code, words.empty() ? code.message() : words)));
+}
+
+void operation::finish() noexcept {
+  const operation_ptr self = shared_from_this();
+  held_.clear();
+  explain = nullptr;
+  home_->pending_.erase(self);
+  std::unique_lock lock(mutex_);
+  done_ = true;
+  const auto tell = std::move(tell_);
+  const std::uint64_t token = token_;
+  lock.unlock();
+  if (tell) tell->put(token);
+}
+
+nb::object operation::take_result() {
+  if (!done_ || (!result_ && !failure_)) throw std::logic_error("the operation has no result to give");
+  release_returned();
+  if (failure_) std::rethrow_exception(failure_);
+  return std::exchange(result_, nullptr)();
+}
+
+void operation::discard_result() noexcept {
+  if (done_) result_ = nullptr;
+  release_returned();
+}
+
+void bind_engine(nb::module_& module) {
+  // After the interpreter has finalised, so that every atexit function can still use its sessions.
+  Py_AtExit(&engine::close_all);
+
+  using python_mailbox = per_process<std::shared_ptr<completions>>;
+  nb::class_<python_mailbox>(module, "Mailbox")
+      .def("__init__", [](python_mailbox* self) { new (self) python_mailbox(std::make_shared<completions>()); })
+      .def("fileno", [](python_mailbox& self) { return self.get()->fd(); })
+      .def("take", [](python_mailbox& self) { return self.get()->take(); });
+
+  nb::class_<python_operation>(module, "Operation")
+      .def("start", [](python_operation& self, python_mailbox& tell,
+                       std::uint64_t token) { self.get()->start(tell.get(), token); })
+      .def("start", [](python_operation& self) { self.get()->start(nullptr, 0); })
+      .def("cancel",
+           [](python_operation& self) {
+             if (!self.inherited()) self.get()->cancel();
+           })
+      .def("done", [](python_operation& self) { return self.get()->done(); })
+      .def("succeeded", [](python_operation& self) { return self.get()->succeeded(); })
+      .def("result", [](python_operation& self) { return self.get()->take_result(); })
+      .def("discard", [](python_operation& self) {
+        if (!self.inherited()) self.get()->discard_result();
+      });
+
+  const nb::class_<handle> handle_type(module, "Handle");
+
+  module.def("launch", &engine::launch);
+  // It ends, with errc::closed, when the thread does.
+  module.def("close_runtime", [](const handle& any) {
+    return on_engine(any, [](const operation_ptr& op) {
+      engine& home = op->home();
+      home.close();
+      op->slot().assign([&home](asio::cancellation_type /*type*/) { home.hurry(); });
+    });
+  });
+}
+
+}  // namespace cofab::python

@@ -1,0 +1,276 @@
+// A runtime's native thread, and the one way in which Python has work done on it.
+#pragma once
+
+#include "process.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <any>
+#include <functional>
+#include <thread>
+#include <unordered_map>
+#include <unordered_set>
+
+#include <cofab/runtime.hpp>
+
+#include <asio/posix/stream_descriptor.hpp>
+#include <asio/steady_timer.hpp>
+
+namespace cofab::python {
+
+class engine;
+class operation;
+using operation_ptr = std::shared_ptr<operation>;
+using completions = mailbox<std::uint64_t>;
+
+/// Python's reference to an object that lives on a native thread. Any thread may drop it.
+class handle {
+ public:
+  handle(std::shared_ptr<engine> home, std::uint64_t id) noexcept : home_(std::move(home)), id_(id) {}
+  handle(handle&& other) noexcept = default;
+  ~handle();
+
+  /// Throws in a forked child.
+  [[nodiscard]] const std::shared_ptr<engine>& home() const;
+  [[nodiscard]] std::uint64_t id() const noexcept { return id_; }
+  /// Throws errc::invalid_argument if the two are of different runtimes.
+  void require_same_runtime(const handle& other) const;
+
+ private:
+  std::shared_ptr<engine> home_;
+  std::uint64_t id_;
+  birth born_;
+};
+
+/// Runs an io_context on a thread that never takes the GIL. Unless a member says otherwise, it is for that thread.
+class engine : public std::enable_shared_from_this<engine> {
+ public:
+  /// Starts the thread. It closes by itself once this handle and all the others are gone. Needs the GIL.
+  static handle launch();
+  /// Closes every engine, and waits a short while for them.
+  static void close_all() noexcept;
+
+  enum class urgency : std::uint8_t {
+    now,
+    patient,  ///< In a long run of these, the thread comes for them at short intervals and is not woken for each.
+    none,     ///< It waits for the next command, or for `wake`.
+  };
+  enum class cause : std::uint8_t { wake, nap, other };
+
+  /// Queues a command, in order, from any thread. Returns false once the thread has ended.
+  bool post(std::function<void()> command, urgency how = urgency::now);
+
+  /// From any thread.
+  void wake();
+  void run_commands(cause why = cause::other);
+
+  void open(const options& settings);
+  /// Cancels every operation, drops every object, and gives the sessions some time to deliver what was sent.
+  void close();
+  /// Gives them no more time.
+  void hurry();
+  [[nodiscard]] bool closing() const noexcept { return closing_; }
+
+  /// Throws errc::closed once the engine is closing.
+  [[nodiscard]] const cofab::runtime& runtime() const;
+
+  handle adopt(std::any object);
+  void drop(std::uint64_t id);
+  /// Null if it has been dropped.
+  template <class T>
+  [[nodiscard]] T* look_up(std::uint64_t id) noexcept {
+    const auto found = objects_.find(id);
+    return found == objects_.end() ? nullptr : std::any_cast<T>(&found->second);
+  }
+  template <class T>
+  [[nodiscard]] T& find(std::uint64_t id) {
+    T* const found = look_up<T>(id);
+    if (!found) throw_gone();
+    return *found;
+  }
+
+ private:
+  friend class operation;
+
+  [[noreturn]] void throw_gone() const;
+  void run() noexcept;
+  void wake(std::unique_lock<std::mutex> lock);
+  void listen_for_bell();
+
+  std::mutex mutex_;  // For this group.
+  std::vector<std::function<void()>> commands_;
+  std::size_t patient_run_ = 0;
+  bool woken_ = false;
+  bool hears_bell_ = false;
+  bool napping_ = false;
+  bool takes_posts_ = true;  // Whether `io_` may be used.
+  bool ended_ = false;
+
+  std::optional<asio::io_context> io_{std::in_place, 1};
+  detail::unique_fd bell_;
+  std::optional<asio::posix::stream_descriptor> bell_reader_;
+  eventfd_t rings_ = 0;
+  std::optional<asio::steady_timer> nap_;
+  std::optional<cofab::runtime> runtime_;
+  std::unordered_map<std::uint64_t, std::any> objects_;
+  std::uint64_t last_id_ = 0;
+  std::unordered_set<operation_ptr> pending_;
+  std::chrono::milliseconds linger_{};
+  bool closing_ = false;
+};
+
+/// What a result becomes in Python. Other overloads are found by argument-dependent lookup.
+template <class T>
+  requires(!std::same_as<T, std::string> && !std::same_as<T, kept_bytes>)
+nb::object to_python(T&& value) {
+  return nb::cast(std::forward<T>(value));
+}
+
+template <class T>
+nb::object to_python(std::vector<T>&& values) {
+  nb::list all;
+  for (T& next : values) all.append(to_python(std::move(next)));
+  return all;
+}
+
+/// A result whose conversion is a function, which is called under the GIL.
+template <class Convert>
+struct converted {
+  Convert convert;
+  friend nb::object to_python(converted&& result) { return result.convert(); }
+};
+template <class Convert>
+converted(Convert) -> converted<Convert>;
+
+/// One piece of work for an engine. Python starts it, may cancel it, and hears of its end through a mailbox.
+class operation : public std::enable_shared_from_this<operation> {
+ public:
+  using starter = std::function<void(const operation_ptr&)>;
+
+  operation(std::shared_ptr<engine> home, starter begin) noexcept : home_(std::move(home)), begin_(std::move(begin)) {}
+
+  // For Python, under the GIL.
+
+  /// Starts it the first time. Its end is told to the last mailbox given, at once if it has ended.
+  void start(std::shared_ptr<completions> tell, std::uint64_t token);
+  /// While the flag is set, the native thread looks for commands as soon as this one could end, and need not be woken.
+  void rely_on(std::shared_ptr<const std::atomic<bool>> flag) noexcept { noticed_ = std::move(flag); }
+  void cancel();
+  [[nodiscard]] bool done() const noexcept { return done_; }
+  [[nodiscard]] bool succeeded() const noexcept { return done_ && result_; }
+  /// Gives the result away, or throws the failure.
+  nb::object take_result();
+  void discard_result() noexcept;
+
+  // For the native thread.
+
+  [[nodiscard]] engine& home() const noexcept { return *home_; }
+  [[nodiscard]] asio::cancellation_slot slot() noexcept { return signal_.slot(); }
+  /// Holds something until the operation has ended.
+  void hold(std::shared_ptr<void> owner) { held_.push_back(std::move(owner)); }
+  /// Adds its words to the message of a failure.
+  std::function<std::string(std::error_code)> explain;
+
+  template <class Make>
+  void succeed_with(Make&& make) noexcept {
+    try {
+      if constexpr (std::is_void_v<decltype(make())>) {
+        make();
+        result_ = [] { return nb::none(); };
+      } else {
+        result_ = [value = std::make_shared<decltype(make())>(make())] { return to_python(std::move(*value)); };
+      }
+    } catch (...) {
+      failure_ = std::current_exception();
+    }
+    finish();
+  }
+  void fail(std::exception_ptr failure) noexcept;
+  void fail(std::error_code code) noexcept;
+
+ private:
+  friend class engine;
+
+  void begin();
+  void finish() noexcept;
+
+  std::shared_ptr<engine> home_;
+  starter begin_;
+  bool started_ = false;
+  std::shared_ptr<const std::atomic<bool>> noticed_;
+  asio::cancellation_signal signal_;
+  std::vector<std::shared_ptr<void>> held_;
+  std::function<nb::object()> result_;
+  std::exception_ptr failure_;
+
+  std::mutex mutex_;  // For the next two, and for setting `done_`.
+  std::shared_ptr<completions> tell_;
+  std::uint64_t token_ = 0;
+  std::atomic<bool> done_ = false;
+};
+
+using python_operation = per_process<operation_ptr>;
+
+/// The completion handler that ends an operation. `Convert` makes its result from the handler's values.
+template <class Convert>
+struct ending {
+  using cancellation_slot_type = asio::cancellation_slot;
+
+  operation_ptr target;
+  Convert convert;
+
+  [[nodiscard]] cancellation_slot_type get_cancellation_slot() const noexcept { return target->slot(); }
+
+  template <class Failure, class... Values>
+  void operator()(Failure failure, Values... values) {
+    if (failure) return target->fail(failure);
+    target->succeed_with([&] { return convert(std::move(values)...); });
+  }
+};
+
+struct unchanged {
+  void operator()() const noexcept {}
+  template <class T>
+  T operator()(T value) const noexcept {
+    return value;
+  }
+};
+
+template <class Convert = unchanged>
+ending<Convert> end(operation_ptr target, Convert convert = {}) {
+  return {std::move(target), std::move(convert)};
+}
+
+inline python_operation on_engine(const handle& of, operation::starter begin) {
+  return python_operation(std::make_shared<operation>(of.home(), std::move(begin)));
+}
+
+/// An operation that `begin(object, operation)` starts, and that an `ending` ends.
+template <class T, class Begin>
+python_operation begin_on(const handle& object, Begin begin) {
+  return on_engine(object, [id = object.id(), begin = std::move(begin)](const operation_ptr& op) mutable {
+    begin(op->home().find<T>(id), op);
+  });
+}
+
+/// An operation whose result is `ask(object, engine)`.
+template <class T, class Ask>
+python_operation ask_of(const handle& object, Ask ask) {
+  return begin_on<T>(object, [ask = std::move(ask)](T& found, const operation_ptr& op) mutable {
+    op->succeed_with([&] { return ask(found, op->home()); });
+  });
+}
+
+/// An operation whose result is `ask(runtime, engine)`.
+template <class Ask>
+python_operation ask_runtime(const handle& any, Ask ask) {
+  return on_engine(any, [ask = std::move(ask)](const operation_ptr& op) mutable {
+    op->succeed_with([&] { return ask(op->home().runtime(), op->home()); });
+  });
+}
+
+void bind_engine(nb::module_& module);
+
+}  // namespace cofab::python

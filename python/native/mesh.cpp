@@ -1,0 +1,94 @@
+#include <cofab/mesh.hpp>
+
+#include "bindings.hpp"
+#include "session.hpp"
+
+namespace cofab::python {
+namespace {
+
+struct mesh_handle {
+  handle object;
+  unsigned rank;
+  std::vector<std::string> addresses;
+};
+
+mesh_handle adopt_mesh(engine& home, const mesh& made) { return {home.adopt(made), made.rank(), made.addresses()}; }
+
+void bind_joining(nb::module_& module) {
+  module.def("launched", &mesh::launched);
+  module.def(
+      "make_mesh",
+      [](const handle& on, unsigned rank, const std::vector<std::string>& addresses, const listener_handle* own) {
+        if (own) on.require_same_runtime(own->object);
+        return ask_runtime(on, [rank, addresses, id = own ? own->object.id() : 0](const runtime& owner, engine& home) {
+          return adopt_mesh(
+              home, id == 0 ? mesh(owner, rank, addresses) : mesh(owner, rank, addresses, home.find<listener>(id)));
+        });
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("mesh_from_launcher", [](const handle& on, const std::string& host) {
+    return ask_runtime(
+        on, [host](const runtime& owner, engine& home) { return adopt_mesh(home, mesh::from_launcher(owner, host)); });
+  });
+}
+
+}  // namespace
+
+void bind_mesh(nb::module_& module) {
+  nb::class_<mesh_handle> type(module, "Mesh");
+  type.def_ro("rank", &mesh_handle::rank);
+  type.def_ro("addresses", &mesh_handle::addresses);
+  type.def("missing", [](const mesh_handle& self) {
+    return ask_of<mesh>(self.object, [](const mesh& members, engine& /*home*/) { return members.missing(); });
+  });
+  type.def("wait_ready", [](const mesh_handle& self) {
+    return begin_on<mesh>(self.object,
+                          [](const mesh& members, const operation_ptr& op) { members.async_wait_ready(end(op)); });
+  });
+  type.def("wait_peer", [](const mesh_handle& self, unsigned rank) {
+    return begin_on<mesh>(self.object, [rank](const mesh& members, const operation_ptr& op) {
+      members.async_wait_peer(
+          rank, end(op, [&home = op->home()](session peer) { return adopt_session(home, std::move(peer)); }));
+    });
+  });
+  module.def("same_session", [](const session_handle& one, const session_handle& other) {
+    return ask_of<session_ptr>(one.object, [id = other.object.id()](const session_ptr& entry, engine& home) {
+      return entry->peer == home.find<session_ptr>(id)->peer;
+    });
+  });
+  type.def("next_event", [](const mesh_handle& self) {
+    return begin_on<mesh>(self.object, [](const mesh& members, const operation_ptr& op) {
+      members.async_next_event(end(op, [](mesh_event event) {
+        return converted{[event] {
+          return nb::make_tuple(event.rank, event.up, event.restarted, event.incarnation,
+                                event.reason ? event.reason.message() : "");
+        }};
+      }));
+    });
+  });
+  type.def("barrier", [](const mesh_handle& self) {
+    return begin_on<mesh>(self.object,
+                          [](const mesh& members, const operation_ptr& op) { members.async_barrier(end(op)); });
+  });
+  type.def("all_gather", [](const mesh_handle& self, nb::handle value) {
+    return begin_on<mesh>(self.object, [kept = borrow_or_copy(value)](const mesh& members, const operation_ptr& op) {
+      members.async_all_gather(kept.bytes, end(op, [](std::vector<std::vector<std::byte>> values) {
+                                 return converted{[values = std::move(values)] {
+                                   nb::list all;
+                                   for (const auto& next : values) all.append(nb::bytes(next.data(), next.size()));
+                                   return all;
+                                 }};
+                               }));
+    });
+  });
+  type.def("close", [](const mesh_handle& self) {
+    return begin_on<mesh>(self.object,
+                          [](const mesh& members, const operation_ptr& op) { members.async_close(end(op)); });
+  });
+  type.def("abort", [](const mesh_handle& self) {
+    return ask_of<mesh>(self.object, [](const mesh& members, engine& /*home*/) { members.abort(); });
+  });
+  bind_joining(module);
+}
+
+}  // namespace cofab::python

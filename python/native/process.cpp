@@ -1,0 +1,144 @@
+#include "process.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include <pthread.h>
+
+#include <cofab/error.hpp>
+#include <cofab/log.hpp>
+
+namespace cofab::python {
+namespace {
+
+constexpr std::size_t largest_copied = 4096;
+// Lines wait until an event loop runs, which may be never. Warnings have room beyond the rest.
+constexpr std::size_t most_lines = 1024;
+constexpr std::size_t most_warnings = 4096;
+
+struct log_line {
+  log_level level;
+  std::string text;
+};
+
+struct process_mail {
+  mailbox<std::unique_ptr<Py_buffer>> returned;
+  mailbox<log_line> lines;
+};
+
+std::atomic<unsigned> forks = 0;
+// Made under the GIL before any native thread needs it, and never destroyed. A child makes its own.
+std::atomic<process_mail*> current_mail = nullptr;
+
+process_mail& mail() {
+  if (!current_mail) current_mail = new process_mail;
+  return *current_mail;
+}
+
+void release_all(process_mail& from) noexcept {
+  for (const auto& view : from.returned.take()) PyBuffer_Release(view.get());
+}
+
+void queue_line(log_level level, std::string_view text) {
+  process_mail* const to = current_mail;
+  if (to && to->lines.size() < (level == log_level::warning ? most_warnings : most_lines))
+    to->lines.put({level, std::string(text)});
+}
+
+/// What a memoryview from cofab is a view of.
+struct buffer_owner {
+  std::span<std::byte> bytes;
+  bool readonly;
+  per_process<std::shared_ptr<void>> owner;
+};
+
+int export_buffer(PyObject* self, Py_buffer* view, int flags) {
+  static std::byte nothing{};
+  const buffer_owner& source = *nb::inst_ptr<buffer_owner>(self);
+  return PyBuffer_FillInfo(view, self, source.bytes.empty() ? &nothing : source.bytes.data(),
+                           static_cast<Py_ssize_t>(source.bytes.size()), source.readonly ? 1 : 0, flags);
+}
+
+}  // namespace
+
+birth::birth() noexcept : forks_(forks) {}
+
+bool birth::inherited() const noexcept { return forks_ != forks; }
+
+void birth::require_own() const {
+  if (inherited()) {
+    throw error(errc::process_changed,
+                "this object belongs to the process from which this one was forked: make a new cofab.Runtime here");
+  }
+}
+
+detail::unique_fd open_eventfd(int flags) {
+  detail::unique_fd made(::eventfd(0, EFD_CLOEXEC | flags));
+  if (!made) throw std::system_error(errc::out_of_resources);
+  return made;
+}
+
+void release_returned() noexcept {
+  if (process_mail* const from = current_mail; from && from->returned.size() != 0) release_all(*from);
+}
+
+kept_bytes borrow(nb::handle exporter) {
+  process_mail& home = mail();
+  auto view = std::make_unique<Py_buffer>();
+  if (PyObject_GetBuffer(exporter.ptr(), view.get(), PyBUF_ANY_CONTIGUOUS) != 0) throw nb::python_error();
+  const std::span bytes(static_cast<std::byte*>(view->buf), static_cast<std::size_t>(view->len));
+  const auto hand_back = [&home](Py_buffer* done) { home.returned.put(std::unique_ptr<Py_buffer>(done)); };
+  return {bytes, std::shared_ptr<Py_buffer>(view.release(), hand_back)};
+}
+
+kept_bytes copy_of(std::span<const std::byte> bytes) {
+  auto copy = std::make_shared<std::vector<std::byte>>(bytes.begin(), bytes.end());
+  return {*copy, std::move(copy)};
+}
+
+kept_bytes borrow_or_copy(nb::handle exporter) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(exporter.ptr(), &view, PyBUF_ANY_CONTIGUOUS) != 0) throw nb::python_error();
+  const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> exported(&view, &PyBuffer_Release);
+  const std::span bytes(static_cast<const std::byte*>(view.buf), static_cast<std::size_t>(view.len));
+  return bytes.size() <= largest_copied ? copy_of(bytes) : borrow(exporter);
+}
+
+nb::object to_python(kept_bytes&& kept, bool readonly) {
+  const nb::object owner = nb::cast(buffer_owner{kept.bytes, readonly, per_process(std::move(kept.owner))});
+  PyObject* const view = PyMemoryView_FromObject(owner.ptr());
+  if (!view) throw nb::python_error();
+  return nb::steal(view);
+}
+
+nb::object to_python(std::string&& text) {
+  PyObject* const decoded = PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace");
+  if (!decoded) throw nb::python_error();
+  return nb::steal(decoded);
+}
+
+void bind_process(nb::module_& module) {
+  ::pthread_atfork(nullptr, nullptr, [] {
+    ++forks;
+    current_mail = nullptr;
+  });
+
+  static const std::array<PyType_Slot, 2> slots{{{Py_bf_getbuffer, reinterpret_cast<void*>(&export_buffer)}, {}}};
+  const nb::class_<buffer_owner> owner_type(module, "BufferOwner", nb::type_slots(slots.data()));
+
+  module.def("capture_log", [](bool every_level) {
+    mail();
+    set_log_sink(&queue_line);
+    if (every_level) set_log_level(log_level::debug);
+  });
+  module.def("log_fd", [] { return mail().lines.fd(); });
+  module.def("take_log", [] {
+    nb::list lines;
+    for (log_line& next : mail().lines.take())
+      lines.append(nb::make_tuple(static_cast<int>(next.level), to_python(std::move(next.text))));
+    return lines;
+  });
+  module.def("returned_fd", [] { return mail().returned.fd(); });
+  module.def("take_returned", [] { release_all(mail()); });
+}
+
+}  // namespace cofab::python

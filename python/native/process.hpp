@@ -1,0 +1,120 @@
+// What belongs to the whole process: forks, and the ways from native threads back to the interpreter.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <sys/eventfd.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "support/unique_fd.hpp"
+
+namespace cofab::python {
+
+namespace nb = nanobind;
+
+/// Tells an object whether this process made it, or inherited it through a fork.
+class birth {
+ public:
+  birth() noexcept;
+  [[nodiscard]] bool inherited() const noexcept;
+  /// Throws errc::process_changed.
+  void require_own() const;
+
+ private:
+  unsigned forks_;
+};
+
+/// Releases the Python objects that native code has let go of. Needs the GIL.
+void release_returned() noexcept;
+
+/// A value that a Python object owns. A forked child leaks it, since its locks and devices are the parent's.
+template <class T>
+class per_process {
+ public:
+  explicit per_process(T value = {}) : value_(std::move(value)) {}
+  per_process(per_process&& other) noexcept : value_(std::move(other.value_)), born_(other.born_) {}
+  ~per_process() {
+    if (born_.inherited()) return;
+    value_.~T();
+    release_returned();
+  }
+
+  [[nodiscard]] bool inherited() const noexcept { return born_.inherited(); }
+  T& get() {
+    born_.require_own();
+    return value_;
+  }
+
+ private:
+  union {
+    T value_;
+  };
+  birth born_;
+};
+
+detail::unique_fd open_eventfd(int flags);
+
+/// A queue from any thread to the interpreter. Its descriptor is readable while it holds something.
+template <class T>
+class mailbox {
+ public:
+  [[nodiscard]] int fd() const noexcept { return bell_.get(); }
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+
+  void put(T item) {
+    std::unique_lock lock(mutex_);
+    items_.push_back(std::move(item));
+    const bool first = size_++ == 0;
+    lock.unlock();
+    if (first) ::eventfd_write(fd(), 1);
+  }
+
+  std::vector<T> take() noexcept {
+    eventfd_t rings = 0;
+    ::eventfd_read(fd(), &rings);
+    const std::scoped_lock lock(mutex_);
+    size_ = 0;
+    return std::exchange(items_, {});
+  }
+
+ private:
+  detail::unique_fd bell_ = open_eventfd(EFD_NONBLOCK);
+  std::mutex mutex_;
+  std::vector<T> items_;
+  std::atomic<std::size_t> size_ = 0;
+};
+
+/// Bytes, and whatever keeps them where they are. Any thread may drop it.
+struct kept_bytes {
+  std::span<std::byte> bytes;
+  std::shared_ptr<void> owner;
+};
+
+/// Holds a contiguous buffer's export, so that its object can be neither freed nor resized.
+kept_bytes borrow(nb::handle exporter);
+kept_bytes copy_of(std::span<const std::byte> bytes);
+/// Copies a few bytes, which costs less than handing their object back.
+kept_bytes borrow_or_copy(nb::handle exporter);
+
+/// A memoryview of the bytes, which keeps their owner.
+nb::object to_python(kept_bytes&& kept, bool readonly = false);
+
+template <class Owner>
+kept_bytes keep(Owner owner) {
+  auto kept = std::make_shared<Owner>(std::move(owner));
+  const auto bytes = kept->bytes();
+  return {{const_cast<std::byte*>(bytes.data()), bytes.size()}, std::move(kept)};
+}
+
+/// Text that may not be UTF-8, as a peer's may not.
+nb::object to_python(std::string&& text);
+
+void bind_process(nb::module_& module);
+
+}  // namespace cofab::python

@@ -1,0 +1,372 @@
+#include <nanobind/stl/chrono.h>
+#include <nanobind/stl/map.h>
+
+#include <asio/bind_cancellation_slot.hpp>
+
+#include <cofab/rpc.hpp>
+
+#include "bindings.hpp"
+#include "memory.hpp"
+#include "session.hpp"
+
+template <>
+struct cofab::rpc::codec<cofab::python::kept_bytes> {
+  static void encode(const python::kept_bytes& value, output& out) { out.append(value.bytes); }
+};
+
+namespace cofab::python {
+namespace {
+
+using steady_clock = std::chrono::steady_clock;
+using python_loan = per_process<rpc::loan>;
+using item_reader = rpc::reader<rpc::payload>;
+
+double in_seconds(steady_clock::duration length) { return std::chrono::duration<double>(length).count(); }
+
+nb::dict methods_of(std::vector<rpc::method_stats> methods) {
+  nb::dict all;
+  for (rpc::method_stats& method : methods) {
+    nb::dict fields;
+    fields["calls"] = method.calls;
+    fields["errors"] = method.errors;
+    fields["total_latency"] = in_seconds(method.total_latency);
+    fields["latency"] = std::vector(method.latency.begin(), method.latency.end());
+    all[to_python(std::move(method.name))] = fields;
+  }
+  return all;
+}
+
+// The caller's side.
+
+/// A client or a channel. `closer` is a channel's other self, and null for a client.
+struct caller_entry {
+  rpc::caller calls;
+  rpc::channel closer;
+};
+
+struct request {
+  request(std::string name, nb::handle data, python_loan* lent, rpc::metadata entries,
+          std::optional<std::chrono::microseconds> timeout)
+      : method(std::move(name)), argument(borrow_or_copy(data)), options(std::move(entries)) {
+    if (lent) options.lent = lent->get();
+    if (timeout) options.deadline = steady_clock::now() + *timeout;
+  }
+
+  std::string method;
+  kept_bytes argument;
+  rpc::call_options options;
+};
+
+using python_request = per_process<request>;
+
+void bind_loans(nb::module_& module) {
+  nb::class_<python_loan>(module, "Loan")
+      .def(nb::init<>())
+      .def("add", [](python_loan& self, python_region& piece) { self.get().add(piece.readable()); })
+      .def("add_pages",
+           [](python_loan& self, python_region& pool, nb::handle offsets, std::size_t page_size) {
+             self.get().add_pages(pool.readable(), integers(offsets), page_size);
+           })
+      .def("size", [](python_loan& self) { return self.get().size(); });
+}
+
+void bind_streams(nb::module_& module) {
+  module.def("open_stream", [](const handle& through, python_request& made) {
+    return ask_of<caller_entry>(through,
+                                [what = std::move(made.get())](const caller_entry& entry, engine& home) mutable {
+                                  return home.adopt(entry.calls.open_stream<rpc::payload>(
+                                      what.method, std::exchange(what.argument, {}), std::move(what.options)));
+                                });
+  });
+  // Gives the bytes, and whether they are an item rather than the result.
+  module.def("next_item", [](const handle& stream) {
+    return begin_on<item_reader>(stream, [](const item_reader& items, const operation_ptr& op) {
+      items.async_next(end(op, [items](std::optional<rpc::payload> item) {
+        const bool is_item = item.has_value();
+        return converted{[is_item, kept = keep(is_item ? std::move(*item) : items.result())]() mutable {
+          return nb::make_tuple(to_python(std::move(kept)), is_item);
+        }};
+      }));
+    });
+  });
+  module.def("close_stream", [](const handle& stream) {
+    return begin_on<item_reader>(stream,
+                                 [](const item_reader& items, const operation_ptr& op) { items.async_close(end(op)); });
+  });
+}
+
+// The server's side.
+
+/// A call that a Python handler is to answer.
+struct arrival {
+  handle object;
+  std::string method;
+  kept_bytes argument;
+  rpc::metadata metadata;
+  std::optional<steady_clock::time_point> deadline;
+  std::size_t pieces;
+  std::string peer_address;
+
+  friend nb::object to_python(arrival&& call) {
+    nb::dict entries;
+    for (auto& [key, value] : call.metadata) entries[to_python(std::string(key))] = to_python(std::move(value));
+    const std::uint64_t id = call.object.id();
+    // Python's monotonic clock is the steady one.
+    const auto deadline = call.deadline ? std::optional(in_seconds(call.deadline->time_since_epoch())) : std::nullopt;
+    return nb::make_tuple(id, std::move(call.object), call.method, to_python(std::move(call.argument)), entries,
+                          deadline, call.pieces, call.peer_address);
+  }
+};
+
+/// What a server has to tell Python, which takes it in batches.
+class server_news {
+ public:
+  void add(arrival call) {
+    arrivals_.push_back(std::move(call));
+    deliver();
+  }
+  void add_cancellation(std::uint64_t id) {
+    cancelled_.push_back(id);
+    deliver();
+  }
+  void wait(const operation_ptr& op) {
+    waiting_ = op;
+    op->slot().assign([this, target = op.get()](asio::cancellation_type /*type*/) {
+      waiting_.reset();
+      target->fail(std::error_code(asio::error::operation_aborted));
+    });
+    deliver();
+  }
+  /// Nobody will listen any more, so calls that wait here or come later are dropped.
+  void close() {
+    closed_ = true;
+    deliver();
+  }
+
+ private:
+  void deliver() {
+    if (closed_) arrivals_.clear();
+    if (closed_ && waiting_) std::exchange(waiting_, nullptr)->fail(errc::closed);
+    if (!waiting_ || (arrivals_.empty() && cancelled_.empty())) return;
+    std::exchange(waiting_, nullptr)->succeed_with([this] {
+      return converted{[calls = std::exchange(arrivals_, {}), stopped = std::exchange(cancelled_, {})]() mutable {
+        return nb::make_tuple(to_python(std::move(calls)), stopped);
+      }};
+    });
+  }
+
+  std::vector<arrival> arrivals_;
+  std::vector<std::uint64_t> cancelled_;
+  operation_ptr waiting_;
+  bool closed_ = false;
+};
+
+struct server_entry {
+  server_entry(const runtime& on, const rpc::server_options& settings) : server(on, settings) {}
+  server_entry(const server_entry&) = delete;
+  server_entry& operator=(const server_entry&) = delete;
+  ~server_entry() { news->close(); }
+
+  rpc::server server;
+  std::shared_ptr<server_news> news = std::make_shared<server_news>();
+};
+using server_ptr = std::shared_ptr<server_entry>;
+
+struct answer {
+  std::optional<kept_bytes> result;
+  std::exception_ptr failure;
+};
+
+/// A call in its engine's table. Its native handler goes on when it is dropped, answered or not.
+struct call_entry {
+  call_entry(rpc::call served, std::shared_ptr<answer> to) noexcept : call(std::move(served)), reply(std::move(to)) {}
+  call_entry(const call_entry&) = delete;
+  call_entry& operator=(const call_entry&) = delete;
+  ~call_entry() {
+    if (resume) resume();
+  }
+
+  rpc::call call;
+  std::shared_ptr<answer> reply;
+  std::function<void()> resume;
+};
+using call_ptr = std::shared_ptr<call_entry>;
+
+// A cancelled call keeps its place among `max_handlers` until its Python handler has really ended.
+asio::awaitable<kept_bytes> pass_to_python(engine* home, std::shared_ptr<server_news> news, std::string method,
+                                           rpc::call call, std::span<const std::byte> argument) {
+  const auto reply = std::make_shared<answer>();
+  auto hand_over = [&](auto waiter) {
+    asio::cancellation_slot slot = asio::get_associated_cancellation_slot(waiter);
+    const auto entry = std::make_shared<call_entry>(call, reply);
+    entry->resume = [kept = std::make_shared<decltype(waiter)>(std::move(waiter))] { asio::post(std::move(*kept)); };
+    handle object = home->adopt(entry);
+    if (slot.is_connected())
+      slot.assign([news, id = object.id()](asio::cancellation_type /*type*/) { news->add_cancellation(id); });
+    news->add({std::move(object), method, copy_of(argument), call.metadata(), call.deadline(), call.pieces(),
+               call.peer().peer_address()});
+  };
+  co_await asio::async_initiate<const asio::use_awaitable_t<>&, void()>(hand_over, asio::use_awaitable);
+  if (reply->failure) std::rethrow_exception(reply->failure);
+  if (!reply->result) throw std::runtime_error("the Python handler ended without an answer");
+  co_return std::move(*reply->result);
+}
+
+void conclude(const handle& call, answer given) {
+  engine* const home = call.home().get();
+  home->post([home, id = call.id(), given = std::move(given)]() mutable {
+    if (const call_ptr* const entry = home->look_up<call_ptr>(id)) *(*entry)->reply = std::move(given);
+    home->drop(id);
+  });
+}
+
+void bind_calls(nb::module_& module) {
+  module.def("answer", [](const handle& call, nb::handle result) { conclude(call, {borrow_or_copy(result), {}}); });
+  module.def(
+      "refuse",
+      [](const handle& call, const nb::bytes& encoded, std::optional<int> number, int error_number) {
+        const std::string text(encoded.c_str(), encoded.size());
+        const std::error_code code(error_number, std::generic_category());
+        conclude(call, {{},
+                        number ? std::make_exception_ptr(rpc::status(*number, text))
+                        : code ? std::make_exception_ptr(error(code, text))
+                               : std::make_exception_ptr(std::runtime_error(text))});
+      },
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  module.def("yield_item", [](const handle& call, nb::handle item) {
+    return begin_on<call_ptr>(call,
+                              [kept = borrow_or_copy(item)](const call_ptr& entry, const operation_ptr& op) mutable {
+                                op->hold(std::move(kept.owner));
+                                entry->call.async_yield(std::span<const std::byte>(kept.bytes), end(op));
+                              });
+  });
+  module.def("piece_sizes", [](const handle& call) {
+    return ask_of<call_ptr>(call, [](const call_ptr& entry, engine& /*home*/) {
+      std::vector<std::size_t> sizes;
+      while (sizes.size() < entry->call.pieces()) sizes.push_back(entry->call.piece_size(sizes.size()));
+      return sizes;
+    });
+  });
+  module.def("move_lent", [](const handle& call, bool writes, python_region& local, nb::handle local_offsets,
+                             nb::handle pieces, nb::handle sizes, std::size_t offset) {
+    local_pieces here(writes ? local.readable() : local.writable(), local_offsets, sizes);
+    std::vector<std::size_t> numbers = integers(pieces);
+    here.require_count(numbers.size(), "pieces");
+    return begin_on<call_ptr>(call, [writes, offset, here = std::move(here), numbers = std::move(numbers)](
+                                        const call_ptr& entry, const operation_ptr& op) {
+      std::vector<rpc::transfer> batch = here.map(
+          [&](region piece, std::size_t index) { return rpc::transfer(std::move(piece), numbers[index], offset); });
+      writes ? entry->call.async_write_batch(std::move(batch), end(op))
+             : entry->call.async_read_batch(std::move(batch), end(op));
+    });
+  });
+}
+
+}  // namespace
+
+void bind_callers(nb::module_& module) {
+  bind_loans(module);
+  nb::class_<python_request>(module, "Request")
+      .def(
+          "__init__",
+          [](python_request* self, std::string method, nb::handle argument, python_loan* lent, rpc::metadata entries,
+             std::optional<std::chrono::microseconds> timeout) {
+            new (self) python_request({std::move(method), argument, lent, std::move(entries), timeout});
+          },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none());
+
+  module.def("make_client", [](const session_handle& over) {
+    return ask_of<session_ptr>(over.object, [](const session_ptr& entry, engine& home) {
+      return home.adopt(caller_entry{rpc::client(home.runtime(), entry->peer), {}});
+    });
+  });
+  module.def(
+      "make_channel",
+      [](const handle& on, const std::vector<std::string>& addresses, std::optional<std::chrono::milliseconds> max_wait,
+         std::vector<std::string> safe_to_repeat, unsigned max_attempts) {
+        const rpc::channel_options settings{max_wait, std::move(safe_to_repeat), max_attempts};
+        return ask_runtime(on, [addresses, settings](const runtime& owner, engine& home) {
+          const rpc::channel made(owner, addresses, settings);
+          return home.adopt(caller_entry{made, made});
+        });
+      },
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+  module.def("close_channel", [](const handle& channel) {
+    return ask_of<caller_entry>(channel, [](const caller_entry& entry, engine& /*home*/) { entry.closer.close(); });
+  });
+  module.def("caller_stats", [](const handle& caller) {
+    return ask_of<caller_entry>(caller, [](const caller_entry& entry, engine& /*home*/) {
+      return converted{[methods = entry.calls.stats()] { return methods_of(methods); }};
+    });
+  });
+  module.def("call", [](const handle& through, python_request& made) {
+    return begin_on<caller_entry>(
+        through, [what = std::move(made.get())](const caller_entry& entry, const operation_ptr& op) mutable {
+          entry.calls.async_call(what.method, what.argument, std::move(what.options),
+                                 end(op, [](rpc::payload result) { return keep(std::move(result)); }));
+        });
+  });
+  bind_streams(module);
+}
+
+void bind_servers(nb::module_& module) {
+  module.def(
+      "make_server",
+      [](const handle& on, std::size_t max_handlers, std::optional<std::size_t> per_session,
+         std::optional<std::size_t> max_memory) {
+        return ask_runtime(on, [=](const runtime& owner, engine& home) {
+          return home.adopt(
+              std::make_shared<server_entry>(owner, rpc::server_options{max_handlers, per_session, max_memory}));
+        });
+      },
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
+  module.def("add_method", [](const handle& server, const std::string& name) {
+    return ask_of<server_ptr>(server, [name](const server_ptr& entry, engine& home) {
+      entry->server.add(name, [&home, news = entry->news, name](rpc::call call, std::span<const std::byte> argument) {
+        return pass_to_python(&home, news, name, std::move(call), argument);
+      });
+    });
+  });
+  module.def("serve", [](const handle& server, const listener_handle& from) {
+    server.require_same_runtime(from.object);
+    return ask_of<server_ptr>(server, [id = from.object.id()](const server_ptr& entry, engine& home) {
+      entry->server.serve(home.find<listener>(id));
+    });
+  });
+  module.def("serve", [](const handle& server, const session_handle& client) {
+    server.require_same_runtime(client.object);
+    return ask_of<server_ptr>(server, [id = client.object.id()](const server_ptr& entry, engine& home) {
+      entry->server.serve(home.find<session_ptr>(id)->peer);
+    });
+  });
+  module.def("server_news", [](const handle& server) {
+    return begin_on<server_ptr>(server,
+                                [](const server_ptr& entry, const operation_ptr& op) { entry->news->wait(op); });
+  });
+  module.def("drain", [](const handle& server) {
+    return begin_on<server_ptr>(
+        server, [](const server_ptr& entry, const operation_ptr& op) { entry->server.async_drain(end(op)); });
+  });
+  module.def("close_server", [](const handle& server) {
+    return ask_of<server_ptr>(server, [](const server_ptr& entry, engine& /*home*/) {
+      entry->server.close();
+      entry->news->close();
+    });
+  });
+  module.def("server_stats", [](const handle& server) {
+    return ask_of<server_ptr>(server, [](const server_ptr& entry, engine& /*home*/) {
+      return converted{[stats = entry->server.stats()] {
+        nb::dict all;
+        all["handlers"] = stats.handlers;
+        all["waiting"] = stats.waiting;
+        all["memory"] = stats.memory;
+        all["expired"] = stats.expired;
+        all["methods"] = methods_of(stats.methods);
+        return all;
+      }};
+    });
+  });
+  bind_calls(module);
+}
+
+}  // namespace cofab::python

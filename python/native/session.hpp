@@ -1,0 +1,54 @@
+#pragma once
+
+#include "engine.hpp"
+
+namespace cofab::python {
+
+/// What both threads know of a session.
+struct session_state {
+  std::atomic<bool> open = true;
+  std::array<std::atomic<bool>, session::lane_count> watched{};
+  std::error_code lost_send;  // Why a send that nobody awaited failed. Only for the native thread.
+};
+
+/// A session in its engine's table.
+class session_entry {
+ public:
+  explicit session_entry(session adopted);
+  session_entry(const session_entry&) = delete;
+  session_entry& operator=(const session_entry&) = delete;
+  ~session_entry();
+
+  /// Has the engine look for commands at the lane's next message, so that a receive need not wake it before then.
+  void watch(engine& home, unsigned lane);
+
+  const session peer;
+  const std::shared_ptr<session_state> state = std::make_shared<session_state>();
+
+ private:
+  asio::cancellation_signal stop_watching_end_;
+  std::array<asio::cancellation_signal, session::lane_count> stop_watching_lane_;
+};
+using session_ptr = std::shared_ptr<session_entry>;
+
+/// Python's reference to a session, with what never changes.
+struct session_handle {
+  handle object;
+  std::shared_ptr<session_state> state;
+  std::size_t largest_queued;
+  std::string provider;
+  std::string peer_address;
+};
+
+session_handle adopt_session(engine& home, session peer);
+
+struct listener_handle {
+  handle object;
+  std::string address;
+};
+
+nb::dict counters_of(const session_stats& stats);
+
+void bind_sessions(nb::module_& module);
+
+}  // namespace cofab::python

@@ -1,0 +1,119 @@
+# shellcheck shell=bash
+# Builds and tests the Python package.
+
+# Debian's modules are for Debian's interpreter, which may not be the first on PATH.
+system_python=/usr/bin/python3
+python_packages=(python3-dev python3-numpy python3-pytest python3-pytest-timeout python3-uvloop python3-distributed)
+
+# conda_modules NAME VERSION: prints the directory that holds a pure Python package, with what it depends on.
+conda_modules() {
+  local prefix found
+  prefix=$(conda_package "$@") || return 1
+  found=("$prefix"/lib/python3.??/site-packages)
+  echo "${found[0]}"
+}
+
+# find_nanobind INTERPRETER: prints the directory of the nanobind package.
+find_nanobind() {
+  local modules
+  if modules=$(conda_modules nanobind 2.12); then
+    echo "$modules/nanobind"
+  else
+    "$1" -c 'import nanobind; print(nanobind.__path__[0])' 2>/dev/null ||
+      fail "nanobind is missing: install micromamba, or nanobind for $1"
+  fi
+}
+
+# Adds the extension to the configured build. That compiles nothing again.
+configure_python() {
+  need_packages "${python_packages[@]}"
+  configure
+  local wanted nanobind
+  nanobind=$(find_nanobind "$system_python")
+  wanted=("-Dpython=$system_python" "-Dnanobind=$nanobind")
+  [[ ! -e $build_dir/python.recipe || $(<"$build_dir/python.recipe") != "${wanted[*]}" ]] || return 0
+  { meson configure "${wanted[@]}" "$build_dir" && ninja -C "$build_dir" build.ninja; } &>"$build_dir/setup.log" ||
+    fail "Meson could not configure the Python package:"$'\n'"$(tail -n 20 "$build_dir/setup.log")"
+  echo "${wanted[*]}" >"$build_dir/python.recipe"
+}
+
+# Sets `site` to a directory that holds the package as if it were installed, made of links to the sources.
+build_python() {
+  configure_python
+  build python-extension "$@"
+  site=$build_dir/python/site
+  rm -rf "$site"
+  mkdir -p "$site/cofab" "$site/cofab-0.dist-info"
+  ln --symbolic "$root"/python/cofab/*.py* "$root/python/cofab/py.typed" "$build_dir"/python/_native.*.so "$site/cofab"
+  printf 'Metadata-Version: 2.1\nName: cofab\nVersion: 0\n' >"$site/cofab-0.dist-info/METADATA"
+  sed -n '/^\[project.entry-points/,/^$/{s/project.entry-points.//; s/"//g; p}' "$root/pyproject.toml" \
+    >"$site/cofab-0.dist-info/entry_points.txt"
+}
+
+# Prints an interpreter that has conda-forge's Dask, and can load the extension that was built for the system's.
+current_dask_python() {
+  local prefix version dask=2026.8
+  version=$("$system_python" -c 'import sysconfig; print(sysconfig.get_python_version())')
+  prefix=$(conda_environment "dask-$dask-python-$version" "python=$version" "distributed=$dask" numpy pytest \
+    pytest-timeout) || return 1
+  echo "$prefix/bin/python"
+}
+
+python_in_guest() {
+  need_guest rxe
+  # The guest cannot keep what it compiles of the tests, and would take long over it.
+  "$system_python" -m compileall -q "$site"
+  counted "the Python tests on rxe" env --chdir "$build_dir" "$root/tools/guest/run" rxe \
+    "$system_python" "${pytest[@]}" --assert=plain --timeout=300 -m rdma "$root"/python/tests/test_{messages,memory,rpc}.py
+}
+
+python_on_this_host() {
+  # Dask listens on wildcards and looks for a route, so it gets a network of its own.
+  local run=("$root/python/tests/own-network" env --chdir "$root" --unset COFAB_PROVIDER) newer
+  counted "the Python tests on tcp" "${run[@]}" COFAB_PROVIDER=tcp "$system_python" "${pytest[@]}" "$@"
+  counted "the Python tests on the ring" "${run[@]}" "$system_python" "${pytest[@]}" -m 'not once' "$@"
+  if (($#)); then
+    return
+  elif newer=$(current_dask_python); then
+    counted "the current Dask" "${run[@]}" COFAB_PROVIDER=tcp "$newer" "${pytest[@]}" python/tests/test_dask.py
+  else
+    say "skipped the current Dask: it comes from conda-forge, which needs a working micromamba"
+  fi
+}
+
+dev_python() {
+  [[ $build_name == release || $build_name == checked ]] || misuse "python takes the release or the checked build"
+  need_packages "${build_packages[@]}" "${test_packages[@]}"
+  build_python examples/services/page_store python/cpp_peer
+  local pytest=(-m pytest -p pytest_timeout -p no:cacheprovider --quiet --tb=short)
+  local -x PYTHONPATH=$site PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 COFAB_TEST_BUILD=$build_dir
+  if [[ $* == rxe ]]; then python_in_guest; else python_on_this_host "$@"; fi
+  report_counted
+}
+
+dev_wheel() {
+  [[ $# == 1 && -n $1 ]] || misuse "wheel takes one argument, the directory to put it in"
+  local python directory nanobind modules name
+  python=$(command -v "${PYTHON:-python3}") || fail "there is no interpreter called '${PYTHON:-python3}'"
+  python=$("$python" -c 'import sys; assert sys.version_info >= (3, 11); print(sys.executable)' 2>/dev/null) ||
+    fail "${PYTHON:-python3} is not Python 3.11 or newer"
+  mkdir -p -- "$1"
+  directory=$(realpath -- "$1")
+  need_packages "${build_packages[@]}" python3-dev libasio-dev libpmix-dev
+  nanobind=$(find_nanobind "$python")
+  if modules=$(conda_modules meson-python 0.20); then
+    local -x PYTHONPATH=$modules MESON=${modules%/lib/*}/bin/meson
+  else
+    "$python" -c 'import mesonpy' 2>/dev/null || fail "meson-python is missing: install micromamba, or it for $python"
+  fi
+  # Meson remembers an interpreter, so each gets a directory.
+  name=wheel-$(sha256sum <<<"$python" | head -c 8)
+  cd "$root" || exit
+  "$python" - "$directory" "build/$name" "$nanobind" "$jobs" <<'PYTHON' >&2
+import os, sys, mesonpy
+directory, build, nanobind, jobs = sys.argv[1:]
+os.makedirs(build, exist_ok=True)
+settings = {"build-dir": build, "setup-args": f"-Dnanobind={nanobind}", "compile-args": f"-j{jobs}"}
+print("dev: built", os.path.join(directory, mesonpy.build_wheel(directory, settings)))
+PYTHON
+}
