@@ -110,6 +110,20 @@ class Ucx:
         return with_mean({"per_second": per_second, "bytes_per_second": per_second * self.size})
 
 
+@dataclass(frozen=True)
+class PythonPeer:
+    """python_peer.py, under Debian's interpreter, with the package that `./dev bench` built."""
+
+    arguments: str
+
+    def run(self, bench: Bench) -> list[Figures]:
+        script = Path(__file__).with_name("python_peer.py")
+        command = ["/usr/bin/python3", str(script), *self.arguments.split(), "--duration", f"{bench.duration:g}"]
+        environment = default_environment() | {"PYTHONPATH": str(bench.build / "python" / "site")}
+        results: list[Figures] = json.loads(output_of(command, environment, 120 + 3 * bench.duration))["results"]
+        return results
+
+
 def free_port() -> int:
     """ucx_perftest cannot say which port it got, so it is given one."""
     with socket.socket() as probe:
@@ -128,7 +142,7 @@ def wait_until_listening(server: "subprocess.Popen[bytes]", port: int) -> None:
     raise BenchError(f"ucx_perftest did not listen on port {port}")
 
 
-Contender = Program | Ucx
+Contender = Program | Ucx | PythonPeer
 
 
 def cofab(arguments: str, duration_scale: float = 1, provider: str = "tcp") -> Program:

@@ -3,7 +3,20 @@
 from dataclasses import dataclass
 
 from chart import size_label
-from contenders import Contender, Program, Ucx, asio, bare_ring, cofab, footprint, grpc, libfabric, over_links, service
+from contenders import (
+    Contender,
+    Program,
+    PythonPeer,
+    Ucx,
+    asio,
+    bare_ring,
+    cofab,
+    footprint,
+    grpc,
+    libfabric,
+    over_links,
+    service,
+)
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -188,7 +201,35 @@ def rails() -> list[Row]:
     return rows
 
 
-ROWS = [*round_trips(), *small_messages(), *calls(), *small_transfers(), *bulk(), *costs(), *shared_memory(), *rails()]
+def python(form: str, beside_dask: float) -> list[Row]:
+    def row(name: str, work: str, figure: str, test: str, against: str, theirs: Contender, **target: float) -> Row:
+        ours = PythonPeer(f"{test} --provider tcp" if form == "tcp" else test)
+        return Row(f"python-{form}-{name}", f"Python, {form}: {work}", figure, ours, against, theirs, **target)
+
+    large, huge, bandwidth = f"--size {16 * MIB}", f"--size {64 * MIB}", "bytes_per_second"
+    zmq, streams, dask = (PythonPeer(test) for test in ("rate zmq", "latency streams", f"rate dask-tcp {huge}"))
+    arrays, batch = (cofab(test, provider=form) for test in (f"rate {large}", "write --size 4096 --batch 10000"))
+    return [
+        row("rate", "64 B messages, one await each", "per_second", "rate cofab", "pyzmq", zmq, at_least=3),
+        row("latency", "64 B round trip, median", "median_us", "latency cofab", "asyncio", streams, at_most=1.5),
+        row("arrays", "16 MiB arrays", bandwidth, f"rate cofab {large}", "C++", arrays, at_least=0.9),
+        row("batch", "10,000 pages of 4 KiB", bandwidth, "batch cofab --size 4096", "C++", batch, at_least=0.8),
+        row("dask", "Dask, 64 MiB arrays", bandwidth, f"rate dask-cofab {huge}", "its TCP", dask, at_least=beside_dask),
+    ]
+
+
+ROWS = [
+    *round_trips(),
+    *small_messages(),
+    *calls(),
+    *small_transfers(),
+    *bulk(),
+    *costs(),
+    *shared_memory(),
+    *rails(),
+    *python("tcp", beside_dask=1.2),
+    *python("shm", beside_dask=2),
+]
 
 # Where the way that bytes travel changes: frames, RMA, rendezvous and chunks.
 BOUNDARIES = (16 * KIB, 32 * KIB, 128 * KIB, MIB)
