@@ -42,9 +42,9 @@ build_python() {
   configure_python
   build python-extension "$@"
   site=$build_dir/python/site
-  rm -rf "$site"
   mkdir -p "$site/cofab" "$site/cofab-0.dist-info"
-  ln --symbolic "$root"/python/cofab/*.py* "$root/python/cofab/py.typed" "$build_dir"/python/_native.*.so "$site/cofab"
+  find "$site" -xtype l -delete
+  ln -sf "$root"/python/cofab/*.py* "$root/python/cofab/py.typed" "$build_dir"/python/_native.*.so "$site/cofab"
   printf 'Metadata-Version: 2.1\nName: cofab\nVersion: 0\n' >"$site/cofab-0.dist-info/METADATA"
   sed -n '/^\[project.entry-points/,/^$/{s/project.entry-points.//; s/"//g; p}' "$root/pyproject.toml" \
     >"$site/cofab-0.dist-info/entry_points.txt"
@@ -61,8 +61,7 @@ current_dask_python() {
 
 python_in_guest() {
   need_guest rxe
-  # The guest cannot keep what it compiles of the tests, and would take long over it.
-  "$system_python" -m compileall -q "$site"
+  "$system_python" -m compileall -q "$site" "$root/python/tests" # The guest would take long over that.
   counted "the Python tests on rxe" env --chdir "$build_dir" "$root/tools/guest/run" rxe \
     "$system_python" "${pytest[@]}" --assert=plain --timeout=300 -m rdma "$root"/python/tests/test_{messages,memory,rpc}.py
 }
