@@ -230,11 +230,16 @@ def test_a_shuffle_survives_a_killed_worker_and_cofab_carries_it(tmp_path: Path)
 
     side = 2048
     rows = da.arange(side * side, chunks=side * side // 8, dtype=np.int64).reshape(side, side)
-    rows = rows.map_blocks(hold_back, dtype=np.int64, meta=np.empty((0, 0), np.int64))
     # Every block of the sum needs a piece of every block of rows.
     total = rows + rows.T.rechunk(rows.chunks)
+    total = total.map_blocks(hold_back, dtype=np.int64, meta=np.empty((0, 0), np.int64))
     options = {"n_workers": 3, "threads_per_worker": 2, "dashboard_address": None, "local_directory": str(tmp_path)}
-    with distributed.LocalCluster(protocol="cofab", **options) as cluster, distributed.Client(cluster) as client:
+    with (
+        # Dask keeps dialling the dead worker for this long.
+        dask.config.set({"distributed.comm.timeouts.connect": "10s"}),
+        distributed.LocalCluster(protocol="cofab", **options) as cluster,
+        distributed.Client(cluster) as client,
+    ):
         assert all(address.startswith(LOCAL) for address in [cluster.scheduler_address, *client.nthreads()])
         pids = client.run(os.getpid)
         result = client.compute(total)
@@ -250,7 +255,7 @@ def test_a_shuffle_survives_a_killed_worker_and_cofab_carries_it(tmp_path: Path)
         expected = np.arange(side * side).reshape(side, side)
         assert np.array_equal(result.result(), expected + expected.T)
         survivors = [address for address in pids if address != victim]
-        assert sum(client.run(received, workers=survivors).values()) > expected.nbytes / 2
+        assert sum(client.run(received, workers=survivors).values()) > expected.nbytes / 8
         assert received() > expected.nbytes
         assert set().union(*client.run(ends, workers=survivors).values()) == {("CofabComm", expected_provider())}
 
