@@ -39,7 +39,7 @@ void translate(const std::exception_ptr& failure, void* /*unused*/) {
     std::rethrow_exception(failure);
   } catch (const rpc::status& thrown) {
     const std::error_code cause = thrown.cause();
-    const auto number = cause.category() == rpc::status_category() ? std::optional(cause.value()) : std::nullopt;
+    const nb::object number = cause.category() == rpc::status_category() ? nb::cast(cause.value()) : nb::none();
     raise_from("handler_error", to_python(std::string(thrown.text())), number, errno_of(thrown.code()));
   } catch (const std::system_error& thrown) {
     raise_from("native_error", number_of(thrown.code()), errno_of(thrown.code()),
