@@ -40,8 +40,8 @@ std::uint16_t port_for(unsigned job, unsigned step) {
 /// Each task sends "step rank address", and gets every address back, one to a line.
 class meeting {
  public:
-  meeting(const slurm_step& step, runtime on, const std::string& own_address, time_point deadline)
-      : step_(step), runtime_(std::move(on)), deadline_(deadline), addresses_(step.tasks.size) {
+  meeting(const slurm_step& step, const runtime& on, const std::string& own_address, time_point deadline)
+      : step_(step), runtime_(on), deadline_(deadline), addresses_(step.tasks.size) {
     addresses_[step.tasks.rank] = own_address;
   }
 

@@ -23,7 +23,8 @@ dev_compilers() {
     CXX=$prefix/bin/$compiler
     use_build "newest-$compiler"
     configure
-    mapfile -t examples < <(programs_matching 'examples/.*')
+    # conda-forge's liburing declares open_how for itself, so it cannot be used beside the kernel's header.
+    mapfile -t examples < <(programs_matching 'examples/.*' | grep -v file_server)
     counted "$("$CXX" --version | head -n 1)" ninja -C "$build_dir" -j "$jobs" "${examples[@]}"
     counted "rpc_echo from $compiler" env COFAB_PROVIDER=tcp timeout 60 "$build_dir/examples/services/rpc_echo"
   done
