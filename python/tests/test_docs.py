@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import pytest
 from support import ROOT, built, line_from, process
@@ -14,7 +15,20 @@ from support import ROOT, built, line_from, process
 import cofab
 
 pytestmark = pytest.mark.once
-BLOCKS = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/python.md").read_text(), re.DOTALL | re.MULTILINE)
+
+
+def blocks_of(page: str) -> list[str]:
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+BLOCKS = blocks_of("docs/python.md")
+
+
+async def test_the_readmes_client_talks_to_the_cpp_echo_server() -> None:
+    names: dict[str, Any] = {}
+    exec(*blocks_of("README.md"), names)
+    async with process(built("examples/echo"), "--listen", "127.0.0.1:0") as server:
+        assert await names["ask"]((await line_from(server)).split()[-1]) == b"hello"
 
 
 @pytest.mark.timeout(150)

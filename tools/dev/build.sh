@@ -32,7 +32,7 @@ describe_build() {
       options+=(-Dbuildtype=plain -Dcpp_args=-fno-sanitize-recover=all "${sanitizers[@]}")
       choose_event_loop required
       ;;
-    boost)
+    boost | lint-boost)
       need_packages libboost1.81-dev
       options+=(-Dbuildtype=plain -Dwerror=true -Dasio=boost)
       ;;

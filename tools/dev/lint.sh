@@ -62,8 +62,20 @@ check_cpp_units() {
   mapfile -t generated < <(targets_made_by CUSTOM_COMMAND '[^:]*\.(h|hpp)')
   if ((${#generated[@]})); then build "${generated[@]}"; fi
 
+  local on_boost=examples/http_gateway.cpp
+  grouped_units | { grep --null-data -vxF "$on_boost" || true; } >"$scratch/units"
+  tidy_units
+
+  [[ " ${cpp_units[*]} " == *" $on_boost "* ]] || return 0
+  use_build lint-boost
+  configure
+  cpp_units=("$on_boost")
   grouped_units >"$scratch/units"
-  counted clang-tidy xargs --null --arg-file "$scratch/units" --max-args 1 --max-procs "$jobs" \
+  tidy_units
+}
+
+tidy_units() {
+  counted "clang-tidy on $build_name" xargs --null --no-run-if-empty --arg-file "$scratch/units" --max-args 1 --max-procs "$jobs" \
     clang-tidy-19 --quiet -p "$build_dir" --config-file "$root/.clang-tidy" \
     --extra-arg={-Wno-unknown-warning-option,-fno-caret-diagnostics}
 }

@@ -83,7 +83,7 @@ python_on_this_host() {
 dev_python() {
   [[ $build_name == release || $build_name == checked ]] || misuse "python takes the release or the checked build"
   need_packages "${build_packages[@]}" "${test_packages[@]}"
-  build_python examples/services/page_store python/cpp_peer
+  build_python examples/{echo,services/page_store} python/cpp_peer
   local pytest=(-m pytest -p pytest_timeout -p no:cacheprovider --quiet --tb=short)
   local -x PYTHONPATH=$site PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 COFAB_TEST_BUILD=$build_dir
   if [[ $* == rxe ]]; then python_in_guest; else python_on_this_host "$@"; fi
