@@ -41,11 +41,11 @@ void shared_path::poll_fabric() { port_->poll(); }
 void shared_path::leave_fabric() noexcept {
   for (; !in_flight_.empty(); ++port_->abandoned_) in_flight_.pop_front().sender = nullptr;
   if (awaits_buffer_) std::erase(port_->awaiting_buffers_, this);
-  if (in_line_) std::erase(line_->waiting, this);
+  if (in_line_) port_->in_lines_ -= std::erase(line_->waiting, this);
   for (packet_buffer* const held : {next_, granted_}) {
     if (held) port_->give_back(*held);
   }
-  if (has_place_) packet_port::give_up_place(*line_);
+  if (has_place_) port_->give_up_place(*line_);
   if (peer_ != FI_ADDR_NOTAVAIL) port_->endpoint_->release(peer_);
   port_->leave(*this);
 }
@@ -55,6 +55,7 @@ bool shared_path::take_place() {
   has_place_ = line_->in_flight < port_->endpoint_->sends_per_peer();
   in_line_ = !has_place_;
   has_place_ ? (void)++line_->in_flight : line_->waiting.push_back(this);
+  if (in_line_) ++port_->in_lines_;
   return has_place_;
 }
 
@@ -241,6 +242,7 @@ void packet_port::give_up_place(peer_line& line) noexcept {
   if (line.waiting.empty()) return (void)--line.in_flight;
   shared_path& next = *line.waiting.front();
   line.waiting.pop_front();
+  --in_lines_;
   next.in_line_ = false;
   next.has_place_ = true;
   next.wake_fabric();
@@ -271,7 +273,9 @@ bool packet_port::may_sleep() {
     if (!has_descriptor) path.ask_to_be_woken();
     if (!path.next_) path.unlink();
   }
-  const bool awaits_completions = !has_descriptor && in_flight_ > abandoned_;
+  // An abandoned send matters only while it holds a place or a buffer that another session waits for.
+  const bool in_the_way = in_lines_ != 0 || !awaiting_buffers_.empty();
+  const bool awaits_completions = !has_descriptor && in_flight_ > (in_the_way ? 0 : abandoned_);
   !stirring_.empty() || !unposted_.empty() || awaits_completions ? backstop_.keep_trying() : backstop_.stop();
   return true;
 }

@@ -88,7 +88,7 @@ class packet_port final : public poller {
   /// Null if no more can be pinned. Throws cofab::error if there is none to wait for either.
   packet_buffer* take_buffer();
   void give_back(packet_buffer& buffer) noexcept;
-  static void give_up_place(peer_line& line) noexcept;
+  void give_up_place(peer_line& line) noexcept;
 
   std::shared_ptr<shared_endpoint> endpoint_;
   std::size_t member_;
@@ -103,6 +103,7 @@ class packet_port final : public poller {
   std::vector<std::vector<std::byte>> forwarded_;
   std::size_t in_flight_ = 0;
   std::size_t abandoned_ = 0;
+  std::size_t in_lines_ = 0;
   failure_streak reads_;
   failure_streak waits_;
   bool failed_ = false;

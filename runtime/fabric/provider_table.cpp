@@ -102,6 +102,10 @@ quirks sockets() noexcept {
   quirks row;
   row.connectionless_only = true;  // It gives a descriptor only with a thread of its own that spins.
   row.scalable = true;
+  // It peeks for a whole header. If TCP's window closes in the middle of one, the unread part can keep it closed for
+  // ever. A send completes once it has been read, so one at a time never fills the window.
+  // Test: "many sessions stuck on a stopped peer hold up no other on a scalable endpoint".
+  row.most_sends_per_peer = 1;
   return row;
 }
 

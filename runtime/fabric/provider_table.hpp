@@ -54,6 +54,8 @@ struct quirks {
   bool connectionless_only = false;
   /// The largest message that the provider sends without asking the receiver first.
   std::size_t packet_size = std::size_t{16} << 10U;
+  /// How many packets a runtime may have in flight to one peer.
+  std::size_t most_sends_per_peer = 32;
   /// It may have scalable endpoints, so addresses leave room for a receive context.
   bool scalable = false;
   /// It reaches peers on this host through shm, where one that stops can hang us, unless this variable is 0.

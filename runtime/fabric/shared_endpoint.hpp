@@ -73,7 +73,7 @@ class shared_endpoint {
 
   /// How many sends one runtime may have in flight to one peer, however many sessions they are for.
   [[nodiscard]] std::size_t sends_per_peer() const noexcept {
-    return std::clamp<std::size_t>(transmit_size_ / 16 / shape_.senders, 2, 32);
+    return std::min(std::max<std::size_t>(transmit_size_ / 16 / shape_.senders, 2), nic_->row().most_sends_per_peer);
   }
   /// How many buffers to add at a time, for sending.
   [[nodiscard]] std::size_t slab_size() const noexcept {

@@ -220,7 +220,6 @@ TEST_CASE("many sessions stuck on a stopped peer hold up no other, then or after
 
 TEST_CASE("many sessions stuck on a stopped peer hold up no other on a scalable endpoint") {
   SKIP_UNLESS(one_stream(), "once is enough");
-  SKIP_UNLESS(!variable("COFAB_TEST_KNOWN_FAULTS").empty(), "it sometimes fails, as docs/providers.md says");
   const scoped_variable small_queue("COFAB_PROVIDER", "sockets");
   const scoped_variable never_replaced("COFAB_ENDPOINTS", "scalable");
   check_stuck_sessions();
