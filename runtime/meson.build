@@ -37,6 +37,7 @@ cofab_library = static_library(
     'loop/background_step.cpp',
     'loop/deadline.cpp',
     'loop/fork_guard.cpp',
+    'loop/inherited_ring.cpp',
     'loop/loop.cpp',
     'loop/service.cpp',
     'memory/block_cache.cpp',

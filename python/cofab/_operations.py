@@ -37,11 +37,14 @@ class _Mailbox:
         self.loop = loop
         self.native = _native.Mailbox()
         self.waiters: dict[int, _Waiter] = {}
+        self.inherited = False
         loop.add_reader(self.native.fileno(), self._deliver)
         loop.add_reader(_native.returned_fd(), _native.take_returned)
         loop.add_reader(_native.log_fd(), forward_log)
 
     def _deliver(self, take: Callable[[], list[int]] | None = None) -> None:
+        if self.inherited:
+            return
         try:
             for token in (take or self.native.take)():
                 waiter = self.waiters.pop(token, None)
@@ -50,6 +53,13 @@ class _Mailbox:
         except BaseException:
             self.loop.call_soon(self._deliver, self._ended)  # Ctrl-C or SystemExit has cut the batch short.
             raise
+
+    def disown(self) -> None:
+        """In a forked child nothing will end, so the tasks wake now and find that out. The readers are the parent's too."""
+        self.inherited = True
+        while self.waiters:
+            with suppress(RuntimeError):  # The loop is closed, or is another thread's.
+                self.loop.call_soon(self.waiters.popitem()[1].resume)
 
     def _ended(self) -> list[int]:
         return [token for token, waiter in self.waiters.items() if waiter.operation.done()]
@@ -113,7 +123,18 @@ class _Waiter:
 
 
 _mailboxes: weakref.WeakValueDictionary[int, _Mailbox] = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_mailboxes.clear)
+_feeds: weakref.WeakSet[Feed[Any]] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for mailbox in list(_mailboxes.values()):
+        mailbox.disown()
+    _mailboxes.clear()
+    for feed in _feeds:
+        feed.ready.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _mailbox_of(loop: asyncio.AbstractEventLoop) -> _Mailbox:
@@ -166,6 +187,7 @@ class Feed(Generic[T]):
 
     def __init__(self) -> None:
         self.ready: deque[T] = deque()
+        _feeds.add(self)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._turn = asyncio.Lock()
         self._open: tuple[_native.Operation[Any], Callable[[Any], None]] | None = None

@@ -6,6 +6,8 @@ import os
 import re
 import signal
 import subprocess
+import sys
+import textwrap
 import threading
 import time
 from pathlib import Path
@@ -233,6 +235,35 @@ async def test_ctrl_c_ends_a_program_that_is_busy(runner: str) -> None:
         child.send_signal(signal.SIGINT)
         _, errors = await asyncio.to_thread(child.communicate, timeout=30)
         assert child.returncode == -signal.SIGINT and "KeyboardInterrupt" in errors
+
+
+def test_a_child_forked_in_a_coroutine_gets_no_message_and_can_exit() -> None:
+    script = """
+        import asyncio, os, signal, sys, warnings, cofab
+        warnings.simplefilter("ignore", DeprecationWarning)
+        async def main():
+            rt = cofab.Runtime()
+            listener = rt.listen("127.0.0.1:0")
+            a, b = await rt.connect(listener.address), await listener.accept()
+            waiting = asyncio.create_task(a.receive())
+            for _ in range(5):
+                await a.send(b"early")
+            await a.lane(1).send(b"all are there")
+            await b.lane(1).receive()
+            await b.receive()
+            if (child := os.fork()) == 0:
+                signal.alarm(30)
+                try:
+                    b.receive().send(None)
+                except (cofab.Error, RuntimeError):
+                    sys.exit(0)
+                os._exit(3)
+            assert os.waitpid(child, 0)[1] == 0
+            assert bytes(await b.receive()) == b"early"
+            waiting.cancel()
+        asyncio.run(main())
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=50)
 
 
 def test_a_forked_child_is_refused_what_it_inherited_and_leaves_the_parent_alone() -> None:

@@ -1,6 +1,9 @@
 #include "fabric/network.hpp"
 
 #include <sodium.h>
+#include <unistd.h>
+
+#include <atomic>
 
 #include "fabric/connected_transport.hpp"
 #include "fabric/connectionless_network.hpp"
@@ -39,9 +42,32 @@ class connected_network final : public network {
   std::vector<std::vector<numbered_nic>> per_member_;
 };
 
+/// A fork while a thread is in here leaves the child with locks that nobody will release.
+class network_opening {
+ public:
+  network_opening() {
+    const pid_t last = process.exchange(::getpid());
+    if (last != ::getpid() && count != 0) {
+      process = last;
+      raise(errc::process_changed,
+            "this process was forked while another thread was making a runtime, so libfabric cannot be used in it: "
+            "fork before or after that");
+    }
+    ++count;
+  }
+  network_opening(const network_opening&) = delete;
+  network_opening& operator=(const network_opening&) = delete;
+  ~network_opening() { --count; }
+
+ private:
+  static inline std::atomic<pid_t> process = 0;
+  static inline std::atomic<unsigned> count = 0;
+};
+
 }  // namespace
 
 std::shared_ptr<network> open_network(const settings& config, std::size_t members) {
+  const network_opening in_progress;
   if (sodium_init() < 0) raise(errc::out_of_resources, "libsodium could not start");
   fill_standard_descriptors();
   warn_of_unknown_variables();

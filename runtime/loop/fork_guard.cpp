@@ -1,6 +1,5 @@
 #include "loop/fork_guard.hpp"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sys/mman.h>
@@ -41,6 +40,14 @@ auto& member_of(auto& object) noexcept {
   return object.*pointer_to(Name());
 }
 
+::io_uring* ring_of([[maybe_unused]] asio::execution_context& context) {
+#if COFAB_IO_URING
+  return &member_of<service_ring>(asio::use_service<asio::detail::io_uring_service>(context));
+#else
+  return nullptr;
+#endif
+}
+
 struct all_guards {
   static all_guards& of_process() {
     static auto& only = *new all_guards;  // An io_context may be static.
@@ -63,12 +70,10 @@ void fork_guard::unmap::operator()(std::atomic<bool>* word) const noexcept { ::m
 
 fork_guard::fork_guard(asio::io_context& io, loop& guarded)
     : scheduler_operation(&on_first),
+      ring_(ring_of(io)),
       scheduler_(asio::use_service<asio::detail::scheduler>(static_cast<asio::execution_context&>(io))),
       loop_(guarded),
       claimed_(map_shared_flag()) {
-#if COFAB_IO_URING
-  backend_ = &asio::use_service<asio::detail::io_uring_service>(static_cast<asio::execution_context&>(io));
-#endif
   [[maybe_unused]] static const bool watching = (watch_forks(), true);
   const std::scoped_lock lock(all_guards::of_process().mutex);
   all_guards::of_process().members.push_back(*this);
@@ -100,7 +105,7 @@ void fork_guard::watch_forks() noexcept {
 void fork_guard::on_fork() noexcept {
   loop_.set_inherited(true);
   shares_backend_ = true;
-  if (*claimed_) leave_backend();
+  *claimed_ ? ring_.leave() : ring_.set_aside();
   go_first();
 }
 
@@ -136,6 +141,7 @@ void fork_guard::take_over() {
         "child can take them over only on tcp, before they have run, and when its parent exits",
         maker_);
   }
+  ring_.take_back();
   maker_ = ::getpid();
   made_in_.take_over();
   shares_backend_ = false;
@@ -157,19 +163,8 @@ bool fork_guard::maker_leaves_it() const noexcept {
 
 void fork_guard::on_shutdown() noexcept { loop_.inherited() ? leave_backend() : claim(); }
 
-// What is left is a ring that nothing reads, and whose calls fail. An epoll set is not touched once its waits are left.
 void fork_guard::leave_backend() noexcept {
-#if COFAB_IO_URING
-  if (!shares_backend_ || std::exchange(backend_left_, true)) return;
-  const ::io_uring& ring = member_of<service_ring>(*static_cast<asio::detail::io_uring_service*>(backend_));
-  const auto blank = [](void* start, std::size_t size) {
-    std::ignore = ::mmap(start, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
-  };
-  blank(ring.sq.sqes, *ring.sq.kring_entries * sizeof(::io_uring_sqe));
-  blank(ring.sq.ring_ptr, ring.sq.ring_sz);
-  blank(ring.cq.ring_ptr, ring.cq.ring_sz);
-  ::dup3(unique_fd(::open("/", O_PATH | O_CLOEXEC)).get(), ring.ring_fd, O_CLOEXEC);
-#endif
+  if (shares_backend_) ring_.leave();
 }
 
 }  // namespace cofab::detail

@@ -8,6 +8,7 @@
 
 #include <cofab/error.hpp>
 
+#include "loop/inherited_ring.hpp"
 #include "loop/loop.hpp"
 #include "support/process_mark.hpp"
 
@@ -27,7 +28,10 @@ class fork_guard final : public list_node, asio::detail::scheduler_operation {
   /// In a child. Throws errc::process_changed.
   void take_over();
   /// Asio has been told of the fork, and has a backend of its own again.
-  void on_backend_renewed() noexcept { shares_backend_ = backend_left_ = false; }
+  void on_backend_renewed() noexcept {
+    shares_backend_ = false;
+    ring_.forget();
+  }
   void on_shutdown() noexcept;
 
  private:
@@ -42,7 +46,7 @@ class fork_guard final : public list_node, asio::detail::scheduler_operation {
   void leave_backend() noexcept;
   [[nodiscard]] bool maker_leaves_it() const noexcept;
 
-  [[maybe_unused]] asio::execution_context::service* backend_ = nullptr;
+  inherited_ring ring_;
   asio::detail::scheduler& scheduler_;
   loop& loop_;
   process_mark made_in_;
@@ -51,7 +55,6 @@ class fork_guard final : public list_node, asio::detail::scheduler_operation {
   bool claimed_here_ = false;
   bool queued_ = false;
   bool shares_backend_ = false;
-  bool backend_left_ = false;
 };
 
 }  // namespace cofab::detail

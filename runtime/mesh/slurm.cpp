@@ -20,12 +20,13 @@ std::string_view slurm_variable(const char* name) {
   return value ? value : "";
 }
 
-/// The number that it begins with.
+/// Of a range or a list, the first.
 unsigned slurm_number(const char* name, unsigned least, unsigned most) {
   const std::string_view text = slurm_variable(name);
+  const char* const end = text.data() + std::min(text.size(), text.find_first_of("-,"));
   unsigned number = 0;
-  if (std::from_chars(text.data(), text.data() + text.size(), number).ec != std::errc() || number < least ||
-      number > most)
+  const auto [rest, problem] = std::from_chars(std::to_address(text.begin()), end, number);
+  if (problem != std::errc() || rest != end || number < least || number > most)
     raise(errc::invalid_argument, "{}={:?} is not a number from {} to {}, as srun would set", name, text, least, most);
   return number;
 }

@@ -93,6 +93,7 @@ class runtime_group::core {
 
   void run(const body_type& body) {
     require_not_run("run");
+    for (member& next : members) internals::core(next.handle)->owner().require_own();
     has_run_ = true;
     bodies_left_ = threads_left_ = members.size();
     const std::optional<cpu_set_t> before = cpus_.empty() ? std::nullopt : std::optional(allowed_cpus());

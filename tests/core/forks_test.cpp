@@ -50,8 +50,8 @@ bool is_refused(const std::function<void()>& call) {
   return how.code == errc::process_changed && contains(how.text, "forked");
 }
 
-task<> talk_on_loopback(stage& own) {
-  const session_pair ends = co_await connect(own.client, own.server, "127.0.0.1:0");
+task<> talk_on(stage& own, std::string address) {
+  const session_pair ends = co_await connect(own.client, own.server, address);
   co_await round_trip(ends.dialled, ends.accepted);
 }
 
@@ -74,7 +74,7 @@ bool act_as_child(const std::string& deed, service& of) {
   } else if (deed == "start afresh") {
     if (provider() == "verbs") return is_refused([] { const stage own; });
     stage own;
-    run_to_end(own.io, talk_on_loopback(own));
+    run_to_end(own.io, talk_on(own, "127.0.0.1:0"));
   }
   return true;
 }
@@ -128,7 +128,26 @@ const role daemon_role("daemon", [](const std::vector<std::string>& stays) {
   std::cout << listener.address() << '\n';
   if (const pid_t child = ::fork(); child != 0) ::_exit(stays.empty() || ends_well(child) ? 0 : 1);
   ::alarm(60);
-  std::cout << refusal_of([&] { run_to_end(io, answer_one(listener)); }).text << "\nended\n";
+  asio::signal_set signals(io, SIGUSR1);  // Its wait begins before the child has taken the loop over.
+  signals.async_wait([&](const asio_code& /*result*/, int /*signal*/) {
+    asio::co_spawn(io, answer_one(listener), [&io](const std::exception_ptr& /*failure*/) { io.stop(); });
+  });
+  (void)std::raise(SIGUSR1);
+  std::cout << refusal_of([&] { io.run(); }).text << "\nended\n";
+  return 0;
+});
+
+// Before anything has run, the child drops a wait of Asio's own and a group.
+const role early_fork("early-fork", [](const std::vector<std::string>& /*arguments*/) {
+  stage s;
+  cofab::runtime_group group(2);
+  asio::signal_set signals(s.io, SIGUSR1);
+  signals.async_wait(asio::detached);
+  const pid_t child = ::fork();
+  ::alarm(60);
+  if (child == 0) return is_refused([&] { group.run([](std::size_t /*index*/) -> task<> { co_return; }); }) ? 0 : 1;
+  if (!ends_well(child)) return 2;
+  run_to_end(s.io, talk_on(s, any_port()));
   return 0;
 });
 // NOLINTEND(concurrency-mt-unsafe)
@@ -165,6 +184,8 @@ TEST_CASE("whatever a forked child does with what it inherited, its parent goes 
     const outcome ran = run_program(process::in_role("forking", {deed}));
     CHECK_MESSAGE(ran.status == 0, deed, ": ", ran.output);
   }
+  const outcome ran = run_program(process::in_role("early-fork"));
+  CHECK_MESSAGE(ran.status == 0, ran.output);
 }
 
 TEST_CASE("a daemon takes over a listener that has not run, and a child whose parent stays is refused") {

@@ -103,14 +103,17 @@ class promise_trial {
     co_await peer.async_write_batch(pages);
     co_await require_theirs(2, "a batch of writes succeeded, and had not landed");
     perf::fill_pattern(ours_.bytes(), 3);
-    co_await peer.async_write_batch(repeated(8));
+    co_await peer.async_write(ours_, theirs_);
     co_await require_theirs(3, "a large write succeeded, and had not landed");
+    perf::fill_pattern(ours_.bytes(), 4);
+    co_await peer.async_read(theirs_, ours_);
+    require(perf::has_pattern(ours_.bytes(), 3), "a large read brought other bytes");
 
     const std::uint64_t first = co_await peer.async_fetch_add(theirs_, 5);
     const std::uint64_t second = co_await peer.async_compare_swap(theirs_, first + 5, 7);
     const std::uint64_t third = co_await peer.async_fetch_add(theirs_, 0);
     require(second == first + 5 && third == 7, "an atomic gave a wrong value");
-    co_return fmt::format("{} pages each way, 4 MiB of writes and 3 atomics were right", pages.size());
+    co_return fmt::format("{} pages and one large transfer each way, and 3 atomics, were right", pages.size());
   }
 
   // After each transfer that is cut short, the memory gets a canary, which must still be there a little later.

@@ -242,7 +242,17 @@ std::vector<test_result> run_tests(const options& settings, const std::vector<st
   for (std::size_t index = 0; index < addresses.size(); ++index) results[index].address = addresses[index];
   asio::io_context io{1};
   const runtime fabric{io, with_test_limits(settings)};
+  // A client hears only that the server is busy, and the server's log has the reason.
+  const auto refusal = std::make_shared<std::string>();
+  set_log_sink([refusal](log_level /*level*/, std::string_view line) {
+    if (line.starts_with("refused ")) *refusal = line;
+    fmt::print(stderr, "cofab: {}\n", line);
+  });
   run_loop(io, test_each(fabric, results, serve_too));
+  set_log_sink({});
+  for (test_result& result : results) {
+    if (result.code == errc::peer_busy && !refusal->empty()) result.failure += "; the server " + *refusal;
+  }
   return results;
 }
 
