@@ -50,7 +50,8 @@ struct options {
   /// Only peers that hold the same secret get a session. COFAB_SECRET_FILE may name a file that holds it.
   /// Default: none, and everyone is admitted.
   std::optional<std::string> secret{};
-  /// Lets the NIC carry out atomics on this runtime's regions where it does so correctly. Default: true.
+  /// Lets the NIC carry out atomics on this runtime's regions where it does so correctly. Default: true,
+  /// but always off if you turn `same_host` on beside a named provider.
   std::optional<bool> native_atomics{};
   /// Moves a session with a peer on this host to shared memory. Default: true unless a provider is named.
   std::optional<bool> same_host{};

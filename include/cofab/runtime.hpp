@@ -54,7 +54,7 @@ class runtime {
   /// The clock behind `async_sleep` and `within`.
   [[nodiscard]] std::chrono::steady_clock::time_point now() const noexcept { return detail::now(owner()); }
 
-  /// The options in force, with every field set except `secret` and those left to the runtime's choice.
+  /// The options in force, with every field set except `secret`, `auth_key` and those left to the runtime's choice.
   [[nodiscard]] options settings() const;
 
   [[nodiscard]] runtime_stats stats() const;

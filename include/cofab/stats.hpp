@@ -6,7 +6,7 @@
 
 namespace cofab {
 
-/// What one session has done. All but `operations_in_flight` only grow.
+/// What one session has done. All but `operations_in_flight` and `pinned_bytes` only grow.
 struct session_stats {
   std::uint64_t messages_sent = 0;
   std::uint64_t messages_received = 0;
@@ -48,7 +48,7 @@ struct runtime_stats : session_stats {
   std::uint64_t sessions = 0;                ///< Open now, handshakes included.
   std::uint64_t sessions_opened = 0;         ///< Established so far.
   std::uint64_t sessions_lost = 0;           ///< Ended by a failure so far.
-  std::uint64_t domains = 0;                 ///< libfabric domains in use: one a NIC.
+  std::uint64_t domains = 0;                 ///< libfabric domains in use: one a NIC, or a few in a group.
   std::uint64_t registrations = 0;           ///< Made so far for regions: one a region and domain.
   std::uint64_t internal_registrations = 0;  ///< Made so far for frames and large messages.
   std::uint64_t receive_memory = 0;          ///< Bytes counted against `options::max_received_bytes` now.

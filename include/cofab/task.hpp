@@ -7,14 +7,14 @@
 namespace cofab {
 
 /// A completion token that gives a plain C++20 awaiter, for any coroutine type but `asio::awaitable`, which takes none.
-/// The operation starts when it is awaited, and a failure is thrown as a `std::system_error`.
+/// The operation starts when it is awaited, and a failure is thrown as Asio's `system_error`.
 ///
 /// A session's operation lives in the coroutine's frame, and resumes it directly on the runtime's thread. Destroying a
 /// coroutine that waits cancels its operation with no grace.
 ///
-/// The coroutine's promise may have `get_cancellation_slot()`; `cancelled()`, after which an await throws
+/// The coroutine's promise may have `get_cancellation_slot()`; `cofab_cancelled()`, after which an await throws
 /// asio::error::operation_aborted without starting; `get_executor()`, on which other operations resume it; and
-/// `abandoned()`, which is called in place of resuming it when the io_context is destroyed.
+/// `cofab_abandoned()`, which is called in place of resuming it when the io_context is destroyed.
 struct use_awaiter_t {};
 inline constexpr use_awaiter_t use_awaiter;
 

@@ -1,10 +1,10 @@
 """asyncio on cofab: messages, remote memory and RPC over RDMA, TCP and shared memory.
 
-Start with `Runtime`.
+Start with `Runtime`. Only cofab makes a Call, Listener, Reader, Region or Session: their constructors are not API.
 """
 
 from . import _native
-from ._client import Channel, Client, Loan, Stream
+from ._client import Caller, Channel, Client, Loan, Reader
 from ._errors import (
     AccessDenied,
     Closed,
@@ -29,6 +29,7 @@ __version__: str = _native.version
 __all__ = [
     "AccessDenied",
     "Call",
+    "Caller",
     "Channel",
     "Client",
     "Closed",
@@ -44,13 +45,13 @@ __all__ = [
     "PeerClosed",
     "PeerLost",
     "Pool",
+    "Reader",
     "Refused",
     "Region",
     "RemoteRegion",
     "Runtime",
     "Server",
     "Session",
-    "Stream",
     "TimedOut",
 ]
 

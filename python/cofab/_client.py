@@ -48,7 +48,7 @@ class Loan:
         return self._native.size()
 
 
-class Stream:
+class Reader:
     """The items of a call, from `Client.stream`, for `async for`. A failure is raised after the items before it.
 
     Cancelling a wait loses no item, except that it closes a stream that lends memory. The loan is back once the
@@ -74,7 +74,7 @@ class Stream:
         with suppress(Closed):
             await perform(_native.close_stream(self._handle))
 
-    def __aiter__(self) -> Stream:
+    def __aiter__(self) -> Reader:
         return self
 
     async def __anext__(self) -> memoryview:
@@ -89,7 +89,7 @@ class Stream:
         self._result = data
         raise StopAsyncIteration
 
-    async def __aenter__(self) -> Stream:
+    async def __aenter__(self) -> Reader:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -110,7 +110,9 @@ def _request(
     )
 
 
-class _Caller:
+class Caller:
+    """What a `Client` and a `Channel` have in common."""
+
     _handle: _native.Handle
 
     async def call(
@@ -138,17 +140,17 @@ class _Caller:
         lend: Loan | Region | None = None,
         metadata: Mapping[str, str] | None = None,
         timeout: float | None = None,
-    ) -> Stream:
+    ) -> Reader:
         """Starts a call whose handler yields items; otherwise as `call`. `timeout` is for the whole stream."""
         opening = _native.open_stream(self._handle, _request(method, argument, lend, metadata, timeout))
-        return Stream(perform_now(opening), lend is not None)
+        return Reader(perform_now(opening), lend is not None)
 
     def stats(self) -> dict[str, dict[str, Any]]:
         """Each method's calls, errors and latencies, as in C++'s `method_stats`, with `total_latency` in seconds."""
         return perform_now(_native.caller_stats(self._handle))
 
 
-class Client(_Caller):
+class Client(Caller):
     """Makes calls over one session, and takes over its lanes 0 and 2. Dropping it closes the session."""
 
     def __init__(self, session: Session) -> None:
@@ -171,7 +173,7 @@ class Client(_Caller):
         await self._session.__aexit__(kind, *details)
 
 
-class Channel(_Caller):
+class Channel(Caller):
     """Makes calls to whichever of its servers is up and least busy. It connects when needed, and after a failure.
 
     A call waits `max_wait` seconds for a server; by default until its timeout, or for `peer_timeout`. One whose session

@@ -69,20 +69,22 @@ class Region(_native.Region):
 
     It is a buffer of bytes, so `memoryview` and `numpy.frombuffer` see it without a copy. `region[a:b]` is a region
     too, and counts in bytes. When the last region, slice and view are gone, the memory is revoked in the background
-    and then let go. `with` calls `release` at its end, and `async with` awaits `revoke` before that.
+    and then let go. `with` calls `release` at its end, and `async with` awaits `revoke` before that. A slice or a
+    pool's block cannot be revoked, so it takes only `with`.
     """
 
-    __slots__ = ("_runtime",)
+    __slots__ = ("_is_part", "_runtime")
 
-    def __init__(self, native: _native.Region, runtime: _native.Handle) -> None:
+    def __init__(self, native: _native.Region, runtime: _native.Handle, *, is_part: bool = False) -> None:
         super().__init__(native)
+        self._is_part = is_part
         self._runtime = runtime
 
     def __len__(self) -> int:
         return self._size()
 
     def __getitem__(self, part: slice) -> Region:
-        return Region(self._slice(*_bounds(part, self._size())), self._runtime)
+        return Region(self._slice(*_bounds(part, self._size())), self._runtime, is_part=True)
 
     def remote(self) -> RemoteRegion:
         """The name by which peers reach this memory. A region with access "local" has none."""
@@ -112,6 +114,8 @@ class Region(_native.Region):
         self.release()
 
     async def __aenter__(self) -> Region:
+        if self._is_part:
+            raise error("invalid_argument", "a slice or a pool's block cannot be revoked: use `with`, not `async with`")
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -138,12 +142,15 @@ class Pool:
     """
 
     def __init__(self, runtime: Runtime, block_size: int, count: int, *, access: Access = "local") -> None:
+        from ._runtime import Runtime  # It imports this module.
+
+        owner = expect(runtime, Runtime, "runtime")._handle
         sizes = unsigned(block_size, "block_size"), unsigned(count, "count")
-        self._handle = perform_now(_native.make_pool(runtime._handle, *sizes, rights(access)))
+        self._handle = perform_now(_native.make_pool(owner, *sizes, rights(access)))
 
     async def acquire(self) -> Region:
         """Takes a block, and waits in turn if all are out. Cancelling loses no block."""
-        return Region(await perform(_native.acquire(self._handle)), self._handle)
+        return Region(await perform(_native.acquire(self._handle)), self._handle, is_part=True)
 
     def available(self) -> int:
         """How many blocks are free."""

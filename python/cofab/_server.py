@@ -54,7 +54,7 @@ class Call:
         """Writes all of `source` at `offset` in a lent piece."""
         await self._move(True, local(source, "source"), [0], [piece], len(source), offset)
 
-    async def read(self, target: Region, piece: int = 0, offset: int = 0) -> None:
+    async def read(self, target: Region, *, piece: int = 0, offset: int = 0) -> None:
         """Fills all of `target` from `offset` in a lent piece."""
         await self._move(False, local(target, "target"), [0], [piece], len(target), offset)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -91,8 +92,8 @@ class Session:
     async def send(self, data: Data) -> None:
         """Sends any contiguous buffer as one message. Do not change it until this returns.
 
-        As with a socket, returning does not prove that a message arrived; `close` does. One over 128 KiB waits until
-        the peer receives it. A send that is cancelled arrives whole or not at all.
+        As with a socket, returning does not prove that a message arrived; `close` does. One over 128 KiB, or 8 KiB on
+        a lane other than 0, waits until the peer receives it. A send that is cancelled arrives whole or not at all.
         """
         lane = self._lane
         if lane.queued < lane.may_queue_until:
@@ -196,12 +197,13 @@ class Session:
         here = local(target, "target"), unsigned_array(target_offsets, "target_offsets")
         await perform(self._native.move_batch(False, *here, *there, sizes_of(size)))
 
-    async def fetch_add(self, word: RemoteRegion, amount: int) -> int:
+    async def fetch_add(self, word: RemoteRegion, amount: SupportsIndex) -> int:
         """Atomically adds to the unsigned 64-bit word at the start of `word`, and returns what it held.
 
         The word must be 8-byte aligned and have access "remote_read_write". A negative amount subtracts.
         """
-        wrapped = amount + 2**64 if isinstance(amount, int) and -(2**63) <= amount < 0 else amount
+        added = operator.index(amount)
+        wrapped = added + 2**64 if -(2**63) <= added < 0 else added
         return await perform(self._native.fetch_add(remote_of(word, "word"), unsigned(wrapped, "amount")))
 
     async def compare_swap(self, word: RemoteRegion, expected: int, desired: int) -> int:

@@ -77,7 +77,7 @@ async def test_atomics(far: cofab.Runtime, pair: Pair) -> None:
     exposed = far.register(words, access="remote_read_write")
     word = exposed.remote()[8:]
     assert sorted(await asyncio.gather(*(pair[0].fetch_add(word, 2) for _ in range(50)))) == list(range(0, 100, 2))
-    assert await pair[0].fetch_add(word, -1) == 100
+    assert await pair[0].fetch_add(word, np.int64(-1)) == 100
     assert await pair[0].compare_swap(word, 5, 6) == await pair[0].compare_swap(word, 99, 2**64 - 1) == 99
     assert words.tolist() == [0, 2**64 - 1]
     with pytest.raises(ValueError, match="align"):
@@ -213,6 +213,15 @@ async def test_a_torch_tensor_cannot_be_moved(rt: cofab.Runtime, far: cofab.Runt
     for memory, cause in [(torch.zeros(4, 4)[:, :2], "not contiguous"), (torch.zeros(4, device="meta"), "GPU")]:
         with pytest.raises(ValueError, match=cause):
             rt.register(memory)
+
+
+async def test_what_cannot_be_revoked_is_refused_before_an_async_with_begins(rt: cofab.Runtime) -> None:
+    for part in (await cofab.Pool(rt, 4096, 1).acquire(), rt.allocate(4096)[:8]):
+        with pytest.raises(cofab.InvalidArgument, match="use `with`"):
+            async with part:
+                pytest.fail("the block began")
+    with pytest.raises(TypeError, match="runtime"):
+        cofab.Pool(None, 4096, 1)
 
 
 async def test_a_pool_hands_out_blocks_in_turn(rt: cofab.Runtime) -> None:

@@ -141,7 +141,7 @@ async def test_a_handler_fills_and_reads_lent_pages(rt: cofab.Runtime, far: cofa
         await call.read_batch(scratch, np.arange(8) * 4096, np.arange(8)[::-1], 4096)
 
     async def copy(call: cofab.Call, argument: memoryview) -> None:
-        await call.read(scratch[:10], 0, 5)
+        await call.read(scratch[:10], offset=5)
         await call.write(scratch[:10], 1, 100)
 
     pages = np.zeros((16, 4096), np.uint8)

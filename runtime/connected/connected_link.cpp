@@ -82,7 +82,7 @@ void connected_link::on_received(unsigned slot, std::size_t size) {
     if (!in.rest().empty()) pair_->stay_awake();
     records = receives_.join(in.rest(), header.continues);
   } catch (const protocol::violation& cause) {
-    return events_->on_broken(errc::protocol_violation, fmt::format("the peer broke the protocol: {}", cause.what()));
+    return events_->on_broken(errc::protocol_violation, cause.reason());
   } catch (const std::bad_alloc&) {
     return events_->on_broken(errc::out_of_resources, "out of memory");
   }

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <span>
 #include <stdexcept>
+#include <string>
 
 namespace cofab::detail::protocol {
 
@@ -16,6 +17,9 @@ static_assert(std::endian::native == std::endian::little, "the wire format is li
 /// What the peer sent breaks the protocol. The text never includes the peer's bytes, only numbers.
 struct violation : std::runtime_error {
   using std::runtime_error::runtime_error;
+
+  /// Why the session ended.
+  [[nodiscard]] std::string reason() const { return std::string("the peer broke the protocol: ") + what(); }
 };
 
 /// Throws a violation. It is out of line, so that the checks on a message's path are small enough to be inlined.

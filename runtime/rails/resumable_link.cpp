@@ -140,7 +140,7 @@ void resumable_link::on_frame(std::span<const std::byte> frame) {
   try {
     if (!frame.empty()) records = take_in(frame);
   } catch (const protocol::violation& cause) {
-    return events_->on_broken(errc::protocol_violation, fmt::format("the peer broke the protocol: {}", cause.what()));
+    return events_->on_broken(errc::protocol_violation, cause.reason());
   }
   traffic_ = traffic_ || !records.empty();
   events_->on_frame(records);

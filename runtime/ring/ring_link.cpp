@@ -133,7 +133,7 @@ bool ring_link::read_frames() {
     try {
       records = in_.take();
     } catch (const protocol::violation& cause) {
-      events_->on_broken(errc::protocol_violation, fmt::format("the peer broke the protocol: {}", cause.what()));
+      events_->on_broken(errc::protocol_violation, cause.reason());
       return false;
     }
     if (!records.empty()) rings_.stay_awake();

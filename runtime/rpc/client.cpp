@@ -52,7 +52,7 @@ void client_core::submit(call_operation& op) {
     return end_call(op, failed(errc::message_too_large, text));
   }
   if (!modern() && stream_of(op))
-    return end_call(op, failed(errc::not_supported, "the server is of the first release, which has no streams"));
+    return end_call(op, failed(errc::not_supported, "the server is cofab 0.1, which has no streams"));
   op.client = handle(this);
   op.cancel = [](operation& base, cancellation type) {
     auto& self = static_cast<call_operation&>(base);

@@ -34,11 +34,18 @@ handle router::of(const runtime& on, const session& peer) {
   return handle(existing ? existing : new router(on, peer));
 }
 
+namespace {
+
+[[noreturn]] void refuse_both_directions() {
+  raise(errc::not_supported, "the peer is cofab 0.1, so this session carries calls in one direction only");
+}
+
+}  // namespace
+
 void router::add_client(client_core& client) {
   if (had_client_)
     raise(errc::invalid_argument, "this session has had an rpc::client: copy that handle, or connect again");
-  if (had_server_ && version_ == 1)
-    raise(errc::not_supported, "the peer is of the first release, so this session carries calls in one direction only");
+  if (had_server_ && version_ == 1) refuse_both_directions();
   had_client_ = true;
   client_ = &client;
   if (refused_) client.refuse_from(0);
@@ -48,8 +55,7 @@ void router::add_client(client_core& client) {
 
 connection& router::add_server() {
   if (had_server_) raise(errc::invalid_argument, "this session has had an rpc::server, and cannot have another");
-  if (had_client_ && version_ == 1)
-    raise(errc::not_supported, "the peer is of the first release, so this session carries calls in one direction only");
+  if (had_client_ && version_ == 1) refuse_both_directions();
   if (!connection_) connection_ = std::make_unique<connection>(*this);
   had_server_ = true;
   if (ended_) connection_->close(false);

@@ -78,7 +78,7 @@ void served_call::stop_operations() {
 void served_call::check_item(const std::string& description) const {
   if (stopped_ != stop::none || stage_ != stage::running) return;
   const signature* const declared = method_->handler->declared;
-  if (!is_stream()) raise(errc::invalid_argument, "{} yields items, so call it with open_stream", method_->stats.name);
+  if (!is_stream()) raise(errc::invalid_argument, "{} yields items, so open it as a stream", method_->stats.name);
   if (declared && declared->item != description) {
     raise(errc::invalid_argument, "{} yields {}, and is declared as {}", method_->stats.name, description,
           declared->text);

@@ -189,7 +189,7 @@ void session_core::end_by_exception() noexcept {
     try {
       throw;
     } catch (const protocol::violation& cause) {
-      end(errc::protocol_violation, fmt::format("the peer broke the protocol: {}", cause.what()));
+      end(errc::protocol_violation, cause.reason());
     } catch (const error& failure) {
       end(failure.code(), failure.what());
     } catch (const asio_exception& failure) {

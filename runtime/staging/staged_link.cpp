@@ -252,7 +252,7 @@ void staged_link::on_packet(std::span<const std::byte> packet) {
     protocol::parse_packet(in, handle);
     while (events_ && order_.has_next()) protocol::parse_packet(protocol::reader(order_.take_next()), handle);
   } catch (const violation& cause) {
-    if (events_) fail(errc::protocol_violation, fmt::format("the peer broke the protocol: {}", cause.what()));
+    if (events_) fail(errc::protocol_violation, cause.reason());
   } catch (const std::bad_alloc&) {
     if (events_) fail(errc::out_of_resources, "out of memory");
   }

@@ -6,6 +6,20 @@
 #include "rpc/fixture.hpp"
 
 namespace test {
+/// Travels as its number alone, which is smaller than it.
+struct ticket {
+  std::uint32_t number;
+  std::uint64_t cached = 0;
+};
+}  // namespace test
+
+template <>
+struct cofab::rpc::codec<test::ticket> : codec<std::uint32_t> {
+  static void encode(const test::ticket& value, output& out) { codec<std::uint32_t>::encode(value.number, out); }
+  static test::ticket decode(std::span<const std::byte> bytes) { return {codec<std::uint32_t>::decode(bytes)}; }
+};
+
+namespace test {
 namespace {
 
 struct extent {
@@ -63,6 +77,13 @@ TEST_CASE("rpc: a plain struct needs no codec, and no shortened or endless one d
   };
   const std::vector<std::byte> bytes = encoded(golden{0x102, "ab", {}, {"c"}});
   CHECK(fmt::format("{:02x}", fmt::join(bytes, "")) == "020102000000616200000000050000000100000063");
+}
+
+TEST_CASE("rpc: a codec that derives from one of cofab's is still the user's own") {
+  using labelled = std::pair<ticket, std::string>;
+  const labelled back = rpc::codec<labelled>::decode(encoded(labelled{{7}, "seven"}));
+  CHECK(back.first.number == 7);
+  CHECK(back.second == "seven");
 }
 
 TEST_CASE("rpc: ends that declare a method differently fail by its name, even if the sizes match") {

@@ -17,8 +17,8 @@ concept has_executor =
 
 template <class Promise>
 [[gnu::always_inline]] inline void throw_if_cancelled(std::coroutine_handle<Promise> waiting) {
-  if constexpr (requires { bool(waiting.promise().cancelled()); }) {
-    if (waiting.promise().cancelled()) throw_code(cancelled());
+  if constexpr (requires { bool(waiting.promise().cofab_cancelled()); }) {
+    if (waiting.promise().cofab_cancelled()) throw_code(cancelled());
   }
 }
 
@@ -33,7 +33,7 @@ asio::cancellation_slot slot_of(std::coroutine_handle<Promise> waiting) {
 template <class Promise>
 void abandon_coroutine(std::coroutine_handle<> waiting) {
   const auto typed = std::coroutine_handle<Promise>::from_address(waiting.address());
-  if constexpr (requires { typed.promise().abandoned(); }) typed.promise().abandoned();
+  if constexpr (requires { typed.promise().cofab_abandoned(); }) typed.promise().cofab_abandoned();
 }
 
 /// A session's operation, which lives in the awaiting coroutine's frame and resumes it straight from the loop.

@@ -11,7 +11,7 @@ template <class T>
 concept container = requires(T all, typename T::value_type one) { all.insert(all.end(), std::move(one)); };
 
 template <class T>
-concept fixed_size = std::derived_from<codec<T>, copying_codec>;
+concept fixed_size = std::derived_from<codec<T>, copying_codec<T>>;
 
 /// A map's elements have a constant key, which could not be decoded into.
 template <class T>
@@ -64,7 +64,7 @@ void put_field(const Field& value, output& out) {
 
 // The primary template, so that no specialisation of a user's is ambiguous with it.
 template <class T>
-struct codec : detail::structural_codec {
+struct codec : detail::structural_codec<T> {
   static_assert(detail::is_optional<T> || detail::container<T> || detail::tuple_like<T> || std::is_aggregate_v<T>,
                 "rpc::codec is not specialised for this type. Send a region as its remote(). If this is a completion "
                 "token, the call lacks its "

@@ -20,7 +20,7 @@ concept byte_like = std::same_as<T, std::byte> || std::same_as<T, char> || std::
 template <class T>
 concept just_bytes = text_like<T> || asio_buffer<T> || std::same_as<T, payload> ||
                      (std::ranges::contiguous_range<T> && !tuple_like<T> && byte_like<std::ranges::range_value_t<T>> &&
-                      std::derived_from<codec<T>, structural_codec>);
+                      std::derived_from<codec<T>, structural_codec<T>>);
 
 template <class T, class... Outer>
 std::string describe();
@@ -58,7 +58,7 @@ std::string describe() {
     return "...";
   } else if constexpr (fixed_size<T>) {
     return describe_layout<T>();
-  } else if constexpr (!std::derived_from<codec<T>, structural_codec>) {
+  } else if constexpr (!std::derived_from<codec<T>, structural_codec<T>>) {
     return typeid(T).name();
   } else if constexpr (is_optional<T>) {
     return describe<typename T::value_type, T, Outer...>() + " or none";

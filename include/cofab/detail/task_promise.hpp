@@ -49,10 +49,10 @@ class promise_base : public cached {
 
   [[nodiscard]] const asio::any_io_executor& get_executor() const noexcept { return chain->executor; }
   [[nodiscard]] asio::cancellation_slot get_cancellation_slot() const noexcept { return chain->cancellation.slot(); }
-  [[nodiscard]] bool cancelled() const noexcept {
+  [[nodiscard]] bool cofab_cancelled() const noexcept {
     return chain->cancellation.cancelled() != asio::cancellation_type::none;
   }
-  void abandoned() const noexcept { std::unique_ptr<task_chain>(chain).reset(); }
+  void cofab_abandoned() const noexcept { std::unique_ptr<task_chain>(chain).reset(); }
 
   /// Of the caller's suspension and this task's end, the later goes on with the caller. Handing over by symmetric
   /// transfer would grow the stack wherever the compiler makes no tail call.

@@ -84,11 +84,12 @@ class caller {
   /// By name. Past 256 names, the rest count together as "(other)".
   [[nodiscard]] std::vector<method_stats> stats() const;
 
- protected:
+ private:
+  friend class channel;
+  friend class client;
+
   explicit caller(detail::handle core) noexcept : core_(std::move(core)) {}
   [[nodiscard]] detail::counted& core() const { return core_.checked("rpc::client or channel"); }
-
- private:
   [[nodiscard]] detail::loop& owner() const { return core().owner(); }
 
   template <class Argument>

@@ -129,8 +129,11 @@ concept plain_element = plain_value<T> && !std::same_as<T, bool>;
 /// Throws errc::invalid_encoding.
 [[noreturn]] void throw_wrong_size(std::size_t found, const char* relation, std::size_t wanted);
 
-/// These mark cofab's own codecs: one that copies an object's bytes, and one that goes by its elements.
+/// These mark cofab's own codecs: one that copies an object's bytes, and one that goes by its elements. They name
+/// the type, so that a user's codec that derives from another type's is not taken for one.
+template <class T>
 struct copying_codec {};
+template <class T>
 struct structural_codec {};
 
 template <class T>
@@ -172,7 +175,7 @@ struct codec<T> {
 };
 
 template <detail::plain_value T>
-struct codec<T> : detail::copying_codec {
+struct codec<T> : detail::copying_codec<T> {
   static void encode(const T& value, output& out) {
     detail::without_views<T>::check();
     out.append(std::as_bytes(std::span(&value, 1)));
@@ -187,13 +190,13 @@ struct codec<T> : detail::copying_codec {
 };
 
 template <>
-struct codec<bool> : detail::copying_codec {
+struct codec<bool> : detail::copying_codec<bool> {
   static void encode(bool value, output& out) { out.extend(1)[0] = static_cast<std::byte>(value); }
   static bool decode(std::span<const std::byte> bytes) { return codec<std::byte>::decode(bytes) != std::byte{0}; }
 };
 
 template <detail::plain_element T>
-struct codec<std::vector<T>> : detail::structural_codec {
+struct codec<std::vector<T>> : detail::structural_codec<std::vector<T>> {
   static void encode(const std::vector<T>& values, output& out) {
     detail::without_views<T>::check();
     out.append(std::as_bytes(std::span(values)));
@@ -209,7 +212,7 @@ struct codec<std::vector<T>> : detail::structural_codec {
 
 template <class T, std::size_t Extent>
   requires detail::plain_element<std::remove_const_t<T>>
-struct codec<std::span<T, Extent>> : detail::structural_codec {
+struct codec<std::span<T, Extent>> : detail::structural_codec<std::span<T, Extent>> {
   static void encode(std::span<T, Extent> values, output& out) {
     detail::without_views<std::remove_const_t<T>>::check();
     out.append(std::as_bytes(values));

@@ -13,8 +13,8 @@ namespace cofab::rpc {
 /// The calls of one method. A latency runs from a call's start to its end, or at a server from its arrival to its
 /// reply.
 struct method_stats {
-  static constexpr std::size_t buckets = 26;
-  /// Bucket `index` counts latencies below this, and not below the one before. The last has all the rest.
+  static constexpr std::size_t buckets = 26;  ///< A later version may have others, with other limits.
+  /// Bucket `index` counts latencies below this, and not below the one before. The last has no limit.
   static constexpr std::chrono::microseconds bucket_limit(std::size_t index) noexcept {
     return std::chrono::microseconds(std::int64_t{1} << index);
   }
