@@ -55,7 +55,7 @@ class _Mailbox:
             raise
 
     def disown(self) -> None:
-        """In a forked child nothing will end, so the tasks wake now and find that out. The readers are the parent's too."""
+        """In a forked child nothing will end, so tasks wake now and find that out. The readers stay the parent's."""
         self.inherited = True
         while self.waiters:
             with suppress(RuntimeError):  # The loop is closed, or is another thread's.

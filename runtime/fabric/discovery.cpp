@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstring>
 #include <set>
+#include <utility>
 
 #include "fabric/rdma_ports.hpp"
 #include "link/interfaces.hpp"

@@ -39,7 +39,7 @@ bool event_queue::read_one() {
   if (failed_) return false;
   alignas(fi_eq_cm_entry) std::array<std::byte, sizeof(fi_eq_cm_entry) + most_data> buffer{};
   std::uint32_t event = 0;
-  before_progress();
+  before_read();
   errno = 0;  // tcp 1.17 takes a stale EAGAIN for the reason that a peer's close gave it no bytes.
   const ssize_t size = fi_eq_read(queue_.get(), &event, buffer.data(), buffer.size(), 0);
   after_progress();
@@ -89,7 +89,6 @@ bool event_queue::poll() {
 bool event_queue::may_sleep() {
   if (failed_) return true;
   fid* queue = &queue_->fid;
-  before_progress();
   errno = 0;
   const int status = fi_trywait(nic_->fabric(), &queue, 1);
   after_progress();

@@ -48,8 +48,8 @@ class event_queue : public poller {
   bool may_sleep() override;
 
  private:
-  /// Bracket each call in which the provider may accept a connection.
-  virtual void before_progress() {}
+  /// The provider may accept a connection in a read, and before 1.18 in a wait. `after_progress` follows both.
+  virtual void before_read() {}
   virtual void after_progress() {}
   /// Returns libfabric's result.
   ssize_t read_error();

@@ -56,7 +56,7 @@ void passive_endpoint::on_queue_failed(std::error_code code, const std::string& 
   if (whole_.on_failure) whole_.on_failure(code, reason);
 }
 
-void passive_endpoint::before_progress() { client_was_queued_ = guard_ && on_request_ && guard_->client_is_queued(); }
+void passive_endpoint::before_read() { client_was_queued_ = guard_ && on_request_ && guard_->client_is_queued(); }
 
 void passive_endpoint::after_progress() {
   if (!guard_) return;
@@ -66,7 +66,7 @@ void passive_endpoint::after_progress() {
   } else if (!reaper_.pending()) {
     reaper_.expire_after(patience_ / 4);
   }
-  if (client_was_queued_ && !accepted && watching() && !spare_.give_up()) {
+  if (std::exchange(client_was_queued_, false) && !accepted && watching() && !spare_.give_up()) {
     // accept() is failing and the descriptor stays readable, so waiting on it would spin.
     log(log_level::debug, "the listener on {} cannot accept: out of file descriptors?", address().text());
     unwatch();

@@ -51,7 +51,7 @@ class passive_endpoint final : event_queue, event_sink {
   void on_event(std::uint32_t event, info_ptr info, std::span<const std::byte> data) override;
   void on_error(int code, std::span<const std::byte> data) override;
   void on_queue_failed(std::error_code code, const std::string& reason) override;
-  void before_progress() override;
+  void before_read() override;
   void after_progress() override;
   void drop_silent_clients();
   void resume();

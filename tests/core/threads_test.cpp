@@ -141,11 +141,11 @@ TEST_CASE("threads: sessions are spread, and one region with one descriptor serv
   check_group_to_group({});
 }
 
-TEST_CASE("threads: a group shares its domains, except on tcp from libfabric 1.18") {
+TEST_CASE("threads: a group shares its domains, except where a newer libfabric would make its threads wait") {
   asio::io_context io;
   const std::uint64_t alone = cofab::runtime(io).stats().domains;
   const runtime_group group(threads);
-  const bool apart = (one_stream() || on_ring()) && !variable("LD_LIBRARY_PATH").empty();
+  const bool apart = !connectionless() && !variable("LD_LIBRARY_PATH").empty();
   CHECK(group[0].stats().domains == (apart ? threads * alone : alone));
   const region memory = group[1].allocate(64, access::remote_write);
   CHECK(group[2].stats().registrations == group[2].stats().domains);
