@@ -98,7 +98,12 @@ class file_service {
     open_how how{};
     how.flags = O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK;  // Opening a FIFO must not stop the loop.
     how.resolve = RESOLVE_BENEATH | RESOLVE_NO_MAGICLINKS;
-    const long file = ::syscall(SYS_openat2, root_.native_handle(), path.c_str(), &how, sizeof how);
+    long file = -1;
+    // A rename anywhere on the host, while the kernel follows "..", makes it ask for another try.
+    for (int tries = 0; tries < 256; ++tries) {
+      file = ::syscall(SYS_openat2, root_.native_handle(), path.c_str(), &how, sizeof how);
+      if (file >= 0 || errno != EAGAIN) break;
+    }
     if (file < 0 && errno == EXDEV) throw std::runtime_error("that path leads outside the served directory");
     if (file < 0) throw_errno("cannot open the file");
     return {root_.get_executor(), static_cast<int>(file)};

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import unittest
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 PROGRAM = sys.argv.pop(1)
@@ -30,8 +30,8 @@ def run(*arguments: object) -> "subprocess.CompletedProcess[str]":
 
 
 @contextlib.contextmanager
-def started(*arguments: object) -> Iterator["subprocess.Popen[str]"]:
-    command = [PROGRAM, *map(str, arguments)]
+def started(*arguments: object, under: Sequence[str] = ()) -> Iterator["subprocess.Popen[str]"]:
+    command = [*under, PROGRAM, *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process
@@ -131,6 +131,12 @@ class FileServer(Service):
         self.assertRegex(done.stderr, r"(?s) 5\d% of .*100% of")
         self.server.terminate()
         self.assert_ends_cleanly()
+
+    def test_an_open_that_a_rename_disturbed_is_tried_again(self) -> None:
+        every_other = ["strace", "-D", "-o", os.devnull, "-e", "inject=openat2:error=EAGAIN:when=1+2"]
+        with started("serve", self.root, "--listen", "127.0.0.1:0", under=every_other) as server:
+            done = run("get", last_word(server), "deep/../large", self.copy)
+        self.assertEqual(done.returncode, 0, done.stderr)
 
     def test_more_clients_than_buffers(self) -> None:
         with contextlib.ExitStack() as stack:
