@@ -9,6 +9,7 @@
 #include <array>
 #include <forward_list>
 #include <mutex>
+#include <utility>
 
 #include "fabric/provider_table.hpp"
 #include "fabric/rdma_ports.hpp"

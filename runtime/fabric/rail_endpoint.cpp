@@ -1,5 +1,7 @@
 #include "fabric/rail_endpoint.hpp"
 
+#include <algorithm>
+
 #include "link/link.hpp"
 #include "support/log.hpp"
 

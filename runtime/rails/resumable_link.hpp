@@ -4,6 +4,8 @@
 
 #include <cofab/detail/block_cache.hpp>
 
+#include <cofab/error.hpp>
+
 #include "link/link.hpp"
 
 namespace cofab::detail {
