@@ -3,7 +3,6 @@
 #include <deque>
 
 #include <cofab/detail/block_cache.hpp>
-
 #include <cofab/error.hpp>
 
 #include "link/link.hpp"
