@@ -6,8 +6,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
-import textwrap
 import threading
 import time
 from pathlib import Path
@@ -263,7 +261,7 @@ def test_a_child_forked_in_a_coroutine_gets_no_message_and_can_exit() -> None:
             waiting.cancel()
         asyncio.run(main())
     """
-    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=50)
+    subprocess.run(python_command(script), check=True, timeout=50)
 
 
 def test_a_forked_child_is_refused_what_it_inherited_and_leaves_the_parent_alone() -> None:
