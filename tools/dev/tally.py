@@ -9,6 +9,9 @@ from pathlib import Path
 
 SUMMARY = re.compile(r"^(\d+) passed, (\d+) failed, (\d+) skipped$", re.MULTILINE)
 SKIP = re.compile(r"^SKIP .*$", re.MULTILINE)
+# What doctest, pytest, the compilers and the sanitizers say of a failure, and what `report` itself says.
+CAUSE = re.compile(r"^(?:TEST CASE:|  values:|  logged:|FAILED |SUMMARY: |.*(?:ERROR|error): ).*$", re.MULTILINE)
+MOST_CAUSES = 20
 
 
 @dataclass
@@ -49,6 +52,9 @@ def report(log: Path, *, brief: bool) -> bool:
                 print(skip)
         if counted.failed:
             print(f"FAILED {test['name']}")
+            # The failure itself may be thousands of lines back, where a log has been cut.
+            for cause in list(dict.fromkeys(CAUSE.findall(output)))[:MOST_CAUSES]:
+                print(cause)
     print(f"{total.passed} passed, {total.failed} failed" + ("" if brief else f", {total.skipped} skipped"))
     return total.failed == 0 and total != Count()
 
