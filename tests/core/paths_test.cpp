@@ -142,6 +142,7 @@ TEST_CASE("a session outlives each of its paths going down, falling silent and c
     load work{runtime, peer};
     const std::array tasks{spawn(runtime, work.send()), spawn(runtime, work.receive()), spawn(runtime, work.move())};
     const std::function<bool()> both_open = [&] { return open_rails(peer.link) == 2 || !peer.link.is_open(); };
+    const std::function<bool()> one_left = [&] { return open_rails(peer.link) < 2; };
     const std::array<std::pair<std::string, std::string>, 3> faults{{
         {"ip link set near0 down", "ip link set near0 up"},
         {"nft 'table ip cut { chain in { type filter hook input priority 0; iifname near1 drop; }; }'",
@@ -153,6 +154,7 @@ TEST_CASE("a session outlives each of its paths going down, falling silent and c
       co_await until(runtime, both_open);
       co_await work.progress();
       shell(strike);
+      co_await until(runtime, one_left);
       co_await work.progress();
       CHECK(open_rails(peer.link) == 1);
       shell(mend);
@@ -243,13 +245,18 @@ TEST_CASE("on two devices, a session outlives each losing its carrier and gettin
       const std::string set = "ip link set rdma" + std::to_string(device) + " carrier";
       const std::shared_ptr<void> mend(nullptr, [&set](void*) { run_program({"sh", "-c", set + " on"}); });
       shell(set + " off");
+      // The kernel may take a second to report it, and meanwhile a software device still loops the traffic back.
+      const std::function<bool()> left = [&] {
+        return !peer.link.is_open() ||
+               (peer.link.rails().at(device).state != rail_state::open && peer.link.stats().failovers > device);
+      };
+      co_await until(runtime, left);
       co_await work.progress();
       CHECK(peer.link.rails().at(device).state != rail_state::open);
     }
     work.stop = true;
     for (const pending& next : tasks) CHECK(co_await next.result() == success);
     CHECK(work.echoed == work.sent);
-    CHECK(peer.link.stats().failovers >= 2);
     co_await std::exchange(peer.link, {}).async_close();
   });
 }
