@@ -392,6 +392,7 @@ class OnTcp(Case):
 class Check(unittest.TestCase):
     def results(self, *arguments: str, **variables: Any) -> dict[str, str]:
         ran = run("--json", *arguments, command="check", **variables)
+        self.assertIn(ran.returncode, (0, 1), ran.stderr)
         report = json.loads(ran.stdout)
         results = {row["name"]: row["result"] for row in report["check"]["promises"]}
         self.assertEqual(ran.returncode, int("failed" in results.values()), report["problems"])

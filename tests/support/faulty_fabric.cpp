@@ -39,7 +39,8 @@ ssize_t read_event(fid_eq* queue, std::uint32_t* event, void* entry, std::size_t
   if (begun && fault_is("events_fail")) return -FI_EACCES;
   if (begun && fault_is("address_changes") && last_connected && queue->fid.context == last_connected) return -FI_EAVAIL;
   const ssize_t status = real<fi_ops_eq>.read(queue, event, entry, size, flags);
-  if (status > 0 && *event == FI_CONNECTED)
+  // libfabric itself reads with no place for the event, to peek and to take errors.
+  if (status > 0 && event && *event == FI_CONNECTED)
     queue->fid.context = last_connected = static_cast<fi_eq_cm_entry*>(entry)->fid;
   return status;
 }
