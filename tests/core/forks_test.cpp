@@ -4,6 +4,8 @@
 
 #include <csignal>
 #include <iostream>
+#include <latch>
+#include <thread>
 
 #include "support/process.hpp"
 #include "support/stage.hpp"
@@ -150,6 +152,27 @@ const role early_fork("early-fork", [](const std::vector<std::string>& /*argumen
   run_to_end(s.io, talk_on(s, any_port()));
   return 0;
 });
+
+// The warning of a misspelt variable comes from inside the making of a runtime, so the sink holds a thread there.
+const role fork_while_opening("fork-while-opening", [](const std::vector<std::string>& /*arguments*/) {
+  const scoped_variable misspelt("COFAB_SPINN", "1");
+  std::latch inside(1);
+  std::latch forked(1);
+  cofab::set_log_sink([&](cofab::log_level /*level*/, std::string_view line) {
+    if (!contains(line, "COFAB_SPINN")) return;
+    inside.count_down();
+    forked.wait();
+  });
+  std::thread opening([] { const stage own; });
+  inside.wait();
+  const pid_t child = ::fork();
+  ::alarm(60);
+  if (child == 0) ::_exit(is_refused([] { const stage own; }) ? 0 : 1);
+  forked.count_down();
+  opening.join();
+  cofab::set_log_sink({});
+  return ends_well(child) ? 0 : 2;
+});
 // NOLINTEND(concurrency-mt-unsafe)
 
 task<> report_accept(cofab::listener listener) {
@@ -185,6 +208,11 @@ TEST_CASE("whatever a forked child does with what it inherited, its parent goes 
     CHECK_MESSAGE(ran.status == 0, deed, ": ", ran.output);
   }
   const outcome ran = run_program(process::in_role("early-fork"));
+  CHECK_MESSAGE(ran.status == 0, ran.output);
+}
+
+TEST_CASE("a child that is forked while another thread makes a runtime is refused one") {
+  const outcome ran = run_program(process::in_role("fork-while-opening"));
   CHECK_MESSAGE(ran.status == 0, ran.output);
 }
 
