@@ -57,10 +57,9 @@ class client {
       : fabric_(fabric), work_(work), team_(all), leads_(leads) {}
 
   asio::awaitable<void> run(std::string address) {
-    const char* step = "cannot connect to";
+    peer_ = co_await fabric_.async_connect(address);  // Its failure names the address.
+    const char* step = "cannot open the idle sessions to";
     try {
-      peer_ = co_await fabric_.async_connect(address);
-      step = "cannot open the idle sessions to";
       // The last is the one that is measured, as a runtime may favour its first.
       while (idle_.size() < work_.idle_sessions) {
         session next = co_await fabric_.async_connect(address);
