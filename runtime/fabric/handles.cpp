@@ -1,11 +1,14 @@
 #include "fabric/handles.hpp"
 
+#include <fmt/ranges.h>
+
 #include <cstdlib>
 #include <cstring>
 #include <utility>
 
 #include "link/interfaces.hpp"
 #include "support/log.hpp"
+#include "support/settings.hpp"
 
 namespace cofab::detail::fabric {
 namespace {
@@ -37,6 +40,10 @@ void check(long status, std::string_view call) {
   // Some providers turn a lack of descriptors into a plain I/O error.
   const int code = status == -FI_EIO && (errno == EMFILE || errno == ENFILE) ? errno : static_cast<int>(-status);
   const std::error_code ours = classify_errno(code);
+  const std::vector<std::string_view> suspects = variables_starting_with("FI_");
+  if (ours == errc::fabric_failure && !suspects.empty())
+    raise(errc::fabric_failure, "{} failed with {}; try without the variables {}", call, describe_failure(code),
+          suspects);
   throw error(ours, fmt::format("{} failed with {}; {}", call, describe_failure(code), ours.message()));
 }
 

@@ -237,6 +237,15 @@ settings resolve_settings(const options& given) {
   return chosen;
 }
 
+std::vector<std::string_view> variables_starting_with(std::string_view prefix) {
+  std::vector<std::string_view> names;
+  for (char** entry = environ; entry && *entry; ++entry) {
+    const std::string_view name(*entry, std::strcspn(*entry, "="));
+    if (name.starts_with(prefix)) names.push_back(name);
+  }
+  return names;
+}
+
 bool is_unknown_setting(std::string_view variable) {
   if (!variable.starts_with("COFAB_") || variable.starts_with("COFAB_TEST_")) return false;  // The guests set those.
   return std::ranges::none_of(fields, [variable](const char* field) { return variable_name(field) == variable; });
@@ -245,8 +254,7 @@ bool is_unknown_setting(std::string_view variable) {
 void warn_of_unknown_variables() {
   static std::atomic_flag warned;
   if (warned.test_and_set()) return;
-  for (char** entry = environ; entry && *entry; ++entry) {
-    const std::string_view name(*entry, std::strcspn(*entry, "="));
+  for (const std::string_view name : variables_starting_with("COFAB_")) {
     if (is_unknown_setting(name))
       log(log_level::warning, "{:?} is set, and is ignored: cofab has no such setting", name);
   }

@@ -44,6 +44,8 @@ constexpr bool is_scalable(std::optional<endpoint_kind> kind) noexcept {
   return kind == endpoint_kind::scalable || kind == endpoint_kind::scalable_shared_receive;
 }
 
+/// The names of those that are set.
+std::vector<std::string_view> variables_starting_with(std::string_view prefix);
 /// Whether the name looks like one of cofab's variables, and is none.
 bool is_unknown_setting(std::string_view variable);
 /// Once in a process.

@@ -63,6 +63,16 @@ const role plain("plain", [](const std::vector<std::string>& /*arguments*/) {
   return talk_to_end(s);
 });
 
+const role explaining("explaining", [](const std::vector<std::string>& /*arguments*/) {
+  stage s;
+  asio::co_spawn(s.io, connect(s.client, s.server),
+                 [](const std::exception_ptr& failure, const session_pair& /*ends*/) {
+                   std::cout << (failure ? refusal_of([&] { std::rethrow_exception(failure); }).text : "connected");
+                 });
+  s.io.run();
+  return 0;
+});
+
 const role untouched("untouched", [](const std::vector<std::string>& /*arguments*/) {
   std::ifstream file("/proc/self/environ");
   std::vector<std::string> at_start;
@@ -111,6 +121,13 @@ TEST_CASE("a misspelt variable is named once, and its value is not shown") {
   CHECK(contains(ran.output, "\"COFAB_SECRT\" is set, and is ignored"));
   CHECK(ran.output.find("COFAB_SECRT") == ran.output.rfind("COFAB_SECRT"));
   CHECK(!contains(ran.output, "sesame"));
+}
+
+TEST_CASE("a provider that fails in a way of its own has its variables named") {
+  SKIP_UNLESS(one_stream(), "it is connected tcp that libfabric's debug hook breaks");
+  const scoped_variable hook("FI_HOOK", "debug");
+  const outcome ran = run_program(process::in_role("explaining"));
+  CHECK_MESSAGE((ran.output == "connected" || contains(ran.output, "\"FI_HOOK\"")), ran.output);
 }
 
 TEST_CASE("a link-local address without an interface is refused before anything is sent") {

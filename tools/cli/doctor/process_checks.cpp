@@ -14,6 +14,7 @@
 #include "cli/doctor/checks.hpp"
 #include "cli/doctor/kernel_files.hpp"
 #include "cli/doctor/remedies.hpp"
+#include "support/settings.hpp"
 #include "support/unique_fd.hpp"
 
 namespace cofab::cli::doctor {
@@ -24,12 +25,8 @@ constexpr rlim_t usual_files = 1024;
 
 std::map<std::string, std::string> take_cofab_variables() {
   std::map<std::string, std::string> taken;
-  for (char** entry = environ; *entry; ++entry) {
-    const std::string_view text = *entry;
-    const std::size_t equals = text.find('=');
-    if (text.starts_with("COFAB_") && equals != std::string_view::npos) {
-      taken.emplace(text.substr(0, equals), text.substr(equals + 1));
-    }
+  for (const std::string_view name : detail::variables_starting_with("COFAB_")) {
+    if (const char* const value = std::getenv(std::string(name).c_str())) taken.emplace(name, value);
   }
   for (const auto& [name, value] : taken) ::unsetenv(name.c_str());
   return taken;
