@@ -116,6 +116,8 @@ test('simulation of seed 840', simulate, args: ['--first', '840', '--seeds', '1'
 test('simulation of seed 143173', simulate, args: ['--first', '143173', '--seeds', '1'])
 # In this one the first path falls silent while the dialler's last word of the handshake is on it.
 test('simulation of seed 524887', simulate, args: ['--first', '524887', '--seeds', '1'])
+# In this one it is reset there.
+test('simulation of seed 678547', simulate, args: ['--first', '678547', '--seeds', '1'])
 
 subdir('mesh')
 subdir('rpc')

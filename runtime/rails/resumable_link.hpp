@@ -33,7 +33,7 @@ class resumable_link final : public link, link_events {
   void resume(link_ptr next);
   /// For the acceptor: accepts this link, and moves to it once the dialler has.
   void await(link_ptr next, std::uint64_t epoch, std::span<const std::byte> reply);
-  void give_up_current(std::string_view reason) { on_broken(errc::unreachable, reason); }
+  void give_up_current(std::error_code code, std::string_view reason) { on_broken(code, reason); }
   [[nodiscard]] bool connected() const noexcept { return current_ != nullptr; }
   [[nodiscard]] bool has_candidate() const noexcept { return candidate_.accepted != nullptr; }
 

@@ -24,7 +24,7 @@ class frame_writer {
   }
   /// Frames go to this link, which stands on the last and takes `overhead` bytes of each. None may be open.
   void wrap(link& over, std::size_t overhead) noexcept {
-    assert(!cursor_ && backlog_.empty());
+    assert(all_sent());
     link_ = &over;
     capacity_ -= overhead;
   }
@@ -102,6 +102,7 @@ class frame_writer {
     return held_back;
   }
 
+  [[nodiscard]] bool all_sent() const noexcept { return !cursor_ && backlog_.empty(); }
   [[nodiscard]] std::size_t backlog() const noexcept { return backlog_.size(); }
 
  private:

@@ -44,6 +44,9 @@ session_core::message_lane& session_core::make_lane(std::uint8_t index) {
 void session_core::on_broken(std::error_code code, std::string_view reason) {
   const bool connection_failed = code == errc::peer_lost || code == errc::unreachable;
   if (failover_ && connection_failed && !life_.delivered()) return guarded([&] { failover_->on_broken(code, reason); });
+  // A dialler that has our hello takes the session for open, and may come back on another path.
+  if (connection_failed && awaits_move() && context_.frames.all_sent())
+    return guarded([&] { move_without_word(code, reason); });
   if (connection_failed && !life_.is(state::connecting)) code = errc::peer_lost;
   if (!context_.old_peer || transfers_.idle()) return end(code, reason);
   guarded([&] {

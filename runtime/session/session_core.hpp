@@ -119,7 +119,7 @@ class session_core final : public counted, public list_node, public disposable, 
   void answer_hello(const protocol::hello_tail& theirs);
   void number_frames();
   [[nodiscard]] bool awaits_move() const noexcept;
-  void move_without_word();
+  void move_without_word(std::error_code code, std::string_view reason);
   void attach(std::unique_ptr<connection_request> request) noexcept override;
   void leave_directory() noexcept;
   [[nodiscard]] bool awaits_rail() noexcept;

@@ -172,12 +172,12 @@ bool session_core::awaits_move() const noexcept {
 }
 
 // The first path failed with the dialler's move still on it. Only a dialler that numbers its frames asks for another
-// link, so that says the same. The first link goes now, since the move could yet arrive there, unnumbered.
-void session_core::move_without_word() {
+// link, so that would say the same. The first link goes now, since the move could yet arrive there, unnumbered.
+void session_core::move_without_word(std::error_code code, std::string_view reason) {
   opening_->acceptor_moves = destination::stay;
   number_frames();
   enter_open();
-  failover_->link.give_up_current("its path failed in the handshake");
+  failover_->link.give_up_current(code, reason);
 }
 
 void session_core::attach(std::unique_ptr<connection_request> request) noexcept {
@@ -186,7 +186,7 @@ void session_core::attach(std::unique_ptr<connection_request> request) noexcept 
   if (!asked) return request->reject(server_handshake::refuse(protocol::refusal::secret).reply);
   const bool for_frames = asked->purpose == protocol::attachment::use::frames;
   try {
-    if (for_frames && awaits_move()) move_without_word();
+    if (for_frames && awaits_move()) move_without_word(errc::unreachable, "its path failed in the handshake");
     if (for_frames ? !failover_ : !rails().has_room()) raise(errc::limit_reached, "the session has no room for it");
     const std::uint8_t version = protocol::versions().highest;
     transport& links = runtime_->links();
@@ -240,7 +240,7 @@ void session_core::finish_opening() {
   if (moves_to != destination::stay) enter_open();
   if (life_.opening()) return;
   opening_->other.reset();
-  if (awaits_rail()) return;
+  if (awaits_rail() || (failover_ && !failover_->link.connected())) return;
   runtime_->session_established();
   log(log_level::debug, "session with {} is open, on {}", peer_address_, context_.traits->name);
   session_opener& opener = *opening_->opener;

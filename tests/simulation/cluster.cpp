@@ -83,13 +83,12 @@ void cluster::inject_fault() {
       for (auto& cut : world_.cut_until) cut[index][other] = cut[other][index] = std::max(until, cut[index][other]);
       return;
     }
-    default: return fail_path(index, until);
+    default: return fail_path(world_.below(world_.paths), index, until);
   }
 }
 
 // One direction or both fall silent, and the links on the path may be reset or give up as well.
-void cluster::fail_path(std::size_t from, time_point until) {
-  const std::size_t path = world_.below(world_.paths);
+void cluster::fail_path(std::size_t path, std::size_t from, time_point until) {
   const std::size_t to = world_.below(node_count);
   if (world_.survivable && world_.now < path_failing_until_ + peer_timeout / 2) return;
   path_failing_until_ = until;
@@ -147,6 +146,10 @@ void cluster::run(workload& work) {
   for (std::size_t index = 0; index < node_count; ++index) start(index);
   if (world_.survivable) {
     work.prepare();
+    if (world_.fault_in_handshakes && world_.paths > 1) {
+      advance(world_.now + std::chrono::microseconds(world_.below(100)));
+      fail_path(0, world_.below(node_count), world_.now + 2 * peer_timeout);
+    }
     advance(world_.now + peer_timeout / 4);
   }
 

@@ -77,7 +77,7 @@ class cluster {
   void start(std::size_t index);
   void crash(std::size_t index);
   void inject_fault();
-  void fail_path(std::size_t from, time_point until);
+  void fail_path(std::size_t path, std::size_t from, time_point until);
   /// Returns whether anything was left to happen.
   bool advance(time_point until);
   void serve(node& which);

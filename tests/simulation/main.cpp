@@ -31,6 +31,7 @@ summary run_seed(std::uint64_t seed, bool tracing) {
   simulation::world world(seed, tracing);
   world.flawless = seed % 5 == 1;
   world.survivable = seed % 5 == 2 || seed % 10 == 5;
+  world.fault_in_handshakes = seed % 100 == 27;
   world.old_peers = !world.survivable && world.one_in(2);
   simulation::cluster nodes(world);
   const auto make = seed % 5 == 0                      ? simulation::services_workload
