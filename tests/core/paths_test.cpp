@@ -257,6 +257,7 @@ TEST_CASE("on two devices, a session outlives each losing its carrier and gettin
     work.stop = true;
     for (const pending& next : tasks) CHECK(co_await next.result() == success);
     CHECK(work.echoed == work.sent);
+    CHECK(peer.link.stats().failovers >= 2);
     co_await std::exchange(peer.link, {}).async_close();
   });
 }
