@@ -19,6 +19,7 @@ enum class endpoint_kind : std::uint8_t {
 };
 
 /// A runtime's settings. A field left unset is read from COFAB_<FIELD>, and otherwise has the default given here.
+/// A COFAB_ variable that names no setting is errc::invalid_option.
 struct options {
   /// A libfabric provider ("tcp", "verbs", "efa", ...), or "shm" for shared memory and nothing else. Default: verbs for
   /// an address on an RDMA NIC, else tcp.
@@ -48,10 +49,14 @@ struct options {
   std::optional<std::size_t> max_received_bytes{};
 
   /// Only peers that hold the same secret get a session. COFAB_SECRET_FILE may name a file that holds it.
-  /// Default: none, and everyone is admitted.
+  /// Default: none, which admits everyone on tcp and shared memory, and nobody on an RDMA device.
   std::optional<std::string> secret{};
-  /// Lets the NIC carry out atomics on this runtime's regions where it does so correctly. Default: true,
-  /// but always off if you turn `same_host` on beside a named provider.
+  /// Allows sessions on RDMA devices without a secret. Keys there can be guessed, so whoever can connect can then reach
+  /// every exposed region. Default: false.
+  std::optional<bool> trust_network{};
+  /// Whether the NIC carries out atomics on this runtime's regions. With true, they may be atomic only among those that
+  /// come through one NIC, and not with the CPU's. Default: where every device reports that they are atomic with all
+  /// others. Always off if you turn `same_host` on beside a named provider.
   std::optional<bool> native_atomics{};
   /// Moves a session with a peer on this host to shared memory. Default: true unless a provider is named.
   std::optional<bool> same_host{};

@@ -41,7 +41,8 @@ constexpr std::array fields{"provider",        "nics",           "endpoints",   
                             "connect_timeout", "peer_timeout",   "cancel_grace",     "max_message_size",
                             "max_sessions",    "max_handshakes", "max_pinned_bytes", "max_received_bytes",
                             "native_atomics",  "secret",         "secret_file",      "log",
-                            "same_host",       "max_rails",      "traffic_class",    "auth_key"};
+                            "same_host",       "max_rails",      "traffic_class",    "auth_key",
+                            "trust_network"};
 
 std::string variable_name(std::string_view field) {
   std::string name = fmt::format("COFAB_{}", field);
@@ -234,6 +235,7 @@ settings resolve_settings(const options& given) {
   if (traffic_class) chosen.traffic_class = static_cast<std::uint8_t>(*traffic_class);
   choose("auth_key", given.auth_key, chosen.auth_key);
   chosen.secret = choose_secret(given.secret);
+  choose("trust_network", given.trust_network, chosen.trust_network);
   return chosen;
 }
 
@@ -275,6 +277,7 @@ options as_options(const settings& resolved) {
               .max_handshakes = resolved.max_handshakes,
               .max_pinned_bytes = resolved.max_pinned_bytes,
               .max_received_bytes = resolved.max_received_bytes,
+              .trust_network = resolved.trust_network,
               .native_atomics = resolved.native_atomics,
               .same_host = resolved.same_host,
               .max_rails = resolved.max_rails,

@@ -22,6 +22,7 @@ struct settings {
   std::size_t max_pinned_bytes = std::size_t{4} << 40U;
   std::size_t max_received_bytes = std::size_t{32} << 30U;
   std::string secret;  // Empty: none.
+  bool trust_network = false;
   bool native_atomics = true;
   std::optional<endpoint_kind> endpoints;  // Empty: whichever the provider has.
   bool same_host = false;
