@@ -81,10 +81,8 @@ void caller_core::prepare(call_operation& op) {
   if (hook_) run_hook(op);
   const bool timed = op.due != time_point::max();
   if (!op.extras && !timed && !op.declared) return;
-  const std::size_t before = bytes_of(op.message).size();
   op.flags |= wire::append_terms(op.message, op.extras ? &op.extras->options.metadata : nullptr,
                                  op.declared ? op.declared->hash : 0, timed);
-  op.terms_size = static_cast<std::uint32_t>(bytes_of(op.message).size() - before);
   if (!op.extras) return;
   op.extras->op = &op;
   if (timed && op.extras->options.deadline) op.extras->deadline.expire_at(op.due);

@@ -46,13 +46,11 @@ void client_core::on_last_handle() noexcept {
 
 void client_core::submit(call_operation& op) {
   if (refusal_.code()) return end_call(op, refusal_);
-  const std::size_t size = bytes_of(op.message).size() - (modern() ? 0 : op.terms_size);
+  const std::size_t size = bytes_of(op.message).size();
   if (size > message_limit(link().core())) {
     const std::string text = fmt::format("a call of {} bytes is past the session's max_message_size", size);
     return end_call(op, failed(errc::message_too_large, text));
   }
-  if (!modern() && stream_of(op))
-    return end_call(op, failed(errc::not_supported, "the server is cofab 0.1, which has no streams"));
   op.client = handle(this);
   op.cancel = [](operation& base, cancellation type) {
     auto& self = static_cast<call_operation&>(base);
@@ -65,7 +63,7 @@ void client_core::submit(call_operation& op) {
 }
 
 bool client_core::may_send(const call_operation& op) const noexcept {
-  return !modern() || (cost_of(op) <= room_[window_of(op)] && (asks_ < most_asks || !is_large(op)));
+  return cost_of(op) <= room_[window_of(op)] && (asks_ < most_asks || !is_large(op));
 }
 
 void client_core::send_queued() {
@@ -76,44 +74,36 @@ void client_core::send_queued() {
 
 void client_core::send(call_operation& op) {
   sent_.add(op.id = ++last_id_, op);
-  if (!modern()) return send_message(op, wire::main_lane);
   room_[window_of(op)] -= cost_of(op);
   ++unanswered_;
   if (!is_large(op)) return send_message(op, wire::main_lane);
   op.awaits_invitation = true;
   ++asks_;
   output ask = wire::ask(op.message);
-  wire::address(ask, op.id, link().version(), op.flags & wire::flag::stream);
+  wire::address(ask, op.id, op.flags & wire::flag::stream);
   link().send(wire::main_lane, std::move(ask));
 }
 
 void client_core::send_message(call_operation& op, unsigned lane) {
-  std::span<const std::byte> bytes = bytes_of(op.message);
-  wire::address(op.message, op.id, link().version(), modern() ? op.flags : 0);
-  if (!modern()) {
-    bytes = bytes.first(bytes.size() - op.terms_size);
-  } else if (op.flags & wire::flag::timing) {
+  const std::span<const std::byte> bytes = bytes_of(op.message);
+  wire::address(op.message, op.id, op.flags);
+  if (op.flags & wire::flag::timing) {
     const time_point now = owner().now();
     wire::set_timing(op.message, {nanoseconds_in(now.time_since_epoch()), nanoseconds_in(now - op.began),
                                   nanoseconds_in(op.due - now)});
   }
   if (link().try_send(lane, bytes)) return;
-  op.sending = &link().send(lane, bytes, {}, [&over = link(), id = op.id](const parcel& sent) {
+  op.sending = &link().send(lane, bytes, {}, [&over = link(), id = op.id](const parcel& /*sent*/) {
     const handle client(over.client());
-    if (client) client.as<client_core>().on_sent(id, sent);
+    if (client) client.as<client_core>().on_sent(id);
   });
 }
 
 // A failure other than cancellation is the session's, and the router hears of it too.
-void client_core::on_sent(std::uint64_t id, const parcel& sent) {
+void client_core::on_sent(std::uint64_t id) {
   call_operation* const op = sent_.find(id);
   if (op) op->sending = nullptr;
   if (op && op->caller == op->client) op->message = {};  // Only a channel sends one again.
-  if (modern() || !sent.withdrawn) return;
-  // An older server hears only of calls that reach it, which bounds what it must remember.
-  if (!sent.result) return send_cancel(id);
-  forget_loan(link().core(), id);
-  if (op && sent.result == cancelled()) conclude(*op, failed(cancelled()));
 }
 
 void client_core::cancel(call_operation& op, cancellation type) {
@@ -123,30 +113,22 @@ void client_core::cancel(call_operation& op, cancellation type) {
     return send_queued();
   }
   if (!std::exchange(op.given_up, true)) {
-    // A small call has been paid for, and so goes all the same. Terminal cancellation could close an older session.
-    if (op.sending && (!modern() || is_large(op)))
-      op.sending->withdraw(modern() ? cancellation::terminal : cancellation::partial);
-    if (modern() || !op.sending) send_cancel(op.id);
+    // A small call has been paid for, and so goes all the same.
+    if (op.sending && is_large(op)) op.sending->withdraw(cancellation::terminal);
+    link().send(wire::main_lane, wire::notice(wire::kind::cancel, op.id));
   }
   if (!lends(op) || op.awaits_invitation) return conclude(op, failed(cancelled()));
   if (!is_final(type)) {
     if (is_terminal(type) && !op.extras->grace.pending()) op.extras->grace.expire_after(grace_);
   } else if (recall_loan(link().core(), op.id)) {
     conclude(op, failed(cancelled()));
-  } else {  // An older server lets go only when its session ends.
-    link().give_up(errc::closed, type == cancellation::abandon
-                                     ? "a coroutine was destroyed while it lent memory"
-                                     : "the server did not release a cancelled call's memory within cancel_grace");
+  } else {
+    link().give_up(errc::closed, "the server has not released the memory of too many cancelled calls");
   }
 }
 
-void client_core::send_cancel(std::uint64_t id) {
-  link().send(modern() ? wire::main_lane : wire::side_lane, wire::notice(wire::kind::cancel, id, link().version()));
-}
-
 void client_core::grant_items(const call_operation& op, std::size_t bytes) {
-  link().send(wire::main_lane,
-              wire::notice(wire::kind::more, op.id, link().version(), static_cast<std::uint32_t>(bytes)));
+  link().send(wire::main_lane, wire::notice(wire::kind::more, op.id, static_cast<std::uint32_t>(bytes)));
 }
 
 void client_core::on_message(const wire::header& fields, message received) {

@@ -34,16 +34,14 @@ class client_core final : public caller_core, public list_node {
   client_core(const runtime& on, handle link, rpc::hook around);
   void on_last_handle() noexcept override;
   [[nodiscard]] router& link() const noexcept { return router_.as<router>(); }
-  [[nodiscard]] bool modern() const noexcept { return link().version() != 1; }
 
   [[nodiscard]] bool may_send(const call_operation& op) const noexcept;
   void send_queued();
   void send(call_operation& op);
   void send_message(call_operation& op, unsigned lane);
-  void on_sent(std::uint64_t id, const parcel& sent);
+  void on_sent(std::uint64_t id);
 
   void cancel(call_operation& op, cancellation type);
-  void send_cancel(std::uint64_t id);
 
   void on_reply(call_operation& op, wire::status status, message received);
   void end_queued(const outcome& how);

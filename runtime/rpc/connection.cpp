@@ -1,12 +1,6 @@
 #include "rpc/connection.hpp"
 
 namespace cofab::rpc::detail {
-namespace {
-
-// More calls than a session's window holds.
-constexpr std::size_t most_cancelled_early = 32768;
-
-}  // namespace
 
 void connection::join(server_core& server) {
   place_ = server.join(*this);
@@ -19,15 +13,13 @@ void connection::join(server_core& server) {
 
 void connection::on_message(const wire::header& fields, message received) {
   if (closed_) return;
-  if (std::exchange(has_spoken_, true) && fields.version != version_) protocol::refuse("it changed its version");
-  version_ = fields.version;
   if (fields.what == wire::kind::cancel) return on_cancel(fields.id);
   if (fields.what != wire::kind::more) return on_call(fields, std::move(received));
   if (served_call* const call = calls_.find(fields.id)) call->grant_items(fields.count);
 }
 
 void connection::on_call(const wire::header& fields, message received) {
-  if (modern() && received.size() > wire::largest_small) {
+  if (received.size() > wire::largest_small) {
     if (fields.what == wire::kind::ask || fields.id > last_id_) protocol::refuse("it sent a large call without asking");
     served_call* const invited = calls_.find(fields.id);
     if (!invited) return;  // It was cancelled or refused meanwhile.
@@ -37,11 +29,6 @@ void connection::on_call(const wire::header& fields, message received) {
   }
   if (fields.id <= last_id_) protocol::refuse("its calls' numbers do not rise");
   last_id_ = fields.id;
-  if (!cancelled_early_.empty()) {
-    const bool cancelled = cancelled_early_.contains(fields.id);
-    cancelled_early_.erase(cancelled_early_.begin(), cancelled_early_.upper_bound(fields.id));
-    if (cancelled) return;
-  }
   served_call& call = *new served_call(*this, fields, std::move(received));
   if (server_ && server_->draining()) return call.refuse(wire::status::draining);
   waiting_.push_back(call);
@@ -49,8 +36,7 @@ void connection::on_call(const wire::header& fields, message received) {
 
 void connection::add(served_call& call, served_call::window_cost cost) {
   window& used = windows_.at(cost.window);
-  if (modern() && used.queued + used.freed + cost.bytes > wire::call_window)
-    protocol::refuse("it sent calls past its window");
+  if (used.queued + used.freed + cost.bytes > wire::call_window) protocol::refuse("it sent calls past its window");
   calls_.add(call.id(), call);
   used.queued += cost.bytes;
   ++queued_;
@@ -59,15 +45,8 @@ void connection::add(served_call& call, served_call::window_cost cost) {
 
 void connection::on_cancel(std::uint64_t id) {
   if (served_call* const call = calls_.find(id)) return call->cancel(served_call::stop::by_caller);
-  if (modern()) {  // It has had its one answer.
-    if (id > last_id_) protocol::refuse("it cancels calls that it never made");
-    return;
-  }
-  if (id > last_id_) {
-    if (cancelled_early_.size() == most_cancelled_early) protocol::refuse("it cancels calls that it never made");
-    cancelled_early_.insert(id);
-  }
-  send(wire::notice(wire::kind::released, id));
+  // Otherwise it has had its one answer.
+  if (id > last_id_) protocol::refuse("it cancels calls that it never made");
 }
 
 void connection::run_calls() {
@@ -116,7 +95,6 @@ void connection::refuse_waiting() {
 }
 
 void connection::on_left_queues(served_call::window_cost cost) {
-  const bool held_back = holds_back(wire::main_lane);
   window& used = windows_[cost.window];
   used.queued -= cost.bytes;
   used.freed += cost.bytes;
@@ -124,15 +102,13 @@ void connection::on_left_queues(served_call::window_cost cost) {
   if (server_) server_->count_waiting(1, 0);
   if (server_ && share_.starved && asked_.empty() && needing_memory_.empty())
     server_->shares().set_waiting_for_memory(share_, false);
-  if (held_back) link_.listen();
   if (used.freed >= wire::call_window / 4) return_room();
 }
 
 void connection::return_room() {
   for (std::size_t index = 0; index < windows_.size() && unsent_main_ < most_unsent && !closed_; ++index) {
     if (windows_[index].freed < wire::call_window / 4) continue;
-    const std::size_t amount = std::exchange(windows_[index].freed, 0);
-    if (modern()) send(wire::room(index, amount));
+    send(wire::room(index, std::exchange(windows_[index].freed, 0)));
   }
 }
 
@@ -149,9 +125,8 @@ bool connection::may_hold_reply(std::size_t size) const noexcept {
 }
 
 void connection::send(output message) {
-  const std::span<const std::byte> bytes = bytes_of(message);
-  const unsigned lane = !modern() && wire::kind_of(message) == wire::kind::released ? wire::side_lane : wire::main_lane;
-  if (!link_.try_send(lane, bytes)) send_counted(lane, std::move(message), [](std::error_code /*result*/) {});
+  if (!link_.try_send(wire::main_lane, bytes_of(message)))
+    send_counted(wire::main_lane, std::move(message), [](std::error_code /*result*/) {});
 }
 
 void connection::on_unsent(unsigned lane, std::size_t charged) noexcept {
@@ -171,7 +146,6 @@ void connection::on_sent(unsigned lane, std::size_t charged, std::error_code res
   }
   if (result && result != cancelled()) close(false);
   return_room();
-  link_.listen();
   on_room_freed();
 }
 
@@ -179,8 +153,7 @@ void connection::close(bool hurried) {
   const bool first = !std::exchange(closed_, true);
   ++closings_;
   if (first) refuse_waiting();
-  if (first && server_ && server_->draining())
-    send(wire::failure(last_id_ + 1, wire::status::rest_refused, {}, version_));
+  if (first && server_ && server_->draining()) send(wire::failure(last_id_ + 1, wire::status::rest_refused, {}));
   if (server_ && !link_.client() && (first || hurried)) {
     ++closings_;
     link_.close(hurried, [this] {
@@ -191,7 +164,6 @@ void connection::close(bool hurried) {
   unlink();
   // Cancelling can run a handler's own code, which may end any of the calls.
   if (first) calls_.each(0, [](served_call& call) { call.cancel(served_call::stop::by_closing); });
-  link_.listen();
   --closings_;
   leave_if_done();
 }

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <set>
-
 #include "rpc/call_table.hpp"
 #include "rpc/server_core.hpp"
 
@@ -17,18 +15,9 @@ class connection final : public list_node {
   [[nodiscard]] bool has_server() const noexcept { return server_ != nullptr; }
   [[nodiscard]] server_core& server() const noexcept { return *server_; }
   [[nodiscard]] bool is_served() const noexcept { return server_ && !closed_; }
-  /// That of the client's messages.
-  [[nodiscard]] std::uint8_t version() const noexcept { return version_; }
-  [[nodiscard]] bool modern() const noexcept { return version_ != 1; }
 
   // For the router.
 
-  /// Version 1 has no window for calls, so its client is held back by not reading.
-  [[nodiscard]] bool holds_back(unsigned lane) const noexcept {
-    return !modern() && !closed_ &&
-           (unsent(lane) >= most_unsent ||
-            (lane == wire::main_lane && windows_[0].queued + windows_[1].queued >= wire::largest_small));
-  }
   /// Throws a violation.
   void on_message(const wire::header& fields, message received);
   void run_calls();
@@ -62,7 +51,7 @@ class connection final : public list_node {
   /// False if replies that nobody foresaw have filled the server, and some of them are this session's.
   [[nodiscard]] bool may_hold_reply(std::size_t size) const noexcept;
 
-  /// For anything but an item, or a large reply of version 2.
+  /// For anything but an item, or a large reply.
   void send(output message);
   /// Null if the session takes no more. Otherwise `then(result)` runs once the send is over.
   template <class Then>
@@ -88,9 +77,6 @@ class connection final : public list_node {
   // A client that does not read what it is sent starts nothing more.
   static constexpr std::size_t most_unsent = 16;
 
-  [[nodiscard]] std::size_t unsent(unsigned lane) const noexcept {
-    return lane == wire::main_lane ? unsent_main_ : unsent_side_;
-  }
   void on_call(const wire::header& fields, message received);
   void on_cancel(std::uint64_t id);
   /// Where the call must wait, or null if it has been given its memory.
@@ -112,7 +98,6 @@ class connection final : public list_node {
   list<served_call> asked_;  // These three have been set aside, so that other calls can pass.
   list<served_call> needing_memory_;
   list<served_call> lingering_;
-  std::set<std::uint64_t> cancelled_early_;  // In version 1, a cancellation can overtake its call.
   std::uint64_t last_id_ = 0;
   std::size_t queued_ = 0;
   std::array<window, 2> windows_;
@@ -121,8 +106,6 @@ class connection final : public list_node {
   std::size_t unsent_side_ = 0;
   std::size_t unsent_bytes_ = 0;
   unsigned closings_ = 0;  // That have begun and not ended.
-  std::uint8_t version_ = 1;
-  bool has_spoken_ = false;
   bool closed_ = false;
   bool leaving_ = false;
 };

@@ -16,7 +16,6 @@ void loan::add(const region& piece) {
 
 void loan::add_pages(const region& pool, std::span<const std::size_t> offsets, std::size_t page_size) {
   const remote_region whole = pool.remote();
-  // Otherwise the handler's first access would fail, and cost the session with a peer of version 0.1.
   if (pool.is_revoked()) detail::raise(errc::access_denied, "this region has been revoked, so it cannot be lent");
   const std::size_t before = size();
   if (offsets.size() > max_pieces - before) {

@@ -15,7 +15,7 @@ outcome thrown_by_handler();
 std::string text_of_exception();
 
 /// What a handler threw, as a reply.
-output encode_failure(std::uint64_t id, std::uint8_t version, const outcome& thrown);
+output encode_failure(std::uint64_t id, const outcome& thrown);
 /// What the caller gets for a reply that is not `ok`. Throws a violation.
 outcome decode_failure(wire::status status, std::span<const std::byte> body);
 

@@ -21,8 +21,7 @@ router::router(const runtime& on, const session& peer)
     : counted(internals::core(peer).as<counted>().owner()),
       runtime_(on),
       main_(peer.lane(wire::main_lane)),
-      side_(peer.lane(wire::side_lane)),
-      version_(speaks_rpc_2(core()) ? 2 : 1) {
+      side_(peer.lane(wire::side_lane)) {
   rpc_router_of(core()) = this;
 }
 
@@ -34,18 +33,9 @@ handle router::of(const runtime& on, const session& peer) {
   return handle(existing ? existing : new router(on, peer));
 }
 
-namespace {
-
-[[noreturn]] void refuse_both_directions() {
-  raise(errc::not_supported, "the peer is cofab 0.1, so this session carries calls in one direction only");
-}
-
-}  // namespace
-
 void router::add_client(client_core& client) {
   if (had_client_)
     raise(errc::invalid_argument, "this session has had an rpc::client: copy that handle, or connect again");
-  if (had_server_ && version_ == 1) refuse_both_directions();
   had_client_ = true;
   client_ = &client;
   if (refused_) client.refuse_from(0);
@@ -55,7 +45,6 @@ void router::add_client(client_core& client) {
 
 connection& router::add_server() {
   if (had_server_) raise(errc::invalid_argument, "this session has had an rpc::server, and cannot have another");
-  if (had_client_ && version_ == 1) refuse_both_directions();
   if (!connection_) connection_ = std::make_unique<connection>(*this);
   had_server_ = true;
   if (ended_) connection_->close(false);
@@ -85,7 +74,7 @@ void router::listen() {
 }
 
 void router::watch(unsigned lane, bool& watching) {
-  if (watching || ended_ || (connection_ && connection_->holds_back(lane))) return;
+  if (watching || ended_) return;
   const auto readable = [this, &watching](wait_readable_operation& op) {
     watching = false;
     on_readable(op.lane, op.result);
@@ -131,7 +120,6 @@ void router::take_messages() {
 }
 
 bool router::take_message(unsigned lane) {
-  if (connection_ && connection_->holds_back(lane)) return false;
   std::optional<message> next = (lane == wire::main_lane ? main_ : side_).try_receive();
   if (next) route(lane, std::move(*next));
   return next.has_value();
@@ -139,12 +127,9 @@ bool router::take_message(unsigned lane) {
 
 void router::route(unsigned lane, message received) {
   const wire::header fields = wire::parse_header(received.bytes());
-  if (fields.version > version_) protocol::refuse("it speaks a version that its hello did not name");
-  const bool on_side = fields.version == 1 ? fields.what == wire::kind::cancel || fields.what == wire::kind::released
-                                           : received.size() > wire::largest_small;
-  if (on_side != (lane == wire::side_lane)) protocol::refuse("it sent a message on the wrong lane");
+  if ((received.size() > wire::largest_small) != (lane == wire::side_lane))
+    protocol::refuse("it sent a message on the wrong lane");
   if (is_for_server(fields.what)) {
-    if (!had_server_ && fields.version == 1) protocol::refuse("it called a client");
     if (!connection_) connection_ = std::make_unique<connection>(*this);
     connection_->on_message(fields, std::move(received));
   } else if (fields.what == wire::kind::reply && static_cast<wire::status>(fields.word) == wire::status::rest_refused) {

@@ -39,8 +39,6 @@ class router final : public counted {
 
   [[nodiscard]] const session& peer() const noexcept { return main_; }
   [[nodiscard]] const handle& core() const noexcept { return internals::core(main_); }
-  /// The newest that both ends speak.
-  [[nodiscard]] std::uint8_t version() const noexcept { return version_; }
   [[nodiscard]] client_core* client() const noexcept { return client_; }
 
   /// These two throw if the session cannot take one.
@@ -48,7 +46,7 @@ class router final : public counted {
   connection& add_server();
   void remove_client() noexcept;
 
-  /// Waits for the lanes that it should, and is not waiting for already.
+  /// Waits for the lanes that it is not waiting for already.
   void listen();
   /// Aborts the session, and fails everything on it.
   void give_up(std::error_code code, const std::string& text);
@@ -115,7 +113,6 @@ class router final : public counted {
   session side_;
   client_core* client_ = nullptr;
   std::unique_ptr<connection> connection_;
-  std::uint8_t version_;
   bool had_client_ = false;
   bool had_server_ = false;
   bool refused_ = false;  // The peer's server has closed.

@@ -55,7 +55,7 @@ bool served_call::refuse_if_hopeless(bool others_wait) {
     refuse(wire::status::other_types, fmt::format("{}: {}", parsed_.method, declared->text));
   } else if (request_size_ > server.shares().max_memory() ||
              (stage_ == stage::asked && request_size_ > receive_room(from_.link().core()))) {
-    refuse(from_.modern() ? wire::status::call_too_large : wire::status::result_too_large,
+    refuse(wire::status::call_too_large,
            fmt::format("its {} bytes are past the server's max_memory or max_received_bytes", request_size_));
   } else if (due_ != time_point::max()) {
     // Under overload the oldest call has always nearly run out of time, and running each would answer none.
@@ -74,7 +74,7 @@ bool served_call::refuse_if_hopeless(bool others_wait) {
 }
 
 void served_call::refuse(wire::status status, std::string_view text) {
-  end_unstarted(wire::failure(id(), status, text, from_.version()));
+  end_unstarted(wire::failure(id(), status, text));
 }
 
 void served_call::end_unstarted(output answer) {
@@ -169,7 +169,7 @@ void served_call::invite() {
   from_.server().shares().take_place(from_.share(), true);
   unlink();
   timer_.expire_after(from_.server().invitation_time());
-  from_.send(wire::notice(wire::kind::invite, id(), from_.version()));
+  from_.send(wire::notice(wire::kind::invite, id()));
 }
 
 void served_call::on_body(const wire::header& fields, message request) {
@@ -200,7 +200,7 @@ handle served_call::start() {
 
 procedure* served_call::begin_handler(asio::cancellation_signal& signal) {
   if (stopped_ != stop::none) return nullptr;
-  reply = wire::begin_reply(id(), from_.version());
+  reply = wire::begin_reply(id());
   if (!parsed_.metadata.empty()) metadata_ = wire::parse_metadata(parsed_.metadata);
   if (due_ != time_point::max()) timer_.expire_at(due_);
   if (const hook& around = from_.server().hook()) {
@@ -214,8 +214,8 @@ procedure* served_call::begin_handler(asio::cancellation_signal& signal) {
 
 void served_call::fail() {
   outcome_ = decoded ? thrown_by_handler() : failed(errc::invalid_encoding, text_of_exception());
-  reply = decoded ? encode_failure(id(), from_.version(), outcome_)
-                  : wire::failure(id(), wire::status::invalid_argument, outcome_.message(), from_.version());
+  reply = decoded ? encode_failure(id(), outcome_)
+                  : wire::failure(id(), wire::status::invalid_argument, outcome_.message());
 }
 
 void served_call::end_handler() {
@@ -225,9 +225,8 @@ void served_call::end_handler() {
 }
 
 output served_call::answer_for(stop why) const {
-  if (why == stop::by_caller) return wire::notice(wire::kind::released, id(), from_.version());
-  return wire::failure(id(), why == stop::by_deadline ? wire::status::expired : wire::status::stopped, {},
-                       from_.version());
+  if (why == stop::by_caller) return wire::notice(wire::kind::released, id());
+  return wire::failure(id(), why == stop::by_deadline ? wire::status::expired : wire::status::stopped, {});
 }
 
 void served_call::cancel(stop why) {
@@ -282,13 +281,12 @@ void served_call::send_reply() {
   if (!fits) {
     outcome_ = failed(errc::message_too_large);
     // Without text, which fits wherever the call did.
-    reply = wire::failure(id(), wire::status::result_too_large, {}, from_.version());
+    reply = wire::failure(id(), wire::status::result_too_large, {});
   } else if (size > quota::largest_small && !from_.may_hold_reply(size)) {
     outcome_ = failed(errc::limit_reached);
-    reply = from_.modern() ? wire::failure(id(), wire::status::no_room, {}, from_.version())
-                           : wire::failure(id(), wire::status::failed, "unread replies fill the server's max_memory");
+    reply = wire::failure(id(), wire::status::no_room, {});
   }
-  if (!from_.modern() || bytes_of(reply).size() <= wire::largest_small) return from_.send(std::move(reply));
+  if (bytes_of(reply).size() <= wire::largest_small) return from_.send(std::move(reply));
   sending_ = from_.send_counted(wire::side_lane, std::move(reply), [this, kept = handle(this)](std::error_code result) {
     sending_ = nullptr;
     from_.forget(id());

@@ -90,7 +90,7 @@ void served_call::submit(yield_operation& op) {
   if (size_of(op) > std::min(message_limit(from_.link().core()), from_.server().shares().max_memory()))
     return complete(owner(), op, errc::message_too_large);
   if (op.view.size() <= largest_copied_view) op.message.append(std::exchange(op.view, {}));
-  wire::address(op.message, id(), from_.version());
+  wire::address(op.message, id());
   op.cancel = [](operation& base, cancellation type) {
     auto& self = static_cast<yield_operation&>(base);
     auto& call = self.call.as<served_call>();

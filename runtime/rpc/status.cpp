@@ -106,10 +106,9 @@ outcome thrown_by_handler() {
   }
 }
 
-output encode_failure(std::uint64_t id, std::uint8_t version, const outcome& thrown) {
+output encode_failure(std::uint64_t id, const outcome& thrown) {
   const failure& what = *internals::core(thrown);
-  if (version == 1 || (!what.cause && what.from != failure::origin::status))
-    return wire::failure(id, wire::status::failed, what.text, version);
+  if (!what.cause && what.from != failure::origin::status) return wire::failure(id, wire::status::failed, what.text);
   return wire::failure(
       id, {what.from == failure::origin::status, what.cause.value(), what.cause.category().name(), what.text});
 }

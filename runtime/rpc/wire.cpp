@@ -5,8 +5,8 @@
 namespace cofab::rpc::detail::wire {
 namespace {
 
+constexpr std::size_t flags_offset = 1;
 constexpr std::size_t name_size_offset = 2;
-constexpr std::size_t flags_offset = 3;
 constexpr std::size_t id_offset = 8;
 constexpr std::size_t group_header_size = 16;
 constexpr std::size_t timing_size = 24;
@@ -24,7 +24,7 @@ void put(output& message, Numbers... values) {
 
 output begin(const header& fields) {
   output message;
-  put(message, fields.version, static_cast<std::uint8_t>(fields.what), fields.word, fields.count, fields.id);
+  put(message, static_cast<std::uint8_t>(fields.what), fields.flags, fields.word, fields.count, fields.id);
   return message;
 }
 
@@ -65,8 +65,7 @@ void read_terms(call& parsed) {
 }
 
 void check_reply(const header& fields, std::size_t body_size) {
-  const status last = fields.version == 1 ? status::rest_refused : status::call_too_large;
-  if (fields.word > static_cast<unsigned>(last)) protocol::refuse("a reply's status does not exist");
+  if (fields.word > static_cast<unsigned>(status::call_too_large)) protocol::refuse("a reply's status does not exist");
   const auto outcome = static_cast<status>(fields.word);
   if (outcome != status::ok && outcome != status::coded && body_size > max_error_text)
     protocol::refuse("an error's text is too long");
@@ -142,9 +141,8 @@ std::uint8_t append_terms(output& call, const rpc::metadata* entries, std::uint6
   return (annotated ? flag::metadata : 0) | (types != 0 ? flag::types : 0) | (timed ? flag::timing : 0);
 }
 
-void address(output& message, std::uint64_t id, std::uint8_t version, std::uint8_t flags) noexcept {
+void address(output& message, std::uint64_t id, std::uint8_t flags) noexcept {
   const std::span<std::byte> bytes = bytes_of(message);
-  bytes[0] = std::byte{version};
   bytes[flags_offset] = std::byte{flags};
   protocol::writer(&bytes[id_offset]).put(id);
 }
@@ -161,18 +159,18 @@ output ask(const output& call) {
   return message;
 }
 
-output begin_reply(std::uint64_t id, std::uint8_t version) { return notice(kind::reply, id, version); }
+output begin_reply(std::uint64_t id) { return notice(kind::reply, id); }
 output begin_item() { return notice(kind::item, 0); }
 
-output failure(std::uint64_t id, status outcome, std::string_view text, std::uint8_t version) {
-  output message = begin({version, kind::reply, static_cast<std::uint16_t>(outcome), 0, id});
+output failure(std::uint64_t id, status outcome, std::string_view text) {
+  output message = begin({kind::reply, 0, static_cast<std::uint16_t>(outcome), 0, id});
   message.append(bytes_in(text.substr(0, max_error_text)));
   return message;
 }
 
 output failure(std::uint64_t id, const coded_error& what) {
   const std::string_view category = what.category.substr(0, max_name);
-  output message = failure(id, status::coded, {}, newest_version);
+  output message = failure(id, status::coded, {});
   put(message, static_cast<std::uint8_t>(what.is_status), static_cast<std::uint8_t>(category.size()),
       static_cast<std::uint32_t>(what.value));
   message.append(bytes_in(category));
@@ -180,29 +178,26 @@ output failure(std::uint64_t id, const coded_error& what) {
   return message;
 }
 
-output notice(kind what, std::uint64_t id, std::uint8_t version, std::uint32_t count) {
-  return begin({version, what, 0, count, id});
-}
+output notice(kind what, std::uint64_t id, std::uint32_t count) { return begin({what, 0, 0, count, id}); }
 
 output room(std::size_t window, std::size_t bytes) {
-  return begin({newest_version, kind::room, static_cast<std::uint16_t>(window), static_cast<std::uint32_t>(bytes), 0});
+  return begin({kind::room, 0, static_cast<std::uint16_t>(window), static_cast<std::uint32_t>(bytes), 0});
 }
 
 header parse_header(std::span<const std::byte> bytes) {
   protocol::reader in(bytes);
   header fields;
-  in.get(fields.version);
-  if (fields.version == 0 || fields.version > newest_version)
-    throw violation(fmt::format("it claims RPC version {}, and this side speaks 1 and 2", fields.version));
   std::uint8_t number = 0;
-  in.get(number, fields.word, fields.count, fields.id);
+  in.get(number, fields.flags, fields.word, fields.count, fields.id);
   fields.what = kind{number};
-  if (number == 0 || fields.what > (fields.version == 1 ? kind::released : kind::more))
+  if (number == 0 || fields.what > kind::more)
     throw violation(fmt::format("it sent kind {}, which does not exist", number));
   if ((fields.id == 0) != (fields.what == kind::room))
     protocol::refuse("it named call 0, or a call where none belongs");
   if (fields.count != 0 && fields.what != kind::call && fields.what != kind::room && fields.what != kind::more)
     protocol::refuse("it lent memory outside a call");
+  if (fields.flags >= (fields.what == kind::call || fields.what == kind::ask ? 2 * flag::timing : 1))
+    protocol::refuse("a message has unknown flags");
   if (fields.what == kind::reply) {
     check_reply(fields, in.rest().size());
   } else if (fields.what != kind::call && fields.what != kind::ask) {
@@ -216,10 +211,9 @@ call parse_call(const header& fields, std::span<const std::byte> bytes) {
   protocol::reader in(bytes.subspan(header_size));
   call parsed;
   parsed.id = fields.id;
-  parsed.flags = static_cast<std::uint8_t>(fields.word >> 8U);
-  if (parsed.flags >= (fields.version == 1 ? 1 : 2 * flag::timing)) protocol::refuse("a call has unknown flags");
-  parsed.method = text_in(in.take(fields.word & 0xffU));
-  if (parsed.method.empty()) protocol::refuse("a method's name is empty");
+  parsed.flags = fields.flags;
+  if (fields.word == 0 || fields.word > max_name) protocol::refuse("a method's name is empty or too long");
+  parsed.method = text_in(in.take(fields.word));
   if (fields.what == kind::ask) {
     in.get(parsed.asked_size);
     if (parsed.asked_size <= largest_small || !in.rest().empty()) protocol::refuse("it asked to send a small call");

@@ -10,9 +10,7 @@ namespace cofab::rpc::detail::wire {
 
 using protocol::violation;
 
-constexpr std::uint8_t newest_version = 2;
 constexpr unsigned main_lane = 0;
-/// For version 1's cancellations and releases, and version 2's large messages.
 constexpr unsigned side_lane = 2;
 constexpr std::size_t header_size = 16;
 constexpr std::size_t max_name = 255;
@@ -20,7 +18,7 @@ constexpr std::size_t max_error_text = 4096;
 constexpr std::size_t max_pieces = std::size_t{1} << 20U;
 constexpr std::size_t max_metadata = 8192;
 
-/// In version 2 anything larger goes on the side lane, and a larger call waits to be invited.
+/// Anything larger goes on the side lane, and a larger call waits to be invited.
 constexpr std::size_t largest_small = std::size_t{128} << 10U;
 /// What a client may have waiting at its server, and a handler may have unread at its caller. Calls that lend or stream
 /// have a second window, since they may wait for long.
@@ -38,7 +36,6 @@ enum class status : std::uint8_t {
   draining,
   result_too_large,
   rest_refused,
-  // Version 2's.
   expired,
   coded,
   no_room,
@@ -63,9 +60,9 @@ struct timing {
 };
 
 struct header {
-  std::uint8_t version = 1;
   kind what{};
-  std::uint16_t word = 0;   // A call's length of name and its flags, a reply's status, or a window's number.
+  std::uint8_t flags = 0;   // A call's.
+  std::uint16_t word = 0;   // A call's length of name, a reply's status, or a window's number.
   std::uint32_t count = 0;  // A call's number of loan groups, or the bytes that `room` and `more` return.
   std::uint64_t id = 0;
 };
@@ -100,23 +97,22 @@ void append_group(std::vector<std::byte>& groups, const remote_region& pool, std
 
 /// The argument follows, and then the terms.
 output begin_call(std::string_view method, std::size_t group_count, std::span<const std::byte> groups);
-[[nodiscard]] inline kind kind_of(const output& message) noexcept { return static_cast<kind>(bytes_of(message)[1]); }
 [[nodiscard]] std::string_view method_of(const output& call) noexcept;
 /// Adds the terms that are given, and returns their flags. Throws errc::invalid_argument for too much metadata.
 std::uint8_t append_terms(output& call, const rpc::metadata* entries, std::uint64_t types, bool timed);
 /// These two are left until a message is sent, since a call may wait, and a channel may send it twice.
-void address(output& message, std::uint64_t id, std::uint8_t version = 1, std::uint8_t flags = 0) noexcept;
+void address(output& message, std::uint64_t id, std::uint8_t flags = 0) noexcept;
 void set_timing(output& call, const timing& now) noexcept;
 output ask(const output& call);
 
 /// The result, or the item, follows.
-output begin_reply(std::uint64_t id, std::uint8_t version = 1);
+output begin_reply(std::uint64_t id);
 output begin_item();
-output failure(std::uint64_t id, status outcome, std::string_view text, std::uint8_t version = 1);
+output failure(std::uint64_t id, status outcome, std::string_view text);
 output failure(std::uint64_t id, const coded_error& what);
 output room(std::size_t window, std::size_t bytes);
 /// A message that is only a header.
-output notice(kind what, std::uint64_t id, std::uint8_t version = 1, std::uint32_t count = 0);
+output notice(kind what, std::uint64_t id, std::uint32_t count = 0);
 
 /// These throw a violation, and their views point into `bytes`. The first checks all but a call's contents.
 header parse_header(std::span<const std::byte> bytes);

@@ -241,7 +241,7 @@ TEST_CASE("rpc: a server closes cleanly over a frozen client that has been invit
         (void)call.extend(MiB);
         call = rpc::detail::wire::ask(call);
       }
-      rpc::detail::wire::address(call, id, 2);
+      rpc::detail::wire::address(call, id);
       co_await ends.dialled.async_send(rpc::detail::bytes_of(call));
     }
     co_await eventually(on.server, [&] { return on.handlers.stats().waiting == 692; });
@@ -259,7 +259,7 @@ TEST_CASE("rpc: a client that is invited to send a large call and never does los
     rpc::output call = rpc::detail::wire::begin_call("echo", 0, {});
     (void)call.extend(3 * MiB);
     rpc::output ask = rpc::detail::wire::ask(call);
-    rpc::detail::wire::address(ask, 1, 2);
+    rpc::detail::wire::address(ask, 1);
     co_await ends.dialled.async_send(rpc::detail::bytes_of(ask));
     co_await ends.dialled.async_receive();
     CHECK(on.handlers.stats().memory > 3 * MiB);

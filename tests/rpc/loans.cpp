@@ -330,17 +330,11 @@ TEST_CASE("rpc: a client that breaks the protocol loses its own session only") {
       for (int time = 0; time < 2; ++time) co_await send(raw, 0, call_message(1, "hold"));
     };
   }
-  SUBCASE("a call on the control lane") {
+  SUBCASE("a small call on the lane for large ones") {
     offend = [](cofab::session raw) { return send(raw, wire::side_lane, call_message(1, "echo")); };
   }
-  SUBCASE("cancellations without end") {
-    offend = [](cofab::session raw) -> task<> {
-      for (std::uint64_t id = 1; id < 40'000; ++id) {
-        co_await send(raw, wire::side_lane, wire::notice(wire::kind::cancel, id));
-        while (raw.lane(wire::side_lane).try_receive()) {
-        }
-      }
-    };
+  SUBCASE("a cancellation of no call") {
+    offend = [](cofab::session raw) { return send(raw, 0, wire::notice(wire::kind::cancel, 1)); };
   }
   on.run_client([&](rpc::client honest) -> task<> {
     const session_pair ends = co_await connect(on.client, on.server);
@@ -362,36 +356,33 @@ TEST_CASE("rpc: a client that reads no replies holds up nobody else") {
     });
     on.handlers.serve(ends.accepted);
     for (std::uint64_t id = 1; id <= 100; ++id) co_await send(ends.dialled, 0, call_message(id, "large"));
-    co_await eventually(on.server, [&] { return answered >= 16; });
+    co_await eventually(on.server, [&] { return answered == 100; });
     co_await check_echo(honest);
-    CHECK(answered == 16);
-    for (int count = 0; count < 100; ++count) co_await ends.dialled.async_receive();
+    for (int count = 0; count < 100; ++count) co_await ends.dialled.lane(wire::side_lane).async_receive();
   });
 }
 
 TEST_CASE("rpc: a server that breaks the protocol ends the calls, with the cause") {
   stage on;
-  unsigned lane = 0;
   rpc::output answer;
   std::string cause;
   SUBCASE("a reply to no call") {
     answer = wire::begin_reply(2);
     cause = "never made";
   }
-  SUBCASE("a later version") {
+  SUBCASE("an unknown kind") {
     answer = wire::begin_reply(1);
-    rpc::detail::bytes_of(answer)[0] = std::byte{3};
-    cause = "RPC version 3";
+    rpc::detail::bytes_of(answer)[0] = std::byte{99};
+    cause = "kind 99";
   }
   SUBCASE("a release that nobody asked for") {
     answer = wire::notice(wire::kind::released, 1);
-    lane = wire::side_lane;
     cause = "not cancelled";
   }
   on.run_connected([&](cofab::session dialled, cofab::session raw) -> task<> {
     const started_call call(rpc::client(on.client, dialled), "any", "");
     co_await raw.async_receive();
-    co_await send(raw, lane, std::move(answer));
+    co_await send(raw, 0, std::move(answer));
     CHECK(co_await call.result() == errc::protocol_violation);
     CHECK(contains(call.text(), cause));
     CHECK(!dialled.is_open());

@@ -48,26 +48,26 @@ bytes call_with_terms() {
   const rpc::metadata entries{{"k", "vv"}};
   rpc::output message = wire::begin_call("get", 0, {});
   rpc::codec<std::string_view>::encode("arg", message);
-  wire::address(message, 9, 2, wire::flag::stream | wire::append_terms(message, &entries, 0x1122, true));
+  wire::address(message, 9, wire::flag::stream | wire::append_terms(message, &entries, 0x1122, true));
   wire::set_timing(message, {.sent_at = 1, .waited = 2, .left = 3});
   return copy_of(message);
 }
 
-TEST_CASE("rpc wire: golden bytes of version 2") {
-  const std::string header_and_argument = "0201030f000000000900000000000000676574617267";
+TEST_CASE("rpc wire: golden bytes of terms, streams and windows") {
+  const std::string header_and_argument = "010f0300000000000900000000000000676574617267";
   const std::string metadata = "010002006b767607000000";
   CHECK(hex(call_with_terms()) ==
         header_and_argument + metadata + "2211000000000000" + "010000000000000002000000000000000300000000000000");
   rpc::output large = wire::begin_call("get", 0, {});
   (void)large.extend(0x30000 - 19);
   rpc::output ask = wire::ask(large);
-  wire::address(ask, 9, 2);
-  CHECK(hex(copy_of(ask)) == "020503000000000009000000000000006765740000030000000000");
-  CHECK(hex(copy_of(wire::notice(wire::kind::invite, 9, 2))) == "02060000000000000900000000000000");
-  CHECK(hex(copy_of(wire::notice(wire::kind::item, 9, 2))) == "02070000000000000900000000000000");
-  CHECK(hex(copy_of(wire::room(1, 0x100))) == "02080100000100000000000000000000");
-  CHECK(hex(copy_of(wire::notice(wire::kind::more, 9, 2, 0x100))) == "02090000000100000900000000000000");
-  CHECK(hex(copy_of(wire::failure(9, {true, -2, "c", "no"}))) == "020208000000000009000000000000000101feffffff636e6f");
+  wire::address(ask, 9);
+  CHECK(hex(copy_of(ask)) == "050003000000000009000000000000006765740000030000000000");
+  CHECK(hex(copy_of(wire::notice(wire::kind::invite, 9))) == "06000000000000000900000000000000");
+  CHECK(hex(copy_of(wire::notice(wire::kind::item, 9))) == "07000000000000000900000000000000");
+  CHECK(hex(copy_of(wire::room(1, 0x100))) == "08000100000100000000000000000000");
+  CHECK(hex(copy_of(wire::notice(wire::kind::more, 9, 0x100))) == "09000000000100000900000000000000");
+  CHECK(hex(copy_of(wire::failure(9, {true, -2, "c", "no"}))) == "020008000000000009000000000000000101feffffff636e6f");
   unsigned number = 6;
   using enum wire::status;
   for (const wire::status outcome : {expired, coded, no_room, stopped, other_types, call_too_large})
@@ -84,24 +84,23 @@ TEST_CASE("rpc wire: a call's terms parse, and bad ones do not") {
   CHECK(hex(parsed.argument) == "617267");
   CHECK(wire::parse_metadata(parsed.metadata) == rpc::metadata{{"k", "vv"}});
   CHECK((parsed.types == 0x1122 && parsed.timing.sent_at == 1 && parsed.timing.waited == 2 && parsed.timing.left == 3));
-  for (const bytes& bad :
-       {with(whole, 0, 1), with(whole, 3, 0x1f), with(whole, 22, 2), with(whole, 29, 11), with(whole, 32, 1)})
+  for (const bytes& bad : {with(whole, 1, 0x1f), with(whole, 22, 2), with(whole, 29, 11), with(whole, 32, 1)})
     CHECK_THROWS_AS(parse_call(bad), wire::violation);
 }
 
-TEST_CASE("rpc wire: golden bytes of version 1") {
-  const std::string header_and_name = "01010300010000000102030405060708676574";
+TEST_CASE("rpc wire: golden bytes of loans, replies and cancellations") {
+  const std::string header_and_name = "01000300010000000102030405060708676574";
   const std::string group = "38000000020000008000000000000000" + hex(pool().encode());
   CHECK(hex(lending_call()) == header_and_name + group + "00010000000000000003000000000000");
-  CHECK(hex(copy_of(wire::begin_reply(9))) == "01020000000000000900000000000000");
-  CHECK(hex(copy_of(wire::notice(wire::kind::cancel, 9))) == "01030000000000000900000000000000");
-  CHECK(hex(copy_of(wire::notice(wire::kind::released, 9))) == "01040000000000000900000000000000");
+  CHECK(hex(copy_of(wire::begin_reply(9))) == "02000000000000000900000000000000");
+  CHECK(hex(copy_of(wire::notice(wire::kind::cancel, 9))) == "03000000000000000900000000000000");
+  CHECK(hex(copy_of(wire::notice(wire::kind::released, 9))) == "04000000000000000900000000000000");
   unsigned number = 0;
   using enum wire::status;
   for (const wire::status outcome :
        {failed, unknown_method, invalid_argument, draining, result_too_large, rest_refused}) {
     CHECK(hex(copy_of(wire::failure(9, outcome, "no"))) ==
-          fmt::format("01020{}000000000009000000000000006e6f", ++number));
+          fmt::format("02000{}000000000009000000000000006e6f", ++number));
   }
 }
 
@@ -120,7 +119,7 @@ TEST_CASE("rpc wire: a call parses, and no shortened one does") {
 TEST_CASE("rpc wire: fields out of range are violations") {
   const bytes call = lending_call();
   for (const bytes& bad :
-       {with(call, 0, 3), with(call, 1, 2), with(call, 2, 0), with(call, 3, 1), with(call, 7, 0xff),
+       {with(call, 0, 2), with(call, 1, 16), with(call, 2, 0), with(call, 3, 1), with(call, 7, 0xff),
         with(call, 22, 0xff), with(call, 23, 0), with(call, 26, 0xff), with(call, 34, 0xff), with(call, 50, 0xff),
         lending_call({4096}), lending_call({SIZE_MAX}), lending_call(std::vector<std::size_t>(wire::max_pieces + 1))}) {
     CHECK_THROWS_AS(parse_call(bad), wire::violation);
@@ -129,13 +128,13 @@ TEST_CASE("rpc wire: fields out of range are violations") {
   CHECK(wire::parse_header(reply).word == 1);
   bytes wordy = reply;
   wordy.emplace_back();
-  for (const bytes& bad : {with(reply, 2, 7), with(reply, 4, 1), with(reply, 8, 0), wordy}) {
+  for (const bytes& bad : {with(reply, 1, 1), with(reply, 2, 13), with(reply, 4, 1), with(reply, 8, 0), wordy}) {
     CHECK_THROWS_AS(wire::parse_header(bad), wire::violation);
   }
   const bytes cancel = copy_of(wire::notice(wire::kind::cancel, 1));
   bytes padded = cancel;
   padded.emplace_back();
-  for (const bytes& bad : {with(cancel, 1, 5), with(cancel, 2, 1), padded}) {
+  for (const bytes& bad : {with(cancel, 0, 10), with(cancel, 2, 1), padded}) {
     CHECK_THROWS_AS(wire::parse_header(bad), wire::violation);
   }
 }

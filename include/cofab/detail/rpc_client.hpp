@@ -61,7 +61,6 @@ struct call_operation : operation, request {
   parcel* sending = nullptr;  // While the session has yet to take `message`.
   std::uint64_t id = 0;       // 0 until it is sent.
   unsigned attempts = 0;
-  std::uint32_t terms_size = 0;  // Of what follows the argument.
   std::uint8_t flags = 0;
   bool awaits_invitation = false;
   bool given_up = false;

@@ -14,8 +14,7 @@ struct client_options {
 class client : public caller {
  public:
   client() = default;
-  /// Takes over lanes 0 and 2 of `server`, a session of `on`. Throws errc::invalid_argument if that has had a client,
-  /// and errc::not_supported if it is being served and its peer is of version 0.1.
+  /// Takes over lanes 0 and 2 of `server`, a session of `on`. Throws errc::invalid_argument if that has had a client.
   client(const runtime& on, const session& server, const client_options& settings = {});
 
   /// Ends pending calls with errc::closed. Completes and cancels as `session::async_close` does.
