@@ -98,7 +98,6 @@ class memory_network final : public detail::network {
 
  private:
   struct domain final : detail::domain {
-    domain() { traits_.has_rma = false; }
     std::unique_ptr<detail::registration> register_memory(std::span<const std::byte> /*memory*/,
                                                           detail::usage /*purpose*/) override {
       return std::make_unique<detail::registration>();
@@ -127,7 +126,7 @@ class memory_network final : public detail::network {
       on_request = std::move(handler);
       return std::make_unique<point>();
     }
-    detail::link_ptr accept(std::unique_ptr<detail::connection_request>& asked, std::uint8_t /*version*/) override {
+    detail::link_ptr accept(std::unique_ptr<detail::connection_request>& asked, bool /*for_rail*/) override {
       auto made = detail::make_link<memory_link>(owner, traits);
       polled.next = made.get();
       made->join(static_cast<request&>(*asked).client);

@@ -96,7 +96,6 @@ cofab_library = static_library(
     'staging/side_listener.cpp',
     'staging/side_socket.cpp',
     'staging/socket_path.cpp',
-    'staging/staged_domain.cpp',
     'staging/staged_link.cpp',
     'support/error.cpp',
     'support/log.cpp',

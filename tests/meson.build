@@ -92,7 +92,6 @@ simulate = executable(
 )
 test('simulation', simulate, args: ['--seeds', get_option('b_sanitize') == 'none' ? '2000' : '150'], timeout: 300)
 
-executable('compatibility_peer', 'compatibility/peer.cpp', cpp_args: test_flags, dependencies: cofab_dep, build_by_default: false)
 executable('loop_tests', 'core/operations_test.cpp', 'support/tampering.cpp', dependencies: [test_dep, sodium], build_by_default: false)
 executable('thread_tests', 'core/threads_test.cpp', dependencies: test_dep, build_by_default: false)
 

@@ -24,8 +24,7 @@ class region {
   [[nodiscard]] remote_region remote() const;
 
   /// Ends all remote access, in flight or later; the region stays usable locally. A slice or a pool's block is refused
-  /// with errc::invalid_argument. A peer that does not confirm within `cancel_grace` loses its rails; one of version
-  /// 0.1 loses its session, after `peer_timeout`.
+  /// with errc::invalid_argument. A peer that does not confirm within `cancel_grace` loses its rails.
   ///
   /// Completes with `(std::error_code)`. Revocation cannot be taken back: terminal cancellation shortens any wait to
   /// `cancel_grace`, and the result is still success.

@@ -97,8 +97,7 @@ class byte_source {
 ///
 /// "Bytes" below are a `std::span<const std::byte>`, an `asio::const_buffer` or a `std::string_view`, or anything that
 /// converts to one, such as `{pointer, size}` to `std::byte`s. A mutable `char` array is refused, as it may not be
-/// text. Every member throws errc::null_handle on a null session, unless it is noexcept. With a peer of version
-/// 0.1, an operation that outlasts `cancel_grace` closes the session.
+/// text. Every member throws errc::null_handle on a null session, unless it is noexcept.
 class session {
  public:
   using executor_type = asio::io_context::executor_type;

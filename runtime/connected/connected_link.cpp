@@ -19,13 +19,8 @@ static_assert(transfer_slots * atomic_words_size <= protocol::small_frame_size);
 connected_link::connected_link(loop& owner, std::shared_ptr<frame_pools> pools) noexcept
     : link(owner, pools->traits), pools_(std::move(pools)), progress_(*this), retry_(*this), backstop_(owner, *this) {}
 
-void connected_link::take_frames(std::uint8_t version) {
-  if (std::exchange(version_, version) != version) use_pool(version == 1 ? pools_->medium : pools_->small);
-}
-
-void connected_link::use_as_rail() { use_pool(pools_->for_rails); }
-
-void connected_link::use_pool(frame_pool& base) {
+void connected_link::take_frames(bool for_rail) {
+  frame_pool& base = for_rail ? pools_->for_rails : pools_->small;
   base_pool_ = &base;
   spare_ = base.take();
   receives_.fill(*pools_, base);
@@ -39,12 +34,6 @@ void connected_link::attach(std::unique_ptr<queue_pair> pair, bool accepting) no
 void connected_link::start(std::span<const std::byte> data) {
   if (!receiving_) return pair_->start(*this, data);
   acceptance_.emplace(data.begin(), data.end());
-  progress_soon();
-}
-
-void connected_link::use_version(std::uint8_t version) {
-  take_frames(version);
-  receiving_ = true;
   progress_soon();
 }
 
@@ -65,7 +54,7 @@ void connected_link::close() noexcept {
 }
 
 void connected_link::on_connected(std::span<const std::byte> data) {
-  connected_ = true;
+  connected_ = receiving_ = true;
   progress_soon();
   events_->on_connected(data);
 }
@@ -76,7 +65,7 @@ void connected_link::on_received(unsigned slot, std::size_t size) {
   std::span<const std::byte> records;
   try {
     protocol::reader in = receives_.take(slot, size);
-    const frame_header header = frame_header::decode(version_, in);
+    const frame_header header = frame_header::decode(in);
     credits_.frame_arrived(header.returned);
     if (header.returned.count != 0) peer_is_idle_ = header.returned.sizes == 0;
     if (!in.rest().empty()) pair_->stay_awake();
@@ -98,8 +87,7 @@ std::span<std::byte> connected_link::begin_frame(std::size_t wanted) {
   assert(sealed_size_ != 0 || !open_);
   const bool next = next_in_line();
   if (const std::span<std::byte> room = next ? open_frame(wanted) : std::span<std::byte>(); !room.empty()) return room;
-  if (may_queue() || (next && version_ != 1))
-    return backlog_.begin_frame().first(peer_frame_size_ - frame_header::size);
+  if (may_queue() || next) return backlog_.begin_frame().first(peer_frame_size_ - frame_header::size);
   frame_wanted_ = true;
   return {};
 }
@@ -110,7 +98,7 @@ std::span<std::byte> connected_link::open_frame(std::size_t wanted) noexcept {
   std::size_t size = protocol::wide_frame_size;
   if (next == receive_size::wide) open_ = pools_->wide.try_take();
   if (!open_) {
-    if (next != receive_size::base && version_ != 1) open_ = pools_->medium.try_take();
+    if (next != receive_size::base) open_ = pools_->medium.try_take();
     if (!open_) open_ = spare_ ? std::move(spare_) : base_pool().try_take();
     size = std::min(open_.size(), peer_frame_size_);
   }
@@ -129,7 +117,7 @@ void connected_link::send_frame(std::size_t size) {
 
 void connected_link::send_open_frame(std::size_t size, bool continues) {
   sealed_size_ = frame_header::size + size;
-  frame_header{credits_.spend(), continues}.encode(version_, open_.data());
+  frame_header{credits_.spend(), continues}.encode(open_.data());
   post_sealed();
 }
 
@@ -249,7 +237,7 @@ void connected_link::progress() {
 void connected_link::report_room() {
   send_backlog();
   // Only what will succeed: otherwise each retry would cause the turn that brings the next.
-  const bool frame_is_sure = may_queue() || (next_in_line() && (spare_ || version_ != 1));
+  const bool frame_is_sure = may_queue() || next_in_line();
   if (!(post_wanted_ && may_post()) && !(frame_wanted_ && frame_is_sure)) return;
   post_wanted_ = frame_wanted_ = false;
   events_->on_writable();

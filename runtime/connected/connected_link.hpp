@@ -16,17 +16,15 @@ class connected_link final : public link, queue_pair_events {
   connected_link(loop& owner, std::shared_ptr<frame_pools> pools) noexcept;
 
   /// Takes the frames that the link always holds. Throws cofab::error.
-  void take_frames(std::uint8_t version);
-  /// An accepting link posts its receives before it accepts, and a dialling one once it knows the version.
+  void take_frames(bool for_rail);
+  /// An accepting link posts its receives before it accepts, and a dialling one once it is connected.
   void attach(std::unique_ptr<queue_pair> pair, bool accepting) noexcept;
 
   [[nodiscard]] std::uint32_t nic() const noexcept override { return pair_->nic(); }
   [[nodiscard]] socket_address peer() const noexcept override { return pair_->peer(); }
   [[nodiscard]] socket_address local() const noexcept override { return pair_->local(); }
   void start(std::span<const std::byte> data) override;
-  void use_version(std::uint8_t version) override;
   [[nodiscard]] std::optional<std::uint32_t> rail_nic() const noexcept override { return nic(); }
-  void use_as_rail() override;
   [[nodiscard]] std::uint32_t receives() const noexcept override { return receive_slots; }
   void learn_peer(std::uint32_t receives, std::size_t frame_size) noexcept override;
 
@@ -42,7 +40,6 @@ class connected_link final : public link, queue_pair_events {
   enum class blockage : std::uint8_t { none, frame, transfer };
 
   void close() noexcept override;
-  void use_pool(frame_pool& base);
 
   void on_connected(std::span<const std::byte> data) override;
   void on_rejected(std::span<const std::byte> data) override { events_->on_rejected(data); }
@@ -60,7 +57,7 @@ class connected_link final : public link, queue_pair_events {
     return backlog_.empty() && may_open() && credits_.may_send_records();
   }
   /// An idle peer's small receives would take less of a burst than a busy one's.
-  [[nodiscard]] bool may_queue() const noexcept { return version_ != 1 && peer_is_idle_ && !backlog_.full(); }
+  [[nodiscard]] bool may_queue() const noexcept { return peer_is_idle_ && !backlog_.full(); }
   std::span<std::byte> open_frame(std::size_t wanted) noexcept;
   void send_open_frame(std::size_t size, bool continues);
   bool post_sealed();
@@ -76,7 +73,6 @@ class connected_link final : public link, queue_pair_events {
 
   std::shared_ptr<frame_pools> pools_;
   frame_pool* base_pool_ = nullptr;
-  std::uint8_t version_ = 0;
   bool receiving_ = false;
   bool connected_ = false;
   std::optional<std::vector<std::byte>> acceptance_;  // Until the receives are posted.

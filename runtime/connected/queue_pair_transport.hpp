@@ -2,7 +2,6 @@
 
 #include "connected/connected_link.hpp"
 #include "link/transport.hpp"
-#include "protocol/handshake.hpp"
 
 namespace cofab::detail {
 
@@ -13,9 +12,9 @@ class queue_pair_transport : public transport {
       : owner_(owner), memory_(std::move(memory)), pools_(memory_->nics()) {}
 
   // The frames are taken first, so that a client can still be told of a shortage.
-  link_ptr accept(std::unique_ptr<connection_request>& request, std::uint8_t version) final {
+  link_ptr accept(std::unique_ptr<connection_request>& request, bool for_rail) final {
     auto made = make_link<connected_link>(owner_, pools_of(nic_of(*request)));
-    made->take_frames(version);
+    made->take_frames(for_rail);
     made->attach(accept_pair(request), true);
     return made;
   }
@@ -24,7 +23,7 @@ class queue_pair_transport : public transport {
     std::unique_ptr<queue_pair> pair = dial_pair(wanted);
     auto made = make_link<connected_link>(owner_, pools_of(pair->nic()));
     made->attach(std::move(pair), false);
-    if (!wanted.isolated) made->take_frames(protocol::versions().highest);
+    if (!wanted.isolated) made->take_frames(wanted.for_rail);
     return made;
   }
 

@@ -41,10 +41,9 @@ class connectionless_network final : public network, public std::enable_shared_f
     for (const candidate& next : candidates) {
       if (shape_.scalable) check_scalable(next, shape_);
       const char* const provider = next.info->fabric_attr->prov_name;
-      keys.push_back(std::make_shared<staged_domain>(
+      staged.push_back(std::make_shared<staged_domain>(
           provider, next.row.domain_per_device ? next.info->domain_attr->name : provider));
     }
-    // After the others, which keep the numbers that they have in stored descriptors.
     for (const candidate& next : candidates) {
       if (auto device = shape_.scalable ? nullptr : rail_device::open(next, config)) {
         device->index = static_cast<std::uint32_t>(candidates.size() + for_rails.size());
@@ -54,7 +53,7 @@ class connectionless_network final : public network, public std::enable_shared_f
   }
 
   [[nodiscard]] std::vector<std::shared_ptr<domain>> domains() const override {
-    std::vector<std::shared_ptr<domain>> all(keys.begin(), keys.end());
+    std::vector<std::shared_ptr<domain>> all(staged.begin(), staged.end());
     for (const auto& [candidate, device] : for_rails) all.push_back(device->on);
     return all;
   }
@@ -78,7 +77,7 @@ class connectionless_network final : public network, public std::enable_shared_f
 
   const settings config;
   const std::vector<candidate> candidates;
-  std::vector<std::shared_ptr<staged_domain>> keys;                 // One for each candidate.
+  std::vector<std::shared_ptr<staged_domain>> staged;               // One for each candidate.
   std::map<std::uint32_t, std::shared_ptr<rail_device>> for_rails;  // By candidate.
 
  private:
@@ -143,17 +142,16 @@ class connectionless_transport final : public transport {
     return made;
   }
 
-  link_ptr accept(std::unique_ptr<connection_request>& request, std::uint8_t /*version*/) override {
+  link_ptr accept(std::unique_ptr<connection_request>& request, bool for_rail) override {
+    if (for_rail) {
+      auto made = open_rail(local_of(*request), request->peer().unmapped());
+      made->answer(std::move(request));
+      return made;
+    }
     const std::shared_ptr<socket_path> path = open_path(local_of(*request), request->peer());
     path->answer(static_cast<side_request&>(*request));
     request.reset();
     return link_over(path);
-  }
-
-  link_ptr accept_rail(std::unique_ptr<connection_request>& request, std::uint8_t /*version*/) override {
-    auto made = open_rail(local_of(*request), request->peer().unmapped());
-    made->answer(std::move(request));
-    return made;
   }
 
   link_ptr dial(const dial_request& wanted) override {
@@ -231,7 +229,7 @@ class connectionless_transport final : public transport {
   link_ptr link_over(std::shared_ptr<packet_path> path) {
     const std::uint32_t index = path->nic();
     const std::shared_ptr<rail_device> device = device_for(index, path->local());
-    return make_link<staged_link>(owner_, std::move(path), network_->keys[index],
+    return make_link<staged_link>(owner_, std::move(path), network_->staged[index],
                                   device ? std::optional(device->index) : std::nullopt);
   }
 

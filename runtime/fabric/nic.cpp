@@ -66,11 +66,10 @@ nic::nic(const candidate& chosen) : about_{duplicate(*chosen.info), chosen.row, 
   traits_.registration_pins = traits_.registers_local_memory;
   traits_.only_for_rails = about_.connectionless();
   traits_.target_moves_data = row().target_moves_data;
-  // A NIC answers for a frozen process, and where a write needs a fence its completion is only local.
-  traits_.completion_shows_life = row().target_moves_data && !row().write_needs_fence;
   traits_.posting_copies = row().posting_copies;
   traits_.replies_go_first = row().replies_go_first;
   traits_.write_needs_fence = row().write_needs_fence;
+  traits_.write_needs_flush = row().write_needs_flush;
   traits_.revocation_needs_fence = row().revocation_needs_fence;
   traits_.read_sink_is_writable = row().read_sink_is_writable;
   traits_.survives_fork = !row().domain_per_device;

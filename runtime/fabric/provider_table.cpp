@@ -43,7 +43,8 @@ quirks verbs(std::uint32_t library) noexcept {
   quirks row;
   row.domain_per_device = true;
   row.target_moves_data = row.posting_copies = row.replies_go_first = false;
-  row.write_needs_fence = false;       // The completion is the target NIC's acknowledgement.
+  row.write_needs_fence = false;       // The completion is the target NIC's acknowledgement,
+  row.write_needs_flush = true;        // and only this queue pair's later operations are ordered behind the bytes.
   row.revocation_needs_fence = false;  // Deregistering stops the NIC.
   row.caches_registrations = true;
   row.threads_share_domain = !locks_whole_domain(library);
@@ -58,7 +59,8 @@ quirks verbs(std::uint32_t library) noexcept {
 // ...".
 quirks verbs_on_iwarp(std::uint32_t library) noexcept {
   quirks row = verbs(library);
-  row.write_needs_fence = true;      // A write completes once it is handed to TCP, even with a bad key.
+  row.write_needs_fence = true;  // A write completes once it is handed to TCP, even with a bad key.
+  row.write_needs_flush = false;
   row.read_sink_is_writable = true;  // A read's reply is a write, so the provider adds that right.
   row.native_atomics = false;        // Advertised, but refused with EAGAIN for ever.
   row.event_queue_per_dial = true;   // A refusal is a bare -ECONNREFUSED from fi_eq_read.
@@ -91,6 +93,7 @@ quirks verbs_connectionless(std::uint32_t library) noexcept {
   quirks row = with_rails(quirks::checks_keys::yes);
   row.threads_share_domain = !locks_whole_domain(library);
   row.fabric_without_rails = "Ethernet-iWARP";
+  row.write_needs_flush = true;
   row.remedy_for_enable =
       "the completion queue is sized for more peers than the device allows; set FI_UNIVERSE_SIZE to the number of "
       "peers, such as 16";

@@ -23,6 +23,8 @@ struct quirks {
   /// Replies to reads are sent before the target's own posts.
   bool replies_go_first = true;
   bool write_needs_fence = true;
+  /// A write's completion is the target NIC's acknowledgement, which may come before the bytes are in memory.
+  bool write_needs_flush = false;
   bool revocation_needs_fence = true;
   bool read_sink_is_writable = false;
   bool native_atomics = false;

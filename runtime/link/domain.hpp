@@ -16,15 +16,14 @@ struct domain_traits {
   std::size_t local_spans = 1;          // In one post.
   std::size_t remote_spans = 1;
 
-  bool has_rma = true;                  // Otherwise every read, write and message travels in frames.
   bool only_for_rails = false;          // Memory that it cannot register does without it, and travels in frames.
   bool target_moves_data = false;       // The target's loop carries out an RMA, so a record does as well.
-  bool completion_shows_life = false;   // An RMA's completion proves that the peer's process is running.
   bool posting_copies = false;          // Posting a write takes as long as copying it.
   bool replies_go_first = false;        // Replies to reads overtake the target's own frames.
   bool registers_local_memory = false;  // Every local buffer needs a descriptor.
   bool registration_pins = false;       // Registering locks pages: it is slow, and there is little room for it.
   bool write_needs_fence = false;       // A write's completion does not prove that it landed.
+  bool write_needs_flush = false;       // It proves that the NIC has the bytes, which reach memory before a later read.
   bool revocation_needs_fence = false;  // Closing a registration does not stop a transfer that has begun.
   bool read_sink_is_writable = false;   // Whoever has the key of memory that we read into can write it.
   bool keys_recycle = false;            // A closed registration's key may be given to a later one.

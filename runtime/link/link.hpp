@@ -109,10 +109,6 @@ class link : public disposable {
 
   /// Connects or accepts.
   virtual void start(std::span<const std::byte> data) = 0;
-  /// A dialled link is told this before its first frame. Throws cofab::error.
-  virtual void use_version(std::uint8_t /*version*/) {}
-  /// Before its first frame: this is a rail, whose frames are short. Throws cofab::error.
-  virtual void use_as_rail() {}
   /// How many frames the peer may have on their way, for our hello; and the same from its hello.
   [[nodiscard]] virtual std::uint32_t receives() const noexcept = 0;
   virtual void learn_peer(std::uint32_t /*receives*/, std::size_t /*frame_size*/) noexcept {}
@@ -124,7 +120,7 @@ class link : public disposable {
   /// Call once a heartbeat. It gives a sign of life if there has been no other, and gives back idle buffers.
   virtual void tick() = 0;
 
-  /// Only where the traits offer them. If they return false, `on_writable` follows. They may throw cofab::error.
+  /// Only on a rail. If they return false, `on_writable` follows. They may throw cofab::error.
   virtual bool post_rma(const rma_post& /*post*/) { return false; }
   virtual bool post_atomic(const atomic_post& /*post*/) { return false; }
 

@@ -56,10 +56,7 @@ class transport {
   virtual std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) = 0;
 
   /// Takes the request over on success; from then on it can no longer be given a reason.
-  virtual link_ptr accept(std::unique_ptr<connection_request>& request, std::uint8_t version) = 0;
-  virtual link_ptr accept_rail(std::unique_ptr<connection_request>& request, std::uint8_t version) {
-    return accept(request, version);
-  }
+  virtual link_ptr accept(std::unique_ptr<connection_request>& request, bool for_rail) = 0;
 
   /// Work that may block, to be done on another thread before `dial`; empty if there is none.
   virtual std::function<void()> preparation(const dial_request& /*wanted*/) { return {}; }

@@ -46,11 +46,23 @@ class one_pass {
   list<T>& source_;
 };
 
+[[gnu::always_inline]] inline void finish(operation& op, bool invoke) {
+  if (op.claim) {
+    op.cancel = nullptr;
+    op.claim(op);
+  }
+  op.finish(op, invoke);
+}
+
 }  // namespace
 
 time_point now(const loop& owner) noexcept { return owner.now(); }
 
 void complete(loop& owner, operation& op, std::error_code result) noexcept { owner.complete(op, result); }
+
+void complete_unclaimed(loop& owner, operation& op, void (*claim)(operation&) noexcept) noexcept {
+  owner.complete_unclaimed(op, claim);
+}
 
 void timer::expire_at(time_point deadline) {
   if (pending()) owner_.timers_.erase(*this);
@@ -190,9 +202,8 @@ void loop::run_handlers() {
   steps_to_look_ = handlers_per_clock_read;
   looks_ = 0;
   do {
-    operation& op = ready_.pop_front();
     ++handled_;
-    op.finish(op, true);
+    finish(ready_.pop_front(), true);
   } while (!ready_.empty() && handling_ && (cheap_step() || look_at_clock()));
   handling_ = false;
   if (ready_.empty()) handled_ = completed_;  // One that was destroyed in the queue was not counted.
@@ -232,10 +243,7 @@ void loop::shut_down() noexcept {
       timers_.erase(abandoned);
       abandoned.on_abandoned();
     }
-    while (!ready_.empty()) {
-      operation& op = ready_.pop_front();
-      op.finish(op, false);
-    }
+    while (!ready_.empty()) finish(ready_.pop_front(), false);
     collect_garbage();
   }
 }

@@ -114,6 +114,12 @@ class loop : public std::enable_shared_from_this<loop> {
   /// With the result that it has. Returns its number among the completions, for `may_go_on`.
   [[gnu::always_inline]] std::uint64_t complete(operation& op) noexcept {
     op.cancel = nullptr;
+    return complete_unclaimed(op, nullptr);
+  }
+
+  /// As the free function, and returns what `complete` does.
+  [[gnu::always_inline]] std::uint64_t complete_unclaimed(operation& op, void (*claim)(operation&) noexcept) noexcept {
+    op.claim = claim;
     ready_.push_back(op);
     request_turn();
     return ++completed_;

@@ -13,11 +13,13 @@ attach_handshake::attach_handshake(const session_token& token, const std::option
 
 std::optional<std::uint64_t> attach_handshake::session_named(std::span<const std::byte> request) noexcept {
   const auto asked = handshake::decode(request);
-  return asked && asked->kind == handshake::step::attach ? std::optional(asked->server) : std::nullopt;
+  return asked && asked->version == wire_version && asked->kind == handshake::step::attach
+             ? std::optional(asked->server)
+             : std::nullopt;
 }
 
 handshake attach_handshake::sign(handshake::step kind, attachment which) const noexcept {
-  handshake made{.kind = kind, .lowest = 2, .highest = 2, .server = id_, .issued = which.epoch};
+  handshake made{.kind = kind, .server = id_, .issued = which.epoch};
   made.client[0] = static_cast<std::byte>(which.purpose);
   made.mac = made.mac_with(key_);
   return made;

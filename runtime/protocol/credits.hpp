@@ -9,11 +9,11 @@
 
 namespace cofab::detail::protocol {
 
-/// What a posted receive holds. `base` is the size that the version and the hello name; version 1 has no `medium`.
+/// What a posted receive holds. `base` is the small size on a frame link, and the only one on a rail.
 enum class receive_size : std::uint8_t { base, wide, medium };
 
 constexpr std::size_t rail_frame_size = 256;
-constexpr std::size_t small_frame_size = 2048;  // Version 2's base.
+constexpr std::size_t small_frame_size = 2048;
 constexpr std::size_t medium_frame_size = 16'384;
 constexpr std::size_t wide_frame_size = 65'024;
 
@@ -29,21 +29,14 @@ struct frame_header {
   returned_credits returned;
   bool continues = false;  // The frame was cut to fit its receive, and more of it follows.
 
-  void encode(std::uint8_t version, std::byte* into) const noexcept {
-    if (version != 1) return (void)writer(into).put(returned.count | (continues ? 0x80U : 0U) | (returned.sizes << 8U));
-    std::uint32_t wide = 0;
-    for (std::uint32_t left = returned.sizes, bit = 1; left != 0; left >>= 2U, bit <<= 1U) wide |= (left & 1U) * bit;
-    writer(into).put(returned.count, static_cast<std::uint16_t>(wide));
+  void encode(std::byte* into) const noexcept {
+    writer(into).put(returned.count | (continues ? 0x80U : 0U) | (returned.sizes << 8U));
   }
 
-  static frame_header decode(std::uint8_t version, reader& in) {
+  static frame_header decode(reader& in) {
     std::uint32_t word = 0;
     in.get(word);
-    if (version != 1) return {{static_cast<std::uint16_t>(word & 0x7fU), word >> 8U}, (word & 0x80U) != 0};
-    frame_header found{{static_cast<std::uint16_t>(word), 0}};
-    for (std::uint32_t left = word >> 16U, bit = 1; left != 0; left >>= 1U, bit <<= 2U)
-      found.returned.sizes |= (left & 1U) * bit;
-    return found;
+    return {{static_cast<std::uint16_t>(word & 0x7fU), word >> 8U}, (word & 0x80U) != 0};
   }
 };
 
@@ -88,7 +81,7 @@ class frame_credits {
   }
 
   void receive_reposted(receive_size size = receive_size::base) noexcept {
-    if (owed_.count < 16) owed_.sizes |= static_cast<std::uint32_t>(size) << (2U * owed_.count);
+    if (size != receive_size::base) owed_.sizes |= static_cast<std::uint32_t>(size) << (2U * owed_.count);
     ++owed_.count;
   }
 

@@ -1,5 +1,6 @@
 #include "protocol/handshake.hpp"
 
+#include <fmt/format.h>
 #include <sodium.h>
 
 #include <algorithm>
@@ -14,11 +15,13 @@ using step = handshake::step;
 
 constexpr std::uint32_t magic = 0x62666f63;  // "cofb"
 
-bool shares_a_version(const handshake& message, versions ours) noexcept {
-  return std::max(message.lowest, ours.lowest) <= std::min(message.highest, ours.highest);
-}
-
 }  // namespace
+
+std::string version_mismatch(std::uint8_t theirs) {
+  return fmt::format(
+      "the peer speaks version {} of cofab's protocol, and this side version {}: run the same release at both ends",
+      theirs, wire_version);
+}
 
 std::optional<secret_key> derive_key(std::string_view secret) {
   if (secret.empty()) return std::nullopt;
@@ -31,7 +34,7 @@ std::optional<secret_key> derive_key(std::string_view secret) {
 handshake_bytes handshake::encode() const noexcept {
   handshake_bytes bytes{};
   writer(bytes.data())
-      .put(magic, static_cast<std::uint8_t>(kind), lowest, highest, static_cast<std::uint8_t>(reason))
+      .put(magic, static_cast<std::uint8_t>(kind), version, version, static_cast<std::uint8_t>(reason))
       .put_bytes(client)
       .put(server, issued)
       .put_bytes(mac);
@@ -57,8 +60,9 @@ std::optional<handshake> handshake::decode(std::span<const std::byte> bytes) noe
   handshake message;
   std::uint32_t found_magic = 0;
   std::uint8_t kind = 0;
+  std::uint8_t oldest = 0;
   std::uint8_t reason = 0;
-  in.get(found_magic, kind, message.lowest, message.highest, reason);
+  in.get(found_magic, kind, oldest, message.version, reason);
   std::ranges::copy(in.take(message.client.size()), message.client.begin());
   in.get(message.server, message.issued);
   std::ranges::copy(in.take(message.mac.size()), message.mac.begin());
@@ -68,8 +72,7 @@ std::optional<handshake> handshake::decode(std::span<const std::byte> bytes) noe
   return message;
 }
 
-client_handshake::client_handshake(const std::optional<secret_key>& key, const nonce& fresh, versions spoken) noexcept
-    : key_(key), sent_{.lowest = spoken.lowest, .highest = spoken.highest} {
+client_handshake::client_handshake(const std::optional<secret_key>& key, const nonce& fresh) noexcept : key_(key) {
   sent_.kind = key ? step::probe : step::request;
   if (key) sent_.client = fresh;
 }
@@ -77,6 +80,7 @@ client_handshake::client_handshake(const std::optional<secret_key>& key, const n
 std::error_code client_handshake::on_rejected(std::span<const std::byte> data) noexcept {
   const auto reply = handshake::decode(data);
   if (!reply) return errc::connection_refused;
+  if (reply->version != wire_version) return errc::incompatible_peer;
   if (reply->kind == step::challenge && key_ && probing()) {
     doubts_server_ = reply->client != sent_.client || !reply->proved(*key_);
     if (doubts_server_) return errc::not_admitted;
@@ -93,23 +97,21 @@ std::error_code client_handshake::on_rejected(std::span<const std::byte> data) n
 
 std::optional<handshake_bytes> client_handshake::take_complaint() noexcept {
   if (!std::exchange(doubts_server_, false)) return std::nullopt;
-  return handshake{.kind = step::answer, .lowest = sent_.lowest, .highest = sent_.highest}.encode();
+  return handshake{.kind = step::answer}.encode();
 }
 
 std::error_code client_handshake::on_accepted(std::span<const std::byte> data) const noexcept {
   const auto reply = handshake::decode(data);
-  if (!reply || reply->kind != step::accept || reply->lowest != reply->highest ||
-      !shares_a_version(*reply, {sent_.lowest, sent_.highest})) {
-    return errc::incompatible_peer;
-  }
+  if (!reply || reply->kind != step::accept || reply->version != wire_version) return errc::incompatible_peer;
   if (!key_) return {};
   const bool fresh = reply->client == sent_.client && reply->server == sent_.server && reply->issued == sent_.issued;
   if (probing() || !fresh || !reply->proved(*key_)) return errc::not_admitted;
   return {};
 }
 
-std::uint8_t accepted_version(std::span<const std::byte> accept) noexcept {
-  return handshake::decode(accept).value_or(handshake()).lowest;
+std::optional<std::uint8_t> foreign_version(std::span<const std::byte> data) noexcept {
+  const auto found = handshake::decode(data);
+  return found && found->version != wire_version ? std::optional(found->version) : std::nullopt;
 }
 
 server_handshake::verdict server_handshake::refuse(refusal reason) noexcept {
@@ -118,10 +120,9 @@ server_handshake::verdict server_handshake::refuse(refusal reason) noexcept {
 
 server_handshake::verdict server_handshake::judge(std::span<const std::byte> request, std::chrono::nanoseconds now) {
   const auto asked = handshake::decode(request);
-  if (!asked || !shares_a_version(*asked, spoken_)) return refuse(refusal::version);
+  if (!asked || asked->version != wire_version) return refuse(refusal::version);
 
   handshake reply{.kind = step::accept, .client = asked->client, .server = asked->server, .issued = asked->issued};
-  reply.lowest = reply.highest = std::min(asked->highest, spoken_.highest);
   if (!key_)
     return asked->kind == step::request ? verdict{true, refusal::none, reply.encode()} : refuse(refusal::secret);
 

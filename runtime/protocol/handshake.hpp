@@ -11,18 +11,18 @@
 #include <optional>
 #include <set>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include <cofab/error.hpp>
 
 namespace cofab::detail::protocol {
 
-/// The versions that one side speaks. Version 2 differs in the receives of a connected link, which are posted before
-/// there is a hello to say so.
-struct versions {
-  std::uint8_t lowest = 1;
-  std::uint8_t highest = 2;
-};
+/// The one version that this build speaks. An addition that a peer may do without gets a feature bit instead.
+constexpr std::uint8_t wire_version = 3;
+
+/// Says in words that the peer speaks `theirs`.
+std::string version_mismatch(std::uint8_t theirs);
 
 constexpr std::size_t most_rails = 32;
 
@@ -41,8 +41,7 @@ struct handshake {
   enum class step : std::uint8_t { request = 1, probe, challenge, answer, accept, refuse, attach, attached };
 
   step kind{};
-  std::uint8_t lowest = versions().lowest;
-  std::uint8_t highest = versions().highest;
+  std::uint8_t version = wire_version;
   refusal reason = refusal::none;
   nonce client{};
   std::uint64_t server = 0;  // With `issued`, the challenge.
@@ -57,12 +56,12 @@ struct handshake {
   static std::optional<handshake> decode(std::span<const std::byte> bytes) noexcept;
 };
 
-/// The version that a good accept names.
-std::uint8_t accepted_version(std::span<const std::byte> accept) noexcept;
+/// The version that these bytes name, if they are a handshake of another than ours.
+std::optional<std::uint8_t> foreign_version(std::span<const std::byte> data) noexcept;
 
 class client_handshake {
  public:
-  client_handshake(const std::optional<secret_key>& key, const nonce& fresh, versions spoken = {}) noexcept;
+  client_handshake(const std::optional<secret_key>& key, const nonce& fresh) noexcept;
 
   /// What the next connection carries.
   [[nodiscard]] handshake_bytes request() const noexcept { return sent_.encode(); }
@@ -91,9 +90,8 @@ class server_handshake {
   };
 
   /// `identity` is random. A challenge is good for `patience`.
-  server_handshake(const std::optional<secret_key>& key, std::uint64_t identity, std::chrono::nanoseconds patience,
-                   versions spoken = {})
-      : key_(key), identity_(identity), patience_(patience), spoken_(spoken) {}
+  server_handshake(const std::optional<secret_key>& key, std::uint64_t identity, std::chrono::nanoseconds patience)
+      : key_(key), identity_(identity), patience_(patience) {}
 
   verdict judge(std::span<const std::byte> request, std::chrono::nanoseconds now);
   static verdict refuse(refusal reason) noexcept;
@@ -104,7 +102,6 @@ class server_handshake {
   std::optional<secret_key> key_;
   std::uint64_t identity_;
   std::chrono::nanoseconds patience_;
-  versions spoken_;
   std::set<std::pair<std::uint64_t, proof>> redeemed_;  // Only holders of the secret can add to it.
 };
 

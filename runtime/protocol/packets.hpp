@@ -19,33 +19,10 @@ struct frame_part {
   auto fields() { return std::tie(last); }
 };
 
-struct write_part {
-  static constexpr std::uint8_t type = 2;
-  std::uint64_t key, address;
-  std::uint8_t slot;  // To confirm once this has landed; 64 for none.
-  std::span<const std::byte> payload;
-  auto fields() { return std::tie(key, address, slot); }
-};
-
-using writes_landed = numbered<3>;  // A bit for each slot.
-
-struct read_request {
-  static constexpr std::uint8_t type = 4;
-  std::uint64_t key, address, size;
-  auto fields() { return std::tie(key, address, size); }
-};
-
-/// The next bytes of the oldest read.
-struct read_part {
-  static constexpr std::uint8_t type = 5;
-  std::span<const std::byte> payload;
-  static auto fields() { return std::tie(); }
-};
-
 /// Calls `visit(record, lane)` for each record after a packet's header.
 template <class Visitor>
 void parse_packet(reader in, Visitor&& visit) {
-  parse_as<frame_part, write_part, read_part, writes_landed, read_request>(in, visit);
+  parse_as<frame_part>(in, visit);
 }
 
 /// Puts packets back in the order in which they were numbered.
@@ -53,9 +30,9 @@ class resequencer {
  public:
   using packet = std::vector<std::byte, cached_allocator<std::byte>>;
 
-  /// Several times what credits and pacing let a peer have on its way.
+  /// Several times what credits let a peer have on its way.
   static constexpr std::size_t most_packets = 8192;
-  static constexpr std::size_t most_bytes = std::size_t{32} << 20U;
+  static constexpr std::size_t most_bytes = std::size_t{8} << 20U;
 
   /// Returns whether this is the next packet. Otherwise it is kept for `take_next`. Throws a violation.
   bool arrived(std::uint32_t number, std::span<const std::byte> body) {

@@ -14,12 +14,6 @@ class rail_life {
   enum class state : std::uint8_t { opening, open, broken };
 
   explicit rail_life(role side) noexcept : answers_(side == role::acceptor) {}
-  /// For a frame link that serves as a rail.
-  static rail_life already_open() noexcept {
-    rail_life life(role::dialler);
-    life.announced_ = life.heard_ = true;
-    return life;
-  }
 
   [[nodiscard]] state now() const noexcept {
     return broken_ ? state::broken : announced_ && heard_ ? state::open : state::opening;

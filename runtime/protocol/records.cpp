@@ -19,34 +19,25 @@ void check(const hello& greeting) {
   require("the timeout", greeting.timeout_ms, 4, UINT32_MAX);
 }
 
-namespace {
-
-constexpr std::size_t tail_without_rails = 40;
-constexpr std::size_t tail_without_hosts = tail_without_rails + 28;
-
-}  // namespace
-
 std::vector<std::byte> hello_tail::encode() const {
-  std::vector<std::byte> tail(tail_without_hosts + (hosts.size() * sizeof(host_bytes)));
+  constexpr std::size_t fixed_size = 68;
+  std::vector<std::byte> tail(fixed_size + (hosts.size() * sizeof(host_bytes)));
   writer out(tail.data());
   out.put(features, invitation.name[0], invitation.name[1], invitation.secret[0], invitation.secret[1]);
   out.put(max_rails, token.id, token.secret[0], token.secret[1], port, static_cast<std::uint8_t>(hosts.size()));
   for (const host_bytes& host : hosts) out.put_bytes(host);
-  if (!has(feature::rails)) tail.resize(tail_without_rails);
   return tail;
 }
 
 hello_tail hello_tail::decode(std::span<const std::byte> tail) {
-  std::array<std::byte, tail_without_hosts + (most_rails * sizeof(host_bytes))> padded{};
-  std::ranges::copy(tail.first(std::min(tail.size(), padded.size())), padded.begin());
   hello_tail found;
   auto& [name, secret] = found.invitation;
-  reader in(padded);
+  reader in(tail);
   in.get(found.features, name[0], name[1], secret[0], secret[1]);
-  if (!found.has(feature::rails)) return found;
   std::uint8_t count = 0;
   in.get(found.max_rails, found.token.id, found.token.secret[0], found.token.secret[1], found.port, count);
-  found.hosts.resize(std::min<std::size_t>(count, most_rails));
+  if (count > most_rails) refuse("its hello lists too many hosts");
+  found.hosts.resize(count);
   for (host_bytes& host : found.hosts) std::ranges::copy(in.take(host.size()), host.begin());
   return found;
 }

@@ -26,7 +26,7 @@ struct hello {
   static constexpr std::uint8_t type = 1;
   std::uint64_t incarnation, max_message_size;
   std::uint32_t nic, frame_size, receives, window, side_window, timeout_ms;
-  std::span<const std::byte> payload{};  // Its tail, which version 1 neither sends nor reads.
+  std::span<const std::byte> payload{};  // A `hello_tail`.
   auto fields() {
     return std::tie(incarnation, max_message_size, nic, frame_size, receives, window, side_window, timeout_ms);
   }
@@ -37,12 +37,9 @@ void check(const hello& greeting);
 
 /// Bits of a hello's feature word. One that a side does not know means nothing to it.
 namespace feature {
-constexpr std::uint64_t framed_access = 1;  // It takes reads and writes as records, and recalls loans.
-constexpr std::uint64_t ring = 2;           // The dialler's: it awaits a ring. The acceptor's: it has passed one.
-constexpr std::uint64_t ring_only = 4;      // It has no session but on a ring.
-constexpr std::uint64_t ring_busy = 8;      // The acceptor's: it lacked the resources for one.
-constexpr std::uint64_t rails = 16;         // It takes rails.
-constexpr std::uint64_t rpc_2 = 32;         // Its RPC, if it uses any, speaks version 2.
+constexpr std::uint64_t ring = 1;       // The dialler's: it awaits a ring. The acceptor's: it has passed one.
+constexpr std::uint64_t ring_only = 2;  // It has no session but on a ring.
+constexpr std::uint64_t ring_busy = 4;  // The acceptor's: it lacked the resources for one.
 }  // namespace feature
 
 /// Where a dialler awaits a ring, and what its sender must know.
@@ -57,15 +54,15 @@ using host_bytes = std::array<std::byte, 16>;
 struct hello_tail {
   std::uint64_t features = 0;
   ring_invitation invitation{};
-  // With `feature::rails`. All but the first are the acceptor's.
   std::uint8_t max_rails = 0;
+  // The rest are the acceptor's, if the session takes rails.
   session_token token{};
   std::uint16_t port = 0;
   std::vector<host_bytes> hosts{};
 
   [[nodiscard]] bool has(std::uint64_t bit) const noexcept { return (features & bit) != 0; }
   [[nodiscard]] std::vector<std::byte> encode() const;
-  /// What is missing reads as zeros, and what is extra is ignored.
+  /// Ignores what follows it, where a feature may add fields. Throws a violation.
   static hello_tail decode(std::span<const std::byte> tail);
 };
 
@@ -182,13 +179,16 @@ struct recall {
   auto fields() { return std::tie(loan, in_force); }
 };
 
-/// The peer may post on this rail, with the keys of this NIC, and claims regions with this mark.
+/// The peer may post on this rail, with the keys of this NIC, and claims regions with this mark. Where writes need
+/// flushing, it does that by reading the word that `key` and `address` name.
 struct rail_open {
   static constexpr std::uint8_t type = 25;
   std::uint64_t epoch;
   std::uint32_t nic;
   std::uint8_t mark;
-  auto fields() { return std::tie(epoch, nic, mark); }
+  std::uint64_t key = 0, address = 0;
+
+  auto fields() { return std::tie(epoch, nic, mark, key, address); }
 };
 
 /// The sender's end of that rail is closed: close yours, and say so.
@@ -291,9 +291,8 @@ void parse_as(reader in, auto&& visit) {
 // Out of line, so that the common records do not pay for the registers and the stack that these need.
 [[gnu::noinline]] bool visit_rarer(std::uint8_t type, std::uint8_t lane, reader body, auto& visit) {
   return visit_as<read_bytes, read_reply, written, piece, window, announce, offer, grant, landed, withdraw, decline,
-                  fence, fenced, closing, atomic_request, atomic_result, hello, move, write_refused, read_refused,
-                  borrow, recall, rail_open, rail_closed, rail_fenced, rails_wanted, rail_port, grant_key>(type, lane,
-                                                                                                           body, visit);
+                  closing, atomic_request, atomic_result, hello, move, write_refused, read_refused, borrow, recall,
+                  rail_open, rail_closed, rail_fenced, rails_wanted, rail_port, grant_key>(type, lane, body, visit);
 }
 
 /// Calls `visit(record, lane)` for each record of a frame.

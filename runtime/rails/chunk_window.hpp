@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "protocol/fences.hpp"
 #include "protocol/pacing.hpp"
 #include "rails/chunk_plan.hpp"
 #include "session/session_context.hpp"

@@ -7,7 +7,7 @@
 namespace cofab::detail {
 
 bool claims::admit(const protocol::descriptor* whole, nic_pair nics) const {
-  if (!needed || !whole || !whole->key_for(nics.theirs | protocol::claim_bit)) return true;
+  if (!whole || !whole->key_for(nics.theirs | protocol::claim_bit)) return true;
   if (gone_ == whole->region) raise(errc::access_denied, "the region has been revoked or dropped");
   return held_.contains(whole->region);
 }

@@ -21,7 +21,6 @@ class claims {
   void on_completed();
   void on_revoked(std::uint64_t region) noexcept;
 
-  bool needed = true;     // An older peer knows nothing of claims.
   std::uint8_t mark = 0;  // As the peer has told us.
 
  private:

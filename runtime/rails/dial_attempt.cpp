@@ -43,14 +43,10 @@ void dial_attempt::fail(std::string_view reason) {
 
 void dial_attempt::on_connected(std::span<const std::byte> data) {
   if (!handshake_.is_reply(data, which)) return fail("what answered is not the session's peer");
-  guarded([this] {
-    if (which.purpose == protocol::attachment::use::rail) link_->use_as_rail();
-    link_->use_version(protocol::versions().highest);
-    link_->learn_peer(context_.peer.receives, context_.peer.frame_size);
-    route.has_worked = true;
-    stop();
-    context_.wake();
-  });
+  link_->learn_peer(context_.peer.receives, context_.peer.frame_size);
+  route.has_worked = true;
+  stop();
+  context_.wake();
 }
 
 void dial_attempt::on_rejected(std::span<const std::byte> data) {

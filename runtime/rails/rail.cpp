@@ -18,20 +18,9 @@ rail::rail(session_context& context, rail_user& user, link_ptr own, protocol::ro
   ++over.rails;
 }
 
-rail::rail(session_context& context, rail_user& user, link& borrowed)
-    : nics{context.nic, context.peer.nic},
-      life(protocol::rail_life::already_open()),
-      context_(context),
-      user_(user),
-      window(context, borrowed, context.fences),
-      revocations(context, window, context.fences) {
-  window.claimed.needed = false;
-}
-
 rail::~rail() {
   close_link();
   window.lose();
-  if (!route) return;
   --route->rails;
   route->bytes += window.bytes_moved();
 }
@@ -42,7 +31,7 @@ void rail::pump() {
 }
 
 void rail::settle(const std::shared_ptr<revocation>& pending) {
-  const bool claimed = own_ && pending->claimed_by()[context_.mark];
+  const bool claimed = pending->claimed_by()[context_.mark];
   if (claimed) revocations_to_tell_.push_back(pending->region().descriptor()->region);
   revocations.add(pending, claimed);
 }
@@ -66,7 +55,7 @@ void rail::send_fences() {
 }
 
 void rail::tick() {
-  if (own_ && life.announced()) own_->tick();  // Until then the dialler may have no receive for a heartbeat.
+  if (life.announced()) own_->tick();  // Until then the dialler may have no receive for a heartbeat.
   if (std::exchange(bytes_at_tick_, window.bytes_moved()) == window.bytes_moved()) window.pace().forget_rate();
 }
 

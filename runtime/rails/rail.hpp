@@ -21,8 +21,6 @@ class rail_user {
 class rail final : link_events {
  public:
   rail(session_context& context, rail_user& user, link_ptr own, protocol::role side, path& over, std::uint64_t number);
-  /// An older peer's frame link, which the session closes first, and whose reports it passes on.
-  rail(session_context& context, rail_user& user, link& borrowed);
   rail(const rail&) = delete;
   rail& operator=(const rail&) = delete;
   ~rail();
@@ -43,8 +41,8 @@ class rail final : link_events {
 
   [[nodiscard]] std::size_t bytes_held() const noexcept { return own_ ? own_->bytes_held() : 0; }
 
-  const std::uint64_t epoch = 0;
-  path* const route = nullptr;
+  const std::uint64_t epoch;
+  path* const route;
   nic_pair nics;
   protocol::rail_life life;
   std::string why_broken;

@@ -22,13 +22,7 @@ bool must_close(rail& next) {
 
 }  // namespace
 
-void rail_set::borrow(link& frames) {
-  rails_.push_back(std::make_unique<rail>(context_, user_, frames));
-  context_.may_reach_memory();
-}
-
 void rail_set::adopt(link_ptr accepted, std::uint64_t epoch, std::span<const std::byte> reply) {
-  accepted->use_as_rail();
   path& over = paths.of(*accepted);
   rails_.emplace_back(std::make_unique<rail>(context_, user_, std::move(accepted), side_, over, epoch))->accept(reply);
 }
@@ -107,14 +101,12 @@ void rail_set::close_where(auto doomed) {
   if (!closed.empty()) context_.wake();
 }
 
-bool rail_set::close_all() {
-  if (!context_.old_peer) close_where([](const rail&) { return true; });
-  return !context_.old_peer;
+void rail_set::close_all() {
+  close_where([](const rail&) { return true; });
 }
 
-bool rail_set::close_holders_of(const transfer_job& job) {
-  if (!context_.old_peer) close_where([&job](const rail& next) { return next.window.holds(job); });
-  return !context_.old_peer;
+void rail_set::close_holders_of(const transfer_job& job) {
+  close_where([&job](const rail& next) { return next.window.holds(job); });
 }
 
 void rail_set::end() noexcept {
@@ -153,12 +145,8 @@ void rail_set::on_check() {
 // Opening
 
 void rail_set::pump(bool waiting) {
+  if (!allowed()) return;
   for (const auto& next : rails_) next->pump();
-  if (!allowed()) {
-    if (!rails_.empty() && rails_[0]->revocations.overdue())
-      raise(errc::peer_lost, "the peer did not confirm a revocation in time");
-    return;
-  }
   close_where(must_close);
   waiting_ = waiting;
   if (waiting) want(used_since_tick_ = true);
@@ -226,8 +214,8 @@ void rail_set::finish_attempts() {
 }
 
 void rail_set::tick() {
-  for (const auto& next : rails_) next->tick();
   if (!allowed()) return;
+  for (const auto& next : rails_) next->tick();
   paths.tick();
   recent_stalls_ /= 2;
   // Later than the session would end if the peer itself were silent.

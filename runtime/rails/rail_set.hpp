@@ -22,13 +22,9 @@ class rail_set {
         patience_(context.owner, *this),
         redial_(context.owner, *this) {}
 
-  /// One of these two, or neither, when the hellos have been exchanged.
+  /// When the hellos have been exchanged.
   void allow(std::size_t most) noexcept { limit_ = most; }
-  void borrow(link& frames);
   [[nodiscard]] bool allowed() const noexcept { return limit_ != 0; }
-  [[nodiscard]] rail* borrowed() const noexcept {
-    return context_.old_peer && !rails_.empty() ? rails_[0].get() : nullptr;
-  }
 
   /// For the acceptor. A closed rail's successor may come before the notice does.
   [[nodiscard]] bool has_room() const noexcept { return rails_.size() < 2 * limit_; }
@@ -45,9 +41,8 @@ class rail_set {
   /// Call once a heartbeat.
   void tick();
 
-  /// These two return false with an older peer, whose rail closes only with the session.
-  bool close_all();
-  bool close_holders_of(const transfer_job& job);
+  void close_all();
+  void close_holders_of(const transfer_job& job);
   /// For the session's end. Nothing is said to the peer.
   void end() noexcept;
 

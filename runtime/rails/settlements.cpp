@@ -14,7 +14,7 @@ void settlements::add(std::shared_ptr<revocation> pending, bool claimed) {
   places_.emplace(added.pending.get(), std::prev(waiting_.end()));
   if (waiting_.size() == 1) expire_at(added.deadline);
   // A rail costs little to lose, so nobody waits long for a peer. Our own posts are worth waiting for.
-  if (fence != 0 && !context_.old_peer) expedite(*added.pending);
+  if (fence != 0) expedite(*added.pending);
   context_.wake();
 }
 

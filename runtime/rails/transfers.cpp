@@ -17,7 +17,8 @@ bool transfers::cancel(transfer_job& job, cancellation type) {
   const bool held = job.held();
   context_.wake();
   job.stop(cancelled());
-  return !held || (is_final(type) && rails.close_holders_of(job));
+  if (held && is_final(type)) rails.close_holders_of(job);
+  return !held || is_final(type);
 }
 
 void transfers::maintain(bool wanted) {

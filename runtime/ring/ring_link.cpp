@@ -14,8 +14,8 @@ constexpr std::size_t most_read_in_a_poll = std::size_t{128} << 10U;
 constexpr std::size_t growth = 4;
 
 const domain_traits& ring_traits() {
-  static const auto& traits = *new domain_traits{
-      .provider = "shm", .name = "shm", .has_rma = false, .target_moves_data = true, .exposure_hazard = {}};
+  static const auto& traits =
+      *new domain_traits{.provider = "shm", .name = "shm", .target_moves_data = true, .exposure_hazard = {}};
   return traits;
 }
 

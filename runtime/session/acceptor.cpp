@@ -9,7 +9,7 @@ namespace cofab::detail {
 acceptor::acceptor(runtime_core& first, std::vector<socket_address> choices)
     : first_(first.weak_from_this()),
       home_(first.owner().shared_from_this()),
-      admission_(first.key(), random_value<std::uint64_t>(), first.config().connect_timeout, first.config().versions()),
+      admission_(first.key(), random_value<std::uint64_t>(), first.config().connect_timeout),
       directory_(first.directory()) {
   std::ranges::sort(choices, {}, &socket_address::family);  // IPv4 first: every client has it.
   for (const socket_address& choice : choices) {
@@ -97,9 +97,11 @@ void acceptor::on_request(std::unique_ptr<connection_request> request) {
   if (route_attachment(request)) return;
   const auto verdict = admission_.judge(request->data(), home_->now().time_since_epoch());
   if (verdict.admitted) return pass_on(std::move(request), verdict.reply);
-  if (verdict.reason != protocol::refusal::none) {
-    note_refusal(*request, verdict.reason == protocol::refusal::secret ? "it does not prove the same secret"
-                                                                       : "it speaks no version of ours");
+  if (const auto theirs = protocol::foreign_version(request->data())) {
+    note_refusal(*request, protocol::version_mismatch(*theirs));
+  } else if (verdict.reason != protocol::refusal::none) {
+    note_refusal(*request,
+                 verdict.reason == protocol::refusal::secret ? "it does not prove the same secret" : "it is not cofab");
   }
   request->reject(verdict.reply);
 }

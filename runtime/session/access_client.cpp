@@ -205,7 +205,7 @@ bool access_client::cancel(transfer_operation& op, cancellation type) noexcept {
 }
 
 bool access_client::cancel(atomic_operation& op, cancellation type) noexcept {
-  if (op.record != 0 && (!is_final(type) || context_.old_peer)) return false;
+  if (op.record != 0 && !is_final(type)) return false;
   atomics_.given_up = std::max(atomics_.given_up, op.record);
   context_.complete(op, cancelled());
   review_doubt();

@@ -84,7 +84,7 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
     left_.pop_back();
     if (peer_.is_wildcard())
       peer_ = numeric_address({peer_.family() == AF_INET ? "127.0.0.1" : "::1", peer_.port()}).value_or(peer_);
-    handshake_.emplace(runtime_.key(), random_value<protocol::nonce>(), runtime_.config().versions());
+    handshake_.emplace(runtime_.key(), random_value<protocol::nonce>());
     if (std::function<void()> work = runtime_.links().preparation({peer_}))
       return background_.run(owner(), std::move(work), std::bind_front(&dialer::on_prepared, this));
     connect();
@@ -158,6 +158,8 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
   // The rest are a probe's events. It posts nothing, and a server that holds the secret always rejects it.
 
   void on_rejected(std::span<const std::byte> data) override {
+    if (const auto theirs = protocol::foreign_version(data))
+      return guarded([&] { attempt_failed(errc::incompatible_peer, protocol::version_mismatch(*theirs)); });
     const std::error_code code = complained_ ? errc::not_admitted : handshake().on_rejected(data);
     const std::optional<protocol::handshake_bytes> complaint = handshake().take_complaint();
     if (code && !complaint) return attempt_failed(code, code.message());

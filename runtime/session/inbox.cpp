@@ -40,7 +40,8 @@ bool inbox::cancel(receive_operation& op, cancellation type) {
     // What has come moves to a buffer of our own. Writes may have reached any of it, or all.
     const arrival& coming = arrivals_.front();
     const bool exposed = coming.machine.now() == receiver_state::exposed;
-    if (exposed && !(is_final(type) && rails_.close_all())) return false;
+    if (exposed && !is_final(type)) return false;
+    if (exposed) rails_.close_all();
     const std::span<const std::byte> so_far(coming.block->data, exposed ? coming.block->size : coming.machine.filled());
     // At the last, the limit gives way: it is no larger than the region that the application had ready for it.
     if (give_buffer(static_cast<large_block&>(*coming.block), message_buffers::purpose::plain, is_final(type)))

@@ -53,7 +53,7 @@ std::error_code inbox::give_buffer(large_block& block, message_buffers::purpose 
 std::error_code inbox::grant(arrival& offer) {
   using enum message_buffers::purpose;
   auto& block = static_cast<large_block&>(*offer.block);
-  const std::error_code refusal = give_buffer(block, context_.has_rma ? exposed : plain);
+  const std::error_code refusal = give_buffer(block, rails_.allowed() ? exposed : plain);
   if (!refusal) accept(offer, block.buffer.registered());
   return refusal;
 }
@@ -61,10 +61,10 @@ std::error_code inbox::grant(arrival& offer) {
 // Returns false where a copy from a buffer that is registered already costs less.
 bool inbox::grant_into(arrival& offer, receive_into_operation& op) {
   const std::span<std::byte> memory = op.into.bytes.first(offer.block->size);
-  if (context_.has_rma && context_.rail_traits().registration_pins && memory.size() <= largest_copied_message)
+  if (rails_.allowed() && context_.rail_traits().registration_pins && memory.size() <= largest_copied_message)
     return false;
   try {
-    if (context_.has_rma) filling_exposure_ = context_.memory->pin(context_.nic, memory, {.remote_write = true});
+    if (rails_.allowed()) filling_exposure_ = context_.memory->pin(context_.nic, memory, {.remote_write = true});
   } catch (const error& failure) {
     log(log_level::debug, "a message comes through frames: {}", failure.what());
   }
@@ -164,10 +164,7 @@ void inbox::tick() {
     if (coming.block->large && coming.machine.now() != receiver_state::offered) granted += coming.block->size;
   }
   stalled_ = granted == 0 ? duration() : stalled_ + context_.heartbeat;
-  // An older peer does not say that its writes are going on, so it gets the time that a slow link would take.
-  constexpr std::size_t slowest_rate = std::size_t{128} << 10U;
-  const auto limit =
-      (2 * context_.config.peer_timeout) + std::chrono::seconds(context_.old_peer ? granted / slowest_rate : 0);
+  const auto limit = 2 * context_.config.peer_timeout;
   if (stalled_ > limit)
     raise(errc::timed_out, "the peer was granted {} bytes for its messages, and sent none for {} ms", granted,
           limit.count());

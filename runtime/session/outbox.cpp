@@ -31,7 +31,7 @@ void outbox::pump() {
 }
 
 void outbox::tick() {
-  if (context_.old_peer || failure_) return;
+  if (failure_) return;
   const auto granted = [](const auto& next) { return next->machine.now() != sender_state::offered; };
   if (const auto found = std::ranges::find_if(unfinished_, granted); found != unfinished_.end())
     context_.frames.write(protocol::piece{(*found)->machine.id(), {}}, lane_);
@@ -185,7 +185,7 @@ bool outbox::outgoing::stream() {
 
 bool outbox::outgoing::prepare() {
   session_context& context = box_.context_;
-  if (!context.has_rma) return false;
+  if (!box_.rma_.rails.allowed()) return false;
   if (!context.rail_traits().registers_local_memory || op.registered) return true;
   try {
     if (op.size > largest_copied_message && op.parts().size() == 1) {

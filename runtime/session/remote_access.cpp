@@ -92,9 +92,9 @@ std::error_code remote_access::check(const remote_region& remote, std::size_t si
 }
 
 bool remote_access::goes_in_frames(const transfer_operation& op) const noexcept {
-  if (!context_.has_rma) return true;
+  if (!rma_.rails.allowed()) return true;
   if (context_.several_paths && op.total > largest_unstriped_batch) return false;
-  return context_.traits->target_moves_data && !context_.old_peer && op.total <= op.entries * largest_framed_entry;
+  return context_.traits->target_moves_data && op.total <= op.entries * largest_framed_entry;
 }
 
 void remote_access::submit(transfer_operation& op) {
@@ -119,7 +119,7 @@ void remote_access::submit(atomic_operation& op) {
   const protocol::descriptor& whole = *internals::descriptor(op.target);
   if ((whole.misalignment + internals::offset(op.target)) % 8 != 0) return context_.complete(op, errc::misaligned);
   if (!whole.native_atomics) return records_.submit(op);
-  if (!context_.traits->native_atomics || !context_.has_rma) return context_.complete(op, errc::not_supported);
+  if (!context_.traits->native_atomics || !rma_.rails.allowed()) return context_.complete(op, errc::not_supported);
   rma_.submit(*std::make_unique<native_atomic>(context_, op).release(), transfers::queue::application);
 }
 

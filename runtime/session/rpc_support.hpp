@@ -13,13 +13,12 @@ struct loan_transfer : batch_transfer {
   }
 };
 
-/// From its return, the peer reaches nothing through that loan. With an older peer it does nothing, and returns false.
+/// From its return, the peer reaches nothing through that loan. It returns false, and does nothing, if too many are
+/// recalled already.
 [[nodiscard]] bool recall_loan(const handle& session, std::uint64_t loan) noexcept;
 /// The peer has no more reads or writes of the loan, which may never have been recalled.
 void forget_loan(const handle& session, std::uint64_t loan) noexcept;
 
-/// Whether the peer's hello said that it speaks version 2 of RPC.
-[[nodiscard]] bool speaks_rpc_2(const handle& session) noexcept;
 /// Where the session's one router is noted.
 [[nodiscard]] counted*& rpc_router_of(const handle& session) noexcept;
 

@@ -6,7 +6,6 @@
 #include <cofab/error.hpp>
 
 #include "memory/message_buffers.hpp"
-#include "protocol/fences.hpp"
 #include "protocol/liveness.hpp"
 #include "session/frame_writer.hpp"
 
@@ -122,9 +121,6 @@ class session_context {
   std::uint32_t nic = 0;
   std::uint32_t rail_nic = 0;  // Differs where rails are of another kind than the link.
   protocol::hello peer{};
-  protocol::hello_tail peer_features;
-  bool old_peer = true;  // It speaks version 1, so its RMA is on the frame link.
-  bool has_rma = false;  // Otherwise every read, write and message travels in frames.
   bool several_paths = false;
   duration heartbeat{};
   duration probe_interval{};     // How often a path is checked, where there are several.
@@ -133,8 +129,7 @@ class session_context {
   std::unordered_set<std::uint64_t> recalled_by_peer;
   reaching_session reach;
   reaching_session with_mark;
-  std::uint8_t mark = 0;  // With which the peer claims our regions. Sessions share them.
-  protocol::fences fences;
+  std::uint8_t mark = 0;        // With which the peer claims our regions. Sessions share them.
   protocol::watchdog progress;  // Fed by whatever brings a close nearer.
   list<transfer_operation> notices;
   std::error_code failure;

@@ -48,21 +48,7 @@ void session_core::on_broken(std::error_code code, std::string_view reason) {
   if (connection_failed && awaits_move() && context_.frames.all_sent())
     return guarded([&] { move_without_word(code, reason); });
   if (connection_failed && !life_.is(state::connecting)) code = errc::peer_lost;
-  if (!context_.old_peer || transfers_.idle()) return end(code, reason);
-  guarded([&] {
-    end(code, fmt::format("{}; a read or write was in flight, so its region may have been revoked or dropped", reason));
-  });
-}
-
-void session_core::on_writable() {
-  guarded([this] {
-    if (!context_.old_peer || transfers_.pump()) context_.wake();
-  });
-}
-
-void session_core::on_transferred(unsigned slot, std::uint64_t fetched) {
-  if (context_.traits->completion_shows_life) silence_.feed();
-  rails().borrowed()->window.on_transferred(slot, fetched);
+  end(code, reason);
 }
 
 void session_core::pump() {
@@ -89,7 +75,6 @@ void session_core::pump_parts() {
     transfer_operation& op = context_.notices.front();
     life_.peer_finished() ? context_.complete(op, end_of_session()) : lane(op.lane).out.submit(op);
   }
-  context_.fences.send_due([this](const auto& record) { return context_.frames.try_write(record); });
 
   // Any of these could take every frame there is, so they take turns to go first.
   constexpr unsigned senders = protocol::lane_count + 2;
@@ -126,7 +111,7 @@ bool session_core::expedite(const revocation& pending) noexcept {
 // The recall comes before any new rail can be announced, so the peer posts nothing of the loan on one.
 bool session_core::recall(std::uint64_t loan) noexcept {
   if (life_.is(state::ended)) return true;
-  if (context_.old_peer || access_server_.recalled() == protocol::max_recalled) return false;
+  if (access_server_.recalled() == protocol::max_recalled) return false;
   guarded([&] {
     access_server_.recall(loan);
     rails().close_all();

@@ -136,8 +136,7 @@ class session_core final : public counted, public list_node, public disposable, 
   void on_recall(const protocol::recall& record);
 
   void on_broken(std::error_code code, std::string_view reason) override;
-  void on_writable() override;
-  void on_transferred(unsigned slot, std::uint64_t fetched) override;
+  void on_writable() override { context_.wake(); }
   [[gnu::cold]] message_lane& make_lane(std::uint8_t index);
   template <class Visit>
   void each_lane(Visit visit) const {

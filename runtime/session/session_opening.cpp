@@ -56,10 +56,8 @@ void session_core::on_connected(std::span<const std::byte> data) {
   if (!life_.is(state::connecting)) return;
   guarded([&] {
     if (const std::error_code refusal = opening_->opener->vet(data)) return end(refusal, refusal.message());
-    const std::uint8_t version = protocol::accepted_version(data);
-    link_->use_version(version);
     life_.advance(state::greeting);
-    if (version > 1) opening_->upgrade.invite();
+    opening_->upgrade.invite();
     greet();
   });
 }
@@ -73,7 +71,6 @@ void session_core::greet() {
   const settings& config = context_.config;
   protocol::hello_tail& ours = opening_->ours;
   ours.max_rails = static_cast<std::uint8_t>(link_->rail_nic() ? config.max_rails : 0);
-  ours.features |= feature::framed_access | feature::rpc_2 | (ours.max_rails != 0 ? feature::rails : 0);
   const std::vector<std::byte> tail = ours.encode();
   context_.frames.write(protocol::hello{.incarnation = context_.memory->incarnation(),
                                         .max_message_size = context_.max_message_size,
@@ -83,27 +80,23 @@ void session_core::greet() {
                                         .window = main_window,
                                         .side_window = side_window,
                                         .timeout_ms = static_cast<std::uint32_t>(config.peer_timeout.count()),
-                                        .payload = std::span(tail).first(config.newest_version > 1 ? tail.size() : 0)});
+                                        .payload = tail});
 }
 
 void session_core::on_hello(const protocol::hello& record) {
   protocol::check(record);
   context_.peer = record;
   context_.peer.payload = {};
-  if (context_.config.newest_version > 1) context_.peer_features = protocol::hello_tail::decode(record.payload);
   context_.max_message_size = std::min<std::size_t>(context_.max_message_size, record.max_message_size);
   context_.frames.learn_frame_size(record.frame_size);
   link_->learn_peer(record.receives, record.frame_size);
 
-  const protocol::hello_tail& theirs = context_.peer_features;
-  context_.old_peer = !theirs.has(feature::framed_access);
-  if (context_.old_peer && context_.traits->has_rma) rails().borrow(*link_);
-  if (!context_.old_peer && link_->rail_nic())
-    rails().allow(std::min<std::size_t>(theirs.max_rails, context_.config.max_rails));
+  const auto theirs = protocol::hello_tail::decode(record.payload);
+  if (link_->rail_nic()) rails().allow(std::min<std::size_t>(theirs.max_rails, context_.config.max_rails));
   if (!rails().allowed()) context_.rail_nic = context_.nic;
   if (opening_->side == role::dialler) return answer_hello(theirs);
 
-  if (!context_.old_peer) opening_->other = opening_->upgrade.answer(theirs);
+  opening_->other = opening_->upgrade.answer(theirs);
   if (rails().allowed()) offer_rails();
   greet();
   // Where only a ring will do, a dialler that has none hangs up.
@@ -124,7 +117,7 @@ void session_core::offer_rails() {
 }
 
 void session_core::answer_hello(const protocol::hello_tail& theirs) {
-  link_ptr ring = context_.old_peer && !context_.config.ring_only() ? nullptr : opening_->upgrade.collect(theirs);
+  link_ptr ring = opening_->upgrade.collect(theirs);
   if (!ring && rails().allowed())
     rails().paths.learn(runtime_->links(), *link_, opening_->opener->dialled(), theirs, runtime_->key());
   const bool several_paths = rails().paths.usable() > 1;
@@ -188,9 +181,7 @@ void session_core::attach(std::unique_ptr<connection_request> request) noexcept 
   try {
     if (for_frames && awaits_move()) move_without_word(errc::unreachable, "its path failed in the handshake");
     if (for_frames ? !failover_ : !rails().has_room()) raise(errc::limit_reached, "the session has no room for it");
-    const std::uint8_t version = protocol::versions().highest;
-    transport& links = runtime_->links();
-    link_ptr made = for_frames ? links.accept(request, version) : links.accept_rail(request, version);
+    link_ptr made = runtime_->links().accept(request, !for_frames);
     made->learn_peer(context_.peer.receives, context_.peer.frame_size);
     const protocol::handshake_bytes reply = attach_point_->handshake.reply(*asked);
     for_frames ? failover_->link.await(std::move(made), asked->epoch, reply)
@@ -212,13 +203,11 @@ void session_core::enter_open() {
   context_.heartbeat = protocol::heartbeat_interval(timeout, std::chrono::milliseconds(context_.peer.timeout_ms));
   silence_ = context_.progress = protocol::watchdog(timeout, context_.heartbeat);
   context_.probe_interval = protocol::probe_interval(context_.heartbeat);
-  context_.longest_queue =
-      context_.old_peer ? context_.heartbeat / 2 : protocol::longest_queue(context_.config.cancel_grace);
-  if (!context_.traits->has_rma) {
+  context_.longest_queue = protocol::longest_queue(context_.config.cancel_grace);
+  if (!failover_ && !link_->rail_nic()) {
     rails().end();
     leave_directory();
   }
-  context_.has_rma = rails().allowed() || rails().borrowed();
   schedule_tick();
   context_.wake();
 }

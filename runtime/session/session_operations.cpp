@@ -42,9 +42,7 @@ bool withdraw_close(session_core& session, close_operation& op, cancellation typ
 
 bool withdraw_transfer(session_core& session, transfer_operation& op, cancellation type) {
   if (op.committed) return withdraw_send(session, op, type);
-  // A handler's cancellation never costs an older peer its session: its caller's grace is the limit.
-  const bool waits_on = op.loan != 0 && session.context().old_peer && !is_final(type);
-  return session.access().cancel(op, type) || waits_on;
+  return session.access().cancel(op, type);
 }
 
 bool withdraw_atomic(session_core& session, atomic_operation& op, cancellation type) {
@@ -71,9 +69,6 @@ bool receive_now(const handle& session, unsigned lane, message& into) noexcept {
 bool recall_loan(const handle& session, std::uint64_t loan) noexcept { return session.as<session_core>().recall(loan); }
 void forget_loan(const handle& session, std::uint64_t loan) noexcept { session.as<session_core>().forget(loan); }
 
-bool speaks_rpc_2(const handle& session) noexcept {
-  return session.as<session_core>().context().peer_features.has(protocol::feature::rpc_2);
-}
 counted*& rpc_router_of(const handle& session) noexcept { return session.as<session_core>().rpc_router; }
 std::size_t message_limit(const handle& session) noexcept {
   return session.as<session_core>().context().max_message_size;

@@ -38,10 +38,6 @@ template <class Record>
     access_server_.on_record(record);
   } else if constexpr (is_one_of<Record, written, read_reply, atomic_result, write_refused, read_refused>) {
     access_client_.on_record(record);
-  } else if constexpr (is_one_of<Record, fence, fenced>) {
-    context_.fences.heard(record);
-    if (rail* const borrowed = rails().borrowed()) borrowed->window.retire();
-    context_.wake();
   } else if constexpr (is_one_of<Record, rail_open, rail_closed, rail_fenced, rails_wanted, rail_port>) {
     if (!rails().allowed()) refuse("it spoke of rails, which the session does not take");
     rails().on_record(record);

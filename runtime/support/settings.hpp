@@ -28,14 +28,9 @@ struct settings {
   bool same_host = false;
   std::size_t max_rails = protocol::most_rails;
   std::optional<std::uint8_t> traffic_class;
-  std::vector<std::byte> auth_key;                             // Empty: none.
-  std::uint8_t newest_version = protocol::versions().highest;  // No option: tests lower it to stand for an older peer.
+  std::vector<std::byte> auth_key;  // Empty: none.
 
   [[nodiscard]] bool ring_only() const noexcept { return provider == "shm"; }
-  /// Version 1 has no ring.
-  [[nodiscard]] protocol::versions versions() const noexcept {
-    return {static_cast<std::uint8_t>(ring_only() ? 2 : 1), newest_version};
-  }
 };
 
 /// As COFAB_ENDPOINTS spells it.

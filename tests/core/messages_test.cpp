@@ -253,20 +253,17 @@ TEST_CASE("a refused post is retried without spinning, and holds up no other ses
   });
 }
 
-TEST_CASE("a post that is refused for ever goes in frames, or fails with an older peer's session") {
+TEST_CASE("a post that is refused for ever goes in frames") {
   SKIP_UNLESS(makes_posts(), "the simulation refuses the packets of other links");
   tampering controls;
   controls.refuse = [](post what) { return what == post::read; };
-  for (const bool older : {false, true}) {
-    stage s({.peer_timeout = patient(300ms)});
-    s.client = tampered_runtime(s.io, controls, s.server.settings());
-    if (older) s.server = version_1_runtime(s.io, s.server.settings());
-    s.run_connected([&](session a, session /*b*/) -> task<> {
-      const cofab::region target = s.server.allocate(past_frames, access::remote_read);
-      const std::error_code result = co_await error_of(a.async_read(target.remote(), s.client.allocate(past_frames)));
-      CHECK(result == (older ? errc::peer_lost : success));
-    });
-  }
+  stage s({.peer_timeout = patient(300ms)});
+  s.client = tampered_runtime(s.io, controls, s.server.settings());
+  s.run_connected([&](session a, session /*b*/) -> task<> {
+    const cofab::region target = s.server.allocate(past_frames, access::remote_read);
+    const std::error_code result = co_await error_of(a.async_read(target.remote(), s.client.allocate(past_frames)));
+    CHECK(result == success);
+  });
 }
 
 TEST_CASE("traffic from an earlier session never enters a later one") {

@@ -46,7 +46,7 @@ std::string encoded(const Record& record, std::uint8_t lane) {
   return hex(bytes);
 }
 
-enum class layer : std::uint8_t { frame, packet, side };
+enum class layer : std::uint8_t { frame, rail, packet, side };
 
 template <layer Of = layer::frame, class Record>
 void check_golden(const Record& record, std::uint8_t lane, std::string_view golden) {
@@ -55,6 +55,7 @@ void check_golden(const Record& record, std::uint8_t lane, std::string_view gold
   std::string parsed;
   const auto visit = [&](const auto& found, std::uint8_t on) { parsed += encoded(found, on); };
   if constexpr (Of == layer::frame) parse_records(reader(bytes), visit);
+  if constexpr (Of == layer::rail) parse_as<fence, fenced>(reader(bytes), visit);
   if constexpr (Of == layer::packet) parse_packet(reader(bytes), visit);
   if constexpr (Of == layer::side) parse_side_records(reader(bytes), visit);
   CHECK(parsed == hex(bytes));
@@ -68,7 +69,7 @@ const nonce some_nonce{std::byte{1}, std::byte{2}, std::byte{3}};
 
 }  // namespace
 
-TEST_CASE("version 1 records keep their bytes") {
+TEST_CASE("the records of messages and atomics keep their bytes") {
   const std::vector<std::byte> payload = unhex("616263");
   check_golden(hello{0x0102030405060708, 1 << 30, 1, 16384, 12, 524288, 32768, 10000}, 0,
                "01002800 0807060504030201 0000004000000000 01000000 00400000 0c000000 00000800 00800000 10270000");
@@ -81,21 +82,17 @@ TEST_CASE("version 1 records keep their bytes") {
   check_golden(withdraw{1}, 0, "08000800 0100000000000000");
   check_golden(decline{1}, 0, "09000800 0100000000000000");
   check_golden(window{1}, 0, "0a000800 0100000000000000");
-  check_golden(fence{1}, 0, "0b000800 0100000000000000");
-  check_golden(fenced{1}, 0, "0c000800 0100000000000000");
+  check_golden<layer::rail>(fence{1}, 0, "0b000800 0100000000000000");
+  check_golden<layer::rail>(fenced{1}, 0, "0c000800 0100000000000000");
   check_golden(closing{1}, 0, "0d000800 0100000000000000");
   check_golden(atomic_request{1, 2, 3, 4, 1}, 0,
                "0e002100 0100000000000000 0200000000000000 0300000000000000 0400000000000000 01");
   check_golden(atomic_result{1, 1}, 0, "0f000900 0100000000000000 01");
 }
 
-TEST_CASE("version 1 packets and side records keep their bytes") {
+TEST_CASE("packets and side records keep their bytes") {
   const std::vector<std::byte> payload = unhex("616263");
   check_golden<layer::packet>(frame_part{1, payload}, 0, "01000400 01 616263");
-  check_golden<layer::packet>(write_part{1, 2, 64, payload}, 0, "02001400 0100000000000000 0200000000000000 40 616263");
-  check_golden<layer::packet>(writes_landed{5}, 0, "03000800 0500000000000000");
-  check_golden<layer::packet>(read_request{1, 2, 3}, 0, "04001800 0100000000000000 0200000000000000 0300000000000000");
-  check_golden<layer::packet>(read_part{payload}, 0, "05000300 616263");
   check_golden<layer::side>(introduce{payload}, 0, "c0000300 616263");
   check_golden<layer::side>(reject{payload}, 0, "c1000300 616263");
   check_golden<layer::side>(asleep{7}, 0, "c2000800 0700000000000000");
@@ -107,13 +104,7 @@ TEST_CASE("version 1 packets and side records keep their bytes") {
   CHECK_THROWS_AS(introduction::decode(std::span(golden).first(23)), violation);
 }
 
-TEST_CASE("version 2 and its features keep their bytes") {
-  const std::string no_proof(88, '0');
-  const client_handshake open(std::nullopt, some_nonce);
-  CHECK(hex(open.request()) == "636f666201010200" + no_proof);
-  CHECK(hex(server_handshake(std::nullopt, 7, 5s).judge(open.request(), 9ns).reply) == "636f666205020200" + no_proof);
-  CHECK(hex(server_handshake::refuse(refusal::busy).reply) == "636f666206010203" + no_proof);
-
+TEST_CASE("the other records, the hello's tail and the ring keep their bytes") {
   const std::vector<std::byte> payload = unhex("616263");
   check_golden(cofab::detail::protocol::move{1}, 0, "10000800 0100000000000000");
   check_golden(write_bytes{1, 2, payload}, 0, "11001300 0100000000000000 0200000000000000 616263");
@@ -125,27 +116,27 @@ TEST_CASE("version 2 and its features keep their bytes") {
   check_golden(read_refused{1}, 0, "16000800 0100000000000000");
   check_golden(borrow{1}, 0, "17000800 0100000000000000");
   check_golden(recall{2, 1}, 0, "18000900 0200000000000000 01");
-  check_golden(rail_open{1, 2, 3}, 0, "19000d00 0100000000000000 02000000 03");
+  check_golden(rail_open{1, 2, 3, 4, 5}, 0, "19001d00 0100000000000000 02000000 03 0400000000000000 0500000000000000");
   check_golden(rail_closed{2, 1}, 0, "1a000900 0200000000000000 01");
   check_golden(rail_fenced{1}, 0, "1b000800 0100000000000000");
   check_golden(rails_wanted{1}, 0, "1c000800 0100000000000000");
   check_golden(rail_port{1}, 0, "1d000800 0100000000000000");
   check_golden(grant_key{1, 2, 3, 4}, 0, "1e001c00 0100000000000000 0200000000000000 0300000000000000 04000000");
 
-  const hello_tail with_rails{feature::rails, {}, 2, {3, {4, 5}}, 6, {host_bytes{std::byte{7}}}};
-  const auto rails_golden =
-      unhex("1000000000000000" + std::string(64, '0') +
-            "02 0300000000000000 0400000000000000 0500000000000000 0600 01 07" + std::string(30, '0'));
-  CHECK(hex(with_rails.encode()) == hex(rails_golden));
-  CHECK(hex(hello_tail::decode(rails_golden).encode()) == hex(rails_golden));
-
-  const hello_tail tail{feature::framed_access | feature::ring | feature::ring_only | feature::ring_busy,
-                        {{1, 2}, {3, 4}}};
-  const auto golden = unhex("0f00000000000000 0100000000000000 0200000000000000 0300000000000000 0400000000000000");
+  const hello_tail tail{feature::ring | feature::ring_only | feature::ring_busy,
+                        {{1, 2}, {3, 4}},
+                        2,
+                        {3, {4, 5}},
+                        6,
+                        {host_bytes{std::byte{7}}}};
+  std::vector golden = unhex(
+      "0700000000000000 0100000000000000 0200000000000000 0300000000000000 0400000000000000"
+      "02 0300000000000000 0400000000000000 0500000000000000 0600 01 07" +
+      std::string(30, '0'));
   CHECK(hex(tail.encode()) == hex(golden));
-  CHECK(hex(hello_tail::decode(golden).encode()) == hex(golden));
-  CHECK(hello_tail::decode({}).features == 0);
-  CHECK(hello_tail::decode(pattern(100, 1)).features == hello_tail::decode(pattern(8, 1)).features);
+  CHECK_THROWS_AS(hello_tail::decode(std::span(golden).first(golden.size() - 1)), violation);
+  golden.push_back(std::byte{9});  // What a later feature adds is passed over.
+  CHECK(hex(hello_tail::decode(golden).encode()) == hex(tail.encode()));
 
   struct alignas(ring_control) : std::array<std::byte, ring_control::least_used> {
   } memory{};
@@ -161,18 +152,13 @@ TEST_CASE("version 2 and its features keep their bytes") {
   CHECK(hex(std::span(memory).subspan(320, 8)) == "0000000002000000");
 }
 
-TEST_CASE("a frame's header keeps its bytes in each version") {
-  const auto check = [](std::uint8_t version, frame_header header, std::string_view golden) {
-    std::array<std::byte, frame_header::size> bytes{};
-    header.encode(version, bytes.data());
-    CHECK(hex(bytes) == golden);
-    reader in(bytes);
-    const frame_header found = frame_header::decode(version, in);
-    CHECK((found.returned.count == header.returned.count && found.returned.sizes == header.returned.sizes &&
-           found.continues == header.continues));
-  };
-  check(1, {{3, 0b01'00'01}}, "03000500");
-  check(2, {{3, 0b10'00'01}, true}, "83210000");
+TEST_CASE("a frame's header keeps its bytes") {
+  std::array<std::byte, frame_header::size> bytes{};
+  frame_header{{3, 0b10'00'01}, true}.encode(bytes.data());
+  CHECK(hex(bytes) == "83210000");
+  reader in(bytes);
+  const frame_header found = frame_header::decode(in);
+  CHECK((found.returned.count == 3 && found.returned.sizes == 0b10'00'01 && found.continues));
 }
 
 TEST_CASE("packets are put back in order, within bounds") {
@@ -218,27 +204,27 @@ TEST_CASE("a frame is wide only if the receive that it will meet is") {
   CHECK_THROWS_AS(sender.frame_arrived({.count = 0, .sizes = 1}), violation);
 }
 
-TEST_CASE("the version 1 handshake keeps its bytes") {
+TEST_CASE("the handshake keeps its bytes") {
   const std::string no_proof(88, '0');
-  client_handshake open(std::nullopt, some_nonce, {1, 1});
-  CHECK(hex(open.request()) == "636f666201010100" + no_proof);
-  CHECK(hex(server_handshake(std::nullopt, 7, 5s).judge(open.request(), 9ns).reply) == "636f666205010100" + no_proof);
-  CHECK(client_handshake(std::nullopt, {}).on_rejected(unhex("636f666206010103" + no_proof)) == errc::peer_busy);
+  client_handshake open(std::nullopt, some_nonce);
+  CHECK(hex(open.request()) == "636f666201030300" + no_proof);
+  CHECK(hex(server_handshake(std::nullopt, 7, 5s).judge(open.request(), 9ns).reply) == "636f666205030300" + no_proof);
+  CHECK(client_handshake(std::nullopt, {}).on_rejected(unhex("636f666206030303" + no_proof)) == errc::peer_busy);
 
   // The proofs were computed apart from this code, with Python's hashlib.blake2b.
-  client_handshake client(derive_key("secret"), some_nonce, {1, 1});
+  client_handshake client(derive_key("secret"), some_nonce);
   server_handshake server(derive_key("secret"), 7, 5s);
   const std::string challenge =
       "010203000000000000000000"
       "0700000000000000"
       "0900000000000000";
   const auto challenged = server.judge(client.request(), 9ns);
-  CHECK(hex(challenged.reply) == "636f666203010100" + challenge + "98f97982219af1cd5404e80d91ab3088");
+  CHECK(hex(challenged.reply) == "636f666203030300" + challenge + "5d1c18e8126d0fefd4b8b96d2411106c");
   CHECK(!client.on_rejected(challenged.reply));
-  CHECK(hex(client.request()) == "636f666204010100" + challenge + "749aa3a95493db2fc7bb2b64547bada2");
+  CHECK(hex(client.request()) == "636f666204030300" + challenge + "d445c19573beb15138c3e78b99db435f");
   const auto accepted = server.judge(client.request(), 10ns);
   CHECK(accepted.admitted);
-  CHECK(hex(accepted.reply) == "636f666205010100" + challenge + "e3c30cf6f48bbb135743f81a6fd3dde2");
+  CHECK(hex(accepted.reply) == "636f666205030300" + challenge + "8f305f60a45bf70c17ed3a3d7b8e9a90");
   CHECK(!client.on_accepted(accepted.reply));
 }
 
@@ -272,15 +258,19 @@ TEST_CASE("any damage to a descriptor is refused") {
                   cofab::error);
 }
 
-TEST_CASE("the handshake settles on a version that both speak, or says that there is none") {
+TEST_CASE("a peer of any other version is refused at either end") {
+  const std::string no_proof(88, '0');
   server_handshake server(std::nullopt, 1, 5s);
-  const auto newer = server.judge(handshake{.kind = handshake::step::request, .lowest = 1, .highest = 9}.encode(), 0s);
-  CHECK(newer.admitted);
-  CHECK(handshake::decode(newer.reply)->highest == 2);
-  const auto too_new =
-      server.judge(handshake{.kind = handshake::step::request, .lowest = 3, .highest = 9}.encode(), 0s);
-  CHECK(!too_new.admitted);
-  CHECK(client_handshake(std::nullopt, {}).on_rejected(too_new.reply) == errc::incompatible_peer);
+  // What 0.1 and 0.2 send for their versions, and what the next would.
+  for (const auto& [spoken, newest] : {std::pair<std::string, int>{"0101", 1}, {"0102", 2}, {"0404", 4}}) {
+    const std::vector request = unhex("636f666201" + spoken + "00" + no_proof);
+    CHECK(foreign_version(request) == newest);
+    CHECK(hex(server.judge(request, 0s).reply) == "636f666206030301" + no_proof);
+    const std::vector refusal = unhex("636f666206" + spoken + "01" + no_proof);
+    CHECK(client_handshake(std::nullopt, {}).on_rejected(refusal) == errc::incompatible_peer);
+    CHECK(client_handshake(std::nullopt, {}).on_accepted(unhex("636f666205" + spoken + "00" + no_proof)) ==
+          errc::incompatible_peer);
+  }
   CHECK(!server.judge(pattern(52, 1), 0s).admitted);
 }
 

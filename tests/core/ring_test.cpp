@@ -89,7 +89,7 @@ TEST_CASE("peers on one host share memory by themselves, unless either says othe
 TEST_CASE("one listener serves neighbours and other peers together, with one descriptor") {
   SKIP_UNLESS(!on_ring(), "the provider shm serves only neighbours");
   stage s(neighbourly);
-  const std::array clients{s.client, cofab::runtime(s.io, {.same_host = false}), version_1_runtime(s.io)};
+  const std::array clients{s.client, cofab::runtime(s.io, {.same_host = false})};
   s.run([&]() -> task<> {
     const cofab::listener listener = s.server.listen(any_port());
     const cofab::region words = s.server.allocate(MiB, access::remote_read_write);

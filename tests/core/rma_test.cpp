@@ -206,15 +206,11 @@ TEST_CASE("a revoked region stays usable locally, even by a write in flight") {
 
 TEST_CASE("a write in flight cannot land after async_revoke") {
   SKIP_UNLESS(one_stream(), "only a TCP stream can be held at an exact byte");
-  enum class peer : std::uint8_t { resumes, stays_silent, is_older_and_silent, is_older_and_hurried };
-  for (const peer behaviour :
-       {peer::resumes, peer::stays_silent, peer::is_older_and_silent, peer::is_older_and_hurried}) {
+  enum class peer : std::uint8_t { resumes, stays_silent };
+  for (const peer behaviour : {peer::resumes, peer::stays_silent}) {
     CAPTURE(static_cast<int>(behaviour));
-    const bool older = behaviour >= peer::is_older_and_silent;
-    const std::size_t connection = older ? relay::frames : relay::first_rail;
-    stage s({.peer_timeout = behaviour == peer::is_older_and_silent ? 1s : 60s,
-             .cancel_grace = behaviour == peer::resumes ? 60s : 500ms});
-    if (older) s.client = version_1_runtime(s.io, s.server.settings());
+    const std::size_t connection = relay::first_rail;
+    stage s({.peer_timeout = 60s, .cancel_grace = behaviour == peer::resumes ? 60s : 500ms});
     s.run([&]() -> task<> {
       relayed link(s);
       co_await link.open();
@@ -227,14 +223,11 @@ TEST_CASE("a write in flight cannot land after async_revoke") {
       CHECK(!revoking.done());
 
       if (behaviour == peer::resumes) link.wire.release(relay::to_server);
-      if (behaviour == peer::is_older_and_hurried) revoking.cancel();
       CHECK(co_await revoking.result() == success);
-      CHECK(link.b.is_open() == !older);
+      CHECK(link.b.is_open());
       fill(target.bytes(), canary);
       link.wire.release(relay::to_server, connection);
-      CHECK(co_await writing.result() == (behaviour == peer::resumes ? success
-                                          : older                    ? errc::peer_lost
-                                                                     : errc::access_denied));
+      CHECK(co_await writing.result() == (behaviour == peer::resumes ? success : errc::access_denied));
       link.a.abort();
       co_await link.wire.finished(connection);
       CHECK(holds(target.bytes(), canary));

@@ -398,3 +398,16 @@ TEST_CASE("a recorded handshake does not hold the secret, and cannot be replayed
     CHECK(s.server.stats().sessions == 1);
   });
 }
+
+TEST_CASE("a peer of another version is told so, and both versions are named") {
+  tampering older;
+  older.on_handshake = [](std::vector<std::byte>& data) { data[5] = data[6] = std::byte{2}; };
+  stage s;
+  s.client = tampered_runtime(s.io, older);
+  captured_log log;
+  s.run([&]() -> task<> {
+    const cofab::listener listener = s.server.listen(any_port());
+    CHECK(co_await error_of(s.client.async_connect(listener.address())) == errc::incompatible_peer);
+    CHECK(contains(log.text, "version 2 of cofab's protocol, and this side version 3"));
+  });
+}

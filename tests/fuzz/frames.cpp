@@ -26,9 +26,7 @@ struct open_pair final : queue_pair {
   }
   bool post_send(local_span /*frame*/, unsigned slot) override { return sends.push_back(slot), true; }
   bool inject(std::span<const std::byte> /*frame*/) override { return true; }
-  bool post_rma(const rma_post& post) override {
-    return post.slot == rma_post::silent || (writes.push_back(post.slot), true);
-  }
+  bool post_rma(const rma_post& /*post*/) override { return true; }
   bool post_atomic(const atomic_post& /*post*/, local_span /*words*/) override { return true; }
   void stay_awake() noexcept override {}
 
@@ -43,7 +41,6 @@ struct open_pair final : queue_pair {
   queue_pair_events* events = nullptr;
   std::deque<std::pair<local_span, unsigned>> receives;
   std::vector<unsigned> sends;
-  std::vector<unsigned> writes;
 };
 
 struct opener final : session_opener {
@@ -107,7 +104,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   auto owned = std::make_unique<open_pair>();
   open_pair& wire = *owned;
   auto over = make_link<connected_link>(*host.on, std::make_shared<frame_pools>(host.runtime->memory(), 0));
-  over->take_frames(input.ConsumeBool() ? 1 : 2);
+  over->take_frames(false);
   over->attach(std::move(owned), true);
   opener told;
   const handle held =
@@ -121,8 +118,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   host.settle();
   step([&] { wire.events->on_connected({}); });
   if (input.ConsumeBool()) {
-    std::array<std::byte, 49> frame{};
-    const std::array features{std::byte{input.ConsumeIntegral<std::uint8_t>()}};
+    std::array<std::byte, 128> room{};
+    const std::vector features = protocol::hello_tail{input.ConsumeIntegral<std::uint8_t>()}.encode();
+    const std::span frame = std::span(room).first(48 + features.size());
     protocol::encode(
         protocol::hello{1, 1 << 20, 0, input.ConsumeIntegralInRange(256U, 65'536U), 4, 1 << 19, 1024, 10'000, features},
         0, &frame[4]);
@@ -148,11 +146,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
         for (const unsigned slot : std::exchange(wire.sends, {})) {
           if (!ended()) wire.events->on_sent(slot);
         }
-        for (const unsigned slot : std::exchange(wire.writes, {})) {
-          if (!ended()) wire.events->on_transferred(slot);
-        }
         return;
-      case 8: return (void)session.context().fences.request(), session.context().wake();
+      case 8: return session.context().wake();
       case 9: host.clock += std::chrono::seconds(3); return host.runner.schedule_turn();
       case 10: {
         operation* const op =

@@ -41,7 +41,6 @@ void cluster::start(std::size_t index) {
   config.peer_timeout = config.connect_timeout = peer_timeout;
   config.cancel_grace = cancel_grace;
   config.secret = secret_;
-  if (world_.old_peers && world_.one_in(3)) config.newest_version = 1;
   if (world_.one_in(12)) config.max_rails = (world_.survivable || world_.flawless ? 1 : 0) + world_.below(2);
   next.runtime = detail::internals::make<cofab::runtime>(
       std::make_shared<detail::runtime_core>(next.loop, detail::shared_resources(config, next.host), 0));

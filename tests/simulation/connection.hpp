@@ -58,11 +58,10 @@ struct endpoint : std::enable_shared_from_this<endpoint> {
   }
 
   /// Completions of posts come late, and overtake each other.
-  void complete(void (queue_pair_events::*event)(unsigned), unsigned slot, bool shows_life) {
-    current().after(current().latency(), [self = shared_from_this(), event, slot, shows_life] {
+  void complete(void (queue_pair_events::*event)(unsigned), unsigned slot) {
+    current().after(current().latency(), [self = shared_from_this(), event, slot] {
       if (self->dead) return;
-      self->report([event, slot](queue_pair_events& to) { (to.*event)(slot); },
-                   shows_life && current().traits.completion_shows_life);
+      self->report([event, slot](queue_pair_events& to) { (to.*event)(slot); });
     });
   }
 

@@ -67,9 +67,9 @@ class machine::transport final : public detail::transport, public detail::poller
     return pairs_.listen(address, std::move(on_request));
   }
 
-  detail::link_ptr accept(std::unique_ptr<detail::connection_request>& request, std::uint8_t version) override {
+  detail::link_ptr accept(std::unique_ptr<detail::connection_request>& request, bool for_rail) override {
     return machine_->staged_ ? stage(std::make_unique<connection>(std::move(request)))
-                             : pairs_.accept(request, version);
+                             : pairs_.accept(request, for_rail);
   }
 
   detail::link_ptr dial(const detail::dial_request& wanted) override {
@@ -114,7 +114,7 @@ class machine::nic_domain final : public detail::domain {
     world& w = current();
     if (w.faulty && w.one_in(w.registration_failure_odds)) throw std::system_error(ENOMEM, std::generic_category());
     // As on mlx5, the last key to be freed is the first to be given again.
-    const bool recycled = traits_.keys_recycle && !w.old_peers && !machine_->freed_keys_[nic_].empty();
+    const bool recycled = traits_.keys_recycle && !machine_->freed_keys_[nic_].empty();
     const std::uint64_t number = ++machine_->last_key_;
     const std::uint64_t key = recycled ? machine_->freed_keys_[nic_].back() : number;
     if (recycled) machine_->freed_keys_[nic_].pop_back();

@@ -32,7 +32,6 @@ summary run_seed(std::uint64_t seed, bool tracing) {
   world.flawless = seed % 5 == 1;
   world.survivable = seed % 5 == 2 || seed % 10 == 5;
   world.fault_in_handshakes = seed % 100 == 27;
-  world.old_peers = !world.survivable && world.one_in(2);
   simulation::cluster nodes(world);
   const auto make = seed % 5 == 0                      ? simulation::services_workload
                     : seed % 20 == 3 || seed % 20 == 7 ? simulation::overload_workload

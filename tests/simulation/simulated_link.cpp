@@ -66,14 +66,14 @@ void write_fragment(endpoint& from, const std::shared_ptr<transfer>& post, std::
   from.home->use(from.nic(), source, nullptr);
   const bool reports = index + 1 == post->parts.size() && post->slot != rma_post::silent;
   const bool falsely = current().traits.write_needs_fence;
-  if (reports && falsely) from.complete(&queue_pair_events::on_transferred, post->slot, false);
+  if (reports && falsely) from.complete(&queue_pair_events::on_transferred, post->slot);
   from.to_peer([=, data = bytes(source.data, source.data + source.size)](endpoint& target) {
     if (!post->admit(target, index, true)) return;
     current().touch(post->parts[index].target, true);
     std::memcpy(post->parts[index].target.data(), data.data(), data.size());
     if (!reports || falsely) return;
     target.transmit([post](endpoint& self) {
-      self.to_peer([post](endpoint& origin) { origin.complete(&queue_pair_events::on_transferred, post->slot, true); });
+      self.to_peer([post](endpoint& origin) { origin.complete(&queue_pair_events::on_transferred, post->slot); });
     });
   });
 }
@@ -85,7 +85,7 @@ void reply_fragment(endpoint& target, const std::shared_ptr<transfer>& post, std
   target.to_peer([=, data = bytes(source.begin(), source.end())](endpoint& origin) {
     origin.home->use(origin.nic(), post->parts[index].local, &detail::usage::read_sink);
     std::memcpy(post->parts[index].local.data, data.data(), data.size());
-    if (index + 1 == post->parts.size()) origin.complete(&queue_pair_events::on_transferred, post->slot, true);
+    if (index + 1 == post->parts.size()) origin.complete(&queue_pair_events::on_transferred, post->slot);
   });
 }
 
@@ -113,7 +113,7 @@ void apply_atomic(endpoint& target, const detail::atomic_post& post, local_span 
   target.to_peer([=](endpoint& origin) {
     origin.home->use(origin.nic(), words, &detail::usage::receive);
     std::memcpy(words.data + 16, &before, sizeof before);
-    origin.complete(&queue_pair_events::on_transferred, post.slot, true);
+    origin.complete(&queue_pair_events::on_transferred, post.slot);
   });
 }
 
@@ -140,7 +140,7 @@ class simulated_pair final : public detail::queue_pair {
     end_->transmit([frame, slot](endpoint& self) {
       self.home->use(self.nic(), frame, nullptr);
       self.to_peer([data = bytes(frame.data, frame.data + frame.size)](endpoint& to) { deliver_frame(to, data); });
-      self.complete(&queue_pair_events::on_sent, slot, false);
+      self.complete(&queue_pair_events::on_sent, slot);
     });
     return true;
   }

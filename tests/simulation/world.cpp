@@ -30,7 +30,7 @@ cofab::detail::domain_traits provider_like(std::uint64_t which) {
   cofab::detail::domain_traits traits;
   traits.provider = "simulated";
   traits.name = std::array{"tcp", "roce", "iwarp", "connectionless"}[which];
-  traits.target_moves_data = traits.completion_shows_life = traits.posting_copies = which == 0 || which == 3;
+  traits.target_moves_data = traits.posting_copies = which == 0 || which == 3;
   if (which == 3) return traits;
   traits.inject_size = std::array<std::size_t, 3>{128, 256, 2}[which];
   traits.local_spans = 4;

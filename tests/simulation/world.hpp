@@ -85,8 +85,7 @@ class world {
   std::uint64_t registration_failure_odds = 0;
   bool survivable = false;           // Things are given up and paths fail, but every session must go on.
   bool fault_in_handshakes = false;  // A path fails while the first sessions open, which chance seldom brings about.
-  bool old_peers = false;  // Some nodes speak version 1. They cannot claim regions, so keys are then not recycled.
-  std::size_t paths = 1;   // Between any two nodes.
+  std::size_t paths = 1;             // Between any two nodes.
   /// By path, and by the nodes that traffic goes from and to. What is held up arrives afterwards.
   std::array<std::array<std::array<time_point, node_count>, node_count>, most_paths> cut_until{};
   std::vector<std::weak_ptr<endpoint>> endpoints;

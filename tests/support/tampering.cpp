@@ -87,8 +87,6 @@ class tampered_link final : public link {
   }
 
   [[nodiscard]] std::optional<std::uint32_t> rail_nic() const noexcept override { return real_->rail_nic(); }
-  void use_as_rail() override { real_->use_as_rail(); }
-  void use_version(std::uint8_t version) override { real_->use_version(version); }
   [[nodiscard]] std::uint32_t receives() const noexcept override { return real_->receives(); }
   void learn_peer(std::uint32_t receives, std::size_t size) noexcept override { real_->learn_peer(receives, size); }
   std::span<std::byte> begin_frame(std::size_t wanted) override {
@@ -115,8 +113,8 @@ class tampered_transport final : public transport {
   std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) override {
     return real_->listen(address, std::move(on_request));
   }
-  link_ptr accept(std::unique_ptr<connection_request>& request, std::uint8_t version) override {
-    return make_link<tampered_link>(owner_, real_->accept(request, version), controls_);
+  link_ptr accept(std::unique_ptr<connection_request>& request, bool for_rail) override {
+    return make_link<tampered_link>(owner_, real_->accept(request, for_rail), controls_);
   }
   link_ptr dial(const dial_request& wanted) override {
     return make_link<tampered_link>(owner_, real_->dial(wanted), controls_);
@@ -178,7 +176,7 @@ const domain_traits& traits_of(const cofab::session& peer) {
   return internals::core(peer).as<session_core>().context().rail_traits();
 }
 
-bool has_rma(const cofab::session& peer) { return internals::core(peer).as<session_core>().context().has_rma; }
+bool has_rma(const cofab::session& peer) { return internals::core(peer).as<session_core>().rails().allowed(); }
 
 void send_records(const cofab::session& peer, std::span<const std::byte> records) {
   frame_writer& frames = internals::core(peer).as<session_core>().context().frames;
@@ -186,12 +184,6 @@ void send_records(const cofab::session& peer, std::span<const std::byte> records
   REQUIRE(place);
   std::ranges::copy(records, place);
   frames.flush();
-}
-
-cofab::runtime version_1_runtime(asio::io_context& io, const cofab::options& given) {
-  settings config = resolve_settings(given);
-  config.newest_version = 1;
-  return internals::make<cofab::runtime>(std::make_shared<runtime_core>(loop_for(io), shared_resources(config, 1), 0));
 }
 
 cofab::remote_region with_keys_of(const cofab::remote_region& stale, const cofab::remote_region& successor) {

@@ -25,9 +25,6 @@ cofab::runtime tampered_runtime(asio::io_context& io, tampering& controls, const
 /// Puts these bytes in a frame, as if they were records.
 void send_records(const cofab::session& peer, std::span<const std::byte> records);
 
-/// A runtime that speaks only version 1, as the first release did.
-cofab::runtime version_1_runtime(asio::io_context& io, const cofab::options& given = {});
-
 /// Of the domain that the session's reads and writes are on.
 const cofab::detail::domain_traits& traits_of(const cofab::session& peer);
 

@@ -86,37 +86,6 @@ dev_connectionless() {
   report_counted
 }
 
-# Sets `released_peer` to tests/compatibility/peer.cpp as built, in its own way, by the release at this commit.
-build_released_peer() {
-  local tree=$cache/released/$1
-  if [[ ! -d $tree ]]; then
-    git -C "$root" cat-file -e "$1" || fail "the release at $1 is not in this clone's history: git fetch --unshallow"
-    rm -rf "$tree.partial"
-    mkdir -p "$tree.partial"
-    git -C "$root" archive "$1" | tar --extract --directory "$tree.partial"
-    echo "executable('peer', 'peer.cpp', cpp_args: '-O0', dependencies: cofab_dep)" >>"$tree.partial/examples/meson.build"
-    mv "$tree.partial" "$tree"
-  fi
-  cp --preserve=timestamps "$root/tests/compatibility/peer.cpp" "$tree/examples/"
-  "$tree/dev" --build "$build_name" build examples/peer
-  released_peer=$tree/build/$build_name/examples/peer
-}
-
-dev_compatibility() {
-  (($# == 0)) || misuse "compatibility takes no arguments"
-  need_packages git
-  need_guest rxe
-  build tests/compatibility_peer
-  build_released_peer 3074afa
-  local both=("$root/tests/compatibility/run" "$build_dir/tests/compatibility_peer" "$released_peer")
-  counted "the first release by default" "${both[@]}" "all is well on tcp"
-  counted "the first release with a secret" env COFAB_SECRET=sesame "${both[@]}" "all is well on tcp"
-  counted "the first release without connections" env COFAB_ENDPOINTS=connectionless "${both[@]}" "all is well on tcp"
-  counted "the first release on shm" env COFAB_PROVIDER=shm "${both[@]}" "shares no protocol version"
-  counted "the first release on rxe" "$root/tools/guest/run" rxe "${both[@]}" "all is well on verbs"
-  report_counted
-}
-
 dev_threads() {
   (($# == 0)) || misuse "threads takes no arguments"
   use_build threads

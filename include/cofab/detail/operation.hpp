@@ -30,6 +30,8 @@ struct operation : list_node {
   void (*finish)(operation&, bool invoke) = nullptr;
   /// Set by whatever holds the operation, for as long as it is pending.
   void (*cancel)(operation&, cancellation) = nullptr;
+  /// Set by `complete_unclaimed`.
+  void (*claim)(operation&) noexcept = nullptr;
   canceller* in_slot = nullptr;
   std::error_code result;
 
@@ -76,6 +78,7 @@ class canceller {
     const bool is_ours = abandons || value == static_cast<unsigned>(cancellation::overdue);
     abandoned_ = abandoned_ || abandons;
     if (!target_ || !target_->cancel || (value & 7U) == 0) return;
+    if (target_->claim && value == by_deadline) return;  // Its result came in time.
     timed_out_ = timed_out_ || value == by_deadline;
     target_->cancel(*target_, static_cast<cancellation>(is_ours ? value : value & 7U));
   }
@@ -95,6 +98,11 @@ inline bool leave_slot(operation& op) noexcept {
 
 /// Takes the operation out of its list and queues its handler, which never runs inside this call.
 void complete(loop& owner, operation& op, std::error_code result) noexcept;
+
+/// For an operation that takes something, such as a message. It queues the handler with success, but the result stays
+/// with its holder until `claim` moves it into the operation, just before the handler is called or dropped. Until then
+/// `cancel` stays in force: the holder keeps the result and calls `complete`. So the loser of an `||` takes nothing.
+void complete_unclaimed(loop& owner, operation& op, void (*claim)(operation&) noexcept) noexcept;
 
 /// asio::error::eof and asio::error::operation_aborted, for code that does not include Asio.
 std::error_code end_of_session() noexcept;
