@@ -11,6 +11,7 @@
 
 template <>
 struct cofab::rpc::codec<cofab::python::kept_bytes> {
+  using encoded_as = payload;
   static void encode(const python::kept_bytes& value, output& out) { out.append(value.bytes); }
 };
 

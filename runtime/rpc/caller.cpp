@@ -80,9 +80,8 @@ void caller_core::prepare(call_operation& op) {
   if (op.due > op.began + for_ever) op.due = time_point::max();
   if (hook_) run_hook(op);
   const bool timed = op.due != time_point::max();
-  if (!op.extras && !timed && !op.declared) return;
-  op.flags |= wire::append_terms(op.message, op.extras ? &op.extras->options.metadata : nullptr,
-                                 op.declared ? op.declared->hash : 0, timed);
+  if (!op.extras && !timed && !op.types.argument && !op.types.result && !op.types.item) return;
+  op.flags |= wire::append_terms(op.message, op.extras ? &op.extras->options.metadata : nullptr, op.types, timed);
   if (!op.extras) return;
   op.extras->op = &op;
   if (timed && op.extras->options.deadline) op.extras->deadline.expire_at(op.due);

@@ -169,8 +169,8 @@ void client_core::on_reply(call_operation& op, wire::status status, message rece
     return conclude(op, {});
   }
   outcome how = decode_failure(status, received.bytes().subspan(wire::header_size));
-  if (status == wire::status::other_types && op.declared)
-    how = failed(how.code(), fmt::format("{}; the caller has {:?}", how.message(), op.declared->text));
+  if (status == wire::status::other_types)
+    how = failed(how.code(), fmt::format("{}; the caller has {:?}", how.message(), text_of(op.types)));
   if (status == wire::status::stopped) return end_unanswered(op, how, fate::unknown);
   if (status != wire::status::draining) {
     served_ = true;

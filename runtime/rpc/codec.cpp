@@ -37,6 +37,10 @@ void throw_wrong_size(std::size_t found, const char* relation, std::size_t wante
   raise(errc::invalid_encoding, "there are {} bytes, and the type takes {} {}", found, relation, wanted);
 }
 
+void throw_invalid_value(const char* type, std::int64_t found) {
+  raise(errc::invalid_encoding, "{} cannot be {}", type, found);
+}
+
 std::size_t begin_field(output& out) {
   (void)out.extend(sizeof(std::uint32_t));
   return bytes_of(out).size();
@@ -68,12 +72,22 @@ std::span<const std::byte> field_reader::take(std::size_t count) {
 
 std::size_t field_reader::take_length() { return codec<std::uint32_t>::decode(take(sizeof(std::uint32_t))); }
 
-signature::signature(const std::string& argument, const std::string& result, std::string items)
-    : item(std::move(items)), text(fmt::format("{} -> {}{}{}", argument, item, item.empty() ? "" : " ..., ", result)) {
-  std::array<std::uint64_t, 2> digest{};
+// g++ ends with "...::name)}]", and clang with "....name}]".
+void add_field_name(std::string& text, std::string_view spelling) {
+  spelling = spelling.substr(0, spelling.find_last_not_of(")}]") + 1);
+  text.append(spelling.substr(spelling.find_last_of(":.") + 1)).append(": ");
+}
+
+description::description(std::string words, bool is_raw) : text(std::move(words)), raw(is_raw) {
+  std::array<std::uint32_t, 4> digest{};
   crypto_generichash(reinterpret_cast<unsigned char*>(digest.data()), sizeof digest,
                      reinterpret_cast<const unsigned char*>(text.data()), text.size(), nullptr, 0);
   hash = digest[0] | 1U;
+}
+
+const description& no_items() {
+  static const description none("nothing", false);
+  return none;
 }
 
 }  // namespace detail

@@ -119,11 +119,6 @@ void connection::on_room_freed() {
   leave_if_done();
 }
 
-bool connection::may_hold_reply(std::size_t size) const noexcept {
-  const std::size_t most = server_->shares().max_memory();
-  return !is_behind() || server_->unsent_bytes + size <= most - (most / 16);
-}
-
 void connection::send(output message) {
   if (!link_.try_send(wire::main_lane, bytes_of(message)))
     send_counted(wire::main_lane, std::move(message), [](std::error_code /*result*/) {});

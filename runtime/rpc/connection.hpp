@@ -48,8 +48,6 @@ class connection final : public list_node {
   [[nodiscard]] std::size_t owed() const noexcept { return share_.memory[quota::large] - streamed; }
   std::size_t streamed = 0;
   [[nodiscard]] bool is_behind() const noexcept { return unsent_bytes_ > quota::largest_small; }
-  /// False if replies that nobody foresaw have filled the server, and some of them are this session's.
-  [[nodiscard]] bool may_hold_reply(std::size_t size) const noexcept;
 
   /// For anything but an item, or a large reply.
   void send(output message);

@@ -4,6 +4,7 @@ rpc_sources = files(
   'client.cpp',
   'codec.cpp',
   'connection.cpp',
+  'gate.cpp',
   'loan.cpp',
   'reader.cpp',
   'router.cpp',

@@ -14,6 +14,12 @@ outcome thrown_by_handler();
 /// Its text, whatever its type.
 std::string text_of_exception();
 
+/// What the caller may know of a failure. Only a status is meant for it, so any other text goes to the log.
+outcome disclosed(const outcome& thrown, std::string_view method, std::string_view caller);
+
+/// Such as "u64 -> anything".
+std::string text_of(const signature& types);
+
 /// What a handler threw, as a reply.
 output encode_failure(std::uint64_t id, const outcome& thrown);
 /// What the caller gets for a reply that is not `ok`. Throws a violation.

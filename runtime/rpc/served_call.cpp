@@ -45,15 +45,24 @@ std::optional<time_point> served_call::deadline() const noexcept {
   return due_ == time_point::max() ? std::nullopt : std::optional(due_);
 }
 
+server_core& served_call::server() const noexcept { return from_.server(); }
+
+bool served_call::has_other_types() const noexcept {
+  const auto differ = [](std::uint32_t theirs, const description* ours) {
+    return theirs != 0 && ours && theirs != ours->hash;
+  };
+  const signature& ours = method_->handler->types;
+  return differ(parsed_.types.argument, ours.argument) || differ(parsed_.types.result, ours.result) ||
+         differ(parsed_.types.item, ours.item);
+}
+
 bool served_call::refuse_if_hopeless(bool others_wait) {
-  server_core& server = from_.server();
-  if (!method_) method_ = &server.find(parsed_.method);
-  const signature* const declared = method_->handler ? method_->handler->declared : nullptr;
+  if (!method_) method_ = &server().find(parsed_.method);
   if (!method_->handler) {
     refuse(wire::status::unknown_method, parsed_.method);
-  } else if (parsed_.types != 0 && declared && declared->hash != parsed_.types) {
-    refuse(wire::status::other_types, fmt::format("{}: {}", parsed_.method, declared->text));
-  } else if (request_size_ > server.shares().max_memory() ||
+  } else if (has_other_types()) {
+    refuse(wire::status::other_types, fmt::format("{}: {}", parsed_.method, text_of(method_->handler->types)));
+  } else if (request_size_ > server().shares().max_memory() ||
              (stage_ == stage::asked && request_size_ > receive_room(from_.link().core()))) {
     refuse(wire::status::call_too_large,
            fmt::format("its {} bytes are past the server's max_memory or max_received_bytes", request_size_));
@@ -65,7 +74,7 @@ bool served_call::refuse_if_hopeless(bool others_wait) {
     const bool doomed =
         others_wait && left < whole / 2 && left < method_->typical_run + std::min<duration>(whole / 4, way_back);
     if (left > duration::zero() && !doomed) return false;
-    server.count_expired();
+    server().count_expired();
     refuse(wire::status::expired);
   } else {
     return false;
@@ -81,13 +90,13 @@ void served_call::end_unstarted(output answer) {
   const handle last = std::move(self_);
   unlink();
   if (from_.has_server()) {
-    count_call((method_ ? *method_ : from_.server().find(parsed_.method)).stats, owner().recently() - arrived_, false);
+    count_call((method_ ? *method_ : server().find(parsed_.method)).stats, owner().recently() - arrived_, false);
   }
   from_.forget(id());
   from_.send(std::move(answer));
   from_.on_left_queues(window_cost_);
   if (charged_ == 0) return;
-  if (stage_ == stage::invited) from_.server().shares().leave_place(from_.share(), true);
+  if (stage_ == stage::invited) server().shares().leave_place(from_.share(), true);
   recharge(0);
   from_.on_room_freed();
 }
@@ -110,7 +119,7 @@ std::size_t served_call::memory_needed() const noexcept {
   const std::optional<std::size_t>& fixed = method_->handler->result_size;
   const std::size_t needed = is_stream() ? request + std::max(group().forecast.size(), item_bytes_)
                                          : std::max(request, fixed.value_or(group().forecast.size()));
-  return std::min(needed, from_.server().shares().max_memory());
+  return std::min(needed, server().shares().max_memory());
 }
 
 void served_call::recharge(std::size_t amount) noexcept {
@@ -122,7 +131,17 @@ void served_call::recharge(std::size_t amount) noexcept {
 bool served_call::may_expect(std::size_t amount) const noexcept {
   const bool is_forecast = !is_stream() && amount > std::max(request_size_, quota::largest_small);
   if (is_forecast && from_.owed() != 0 && from_.owed() + amount > most_expected) return false;
-  return from_.server().shares().has_memory(from_.share(), amount);
+  return server().shares().has_memory(from_.share(), amount);
+}
+
+// A session with nothing unsent is not held to its share, since it has nothing of its own to wait for.
+bool served_call::must_pause() const noexcept {
+  if (stopped_ != stop::none || !may_pause() || server().unsent_bytes <= quota::largest_small) return false;
+  const std::size_t feared = group().largest_lately;
+  if (feared <= std::max(charged_, quota::largest_small)) return false;
+  const quota& shares = server().shares();
+  return from_.is_behind() ? !shares.has_memory(from_.share(), feared)
+                           : shares.memory() - charged_ + feared > shares.max_memory();
 }
 
 void served_call::revise() noexcept {
@@ -138,15 +157,16 @@ void served_method::group::revise() noexcept {
 
 void served_call::measure(std::size_t size) noexcept {
   const time_point now = owner().recently();
+  std::size_t& largest = group().largest_lately;
+  largest = server().unsent_bytes > quota::largest_small ? std::max(largest, size) : size;
   // An idle stream has shown that its items are rare, so its age says nothing of when the next will come.
-  group().forecast.measure(from_.server().forecasting(), size, is_stream() ? duration() : now - started_, now);
+  group().forecast.measure(server().forecasting(), size, is_stream() ? duration() : now - started_, now);
   group().revise();
 }
 
 bool served_call::reserve_memory() {
-  server_core& server = from_.server();
   if (is_stream() || !method_->handler->result_size) {
-    group().forecast.update(server.forecasting(), !group().running.empty(), owner().recently());
+    group().forecast.update(server().forecasting(), !group().running.empty(), owner().recently());
     group().revise();
   }
   const std::size_t needed = memory_needed();
@@ -155,20 +175,20 @@ bool served_call::reserve_memory() {
     return true;
   }
   // A session that has yet to take large replies gains nothing by a forecast that has faded.
-  if (may_expect(needed) && !(from_.is_behind() && group().forecast.has_faded())) {
+  if (may_expect(needed) && !(from_.is_behind() && (group().forecast.has_faded() || must_pause()))) {
     recharge(needed);
     return true;
   }
-  if (needed > quota::largest_small) server.shares().set_waiting_for_memory(from_.share(), true);
-  server.look_again_within(server.forecasting().interval / 4);
+  if (needed > quota::largest_small) server().shares().set_waiting_for_memory(from_.share(), true);
+  server().look_again_within(server().forecasting().interval / 4);
   return false;
 }
 
 void served_call::invite() {
   stage_ = stage::invited;
-  from_.server().shares().take_place(from_.share(), true);
+  server().shares().take_place(from_.share(), true);
   unlink();
-  timer_.expire_after(from_.server().invitation_time());
+  timer_.expire_after(server().invitation_time());
   from_.send(wire::notice(wire::kind::invite, id()));
 }
 
@@ -177,7 +197,7 @@ void served_call::on_body(const wire::header& fields, message request) {
   parse(fields, std::move(request));
   if (parsed_.method != method_->stats.name) protocol::refuse("it sent another call than it had asked to");
   timer_.stop();
-  from_.server().shares().leave_place(from_.share(), true);
+  server().shares().leave_place(from_.share(), true);
   stage_ = stage::waiting;
 }
 
@@ -185,7 +205,7 @@ void served_call::on_timer() {
   if (stage_ != stage::invited) return cancel(stop::by_deadline);
   // Its turn may be behind other large messages, whose own progress the session watches.
   if (next_message_size(from_.link().core(), wire::side_lane) != 0)
-    return timer_.expire_after(from_.server().invitation_time());
+    return timer_.expire_after(server().invitation_time());
   refuse(wire::status::expired, "the call was not sent when it was invited");
 }
 
@@ -193,29 +213,34 @@ handle served_call::start() {
   stage_ = stage::running;
   if (due_ == time_point::max()) started_ = owner().recently();
   group().running.push_back(*this);
-  from_.server().shares().take_place(from_.share(), lingers());
+  server().shares().take_place(from_.share(), lingers());
   from_.on_left_queues(window_cost_);
   return std::move(self_);
 }
 
-procedure* served_call::begin_handler(asio::cancellation_signal& signal) {
+procedure* served_call::begin_handler(asio::cancellation_signal& signal, asio::cancellation_slot awaits_in) {
   if (stopped_ != stop::none) return nullptr;
   reply = wire::begin_reply(id());
   if (!parsed_.metadata.empty()) metadata_ = wire::parse_metadata(parsed_.metadata);
   if (due_ != time_point::max()) timer_.expire_at(due_);
-  if (const hook& around = from_.server().hook()) {
+  if (const hook& around = server().hook()) {
     decoded = true;  // What it throws is not the argument's fault.
     after_ = around({call_info::side::handler, parsed_.method, metadata_, deadline()});
     decoded = false;
   }
   handler_ = &signal;
+  slot_ = awaits_in;
   return stopped_ == stop::none ? method_->handler.get() : nullptr;
 }
 
 void served_call::fail() {
-  outcome_ = decoded ? thrown_by_handler() : failed(errc::invalid_encoding, text_of_exception());
-  reply = decoded ? encode_failure(id(), outcome_)
-                  : wire::failure(id(), wire::status::invalid_argument, outcome_.message());
+  outcome_ = thrown_by_handler();
+  if (stopped_ != stop::none) return;  // The caller has had its answer.
+  // cofab's own words about an argument say nothing of the server().
+  const bool is_ours = !decoded && outcome_.cause().category() == error_category();
+  const outcome told = is_ours ? outcome_ : disclosed(outcome_, method_->stats.name, peer().peer_address());
+  reply = decoded ? encode_failure(id(), told) : wire::failure(id(), wire::status::invalid_argument, told.text());
+  if (!decoded) outcome_ = failed(errc::invalid_encoding, outcome_.text());
 }
 
 void served_call::end_handler() {
@@ -231,7 +256,7 @@ output served_call::answer_for(stop why) const {
 
 void served_call::cancel(stop why) {
   if (stage_ < stage::running) {
-    if (due_ <= owner().recently() && from_.has_server()) from_.server().count_expired();
+    if (due_ <= owner().recently() && from_.has_server()) server().count_expired();
     return why == stop::by_caller ? end_unstarted(answer_for(why)) : refuse(wire::status::draining);
   }
   if (stage_ == stage::over) {
@@ -243,6 +268,7 @@ void served_call::cancel(stop why) {
   const handle keep_alive(this);
   stop_operations();
   if (handler_) handler_->emit(asio::cancellation_type::terminal);
+  server().look_at_gates();
   settle();
 }
 
@@ -257,15 +283,14 @@ void served_call::settle() {
   unlink();
   recharge(0);
   request_ = {};
-  server_core& server = from_.server();
-  server.shares().leave_place(from_.share(), lingers());
+  server().shares().leave_place(from_.share(), lingers());
   if (stopped_ == stop::none) {
     send_reply();
   } else {
     outcome_ = failed(stopped_ == stop::by_deadline ? errc::timed_out : cancelled());
   }
   if (!sending_) from_.forget(id());
-  const time_point now = server.read_clock();
+  const time_point now = server().read_clock();
   if (due_ != time_point::max()) method_->typical_run += (now - started_ - method_->typical_run) / 8;
   count_call(method_->stats, now - arrived_, static_cast<bool>(outcome_));
   run_after(after_, outcome_);
@@ -273,18 +298,14 @@ void served_call::settle() {
 }
 
 void served_call::send_reply() {
-  server_core& server = from_.server();
   const std::size_t size = bytes_of(reply).size();
-  const bool fits =
-      size <= std::min(message_limit(from_.link().core()), std::max(server.shares().max_memory(), wire::largest_small));
+  const bool fits = size <= std::min(message_limit(from_.link().core()),
+                                     std::max(server().shares().max_memory(), wire::largest_small));
   if (outcome_ && fits) measure(size);
   if (!fits) {
     outcome_ = failed(errc::message_too_large);
     // Without text, which fits wherever the call did.
     reply = wire::failure(id(), wire::status::result_too_large, {});
-  } else if (size > quota::largest_small && !from_.may_hold_reply(size)) {
-    outcome_ = failed(errc::limit_reached);
-    reply = wire::failure(id(), wire::status::no_room, {});
   }
   if (bytes_of(reply).size() <= wire::largest_small) return from_.send(std::move(reply));
   sending_ = from_.send_counted(wire::side_lane, std::move(reply), [this, kept = handle(this)](std::error_code result) {

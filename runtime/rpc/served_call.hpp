@@ -9,6 +9,7 @@
 namespace cofab::rpc::detail {
 
 class served_call;
+class server_core;
 
 struct served_method {
   /// Calls whose replies are expected to be alike.
@@ -18,6 +19,7 @@ struct served_method {
 
     reply_forecast forecast;
     list<served_call> running;
+    std::size_t largest_lately = 0;  // Of its replies, since the server last had no large one unsent.
   };
 
   std::unique_ptr<procedure> handler;  // Null for the one that stands for unknown names.
@@ -51,6 +53,7 @@ class served_call final : public invocation, public list_node, public cached {
 
   [[nodiscard]] std::uint64_t id() const noexcept { return parsed_.id; }
   [[nodiscard]] stage now() const noexcept { return stage_; }
+  [[nodiscard]] server_core& server() const noexcept;
   [[nodiscard]] const session& peer() const noexcept { return router_.as<router>().peer(); }
   [[nodiscard]] const std::vector<remote_region>& pieces() const noexcept { return parsed_.pieces; }
   [[nodiscard]] std::optional<time_point> deadline() const noexcept;
@@ -77,7 +80,12 @@ class served_call final : public invocation, public list_node, public cached {
 
   /// The handler, which `signal` cancels; or nothing, if the call was cancelled before it began. Throws what the hook
   /// does.
-  [[nodiscard]] procedure* begin_handler(asio::cancellation_signal& signal);
+  [[nodiscard]] procedure* begin_handler(asio::cancellation_signal& signal, asio::cancellation_slot awaits_in);
+  [[nodiscard]] bool awaits_in(const asio::cancellation_slot& slot) const noexcept { return handler_ && slot == slot_; }
+  /// Whether nothing but its handler decides how large its reply is.
+  [[nodiscard]] bool may_pause() const noexcept { return !is_stream() && !method_->handler->result_size; }
+  /// Whether a reply like its method's latest would find no room until others have been sent.
+  [[nodiscard]] bool must_pause() const noexcept;
   /// With the exception being handled.
   void fail();
   void end_handler();
@@ -86,7 +94,7 @@ class served_call final : public invocation, public list_node, public cached {
   void revise() noexcept;
   void cancel(stop why);
   void submit(loan_operation& op);
-  void check_item(const std::string& description) const;
+  void check_item(const description& item) const;
   void submit(yield_operation& op);
   void grant_items(std::size_t bytes);
 
@@ -95,6 +103,7 @@ class served_call final : public invocation, public list_node, public cached {
   [[nodiscard]] bool is_stream() const noexcept { return (parsed_.flags & wire::flag::stream) != 0; }
   [[nodiscard]] served_method::group& group() const noexcept;
   [[nodiscard]] std::size_t memory_needed() const noexcept;
+  [[nodiscard]] bool has_other_types() const noexcept;
   void parse(const wire::header& fields, message request);
   void recharge(std::size_t amount) noexcept;
   [[nodiscard]] bool may_expect(std::size_t amount) const noexcept;
@@ -137,6 +146,7 @@ class served_call final : public invocation, public list_node, public cached {
   parcel* sending_ = nullptr;  // The first item, or a large reply.
 
   asio::cancellation_signal* handler_ = nullptr;
+  asio::cancellation_slot slot_;               // That of the operations which the handler awaits.
   std::function<void(const outcome&)> after_;  // What the hook returned.
   outcome outcome_;
   stage stage_;

@@ -1,6 +1,7 @@
 // What a handler does through its `rpc::call`: reads and writes of what was lent, and items.
 #include "loop/inner_handler.hpp"
 #include "rpc/connection.hpp"
+#include "rpc/outcomes.hpp"
 #include "support/log.hpp"
 
 namespace cofab::rpc {
@@ -75,19 +76,22 @@ void served_call::stop_operations() {
   if (sending_) sending_->withdraw(cancellation::terminal);
 }
 
-void served_call::check_item(const std::string& description) const {
+void served_call::check_item(const description& item) const {
   if (stopped_ != stop::none || stage_ != stage::running) return;
-  const signature* const declared = method_->handler->declared;
-  if (!is_stream()) raise(errc::invalid_argument, "{} yields items, so open it as a stream", method_->stats.name);
-  if (declared && declared->item != description) {
-    raise(errc::invalid_argument, "{} yields {}, and is declared as {}", method_->stats.name, description,
-          declared->text);
-  }
+  const std::string& name = method_->stats.name;
+  const signature& types = method_->handler->types;
+  if (!is_stream()) throw status(errc::invalid_argument, fmt::format("{} yields items, so open it as a stream", name));
+  if (types.item && types.item->hash != item.hash)
+    throw status(errc::invalid_argument,
+                 fmt::format("{} yields {}, and is declared as {}", name, item.text, text_of(types)));
+  if (parsed_.types.item != 0 && !item.raw && parsed_.types.item != item.hash)
+    throw status(errc::invalid_encoding,
+                 fmt::format("{} yields {}, and its caller reads another type", name, item.text));
 }
 
 void served_call::submit(yield_operation& op) {
   if (stopped_ != stop::none || stage_ != stage::running) return complete(owner(), op, cancelled());
-  if (size_of(op) > std::min(message_limit(from_.link().core()), from_.server().shares().max_memory()))
+  if (size_of(op) > std::min(message_limit(from_.link().core()), server().shares().max_memory()))
     return complete(owner(), op, errc::message_too_large);
   if (op.view.size() <= largest_copied_view) op.message.append(std::exchange(op.view, {}));
   wire::address(op.message, id());
@@ -143,8 +147,8 @@ void served_call::end_item(yield_operation& op, std::error_code result) {
   if (charged_ < before) from_.on_room_freed();
 }
 
-output begin_item(const handle& call, const std::string& description) {
-  state_of(call).check_item(description);
+output begin_item(const handle& call, const description& item) {
+  state_of(call).check_item(item);
   return wire::begin_item();
 }
 

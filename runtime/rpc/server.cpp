@@ -1,3 +1,4 @@
+#include <asio/bind_executor.hpp>
 #include <asio/co_spawn.hpp>
 #include <asio/this_coro.hpp>
 
@@ -40,10 +41,10 @@ reply_forecast::rules rules_for(std::size_t max_memory) {
 
 /// Completes with a worker's next call, or with none to dismiss it.
 struct server_core::idle_worker : operation_with<handle> {
-  explicit idle_worker(server_core* of) noexcept : server(*of) {}
-  void start() noexcept { server.idle_.push_back(*this); }
+  explicit idle_worker(list<operation_with<handle>>* among) noexcept : others(*among) {}
+  void start() noexcept { others.push_back(*this); }
 
-  server_core& server;
+  list<operation_with<handle>>& others;
 };
 
 server_core::server_core(const runtime& on, const server_options& settings)
@@ -121,7 +122,9 @@ void server_core::leave(std::list<connection*>::iterator place) {
   connections_.erase(place);
   if (connections_.empty()) second_look_.stop();
   // An idle worker would keep io_context::run from returning.
-  while (connections_.empty() && !idle_.empty()) complete(owner(), idle_.front(), {});
+  for (auto& workers : idle_) {
+    while (connections_.empty() && !workers.empty()) complete(owner(), workers.front(), {});
+  }
   advance_drain();
 }
 
@@ -134,6 +137,7 @@ void server_core::line_up(connection& waiting) noexcept {
 void server_core::on_room_freed() {
   if (!line_.empty() && !in_slice_) owner().defer(next_slice_);
   if (!set_aside_.empty()) look_again_within(second_look_delay);
+  look_at_gates();
   advance_drain();
 }
 
@@ -142,7 +146,12 @@ void server_core::look_again_within(duration delay) {
   if (!second_look_.pending() || second_look_.expiry() > latest) second_look_.expire_at(latest);
 }
 
+void server_core::look_at_gates() {
+  if (!closed_gates_.empty()) look_again_within(second_look_delay);
+}
+
 void server_core::look_again() {
+  const std::shared_ptr<server_core> keep_alive = shared_from_this();
   for (auto& [name, method] : methods_) {
     for (served_method::group& next : method.groups) {
       if (next.running.empty()) continue;
@@ -150,8 +159,11 @@ void server_core::look_again() {
       next.revise();
     }
   }
+  list<gate> looked_at;
+  while (!closed_gates_.empty()) looked_at.push_back(closed_gates_.front());
   while (!set_aside_.empty()) line_up(set_aside_.front());
   on_room_freed();
+  while (!looked_at.empty()) looked_at.front().release();
 }
 
 void server_core::run_calls() {
@@ -169,6 +181,7 @@ void server_core::run_calls() {
 
 // One call from each in turn: a connection that has more goes to the back.
 handle server_core::next_call() {
+  if (passed_on_) return std::move(passed_on_);
   while (!line_.empty() && !quota_.is_full()) {
     if (clock_ >= slice_end_) {
       owner().defer(next_slice_);
@@ -185,36 +198,46 @@ handle server_core::next_call() {
 
 // Workers are kept between calls: co_spawn allocates, and puts off a coroutine's end to a later turn.
 void server_core::run(handle call) {
-  if (!idle_.empty()) {
-    operation_with<handle>& worker = idle_.pop_front();
+  const bool gated = call.as<served_call>().may_pause();
+  if (auto& workers = idle_[gated ? 1 : 0]; !workers.empty()) {
+    operation_with<handle>& worker = workers.pop_front();
     worker.value = std::move(call);
     return worker.finish(worker, true);
   }
   auto signal = std::make_unique<asio::cancellation_signal>();
   const asio::cancellation_slot slot = signal->slot();
-  asio::awaitable<void> worker = work(*signal, std::move(call));
+  const std::shared_ptr<gate> way = gated ? std::make_shared<gate>() : nullptr;
+  asio::awaitable<void> worker = work(*signal, way, std::move(call));
   auto ended = [kept = std::move(signal)](server_core& /*self*/, const std::exception_ptr& failure) {
     if (failure) std::rethrow_exception(failure);
   };
-  asio::co_spawn(executor_of(owner()), std::move(worker), continuation(*this, std::move(ended), slot));
+  asio::co_spawn(way ? way->executor(owner()) : executor_of(owner()), std::move(worker),
+                 continuation(*this, std::move(ended), slot));
 }
 
-asio::awaitable<void> server_core::work(asio::cancellation_signal& signal, handle call) {
-  default_token token;
+asio::awaitable<void> server_core::work(asio::cancellation_signal& signal, std::shared_ptr<gate> way, handle call) {
+  // An idle worker's gate is open, so it is woken without the cost of passing that.
+  auto token = asio::bind_executor(io_executor_of(owner()), default_token());
+  const std::unique_ptr<gate, void (*)(gate*)> leave_gate(way.get(), [](gate* left) { left->call = nullptr; });
   while (call) {
     auto& current = call.as<served_call>();
+    asio::cancellation_state state = co_await asio::this_coro::cancellation_state;
+    if (way) way->call = &current;
     try {
-      if (procedure* const handler = current.begin_handler(signal)) co_await handler->run(current);
+      if (procedure* const handler = current.begin_handler(signal, state.slot())) co_await handler->run(current);
     } catch (...) {
       current.fail();
     }
+    if (way) way->call = nullptr;
     current.end_handler();
     call = {};
     // The next handler inherits neither this one's cancellation nor its settings.
     co_await asio::this_coro::reset_cancellation_state();
     co_await asio::this_coro::throw_if_cancelled(true);
     if (in_slice_) call = next_call();
-    if (!call && !connections_.empty()) call = co_await initiate_with<idle_worker, default_token>(owner(), token, this);
+    if (call && call.as<served_call>().may_pause() != (way != nullptr)) passed_on_ = std::move(call);
+    if (!call && !connections_.empty())
+      call = co_await initiate_with<idle_worker, decltype(token)&>(owner(), token, &idle_[way ? 1 : 0]);
   }
 }
 
@@ -228,14 +251,29 @@ void server_core::submit(drain_operation& op) {
     auto& self = static_cast<drain_operation&>(base);
     complete(self.server.as<server_core>().owner(), self, cancelled());
   };
-  drains_.push_back(op);
+  (is_awaited_by_handler(op) ? handlers_drains_ : drains_).push_back(op);
   stop_listening();
   for (connection* const open : connections_) open->refuse_waiting();
   advance_drain();
 }
 
+bool server_core::is_awaited_by_handler(const drain_operation& op) {
+  for (auto& [name, method] : methods_) {
+    for (served_method::group& next : method.groups) {
+      for (const served_call& call : next.running) {
+        if (call.awaits_in(op.awaited_in)) return true;
+      }
+    }
+  }
+  return false;
+}
+
 void server_core::advance_drain() {
-  if (!draining_ || quota_.running() != 0) return;
+  if (!draining_) return;
+  std::size_t others = quota_.running();
+  for ([[maybe_unused]] const drain_operation& op : handlers_drains_) --others;
+  while (others == 0 && !handlers_drains_.empty()) complete(owner(), handlers_drains_.front(), {});
+  if (quota_.running() != 0) return;
   if (!std::exchange(closing_sessions_, true)) {
     for (connection* const open : connections_) open->close(false);
   }
@@ -251,8 +289,13 @@ void server_core::close() noexcept {
 
 void server_core::abandon() noexcept {
   closed_ = draining_ = true;
-  while (!idle_.empty()) idle_.front().finish(idle_.front(), false);
-  while (!drains_.empty()) drains_.front().finish(drains_.front(), false);
+  for (auto& workers : idle_) {
+    while (!workers.empty()) workers.front().finish(workers.front(), false);
+  }
+  for (list<drain_operation>* const drains : {&drains_, &handlers_drains_}) {
+    while (!drains->empty()) drains->front().finish(drains->front(), false);
+  }
+  while (!closed_gates_.empty()) closed_gates_.front().abandon();
   for (connection* const open : std::exchange(connections_, {})) open->abandon();
 }
 

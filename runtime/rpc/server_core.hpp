@@ -3,6 +3,7 @@
 #include <list>
 #include <map>
 
+#include "rpc/gate.hpp"
 #include "rpc/quota.hpp"
 #include "rpc/served_call.hpp"
 
@@ -35,6 +36,9 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   void on_room_freed();
   /// Gives the connections that were set aside another turn.
   void look_again_within(duration delay);
+  void on_gate_closed(gate& closed) noexcept { closed_gates_.push_back(closed); }
+  /// A handler that was paused may now be able to go on.
+  void look_at_gates();
 
   [[nodiscard]] bool draining() const noexcept { return draining_; }
   [[nodiscard]] std::size_t sessions() const noexcept { return connections_.size(); }
@@ -57,11 +61,12 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   void accept(const listener& from);
   void stop_listening() noexcept;
   void advance_drain();
+  [[nodiscard]] bool is_awaited_by_handler(const drain_operation& op);
 
   handle next_call();
   void look_again();
   void run(handle call);
-  asio::awaitable<void> work(asio::cancellation_signal& signal, handle call);
+  asio::awaitable<void> work(asio::cancellation_signal& signal, std::shared_ptr<gate> way, handle call);
 
   runtime runtime_;
   quota quota_;
@@ -83,8 +88,11 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   member_work<server_core, &server_core::run_calls> next_slice_;
   time_point clock_;
   time_point slice_end_;
-  list<operation_with<handle>> idle_;
+  std::array<list<operation_with<handle>>, 2> idle_;  // Workers without a gate, and with one.
+  handle passed_on_;                                  // A call whose turn came in a worker of the other kind.
+  list<gate> closed_gates_;
   list<drain_operation> drains_;
+  list<drain_operation> handlers_drains_;
   std::size_t waiting_ = 0;
   std::uint64_t expired_ = 0;
   bool in_slice_ = false;

@@ -9,6 +9,7 @@
 #include "support/handler_errno.hpp"
 #include "support/internals.hpp"
 #include "support/log.hpp"
+#include "support/random.hpp"
 
 namespace cofab::rpc {
 namespace detail {
@@ -106,6 +107,23 @@ outcome thrown_by_handler() {
   }
 }
 
+outcome disclosed(const outcome& thrown, std::string_view method, std::string_view caller) {
+  const failure& what = *internals::core(thrown);
+  if (what.from == failure::origin::status) return thrown;
+  const std::string reference = fmt::format("reference {:016x}", random_value<std::uint64_t>());
+  log(log_level::warning, "a call of {:?} from {} failed, {}: {:?}", method, caller, reference,
+      std::string_view(what.text).substr(0, wire::max_error_text));
+  const std::string cause =
+      is_errno(what.cause) || what.cause.category() == error_category() ? what.cause.message() + "; " : "";
+  return from_handler({fmt::format("{}see {} in the server's log", cause, reference), what.cause, what.from});
+}
+
+std::string text_of(const signature& types) {
+  const auto text = [](const description* part) { return part ? std::string_view(part->text) : "anything"; };
+  const bool yields = types.item && types.item != &no_items();
+  return fmt::format("{} -> {}{}", text(types.argument), yields ? types.item->text + " ..., " : "", text(types.result));
+}
+
 output encode_failure(std::uint64_t id, const outcome& thrown) {
   const failure& what = *internals::core(thrown);
   if (!what.cause && what.from != failure::origin::status) return wire::failure(id, wire::status::failed, what.text);
@@ -128,11 +146,8 @@ outcome decode_failure(wire::status status, std::span<const std::byte> body) {
     case wire::status::rest_refused: return from_server(errc::server_draining, text);
     case wire::status::result_too_large: return from_server(errc::message_too_large, text);
     case wire::status::expired: return from_server(errc::timed_out, "timed out at the server", text);
-    case wire::status::no_room:
-      return from_server(errc::limit_reached, "the handler ran, but unread replies fill the server's max_memory", text);
     case wire::status::stopped: return from_server(end_of_session(), "the server closed while the handler ran", text);
-    case wire::status::other_types:
-      return from_server(errc::invalid_encoding, "the server declares the method with other types", text);
+    case wire::status::other_types: return from_server(errc::invalid_encoding, "the handler has other types", text);
     case wire::status::call_too_large: return from_server(errc::message_too_large, "the call is too large", text);
     default: return from_handler({std::string(text), {}, failure::origin::exception});
   }

@@ -19,7 +19,7 @@ std::string_view text_in(std::span<const std::byte> bytes) noexcept {
 
 template <class... Numbers>
 void put(output& message, Numbers... values) {
-  protocol::writer(message.extend((sizeof values + ...)).data()).put(values...);
+  protocol::writer(unfilled(message, (sizeof values + ...)).data()).put(values...);
 }
 
 output begin(const header& fields) {
@@ -55,7 +55,8 @@ void each_entry(std::span<const std::byte> metadata, Visit visit) {
 void read_terms(call& parsed) {
   timing& time = parsed.timing;
   if (parsed.flags & flag::timing) get_last(parsed.argument, time.sent_at, time.waited, time.left);
-  if (parsed.flags & flag::types) get_last(parsed.argument, parsed.types);
+  if (parsed.flags & flag::types)
+    get_last(parsed.argument, parsed.types.argument, parsed.types.result, parsed.types.item);
   if (!(parsed.flags & flag::metadata)) return;
   std::uint32_t size = 0;
   get_last(parsed.argument, size);
@@ -122,7 +123,7 @@ std::string_view method_of(const output& call) noexcept {
   return text_in(bytes.subspan(header_size, std::to_integer<std::size_t>(bytes[name_size_offset])));
 }
 
-std::uint8_t append_terms(output& call, const rpc::metadata* entries, std::uint64_t types, bool timed) {
+std::uint8_t append_terms(output& call, const rpc::metadata* entries, const signature& described, bool timed) {
   const bool annotated = entries && !entries->empty();
   if (annotated) {
     std::size_t size = 0;
@@ -136,9 +137,11 @@ std::uint8_t append_terms(output& call, const rpc::metadata* entries, std::uint6
     }
     put(call, static_cast<std::uint32_t>(size));
   }
-  if (types != 0) put(call, types);
+  const bool typed = described.argument || described.result || described.item;
+  const auto hash_of = [](const description* part) { return part ? part->hash : 0; };
+  if (typed) put(call, hash_of(described.argument), hash_of(described.result), hash_of(described.item));
   if (timed) put(call, std::uint64_t{0}, std::uint64_t{0}, std::uint64_t{0});
-  return (annotated ? flag::metadata : 0) | (types != 0 ? flag::types : 0) | (timed ? flag::timing : 0);
+  return (annotated ? flag::metadata : 0) | (typed ? flag::types : 0) | (timed ? flag::timing : 0);
 }
 
 void address(output& message, std::uint64_t id, std::uint8_t flags) noexcept {

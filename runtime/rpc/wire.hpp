@@ -1,6 +1,7 @@
 // RPC's messages, as docs/wire-format.md describes them. No I/O and no Asio.
 #pragma once
 
+#include <cofab/detail/rpc_signature.hpp>
 #include <cofab/remote_region.hpp>
 #include <cofab/rpc/call_options.hpp>
 
@@ -38,7 +39,6 @@ enum class status : std::uint8_t {
   rest_refused,
   expired,
   coded,
-  no_room,
   stopped,
   other_types,
   call_too_large,
@@ -59,6 +59,13 @@ struct timing {
   std::uint64_t left = 0;
 };
 
+/// The hashes of a caller's descriptions, each 0 if anything will do.
+struct types {
+  std::uint32_t argument = 0;
+  std::uint32_t result = 0;
+  std::uint32_t item = 0;
+};
+
 struct header {
   kind what{};
   std::uint8_t flags = 0;   // A call's.
@@ -75,7 +82,7 @@ struct call {
   std::vector<remote_region> pieces;
   std::span<const std::byte> argument;
   std::span<const std::byte> metadata;
-  std::uint64_t types = 0;
+  wire::types types;
   wire::timing timing;
   std::uint64_t asked_size = 0;
 };
@@ -99,7 +106,7 @@ void append_group(std::vector<std::byte>& groups, const remote_region& pool, std
 output begin_call(std::string_view method, std::size_t group_count, std::span<const std::byte> groups);
 [[nodiscard]] std::string_view method_of(const output& call) noexcept;
 /// Adds the terms that are given, and returns their flags. Throws errc::invalid_argument for too much metadata.
-std::uint8_t append_terms(output& call, const rpc::metadata* entries, std::uint64_t types, bool timed);
+std::uint8_t append_terms(output& call, const rpc::metadata* entries, const signature& described, bool timed);
 /// These two are left until a message is sent, since a call may wait, and a channel may send it twice.
 void address(output& message, std::uint64_t id, std::uint8_t flags = 0) noexcept;
 void set_timing(output& call, const timing& now) noexcept;

@@ -20,7 +20,7 @@ struct cofab::rpc::codec<shout> {
   static void encode(const shout& value, output& out) { codec<std::string>::encode(value.word + "!", out); }
   static shout decode(std::span<const std::byte> bytes) {
     const std::string text = codec<std::string>::decode(bytes);
-    if (!text.ends_with('!')) throw std::runtime_error("too quiet");
+    if (!text.ends_with('!')) throw cofab::error(errc::invalid_encoding, "too quiet");
     return {text.substr(0, text.size() - 1)};
   }
 };
@@ -119,10 +119,11 @@ TEST_CASE("rpc: protobuf messages") {
 
 TEST_CASE("rpc: failures reach the caller with their text, which stays text") {
   service on;
-  on.handlers.add("throw", [](std::string text) -> task<> { co_return throw std::runtime_error(text); });
+  on.handlers.add("throw", [](std::string text) -> task<> { co_return throw rpc::status(errc::call_failed, text); });
   on.handlers.add("error", []() -> task<> { co_return throw cofab::error(errc::unknown_method, "further on"); });
   on.handlers.add("odd", []() -> task<> { co_return throw 7; });
   on.handlers.add("hollow", [] { return task<>(); });
+  const captured_log log;
   on.run_client([&](rpc::client client) -> task<> {
     const started_call thrown(client, "throw", "disk {} full\n\x1b[2J\xff");
     CHECK(co_await thrown.result() == errc::call_failed);
@@ -132,7 +133,7 @@ TEST_CASE("rpc: failures reach the caller with their text, which stays text") {
     CHECK(std::ranges::count(wordy.text(), 'x') == 4096);
     const started_call coded(client, "error", "");
     CHECK(co_await coded.result() == errc::call_failed);
-    CHECK(contains(coded.text(), "further on"));
+    CHECK(contains(log.lines.back(), "further on"));
     const started_call odd(client, "odd", "");
     CHECK(co_await odd.result() == errc::call_failed);
     const started_call hollow(client, "hollow", "");
@@ -337,6 +338,25 @@ TEST_CASE("rpc: draining finishes what runs, refuses the rest, and closes") {
     const started_call after(client, "echo", "");
     CHECK(co_await after.result() == errc::server_draining);
     CHECK(refusal_of([&] { on.handlers.serve(door); }).code == errc::closed);
+  });
+}
+
+TEST_CASE("rpc: a handler that drains its own server waits for the others, and is answered") {
+  service on;
+  on.handlers.add("stop", [&]() -> task<> {
+    co_await on.server.async_sleep(1ms);
+    co_await on.handlers.async_drain();
+    CHECK(on.running == 0);
+  });
+  on.run_client([&](rpc::client client) -> task<> {
+    const started_call running(client, "hold", "");
+    const started_call stopping(client, "stop", "");
+    while (co_await error_of(client.async_call("echo", "")) != errc::server_draining) {
+    }
+    on.release(0);
+    CHECK(co_await running.result() == success);
+    CHECK(co_await stopping.result() == success);
+    co_await client.peer().async_wait_closed();
   });
 }
 

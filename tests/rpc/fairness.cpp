@@ -151,14 +151,80 @@ TEST_CASE("rpc: replies that a frozen client asked for stay within the server's 
     const std::size_t before = on.server.stats().messages_received;
     for (int count = 0; count < 200; ++count) frozen.client.async_call("get", MiB, asio::detached);
     co_await frozen.run_until([&] { return on.server.stats().messages_received == before + 200; });
-    co_await eventually(on.server, [&] { return returned > 1 && on.handlers.stats().handlers == 0; });
+    co_await eventually(on.server, [&] { return returned > 1; });
+    co_await on.server.async_sleep(10ms);  // It ends after the sleep of every handler that has started.
     CHECK(on.handlers.stats().memory <= 16 * MiB);
     CHECK(on.handlers.stats().memory >= MiB);
-    if (!misleads) CHECK(encoded <= 24 * MiB);  // Otherwise those that had started make replies, which are dropped.
+    CHECK(encoded <= 16 * MiB);
     co_await check_echo(good);
-    if (!misleads) CHECK((co_await good.async_call("get", MiB)).size() == MiB);
+    CHECK((co_await good.async_call("get", MiB)).size() == MiB);
     on.handlers.close();
+    co_await eventually(on.server, [&] { return on.handlers.stats().handlers == 0; });
   });
+}
+
+TEST_CASE("rpc: replies far larger than their method's last all arrive, and are made only when there is room") {
+  const std::size_t size = scaled(MiB, 256 * KiB);
+  const std::size_t count = scaled(300, 60);
+  std::size_t sessions = 1;
+  SUBCASE("on one session") {}
+  SUBCASE("on more sessions than replies fit") { sessions = scaled(20, 3); }
+  service on({.max_memory = 16 * size});
+  asio::steady_timer together(on.io, asio::steady_timer::time_point::max());
+  std::size_t started = 0;
+  std::size_t most = 0;
+  on.handlers.add("get", [&](std::size_t wanted) -> task<std::string> {
+    if (wanted == size && ++started == count) together.cancel();
+    if (wanted == size && started != count) co_await error_of(together.async_wait(asio::use_awaitable));
+    most = std::max<std::size_t>(most, on.handlers.stats().memory + wanted);
+    co_return std::string(wanted, 'x');
+  });
+  on.run([&]() -> task<> {
+    std::vector<rpc::client> clients;
+    while (clients.size() < sessions) clients.push_back(co_await on.dial());
+    for (int small = 0; small < 100; ++small) co_await clients[0].async_call("get", std::size_t{8});
+    std::size_t ended = 0;
+    std::size_t whole = 0;
+    for (std::size_t index = 0; index < count; ++index) {
+      clients[index % sessions].async_try_call("get", size, [&](const rpc::result<rpc::payload>& reply) {
+        ++ended;
+        whole += reply && reply->size() == size ? 1 : 0;
+      });
+    }
+    co_await eventually(on.client, [&] { return ended == count; });
+    CHECK(whole == count);
+    CHECK(most <= 17 * size);  // One that has its memory already is counted twice.
+  });
+}
+
+TEST_CASE("rpc: the io_context may go while handlers wait for room") {
+  const auto witness = std::make_shared<int>();
+  {
+    service on({.max_memory = 4 * MiB}, unhurried);
+    std::size_t returned = 0;
+    on.handlers.add("get", [&](std::string_view size) -> task<std::string> {
+      const std::shared_ptr<void> in_frame = witness;
+      co_await on.server.async_sleep(2ms);
+      ++returned;
+      co_return std::string(size.empty() ? 0 : MiB, 'x');
+    });
+    session_pair ends;
+    asio::co_spawn(on.io, connect(on.client, on.server),
+                   [&](const std::exception_ptr&, session_pair made) { ends = made; });
+    while (!ends.accepted) on.io.run_one();
+    on.handlers.serve(ends.accepted);
+    for (std::uint64_t id = 1; id <= 20; ++id) {
+      rpc::output call = rpc::detail::wire::begin_call("get", 0, {});
+      (void)call.extend(id == 1 ? 0 : 1);
+      rpc::detail::wire::address(call, id);
+      REQUIRE(ends.dialled.try_send(rpc::detail::bytes_of(call)));
+      while (returned == 0) on.io.run_one();
+    }
+    while (returned == 1) on.io.run_one();
+    on.io.run_for(20ms);
+    CHECK(witness.use_count() > 1);
+  }
+  CHECK(witness.use_count() == 1);
 }
 
 TEST_CASE("rpc: a client that reads its large replies gets them all from a small server") {

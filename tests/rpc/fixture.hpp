@@ -89,6 +89,18 @@ struct service : stage {
   std::size_t cancelled = 0;
 };
 
+/// Takes the process's log for as long as it lives.
+struct captured_log {
+  captured_log() {
+    cofab::set_log_sink([this](cofab::log_level /*level*/, std::string_view line) { lines.emplace_back(line); });
+  }
+  captured_log(const captured_log&) = delete;
+  captured_log& operator=(const captured_log&) = delete;
+  ~captured_log() { cofab::set_log_sink({}); }
+
+  mutable std::vector<std::string> lines;
+};
+
 /// As `until`, for a lambda: g++ 12 destroys a std::function that is made inside a co_await twice.
 template <class Condition>
 task<> eventually(cofab::runtime on, Condition condition) {

@@ -21,6 +21,7 @@ service_tests = executable(
   'service_tests',
   'byte_stream.cpp',
   'channels.cpp',
+  'disclosure.cpp',
   'fairness.cpp',
   'streams.cpp',
   'types.cpp',

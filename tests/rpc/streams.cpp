@@ -96,7 +96,7 @@ TEST_CASE("rpc: a stream's failure follows its items, and a wait that times out 
     const auto wrong = client.open_stream<double>("two", "");
     CHECK(co_await error_of(wrong.async_next()) == errc::invalid_encoding);
     const started_call not_a_stream(client, "two", "");
-    CHECK(co_await not_a_stream.result() == errc::call_failed);
+    CHECK(co_await not_a_stream.result() == errc::invalid_argument);
     CHECK(contains(not_a_stream.text(), "open it as a stream"));
     CHECK(co_await error_of(client.open_stream<int>("absent", "").async_next()) == errc::unknown_method);
 

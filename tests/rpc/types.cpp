@@ -15,6 +15,7 @@ struct ticket {
 
 template <>
 struct cofab::rpc::codec<test::ticket> : codec<std::uint32_t> {
+  using encoded_as = std::uint32_t;
   static void encode(const test::ticket& value, output& out) { codec<std::uint32_t>::encode(value.number, out); }
   static test::ticket decode(std::span<const std::byte> bytes) { return {codec<std::uint32_t>::decode(bytes)}; }
 };
@@ -84,6 +85,26 @@ TEST_CASE("rpc: a codec that derives from one of cofab's is still the user's own
   const labelled back = rpc::codec<labelled>::decode(encoded(labelled{{7}, "seven"}));
   CHECK(back.first.number == 7);
   CHECK(back.second == "seven");
+  using numbered = std::pair<std::uint32_t, std::string>;
+  CHECK(encoded(std::vector<ticket>{{1}}).size() == 8);
+  CHECK(rpc::detail::description_of<ticket>().text == "u32");
+  // As a field it has a length, which a number has not.
+  CHECK(rpc::detail::description_of<labelled>().text != rpc::detail::description_of<numbered>().text);
+}
+
+TEST_CASE("rpc: variants and C arrays need no codec") {
+  struct mixed {
+    std::variant<std::monostate, int, std::string> choice;
+    std::string names[2];  // NOLINT(modernize-avoid-c-arrays)
+    char key[3];           // NOLINT(modernize-avoid-c-arrays)
+  };
+  for (const mixed& value : {mixed{{}, {"a", ""}, "ab"}, mixed{7, {}, {}}, mixed{"text", {"", "b"}, {0, 1, 2}}}) {
+    const mixed back = rpc::codec<mixed>::decode(encoded(value));
+    CHECK((back.choice == value.choice && std::ranges::equal(back.names, value.names) &&
+           std::ranges::equal(back.key, value.key)));
+  }
+  static_assert(rpc::detail::copied_whole<std::array<std::chrono::seconds, 2>>);
+  static_assert(!rpc::detail::fixed_size<std::error_code> && !rpc::detail::fixed_size<int extent::*>);
 }
 
 TEST_CASE("rpc: ends that declare a method differently fail by its name, even if the sizes match") {
@@ -112,6 +133,7 @@ TEST_CASE("rpc: ends that declare a method differently fail by its name, even if
 
 TEST_CASE("rpc: codes reach the caller, and one from further on is not taken for this server's") {
   enum class refusal_kind : std::uint8_t { fine, not_found = 4 };
+  const captured_log quiet;
   service on;
   on.handlers.add("status", []() -> task<> { co_return throw rpc::status(refusal_kind::not_found, "no\npage"); });
   on.handlers.add("zero", []() -> task<> { co_return throw rpc::status(refusal_kind::fine, "odd"); });

@@ -48,7 +48,9 @@ bytes call_with_terms() {
   const rpc::metadata entries{{"k", "vv"}};
   rpc::output message = wire::begin_call("get", 0, {});
   rpc::codec<std::string_view>::encode("arg", message);
-  wire::address(message, 9, wire::flag::stream | wire::append_terms(message, &entries, 0x1122, true));
+  wire::address(message, 9,
+                wire::flag::stream |
+                    wire::append_terms(message, &entries, {.argument = &rpc::detail::description_of<bool>()}, true));
   wire::set_timing(message, {.sent_at = 1, .waited = 2, .left = 3});
   return copy_of(message);
 }
@@ -56,8 +58,8 @@ bytes call_with_terms() {
 TEST_CASE("rpc wire: golden bytes of terms, streams and windows") {
   const std::string header_and_argument = "010f0300000000000900000000000000676574617267";
   const std::string metadata = "010002006b767607000000";
-  CHECK(hex(call_with_terms()) ==
-        header_and_argument + metadata + "2211000000000000" + "010000000000000002000000000000000300000000000000");
+  CHECK(hex(call_with_terms()) == header_and_argument + metadata + "35b4dbcf0000000000000000" +
+                                      "010000000000000002000000000000000300000000000000");
   rpc::output large = wire::begin_call("get", 0, {});
   (void)large.extend(0x30000 - 19);
   rpc::output ask = wire::ask(large);
@@ -70,12 +72,22 @@ TEST_CASE("rpc wire: golden bytes of terms, streams and windows") {
   CHECK(hex(copy_of(wire::failure(9, {true, -2, "c", "no"}))) == "020008000000000009000000000000000101feffffff636e6f");
   unsigned number = 6;
   using enum wire::status;
-  for (const wire::status outcome : {expired, coded, no_room, stopped, other_types, call_too_large})
+  for (const wire::status outcome : {expired, coded, stopped, other_types, call_too_large})
     CHECK(static_cast<unsigned>(outcome) == ++number);
 
-  const auto& declared = rpc::detail::signature_of<std::pair<std::string, std::vector<int>>, bool, double>();
-  CHECK(declared.text == "{bytes, [i32]} -> f64 ..., bool");
-  CHECK(declared.hash == 10903864012369713723U);
+  struct shapes {
+    std::string name;
+    std::vector<int> numbers;
+    std::pair<double, bool> pair;
+    std::array<char, 3> tag;
+    std::variant<std::byte, std::string> choice;
+    std::optional<std::uint64_t> owner;
+  };
+  const rpc::detail::description& described = rpc::detail::description_of<shapes>();
+  CHECK(
+      described.text ==
+      "{name: bytes, numbers: [i32], pair: {f64, bool}, tag: [u8; 3], choice: (one of u8 bytes), owner: u64 or none}");
+  CHECK(described.hash == 0x2ad5c601);
 }
 
 TEST_CASE("rpc wire: a call's terms parse, and bad ones do not") {
@@ -83,7 +95,8 @@ TEST_CASE("rpc wire: a call's terms parse, and bad ones do not") {
   const wire::call parsed = parse_call(whole);
   CHECK(hex(parsed.argument) == "617267");
   CHECK(wire::parse_metadata(parsed.metadata) == rpc::metadata{{"k", "vv"}});
-  CHECK((parsed.types == 0x1122 && parsed.timing.sent_at == 1 && parsed.timing.waited == 2 && parsed.timing.left == 3));
+  CHECK((parsed.types.argument == 0xcfdbb435 && parsed.timing.sent_at == 1 && parsed.timing.waited == 2 &&
+         parsed.timing.left == 3));
   for (const bytes& bad : {with(whole, 1, 0x1f), with(whole, 22, 2), with(whole, 29, 11), with(whole, 32, 1)})
     CHECK_THROWS_AS(parse_call(bad), wire::violation);
 }
@@ -128,7 +141,7 @@ TEST_CASE("rpc wire: fields out of range are violations") {
   CHECK(wire::parse_header(reply).word == 1);
   bytes wordy = reply;
   wordy.emplace_back();
-  for (const bytes& bad : {with(reply, 1, 1), with(reply, 2, 13), with(reply, 4, 1), with(reply, 8, 0), wordy}) {
+  for (const bytes& bad : {with(reply, 1, 1), with(reply, 2, 12), with(reply, 4, 1), with(reply, 8, 0), wordy}) {
     CHECK_THROWS_AS(wire::parse_header(bad), wire::violation);
   }
   const bytes cancel = copy_of(wire::notice(wire::kind::cancel, 1));

@@ -109,6 +109,10 @@ class handler_operation final : public State {
     ::new (static_cast<void*>(memory.get()))
         handler_operation(home, std::forward<Given>(handler), std::forward<Args>(args)...);
     if constexpr (requires { memory->due; }) memory->due = associated_deadline<Handler>::get(memory->handler_);
+    if constexpr (requires { memory->awaited_in; }) {
+      if constexpr (std::same_as<asio::associated_cancellation_slot_t<Handler>, asio::cancellation_slot>)
+        memory->awaited_in = asio::get_associated_cancellation_slot(memory->handler_);
+    }
     return *memory.release();
   }
 

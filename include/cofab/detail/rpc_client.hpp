@@ -23,7 +23,7 @@ struct request {
 
   output message;
   std::unique_ptr<call_extras, delete_extras> extras;
-  const detail::signature* declared = nullptr;
+  detail::signature types;
   repeat repeats = repeat::never;
 };
 
@@ -116,6 +116,9 @@ template <class T>
 concept completion_token =
     !std::same_as<std::remove_cvref_t<T>, call_options> && !std::same_as<std::remove_cvref_t<T>, loan> &&
     !std::same_as<std::remove_cvref_t<T>, metadata> && !std::same_as<std::remove_cvref_t<T>, time_point>;
+
+template <class Given, class Argument>
+concept argument_for = std::convertible_to<Given&, const or_nothing<Argument>&>;
 
 // A stream.
 

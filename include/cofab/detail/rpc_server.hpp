@@ -21,7 +21,7 @@ class procedure {
   virtual ~procedure() = default;
   virtual asio::awaitable<void> run(invocation& current) = 0;
 
-  const signature* declared = nullptr;
+  signature types;
   std::optional<std::size_t> result_size;  // If its type fixes it.
 };
 
@@ -40,10 +40,12 @@ class typed_procedure<Handler, std::function<asio::awaitable<Result>(Parameters.
 
  public:
   explicit typed_procedure(Handler handler) : handler_(std::move(handler)) {
+    (describe_parameter<std::decay_t<Parameters>>(), ...);
+    types.result = typed_description<Result>();
     if constexpr (std::is_void_v<Result>) {
       result_size = 0;
     } else if constexpr (fixed_size<Result>) {
-      result_size = sizeof(Result);
+      result_size = encoded_size<Result>;
     }
   }
 
@@ -55,7 +57,7 @@ class typed_procedure<Handler, std::function<asio::awaitable<Result>(Parameters.
                   "the handler's argument is not the one that the method declares");
     static_assert(interchangeable<or_nothing<Returned>, or_nothing<Result>>,
                   "the handler's result is not the one that the method declares");
-    declared = &signature_of<Argument, Returned, Item>();
+    types = declared_signature<Argument, Returned, Item>();
   }
 
   asio::awaitable<void> run(invocation& current) override {
@@ -74,6 +76,11 @@ class typed_procedure<Handler, std::function<asio::awaitable<Result>(Parameters.
 
  private:
   template <class T>
+  void describe_parameter() {
+    if constexpr (!std::same_as<T, call>) types.argument = typed_description<T>();
+  }
+
+  template <class T>
   static T parameter(invocation& current) {
     if constexpr (std::same_as<T, call>) {
       return call(handle(&current));
@@ -90,6 +97,7 @@ struct drain_operation : operation {
   void start() noexcept;
 
   handle server;
+  asio::cancellation_slot awaited_in;  // Tells whether one of the server's own handlers awaits it.
 };
 
 }  // namespace cofab::rpc::detail

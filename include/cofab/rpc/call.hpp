@@ -35,8 +35,8 @@ struct loan_operation : operation {
   bool stopped = false;
 };
 
-/// An item's message up to its bytes. Throws errc::invalid_argument if the call takes none of that description.
-output begin_item(const handle& call, const std::string& description);
+/// An item's message up to its bytes. Throws an rpc::status if the call takes none of that description.
+output begin_item(const handle& call, const description& item);
 
 struct yield_operation : operation {
   yield_operation(handle of, output encoded, std::span<const std::byte> more) noexcept
@@ -68,19 +68,25 @@ class call {
   /// and anything else is copied before this returns.
   ///
   /// Completes with `(std::error_code)`: asio::error::operation_aborted once the call has been cancelled. Cancelling
-  /// withdraws the item, as it does a message. Throws errc::invalid_argument if the call is not a stream, or was
-  /// declared with another item.
-  template <class Item, class Token = detail::default_token>
-  auto async_yield(const Item& item, Token&& token = {}) const {
-    output message = detail::begin_item(state_, detail::description_of<Item>());
+  /// withdraws the item, as it does a message. Throws an rpc::status, with errc::invalid_argument if the call is not a
+  /// stream or was declared with another item, and with errc::invalid_encoding if the caller reads another.
+  template <class Given, class Token = detail::default_token>
+  auto async_yield(Given&& item, Token&& token = {}) const {
+    using sent = detail::sent_type<Given>;
+    output message = detail::begin_item(state_, detail::description_of<sent>());
     std::span<const std::byte> view;
-    if constexpr (std::same_as<Item, std::string_view> || std::same_as<Item, std::span<const std::byte>>) {
+    if constexpr (std::same_as<std::remove_cvref_t<Given>, std::string_view> ||
+                  std::same_as<sent, std::span<const std::byte>>) {
       view = std::as_bytes(std::span(item));
     } else {
-      codec<Item>::encode(item, message);
+      codec<sent>::encode(detail::as_sent(item), message);
     }
-    return detail::initiate<detail::yield_operation, Token>(state_.checked("rpc::call").owner(), token, state_,
-                                                            std::move(message), view);
+    const auto begin = [&] {
+      return detail::initiate<detail::yield_operation, Token>(state_.checked("rpc::call").owner(), token, state_,
+                                                              std::move(message), view);
+    };
+    detail::refuse_temporary<Given, decltype(begin())>();
+    return begin();
   }
 
   /// How many pieces the caller lent.

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace cofab::rpc {
@@ -16,9 +18,10 @@ enum class repeat : std::uint8_t {
 ///     constexpr cofab::rpc::method<std::string, std::uint64_t> size_of("size", cofab::rpc::repeat::safe);
 template <class Argument, class Result = void, class Item = void>
 struct method {
-  /// The name must outlive this.
+  /// It keeps a view of the name, so a temporary string fails to compile.
   constexpr explicit method(std::string_view called, repeat policy = repeat::never) noexcept
       : name(called), repeats(policy) {}
+  explicit method(std::same_as<std::string> auto&& temporary, repeat policy = repeat::never) = delete;
 
   std::string_view name;
   repeat repeats;

@@ -50,7 +50,7 @@ class server {
     add_procedure(name, std::make_unique<typed<Handler>>(std::move(handler)));
   }
 
-  /// As above. The handler must fit the declaration, and a caller that declared other types is refused.
+  /// As above. A handler that does not fit the declaration fails to compile.
   template <class Argument, class Result, class Item, class Handler>
   void add(const method<Argument, Result, Item>& which, Handler handler) const {
     auto made = std::make_unique<typed<Handler>>(std::move(handler));
@@ -65,7 +65,8 @@ class server {
   void serve(const session& client) const;
 
   /// Closes the listeners, answers calls that have not begun with errc::server_draining, waits for the handlers that
-  /// are running, delivers their replies, and closes the sessions.
+  /// are running, delivers their replies, and closes the sessions. A handler that awaits this goes on once the others
+  /// have returned, and its session closes after its reply.
   ///
   /// Completes with `(std::error_code)`. Cancelling ends the wait at once, and the draining goes on.
   template <class Token = detail::default_token>

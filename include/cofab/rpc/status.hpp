@@ -39,7 +39,7 @@ const std::error_category& status_category() noexcept;
 void register_category(const std::error_category& category);
 
 /// Thrown by a handler, and caught by its caller with the same code. Whatever else a handler throws reaches its caller
-/// as a status too, and nothing else does.
+/// as a status too, but its text goes to the server's log, and the caller's has only a reference to that line.
 class status : public error {
  public:
   status(std::error_code code, const std::string& text);
@@ -55,7 +55,7 @@ class status : public error {
   [[nodiscard]] bool is(Number number) const noexcept {
     return cause() == std::error_code(static_cast<int>(number), status_category());
   }
-  /// The text as it was thrown. In the caller's `what()` it is quoted and escaped.
+  /// The text as it was thrown, if that was a status. In the caller's `what()` it is quoted and escaped.
   [[nodiscard]] const std::string& text() const noexcept { return core_->text; }
 
  private:
@@ -104,13 +104,15 @@ class result : public outcome {
   result(outcome how, T value) : outcome(std::move(how)), value_(std::move(value)) {}
 
   /// These throw the failure, if there is one.
-  [[nodiscard]] T& value() {
+  [[nodiscard]] T& value() & {
     if (code()) std::rethrow_exception(exception());
     return value_;
   }
-  [[nodiscard]] const T& value() const { return const_cast<result&>(*this).value(); }
-  [[nodiscard]] T& operator*() { return value(); }
-  [[nodiscard]] const T& operator*() const { return value(); }
+  [[nodiscard]] const T& value() const& { return const_cast<result&>(*this).value(); }
+  [[nodiscard]] T value() && { return std::move(value()); }
+  [[nodiscard]] T& operator*() & { return value(); }
+  [[nodiscard]] const T& operator*() const& { return value(); }
+  [[nodiscard]] T operator*() && { return std::move(value()); }
   T* operator->() { return &value(); }
   const T* operator->() const { return &value(); }
 
