@@ -68,9 +68,10 @@ host_tests = executable(
   'core/host_test.cpp',
   'core/providers_test.cpp',
   'support/own_network.cpp',
+  'support/tampering.cpp',
   cpp_args: '-DFAULTY_FABRIC="@0@"'.format(faulty_fabric.full_path()),
   link_depends: faulty_fabric,
-  dependencies: [test_dep, libfabric_headers],
+  dependencies: [test_dep, libfabric_headers, sodium],
 )
 test('host', host_tests, timeout: 300)
 test('protocol', executable('protocol_tests', 'core/machines_test.cpp', 'core/protocol_test.cpp', dependencies: [test_dep, sodium]))

@@ -64,6 +64,7 @@ bool accept_guard::survey(time_point now) {
     if (known != waiting_.end()) continue;
     any_new = true;
     ::fcntl(next.fd, F_SETFL, O_NONBLOCK);
+    ::fcntl(next.fd, F_SETFD, FD_CLOEXEC);  // For where there is no copy of libfabric to accept it so.
     // libfabric 2 forgets a socket, without closing it, if it finds a header and nothing after it.
     set_low_water(next.fd, provider_header_size + 1);
   }

@@ -99,12 +99,17 @@ std::vector<connected_transport::planned_listener> connected_transport::plan_lis
 std::unique_ptr<listening_point> connected_transport::listen(const socket_address& address,
                                                              request_handler on_request) {
   const std::vector<planned_listener> plan = plan_listeners(address);
+  using enum listening_point::share;
+  const auto on_device = [](const planned_listener& next) { return next.on->row().domain_per_device; };
   const scoped_traffic_class marked(config_.traffic_class);
   // The port that one endpoint picks may be taken for another.
   for (int attempts_left = address.port() == 0 ? 16 : 1;;) {
     try {
       auto made = std::make_unique<endpoint_set>();
       made->bound = address;
+      made->on_devices = std::ranges::all_of(plan, on_device)   ? all
+                         : std::ranges::any_of(plan, on_device) ? some
+                                                                : none;
       for (const planned_listener& next : plan) {
         const info_ptr info = with_addresses(next.on->info(), next.address.with_port(made->bound.port()), {});
         made->endpoints.push_back(
@@ -138,6 +143,10 @@ std::unique_ptr<queue_pair> connected_transport::accept_pair(std::unique_ptr<con
   if (!config_.nics.empty() && !chosen.on->serves(made->local())) refuse_unused_nic();
   made->answer(std::move(request));
   return made;
+}
+
+bool connected_transport::reaches_by_device(const socket_address& peer) {
+  return nics_.front().on->row().domain_per_device && nic_for(route_source(peer)).on->row().domain_per_device;
 }
 
 std::function<void()> connected_transport::preparation(const dial_request& wanted) {

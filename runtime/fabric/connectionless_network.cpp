@@ -136,7 +136,15 @@ class connectionless_transport final : public transport {
       : owner_(owner), network_(std::move(nics)), memory_(std::move(memory)), member_(member), turn_(member) {}
 
   std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) override {
-    auto made = std::make_unique<side_listener>(owner_, address, network_->config, std::move(on_request));
+    auto made = std::make_unique<side_listener>(owner_, address, network_->config,
+                                                [this, pass_on = std::move(on_request)](auto request) {
+                                                  request->on_device = is_on_device(local_of(*request));
+                                                  pass_on(std::move(request));
+                                                });
+    using enum listening_point::share;
+    const bool only_devices = network_->candidates.back().row.domain_per_device;  // They come first.
+    if (address.is_wildcard() ? network_->candidates.front().row.domain_per_device : is_on_device(address))
+      made->on_devices = address.is_wildcard() && !only_devices ? some : all;
     // Opened now, so that a failure is this call's and not some client's.
     if (!address.is_wildcard()) port_at(origin_for(address));
     return made;
@@ -153,6 +161,8 @@ class connectionless_transport final : public transport {
     request.reset();
     return link_over(path);
   }
+
+  bool reaches_by_device(const socket_address& peer) override { return is_on_device(route_source(peer.unmapped())); }
 
   link_ptr dial(const dial_request& wanted) override {
     const socket_address plain = wanted.peer.unmapped();
@@ -177,6 +187,12 @@ class connectionless_transport final : public transport {
 
  private:
   [[nodiscard]] bool over_ip() const noexcept { return socket_address_of(*network_->candidates.front().info).valid(); }
+
+  [[nodiscard]] bool is_on_device(const socket_address& local) const {
+    return std::ranges::any_of(network_->candidates, [&local](const candidate& next) {
+      return next.row.domain_per_device && next.serves(local);
+    });
+  }
 
   [[nodiscard]] std::shared_ptr<rail_device> device_for(std::uint32_t candidate, const socket_address& local) const {
     const auto found = network_->for_rails.find(candidate);

@@ -1,7 +1,10 @@
 #include "fabric/handles.hpp"
 
+#include <fcntl.h>
 #include <fmt/ranges.h>
+#include <sys/eventfd.h>
 
+#include <array>
 #include <cstdlib>
 #include <cstring>
 #include <utility>
@@ -9,6 +12,7 @@
 #include "link/interfaces.hpp"
 #include "support/log.hpp"
 #include "support/settings.hpp"
+#include "support/unique_fd.hpp"
 
 namespace cofab::detail::fabric {
 namespace {
@@ -45,6 +49,20 @@ void check(long status, std::string_view call) {
     raise(errc::fabric_failure, "{} failed with {}; try without the variables {}", call, describe_failure(code),
           suspects);
   throw error(ours, fmt::format("{} failed with {}; {}", call, describe_failure(code), ours.message()));
+}
+
+// The kernel gives out the lowest numbers that are free.
+scoped_close_on_exec::scoped_close_on_exec() {
+  if (why_no_copy().empty()) return;
+  std::array<unique_fd, 16> taken;
+  for (unique_fd& next : taken) {
+    next = unique_fd(::eventfd(0, EFD_CLOEXEC));
+    if (next) next_numbers_.push_back(next.get());
+  }
+}
+
+scoped_close_on_exec::~scoped_close_on_exec() {
+  for (const int number : next_numbers_) ::fcntl(number, F_SETFD, FD_CLOEXEC);
 }
 
 owned<fid_fabric> open_fabric(const fi_info& info) {

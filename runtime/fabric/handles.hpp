@@ -9,6 +9,7 @@
 
 #include <memory>
 #include <string_view>
+#include <vector>
 
 #include "fabric/library.hpp"
 #include "link/address.hpp"
@@ -53,10 +54,23 @@ std::error_code classify_refusal(long status) noexcept;
 /// Throws cofab::error if `status` is one.
 void check(long status, std::string_view call);
 
+/// Where there is no copy to open them so, makes the descriptors that libfabric opens meanwhile close on exec.
+class scoped_close_on_exec {
+ public:
+  scoped_close_on_exec();
+  scoped_close_on_exec(const scoped_close_on_exec&) = delete;
+  scoped_close_on_exec& operator=(const scoped_close_on_exec&) = delete;
+  ~scoped_close_on_exec();
+
+ private:
+  std::vector<int> next_numbers_;
+};
+
 /// Calls `open(T**)` and owns what it made.
 template <class T>
 owned<T> open(std::string_view call, auto open_into) {
   T* raw = nullptr;
+  const scoped_close_on_exec marked;
   check(open_into(&raw), call);
   return owned<T>(raw);
 }

@@ -2,11 +2,13 @@
 
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
+#include <link.h>
 #include <rdma/rdma_cma.h>
 #include <sys/epoll.h>
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <forward_list>
 #include <mutex>
 #include <utility>
@@ -52,10 +54,38 @@ int accept_socket(int listener, sockaddr* peer, socklen_t* size) {
 }
 int open_epoll(int /*size_or_flags*/) noexcept { return ::epoll_create1(EPOLL_CLOEXEC); }
 
+// 4.096 us, doubled this often. The longer is what InfiniBand has, and RoCE on older kernels. A shorter one would be
+// ignored by some NICs, and a queue pair gives up after eight, so it would also let a briefer outage end a session.
+constexpr std::uint8_t own_ack_timeout = 17;
+constexpr std::uint8_t longest_usual_ack_timeout = 19;
+
+void set_option(rdma_cm_id* id, int name, std::uint8_t value) noexcept {
+  ::rdma_set_option(id, RDMA_OPTION_ID, name, &value, sizeof value);
+}
+
 int open_rdma_id(rdma_event_channel* events, rdma_cm_id** made, void* context, rdma_port_space space) {
-  const int status = ::rdma_create_id(events, made, context, space);
-  if (status == 0 && traffic_class) ::rdma_set_option(*made, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &*traffic_class, 1);
-  return status;
+  if (const int status = ::rdma_create_id(events, made, context, space); status != 0) return status;
+  if (traffic_class) set_option(*made, RDMA_OPTION_ID_TOS, *traffic_class);
+  set_option(*made, RDMA_OPTION_ID_ACK_TIMEOUT, own_ack_timeout);
+  return 0;
+}
+
+int accept_rdma_id(rdma_cm_id* id, rdma_conn_param* terms) {
+  set_option(id, RDMA_OPTION_ID_ACK_TIMEOUT, own_ack_timeout);
+  return ::rdma_accept(id, terms);
+}
+
+/// The file of a plug-in that a copy has passed over, though it holds a provider that cofab runs there.
+thread_local std::string missed_plug_in;
+
+// A plug-in is loaded once for the whole process, so the copy must not start it again, and could not change it.
+void* find_symbol(void* handle, const char* name) {
+  void* const found = ::dlsym(handle, name);
+  if (!found || std::string_view(name) != "fi_prov_ini") return found;
+  link_map* file = nullptr;
+  ::dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void*>(&file));
+  if (plug_in_serves_a_copy(std::filesystem::path(file->l_name).filename().native())) missed_plug_in = file->l_name;
+  return nullptr;
 }
 
 // verbs lets whoever may write use atomics too, and those read.
@@ -72,6 +102,15 @@ library functions_of(const shared_library& loaded) {
           loaded.find<decltype(::fi_dupinfo)>("fi_dupinfo"),   loaded.find<decltype(::fi_freeinfo)>("fi_freeinfo"),
           loaded.find<decltype(::fi_strerror)>("fi_strerror"), loaded.find<decltype(::fi_tostr)>("fi_tostr"),
           loaded.find<decltype(::fi_version)>("fi_version")()};
+}
+
+/// Starts the providers. Throws if the copy must do without one that it is for.
+library started(const library& copy) {
+  fi_info* providers = nullptr;
+  copy.getinfo(FI_VERSION(1, 17), nullptr, nullptr, FI_PROV_ATTR_ONLY, nullptr, &providers);
+  copy.freeinfo(providers);
+  if (missed_plug_in.empty()) return copy;
+  raise(errc::provider_unavailable, "the provider in {:?} is a plug-in", std::exchange(missed_plug_in, {}));
 }
 
 /// Takes a function that the program, or LD_PRELOAD, has put in front of libfabric's. Returns whether there was one.
@@ -97,6 +136,11 @@ class libraries {
     return *own_;
   }
 
+  std::string why_no_copy() {
+    const std::scoped_lock lock(mutex_);
+    return why_no_copy_;
+  }
+
   void refresh() {
     const std::scoped_lock lock(mutex_);
     if (inherited() || own_ == &shared_) return;
@@ -110,6 +154,7 @@ class libraries {
     if (!take_wrapper(shared_.fabric, "fi_fabric") && !wraps_getinfo) return;
     ::dlopen(file_name, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);  // A wrapper looks for the real one there.
     own_ = &shared_;
+    why_no_copy_ = "the program, or LD_PRELOAD, wraps its functions";
   }
 
   void take_copy(std::set<std::string> addresses) {
@@ -118,14 +163,17 @@ class libraries {
                                   entry{"socket", &open_socket},           entry{"socketpair", &open_socket_pair},
                                   entry{"accept", &accept_socket},         entry{"epoll_create", &open_epoll},
                                   entry{"epoll_create1", &open_epoll},     entry{"rdma_create_id", &open_rdma_id},
-                                  entry{"ibv_reg_mr", &register_in_place}, entry{"ibv_reg_mr_iova2", &register_at}};
+                                  entry{"ibv_reg_mr", &register_in_place}, entry{"ibv_reg_mr_iova2", &register_at},
+                                  entry{"rdma_accept", &accept_rdma_id},   entry{"dlsym", &find_symbol}};
     known_ = std::move(addresses);
     try {
-      own_ = &copies_.emplace_front(functions_of(file_.copy(replacements)));
+      own_ = &copies_.emplace_front(started(functions_of(file_.copy(replacements))));
     } catch (const error& failure) {
       log(log_level::info, "libfabric is shared with the rest of the process, as no copy can be made: {}",
           failure.what());
-      if (!own_) own_ = &shared_;
+      if (own_) return;
+      own_ = &shared_;
+      why_no_copy_ = failure.what();
     }
   }
 
@@ -137,6 +185,7 @@ class libraries {
   std::mutex mutex_;
   std::forward_list<library> copies_;
   const library* own_ = nullptr;
+  std::string why_no_copy_;
   std::set<std::string> known_;
 };
 
@@ -146,6 +195,12 @@ const library& libfabric() { return libraries::of_process().shared(); }
 
 const library& libfabric_for(std::string_view provider) {
   return runs_in_a_copy(provider) ? libraries::of_process().own() : libfabric();
+}
+
+std::string why_no_copy() { return libraries::of_process().why_no_copy(); }
+
+std::chrono::nanoseconds ack_timeout() {
+  return std::chrono::nanoseconds(4096) * (1 << (why_no_copy().empty() ? own_ack_timeout : longest_usual_ack_timeout));
 }
 
 void look_for_new_devices() { libraries::of_process().refresh(); }

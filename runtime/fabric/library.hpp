@@ -6,8 +6,10 @@
 #include <rdma/fabric.h>
 #include <rdma/fi_errno.h>
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 
 namespace cofab::detail::fabric {
@@ -27,6 +29,12 @@ struct library {
 /// calls.
 const library& libfabric();
 const library& libfabric_for(std::string_view provider);
+
+/// Why the providers that would run in a copy are on the process's libfabric. Empty if they are not, or none is open.
+std::string why_no_copy();
+
+/// How long a queue pair of verbs waits before it sends a packet again.
+std::chrono::nanoseconds ack_timeout();
 
 /// libfabric lists RDMA devices and their addresses only once, so this takes a new copy if there are more by now.
 void look_for_new_devices();

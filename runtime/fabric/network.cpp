@@ -64,14 +64,38 @@ class network_opening {
   static inline std::atomic<unsigned> count = 0;
 };
 
+void refuse_what_would_be_lost(const settings& config, const candidate& chosen) {
+  const std::string_view provider = chosen.info->fabric_attr->prov_name;
+  const bool marks_traffic = config.traffic_class && !config.ring_only();
+  if (marks_traffic && (chosen.connectionless() || !runs_in_a_copy(provider))) {
+    raise(errc::not_supported,
+          "traffic_class is set, and only connected endpoints of tcp and verbs can have one: unset it");
+  }
+  const std::string cause = why_no_copy();
+  if (cause.empty()) return;
+  const auto refuse = [&cause](std::string_view what, std::string_view remedy) {
+    raise(errc::not_supported, "{} needs a copy of libfabric, and none can be made, as {}: mend that, or {}", what,
+          cause, remedy);
+  };
+  if (marks_traffic) refuse("traffic_class", "leave it unset");
+  if (chosen.row.opens_sockets_unseen)
+    refuse("keeping a connectionless endpoint's sockets from other programs", "use tcp's connected endpoints");
+  if (const char* const variable = chosen.row.needed_switch) {
+    const char* const value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): only read
+    if (!value || std::string_view(value) != "1")
+      refuse(provider, fmt::format("start the process with {}=1", variable));
+  }
+}
+
 }  // namespace
 
 std::shared_ptr<network> open_network(const settings& config, std::size_t members) {
   const network_opening in_progress;
   if (sodium_init() < 0) raise(errc::out_of_resources, "libsodium could not start");
   fill_standard_descriptors();
-  warn_of_unknown_variables();
+  log(log_level::debug, "looking for NICs");
   std::vector<candidate> found = discover(config);
+  for (const candidate& next : found) refuse_what_would_be_lost(config, next);
   if (found.front().connectionless()) return open_connectionless(config, std::move(found), members);
   return std::make_shared<connected_network>(config, found, members);
 }

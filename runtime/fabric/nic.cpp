@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "fabric/rdma_ports.hpp"
 #include "link/link.hpp"
 #include "support/log.hpp"
 #include "support/random.hpp"
@@ -47,7 +48,21 @@ std::shared_ptr<nic> nic::open(const candidate& chosen) {
         "libfabric's registration cache is on, and with it a revoked or read-only region stays writable; start the "
         "process with FI_MR_CACHE_MAX_COUNT=0";
   }
+  if (chosen.row.writers_get_atomics) opened->learn_atomics();
   return opened;
+}
+
+void nic::learn_atomics() {
+  const atomic_scope scope = atomic_scope_of(traits_.name);
+  if (scope == atomic_scope::none) return;
+  traits_.native_atomics = row().native_atomics && (info().caps & FI_ATOMIC) != 0;
+  traits_.atomics_exclude_all = scope == atomic_scope::host;
+  if (const std::string cause = why_no_copy(); !cause.empty()) {
+    traits_.write_only_hazard = fmt::format(
+        "peers could read it with atomics, which takes a copy of libfabric to prevent, and none can be made, as {}: "
+        "mend that, or expose it with access::remote_read_write",
+        cause);
+  }
 }
 
 nic::nic(const candidate& chosen) : about_{duplicate(*chosen.info), chosen.row, chosen.addresses, chosen.interfaces} {
@@ -73,7 +88,7 @@ nic::nic(const candidate& chosen) : about_{duplicate(*chosen.info), chosen.row, 
   traits_.revocation_needs_fence = row().revocation_needs_fence;
   traits_.read_sink_is_writable = row().read_sink_is_writable;
   traits_.survives_fork = !row().domain_per_device;
-  traits_.native_atomics = row().native_atomics && (info.caps & FI_ATOMIC) != 0;
+  if (row().resends_late) traits_.resend_delay = ack_timeout();
 }
 
 std::unique_ptr<registration> nic::register_memory(std::span<const std::byte> memory, usage purpose) {

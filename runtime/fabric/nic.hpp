@@ -26,6 +26,7 @@ class nic final : public domain, public std::enable_shared_from_this<nic> {
 
  private:
   [[nodiscard]] bool cache_is_on();
+  void learn_atomics();
 
   candidate about_;
   owned<fid_fabric> fabric_;

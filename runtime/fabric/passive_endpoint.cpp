@@ -1,11 +1,38 @@
 #include "fabric/passive_endpoint.hpp"
 
+#include <rdma/rdma_cma.h>
+
+#include <algorithm>
+#include <array>
+
 #include "support/log.hpp"
 
 namespace cofab::detail::fabric {
+namespace {
+
+/// How verbs' handle of a request begins, in every release that leaks. An endpoint that is opened for the request takes
+/// the identifier and leaves null.
+struct verbs_request {
+  fid handle;
+  rdma_cm_id* identifier;
+};
+
+// The identifier is taken away first, so that a libfabric with the fix ported back cannot destroy it a second time.
+void reject_by_hand(fid& handle, std::span<const std::byte> data) noexcept {
+  rdma_cm_id* const identifier = std::exchange(reinterpret_cast<verbs_request&>(handle).identifier, nullptr);
+  if (!identifier) return;
+  std::array<std::byte, UINT8_MAX> sized{static_cast<std::byte>(data.size())};  // As the provider frames it.
+  std::ranges::copy(data, sized.begin() + 1);
+  ::rdma_reject(identifier, sized.data(), static_cast<std::uint8_t>(data.size() + 1));
+  ::rdma_destroy_id(identifier);
+}
+
+}  // namespace
 
 void fabric_request::reject(std::span<const std::byte> data) noexcept {
-  if (!std::exchange(answered_, true)) fi_reject(from_->endpoint.get(), info_->handle, data.data(), data.size());
+  if (std::exchange(answered_, true)) return;
+  if (from_->on->row().rejection_leaks) reject_by_hand(*info_->handle, data);
+  fi_reject(from_->endpoint.get(), info_->handle, data.data(), data.size());  // It also frees the handle.
 }
 
 passive_endpoint::passive_endpoint(loop& owner, const std::shared_ptr<nic>& on, fi_info& info, const settings& config,
@@ -43,6 +70,7 @@ passive_endpoint::~passive_endpoint() {
 void passive_endpoint::on_event(std::uint32_t event, info_ptr info, std::span<const std::byte> data) {
   if (event != FI_CONNREQ) return;
   auto request = std::make_unique<fabric_request>(handles_, std::move(info), data);
+  request->on_device = handles_->on->row().domain_per_device;
   request->took_last_descriptor = !spare_.take_back();
   if (on_request_) on_request_(std::move(request));
   spare_.take_back();

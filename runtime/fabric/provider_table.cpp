@@ -38,7 +38,8 @@ quirks tcp_from_1_18() noexcept {
 }
 
 // Tests, in the Soft-RoCE guest: "two devices ...", "the device itself refuses ...", "atomics ...",
-// "threads: a revocation on one thread ...".
+// "threads: a revocation on one thread ...", "a rejected request ...", "a path that is silent ...", "what needs a copy
+// ...".
 quirks verbs(std::uint32_t library) noexcept {
   quirks row;
   row.domain_per_device = true;
@@ -46,7 +47,8 @@ quirks verbs(std::uint32_t library) noexcept {
   row.write_needs_fence = false;       // The completion is the target NIC's acknowledgement,
   row.write_needs_flush = true;        // and only this queue pair's later operations are ordered behind the bytes.
   row.revocation_needs_fence = false;  // Deregistering stops the NIC.
-  row.caches_registrations = true;
+  row.caches_registrations = row.writers_get_atomics = row.resends_late = true;
+  row.rejection_leaks = library < FI_VERSION(1, 21);
   row.threads_share_domain = !locks_whole_domain(library);
   row.endpoint_resolves = library < FI_VERSION(1, 21);  // rdma_resolve_addr, for up to 2 s.
   row.shutdown_outlives_endpoint = true;                // 2.6 removes its events, and only then meets its failed posts.
@@ -65,6 +67,7 @@ quirks verbs_on_iwarp(std::uint32_t library) noexcept {
   row.native_atomics = false;        // Advertised, but refused with EAGAIN for ever.
   row.event_queue_per_dial = true;   // A refusal is a bare -ECONNREFUSED from fi_eq_read.
   row.takes_tcp_port = true;
+  row.resends_late = false;
   row.links_per_queue = 1;  // Closing an endpoint in the middle of a send corrupts its queue, and with it the others'.
   row.has_bad_queue_offset = true;  // Soft-iWARP's library takes offset 0x90000 for an error, and fi_enable fails.
   return row;
@@ -74,7 +77,7 @@ quirks verbs_on_iwarp(std::uint32_t library) noexcept {
 quirks tcp_connectionless(bool layered, std::uint32_t library) noexcept {
   quirks row;
   row.threads_share_domain = library < FI_VERSION(1, 18);
-  row.guard_accepts = true;
+  row.guard_accepts = row.opens_sockets_unseen = true;
   if (!layered) row.packet_size = std::size_t{64} << 10U;
   return row;
 }
@@ -92,6 +95,8 @@ quirks with_rails(quirks::checks_keys when) noexcept {
 quirks verbs_connectionless(std::uint32_t library) noexcept {
   quirks row = with_rails(quirks::checks_keys::yes);
   row.threads_share_domain = !locks_whole_domain(library);
+  row.writers_get_atomics = row.resends_late = true;
+  row.needed_switch = "FI_OFI_RXM_USE_SRX";
   row.fabric_without_rails = "Ethernet-iWARP";
   row.write_needs_flush = true;
   row.remedy_for_enable =
@@ -104,7 +109,7 @@ quirks verbs_connectionless(std::uint32_t library) noexcept {
 quirks sockets() noexcept {
   quirks row;
   row.connectionless_only = true;  // It gives a descriptor only with a thread of its own that spins.
-  row.scalable = true;
+  row.scalable = row.opens_sockets_unseen = true;
   // It peeks for a whole header. If TCP's window closes in the middle of one, the unread part can keep it closed for
   // ever. A send completes once it has been read, so one at a time never fills the window.
   // Test: "many sessions stuck on a stopped peer hold up no other on a scalable endpoint".
@@ -165,6 +170,12 @@ quirks quirks_of(std::string_view provider, std::uint32_t library, link_form for
 
 bool runs_in_a_copy(std::string_view provider) noexcept {
   return provider.starts_with("tcp") || provider.starts_with("verbs") || provider == "sockets";
+}
+
+bool plug_in_serves_a_copy(std::string_view file) noexcept {
+  if (file.starts_with("lib")) file.remove_prefix(3);
+  const std::string_view provider = file.substr(0, file.find('-'));
+  return provider == "rxm" || runs_in_a_copy(provider);
 }
 
 std::string_view objection_to(std::string_view provider) noexcept {

@@ -28,6 +28,10 @@ struct quirks {
   bool revocation_needs_fence = true;
   bool read_sink_is_writable = false;
   bool native_atomics = false;
+  /// Whoever may write a region may use the device's atomics on it too, and those read. A copy takes that right away.
+  bool writers_get_atomics = false;
+  /// A lost packet is sent again only after `ack_timeout`, and until then the path is silent.
+  bool resends_late = false;
   /// A registration cache may be on, which would defeat revocation and access rights.
   bool caches_registrations = false;
 
@@ -43,6 +47,8 @@ struct quirks {
   bool event_queue_per_dial = false;
   /// fi_close can queue an FI_SHUTDOWN that names the endpoint which it then frees.
   bool shutdown_outlives_endpoint = false;
+  /// fi_reject does not destroy the request's identifier.
+  bool rejection_leaks = false;
   /// fi_endpoint waits for the peer's address to resolve.
   bool endpoint_resolves = false;
   /// Listening takes the kernel's TCP port on the device's interface.
@@ -54,6 +60,10 @@ struct quirks {
 
   /// Its connected endpoints cannot be slept on.
   bool connectionless_only = false;
+  /// It opens sockets whenever it is polled, so only a copy can keep them from the programs that this one starts.
+  bool opens_sockets_unseen = false;
+  /// It is safe only with this variable at 1, as it is in a copy.
+  const char* needed_switch = nullptr;
   /// The largest message that the provider sends without asking the receiver first.
   std::size_t packet_size = std::size_t{16} << 10U;
   /// How many packets a runtime may have in flight to one peer.
@@ -70,7 +80,7 @@ struct quirks {
   checks_keys device_checks_keys = checks_keys::no;
   /// A fabric of the provider's on which a write's completion proves nothing, so that it has no rails.
   std::string_view fabric_without_rails;
-  /// Anyone who finds an endpoint's port can try keys on it, so a runtime with a secret has no rails.
+  /// Anyone who finds an endpoint's port can try keys on it, so only a runtime that admits anyone has rails.
   bool endpoints_admit_anyone = true;
   /// What to do if fi_enable says that an argument is invalid.
   std::string_view remedy_for_enable;
@@ -105,6 +115,9 @@ quirks quirks_of(std::string_view provider, std::uint32_t library, link_form for
 /// Whether the provider runs in cofab's own copy of libfabric. Others may need the registration cache, and two of those
 /// in a process would each miss the unmappings that the other hears of.
 bool runs_in_a_copy(std::string_view provider) noexcept;
+
+/// Whether a plug-in's file holds such a provider, or a layer over one. They are named as in "libverbs-1.12-fi.so".
+bool plug_in_serves_a_copy(std::string_view file) noexcept;
 
 /// Why a provider must not be used at all; empty if it may.
 std::string_view objection_to(std::string_view provider) noexcept;

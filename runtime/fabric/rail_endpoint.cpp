@@ -53,8 +53,8 @@ std::shared_ptr<rail_device> rail_device::open(const candidate& chosen, const se
   try {
     if (row.device_checks_keys == but_not_rights)
       raise(errc::not_supported, "before libfabric 2.5, peers could read and write all that is registered");
-    if (!config.secret.empty() && row.endpoints_admit_anyone)
-      raise(errc::not_supported, "its endpoints would ignore the secret");
+    if (row.endpoints_admit_anyone && (!config.secret.empty() || !config.trust_network))
+      raise(errc::not_supported, "its endpoints would ignore a secret, so they need trust_network and no secret");
     info_ptr info = row.fabric_without_rails == chosen.info->fabric_attr->name ? nullptr : offer_with_rma(chosen);
     if (!info) raise(errc::not_supported, "it has no RMA that confirms a write");
     auto made = std::make_shared<rail_device>();

@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <fstream>
+#include <span>
 
 #include "link/interfaces.hpp"
 
@@ -40,6 +41,18 @@ std::string rdma_device_of(const socket_address& local) {
   const socket_address any_port = local.with_port(0);
   const bool bound = ::rdma_bind_addr(raw, const_cast<sockaddr*>(any_port.data())) == 0 && raw->verbs != nullptr;
   return bound ? ::ibv_get_device_name(raw->verbs->device) : "";
+}
+
+atomic_scope atomic_scope_of(std::string_view device) {
+  int count = 0;
+  const std::unique_ptr<ibv_context*, void (*)(ibv_context**)> all(::rdma_get_devices(&count), &::rdma_free_devices);
+  for (ibv_context* const next : std::span(all.get(), static_cast<std::size_t>(count))) {
+    ibv_device_attr about{};
+    if (device != ::ibv_get_device_name(next->device) || ::ibv_query_device(next, &about) != 0) continue;
+    if (about.atomic_cap == IBV_ATOMIC_NONE) return atomic_scope::none;
+    return about.atomic_cap == IBV_ATOMIC_GLOB ? atomic_scope::host : atomic_scope::device;
+  }
+  return atomic_scope::device;  // It promises nothing, and may still let a writer read.
 }
 
 std::set<std::string> rdma_addresses() {

@@ -1,6 +1,7 @@
 // A NIC, as the layers above the fabric see it. A domain may be used from any thread.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -28,10 +29,15 @@ struct domain_traits {
   bool read_sink_is_writable = false;   // Whoever has the key of memory that we read into can write it.
   bool keys_recycle = false;            // A closed registration's key may be given to a later one.
   bool native_atomics = false;
-  bool survives_fork = false;  // It is only memory and sockets, so a child can go on with it.
+  bool atomics_exclude_all = false;  // They are atomic with the CPU's and other NICs' too.
+  bool survives_fork = false;        // It is only memory and sockets, so a child can go on with it.
 
   /// Why memory cannot be exposed safely; empty if it can.
   std::string exposure_hazard;
+  /// The same for a region that peers may write and not read.
+  std::string write_only_hazard{};
+  /// How long one lost packet can silence a path, where that is longer than on TCP.
+  std::chrono::nanoseconds resend_delay{};
 };
 
 /// What a registration is for, besides being the source of our own sends and writes.

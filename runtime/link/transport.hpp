@@ -19,6 +19,7 @@ class connection_request {
   virtual void reject(std::span<const std::byte> data) noexcept = 0;
 
   bool took_last_descriptor = false;  // So it must be rejected at once.
+  bool on_device = false;             // Its link would be on an RDMA device.
 };
 
 using request_handler = std::function<void(std::unique_ptr<connection_request>)>;
@@ -31,6 +32,10 @@ class listening_point {
  public:
   virtual ~listening_point() = default;
   [[nodiscard]] virtual socket_address address() const noexcept = 0;
+
+  /// Which of its clients' links would be on an RDMA device.
+  enum class share : std::uint8_t { none, some, all };
+  share on_devices = share::none;
 
   /// Called if it can take no more clients, ever. It must not destroy this.
   std::function<void(std::error_code, const std::string& reason)> on_failure;
@@ -58,6 +63,8 @@ class transport {
   /// Takes the request over on success; from then on it can no longer be given a reason.
   virtual link_ptr accept(std::unique_ptr<connection_request>& request, bool for_rail) = 0;
 
+  /// Whether a link to there would be on an RDMA device.
+  virtual bool reaches_by_device(const socket_address& /*peer*/) { return false; }
   /// Work that may block, to be done on another thread before `dial`; empty if there is none.
   virtual std::function<void()> preparation(const dial_request& /*wanted*/) { return {}; }
   virtual link_ptr dial(const dial_request& wanted) = 0;

@@ -22,8 +22,11 @@ std::string memlock_limit() {
 registry::registry(std::vector<std::shared_ptr<domain>> domains, const settings& config)
     : domains_(std::move(domains)),
       incarnation_(random_value<std::uint64_t>()),
-      native_atomics_(config.native_atomics &&
-                      std::ranges::all_of(domains_, [](const auto& nic) { return nic->traits().native_atomics; })),
+      native_atomics_(std::ranges::all_of(domains_,
+                                          [&config](const auto& nic) {
+                                            return nic->traits().native_atomics &&
+                                                   config.native_atomics.value_or(nic->traits().atomics_exclude_all);
+                                          })),
       pinned_(config.max_pinned_bytes),
       spare_(std::min(std::size_t{512} << 20U, config.max_pinned_bytes / 4)) {
   const auto recycling = static_cast<std::size_t>(
@@ -102,6 +105,10 @@ std::unique_ptr<registration> registry::register_with(std::uint32_t nic, std::sp
 
 std::unique_ptr<registration> registry::register_region(std::uint32_t nic, std::span<const std::byte> memory,
                                                         usage purpose) {
+  const domain_traits& about = traits(nic);
+  if (purpose.remote_write && !purpose.remote_read && !about.write_only_hazard.empty())
+    raise(errc::not_supported, "memory cannot be exposed only for writing on {}: {}", about.name,
+          about.write_only_hazard);
   auto made = register_with(nic, memory, purpose);
   ++region_registrations_;
   return made;

@@ -23,6 +23,11 @@ std::string version_mismatch(std::uint8_t theirs) {
       theirs, wire_version);
 }
 
+std::string lack_of_secret(std::string_view who) {
+  return fmt::format("{} has no secret, and on an RDMA device any peer could guess its keys; {}", who,
+                     make_error_code(errc::not_admitted).message());
+}
+
 std::optional<secret_key> derive_key(std::string_view secret) {
   if (secret.empty()) return std::nullopt;
   secret_key key{};
@@ -90,7 +95,8 @@ std::error_code client_handshake::on_rejected(std::span<const std::byte> data) n
     sent_.mac = sent_.mac_with(*key_);
     return {};
   }
-  if (reply->kind == step::refuse && reply->reason == refusal::secret) return errc::not_admitted;
+  const bool for_secret = reply->reason == refusal::secret || reply->reason == refusal::no_secret_on_device;
+  if (reply->kind == step::refuse && for_secret) return errc::not_admitted;
   if (reply->kind == step::refuse && reply->reason == refusal::busy) return errc::peer_busy;
   return errc::incompatible_peer;
 }

@@ -35,7 +35,10 @@ using secret_key = std::array<unsigned char, 32>;
 /// Nothing for an empty secret.
 std::optional<secret_key> derive_key(std::string_view secret);
 
-enum class refusal : std::uint8_t { none, version, secret, busy };
+enum class refusal : std::uint8_t { none, version, secret, busy, no_secret_on_device };
+
+/// Says in words that `who` cannot have a session on an RDMA device, and what to do.
+std::string lack_of_secret(std::string_view who);
 
 struct handshake {
   enum class step : std::uint8_t { request = 1, probe, challenge, answer, accept, refuse, attach, attached };

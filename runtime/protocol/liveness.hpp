@@ -17,6 +17,13 @@ constexpr std::chrono::nanoseconds probe_interval(std::chrono::nanoseconds heart
   return std::min<std::chrono::nanoseconds>(heartbeat / 4, std::chrono::milliseconds(100));
 }
 
+/// How many of those checks a path may be silent for while a lost packet is sent again: for two such delays, but no
+/// more than half the timeout, which leaves the other half for finding another path.
+constexpr unsigned checks_for_resend(std::chrono::nanoseconds resend_delay,
+                                     std::chrono::nanoseconds heartbeat) noexcept {
+  return static_cast<unsigned>(2 * std::min(resend_delay, heartbeat) / probe_interval(heartbeat)) + 1;
+}
+
 /// How long a rail's chunks may queue, so that they drain well within the grace and a cancellation closes nothing.
 constexpr std::chrono::nanoseconds longest_queue(std::chrono::milliseconds grace) noexcept {
   return std::clamp(grace / 4, std::chrono::milliseconds(8), std::chrono::milliseconds(25));

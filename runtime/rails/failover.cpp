@@ -32,7 +32,8 @@ void failover::pump() {
   const bool peer_gone = current_ ? !attempt_ && rails_.paths.peer_refuses_frames() : quiet_checks_ >= wait_for_dialler;
   if (!link.connected() && peer_gone) throw error(errc::peer_lost, why_broken_);
   if (!current_ || attempt_) return;
-  if (link.connected() && current_->has_carrier && quiet_checks_ < silence_before_dialling)
+  const unsigned patience = std::max(silence_before_dialling, context_.checks_for_resend);
+  if (link.connected() && current_->has_carrier && quiet_checks_ < patience)
     return rails_.paths.forget_tries_for_frames();
 
   keep_watch();

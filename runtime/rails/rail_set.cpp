@@ -138,7 +138,8 @@ void rail_set::close_stalled(unsigned most_quiet_checks) {
 
 // A path that is only slow gets longer each time.
 void rail_set::on_check() {
-  context_.attempt([this] { close_stalled(4U << std::min(recent_stalls_ / 2, 4U)); });
+  context_.attempt(
+      [this] { close_stalled(std::max(4U, context_.checks_for_resend) << std::min(recent_stalls_ / 2, 4U)); });
   if (in_use() && !rails_.empty()) check_.expire_after(context_.probe_interval);
 }
 

@@ -5,16 +5,31 @@
 #include "support/random.hpp"
 
 namespace cofab::detail {
+namespace {
+
+// A client that has no secret either gives up by itself, so its server would never hear of it.
+void explain_refusals(const listening_point& point) {
+  using enum listening_point::share;
+  if (point.on_devices == all) throw error(errc::not_admitted, protocol::lack_of_secret("this side"));
+  static std::atomic_flag warned;
+  if (point.on_devices == some && !warned.test_and_set())
+    log(log_level::warning, "{} serves only tcp: {}", point.address(), protocol::lack_of_secret("this side"));
+}
+
+}  // namespace
 
 acceptor::acceptor(runtime_core& first, std::vector<socket_address> choices)
     : first_(first.weak_from_this()),
       home_(first.owner().shared_from_this()),
       admission_(first.key(), random_value<std::uint64_t>(), first.config().connect_timeout),
+      refuses_devices_(!first.key() && !first.config().trust_network),
       directory_(first.directory()) {
   std::ranges::sort(choices, {}, &socket_address::family);  // IPv4 first: every client has it.
   for (const socket_address& choice : choices) {
     try {
-      points_.push_back(first.links().listen(choice, [this](auto request) { on_request(std::move(request)); }));
+      auto point = first.links().listen(choice, [this](auto request) { on_request(std::move(request)); });
+      if (refuses_devices_) explain_refusals(*point);
+      points_.push_back(std::move(point));
       break;
     } catch (const error& failure) {
       if (failure.code() == errc::address_not_available && &choice != &choices.back()) continue;
@@ -93,6 +108,11 @@ void acceptor::on_request(std::unique_ptr<connection_request> request) {
   if (request->took_last_descriptor) {
     note_refusal(*request, "this process has run out of file descriptors (ulimit -n)");
     return request->reject(protocol::server_handshake::refuse(protocol::refusal::busy).reply);
+  }
+  // Before attachments, or a session that was admitted over tcp could bring a link on the device.
+  if (request->on_device && refuses_devices_) {
+    note_refusal(*request, protocol::lack_of_secret("this side"));
+    return request->reject(protocol::server_handshake::refuse(protocol::refusal::no_secret_on_device).reply);
   }
   if (route_attachment(request)) return;
   const auto verdict = admission_.judge(request->data(), home_->now().time_since_epoch());

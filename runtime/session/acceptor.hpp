@@ -58,6 +58,7 @@ class acceptor final : public std::enable_shared_from_this<acceptor>, closable {
   std::weak_ptr<runtime_core> first_;
   std::shared_ptr<loop> home_;
   protocol::server_handshake admission_;
+  bool refuses_devices_;  // It has no secret, and does not trust the network.
   std::shared_ptr<session_directory> directory_;
   std::vector<std::unique_ptr<listening_point>> points_;
   socket_address address_;

@@ -84,6 +84,9 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
     left_.pop_back();
     if (peer_.is_wildcard())
       peer_ = numeric_address({peer_.family() == AF_INET ? "127.0.0.1" : "::1", peer_.port()}).value_or(peer_);
+    // The server could guess our keys, too. So could one on this host, before the session has moved to shared memory.
+    if (!runtime_.key() && !runtime_.config().trust_network && runtime_.links().reaches_by_device(peer_))
+      throw error(errc::not_admitted, protocol::lack_of_secret("this side"));
     handshake_.emplace(runtime_.key(), random_value<protocol::nonce>());
     if (std::function<void()> work = runtime_.links().preparation({peer_}))
       return background_.run(owner(), std::move(work), std::bind_front(&dialer::on_prepared, this));
@@ -160,6 +163,9 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
   void on_rejected(std::span<const std::byte> data) override {
     if (const auto theirs = protocol::foreign_version(data))
       return guarded([&] { attempt_failed(errc::incompatible_peer, protocol::version_mismatch(*theirs)); });
+    if (const auto reply = protocol::handshake::decode(data);
+        reply && reply->reason == protocol::refusal::no_secret_on_device)
+      return guarded([&] { attempt_failed(errc::not_admitted, protocol::lack_of_secret("the server")); });
     const std::error_code code = complained_ ? errc::not_admitted : handshake().on_rejected(data);
     const std::optional<protocol::handshake_bytes> complaint = handshake().take_complaint();
     if (code && !complaint) return attempt_failed(code, code.message());

@@ -123,9 +123,10 @@ class session_context {
   protocol::hello peer{};
   bool several_paths = false;
   duration heartbeat{};
-  duration probe_interval{};     // How often a path is checked, where there are several.
-  duration longest_queue{};      // That a rail's chunks should make.
-  bool writes_in_doubt = false;  // Records that were given up may yet be applied, so no rail may overtake them.
+  duration probe_interval{};       // How often a path is checked, where there are several.
+  unsigned checks_for_resend = 0;  // Silence for that many checks may be only one lost packet.
+  duration longest_queue{};        // That a rail's chunks should make.
+  bool writes_in_doubt = false;    // Records that were given up may yet be applied, so no rail may overtake them.
   std::unordered_set<std::uint64_t> recalled_by_peer;
   reaching_session reach;
   reaching_session with_mark;

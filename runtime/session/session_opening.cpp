@@ -203,6 +203,7 @@ void session_core::enter_open() {
   context_.heartbeat = protocol::heartbeat_interval(timeout, std::chrono::milliseconds(context_.peer.timeout_ms));
   silence_ = context_.progress = protocol::watchdog(timeout, context_.heartbeat);
   context_.probe_interval = protocol::probe_interval(context_.heartbeat);
+  context_.checks_for_resend = protocol::checks_for_resend(context_.rail_traits().resend_delay, context_.heartbeat);
   context_.longest_queue = protocol::longest_queue(context_.config.cancel_grace);
   if (!failover_ && !link_->rail_nic()) {
     rails().end();

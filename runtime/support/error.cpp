@@ -68,7 +68,9 @@ constexpr std::array meanings{
     meaning{errc::peer_busy, std_errc::connection_refused,
             "the peer is at a limit on sessions, handshakes or memory: try later, or raise its limits"},
     meaning{errc::not_admitted, std_errc::permission_denied,
-            "the two sides do not hold the same secret: set options::secret or COFAB_SECRET_FILE alike on both"},
+            "both sides need the same secret, and on an RDMA device they need one unless trust_network is set: run "
+            "`export COFAB_SECRET_FILE=~/.cofab-secret; test -s ~/.cofab-secret || (umask 077; head -c 32 /dev/urandom "
+            "| base64 >~/.cofab-secret)` for each, and copy that file to hosts that do not share the home directory"},
     meaning{
         errc::incompatible_peer, std_errc::protocol_not_supported,
         "the peer is not cofab, has another kind of endpoint, or shares no protocol version with this one: check "

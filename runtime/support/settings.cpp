@@ -1,11 +1,11 @@
 #include "support/settings.hpp"
 
+#include <fmt/ranges.h>
 #include <sodium.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cassert>
 #include <cctype>
 #include <charconv>
@@ -31,6 +31,7 @@ constexpr std::size_t longest_secret = 4096;
 struct variable {
   std::string name;
   std::string_view value;  // Empty when unset.
+  bool is_set;
 
   [[noreturn]] void refuse(std::string_view expected) const {
     raise(errc::invalid_option, "{}={:?} is not valid: set it to {}, or unset it", name, value, expected);
@@ -54,7 +55,7 @@ variable environment(std::string_view field) {
   assert(std::ranges::find(fields, field) != fields.end());
   const std::string name = variable_name(field);
   const char* value = std::getenv(name.c_str());  // NOLINT(concurrency-mt-unsafe): only read
-  return {name, trimmed(value ? value : "")};
+  return {name, trimmed(value ? value : ""), value != nullptr};
 }
 
 struct named {
@@ -128,6 +129,7 @@ void parse(const variable& from, std::vector<std::string>& into) {
 }
 
 void parse(const variable& from, std::optional<std::size_t>& into) { parse(from, into.emplace()); }
+void parse(const variable& from, std::optional<bool>& into) { parse(from, into.emplace()); }
 
 void parse(const variable& from, std::vector<std::byte>& into) {
   into.resize(from.value.size());
@@ -165,13 +167,19 @@ void choose_limit(std::string_view field, const std::optional<std::size_t>& give
 
 std::string choose_secret(const std::optional<std::string>& given) {
   if (given) {
-    if (given->empty()) raise(errc::invalid_option, "options::secret is empty: give it a value, or leave it unset");
+    if (trimmed(*given).empty())
+      raise(errc::invalid_option, "options::secret is empty: give it a value, or leave it unset");
     return *given;
   }
   const variable file = environment("secret_file");
   const variable direct = environment("secret");
-  if (file.value.empty()) return std::string(direct.value);
-  if (!direct.value.empty()) raise(errc::invalid_option, "both {} and {} are set: unset one", direct.name, file.name);
+  for (const variable* next : {&file, &direct}) {
+    // That is what a script passes on when its own variable is unset, or its command has failed.
+    if (next->is_set && next->value.empty())
+      raise(errc::invalid_option, "{} is set, and empty: give it a value, or unset it to have no secret", next->name);
+  }
+  if (!file.is_set) return std::string(direct.value);
+  if (direct.is_set) raise(errc::invalid_option, "both {} and {} are set: unset one", direct.name, file.name);
   std::string secret;
   try {
     secret = trimmed(read_text_file(std::string(file.value), longest_secret));
@@ -196,6 +204,24 @@ void choose_same_host(const options& given, settings& chosen) {
   if (chosen.same_host && !by_default) chosen.native_atomics = false;
 }
 
+/// Other programs name variables after cofab: Kubernetes for each service, and build tools for where it is installed.
+bool belongs_to_others(std::string_view name) {
+  constexpr std::array installation{"COFAB_ROOT", "COFAB_DIR", "COFAB_HOME", "COFAB_VERSION"};
+  return name.starts_with("COFAB_TEST_") || name.ends_with("_SERVICE_HOST") || name.ends_with("_PORT") ||
+         name.find("_PORT_") != name.npos || std::ranges::count(installation, name) != 0;
+}
+
+// A misspelt secret would admit everyone.
+void refuse_unknown_variables() {
+  std::vector<std::string> known(fields.size());
+  std::ranges::transform(fields, known.begin(), variable_name);
+  for (const std::string_view name : variables_starting_with("COFAB_")) {
+    if (std::ranges::count(known, name) != 0 || belongs_to_others(name)) continue;
+    raise(errc::invalid_option, "{:?} is set, and cofab has no such setting: unset it, or spell it as one of {}", name,
+          fmt::join(known, ", "));
+  }
+}
+
 void apply_log_variable() {
   const variable level = environment("log");
   if (level.value.empty()) return;
@@ -208,6 +234,7 @@ void apply_log_variable() {
 }  // namespace
 
 settings resolve_settings(const options& given) {
+  refuse_unknown_variables();
   apply_log_variable();
   settings chosen;
   choose("provider", given.provider, chosen.provider);
@@ -246,20 +273,6 @@ std::vector<std::string_view> variables_starting_with(std::string_view prefix) {
     if (name.starts_with(prefix)) names.push_back(name);
   }
   return names;
-}
-
-bool is_unknown_setting(std::string_view variable) {
-  if (!variable.starts_with("COFAB_") || variable.starts_with("COFAB_TEST_")) return false;  // The guests set those.
-  return std::ranges::none_of(fields, [variable](const char* field) { return variable_name(field) == variable; });
-}
-
-void warn_of_unknown_variables() {
-  static std::atomic_flag warned;
-  if (warned.test_and_set()) return;
-  for (const std::string_view name : variables_starting_with("COFAB_")) {
-    if (is_unknown_setting(name))
-      log(log_level::warning, "{:?} is set, and is ignored: cofab has no such setting", name);
-  }
 }
 
 std::string_view name_of(endpoint_kind kind) noexcept {

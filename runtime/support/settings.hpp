@@ -23,7 +23,7 @@ struct settings {
   std::size_t max_received_bytes = std::size_t{32} << 30U;
   std::string secret;  // Empty: none.
   bool trust_network = false;
-  bool native_atomics = true;
+  std::optional<bool> native_atomics;      // Empty: where the devices' atomics exclude all others.
   std::optional<endpoint_kind> endpoints;  // Empty: whichever the provider has.
   bool same_host = false;
   std::size_t max_rails = protocol::most_rails;
@@ -42,10 +42,6 @@ constexpr bool is_scalable(std::optional<endpoint_kind> kind) noexcept {
 
 /// The names of those that are set.
 std::vector<std::string_view> variables_starting_with(std::string_view prefix);
-/// Whether the name looks like one of cofab's variables, and is none.
-bool is_unknown_setting(std::string_view variable);
-/// Once in a process.
-void warn_of_unknown_variables();
 
 /// Also applies COFAB_LOG. Throws errc::invalid_option.
 settings resolve_settings(const options& given);

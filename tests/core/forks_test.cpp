@@ -153,13 +153,13 @@ const role early_fork("early-fork", [](const std::vector<std::string>& /*argumen
   return 0;
 });
 
-// The warning of a misspelt variable comes from inside the making of a runtime, so the sink holds a thread there.
+// A line of the log comes from inside the making of a runtime, so the sink holds a thread there.
 const role fork_while_opening("fork-while-opening", [](const std::vector<std::string>& /*arguments*/) {
-  const scoped_variable misspelt("COFAB_SPINN", "1");
+  const scoped_variable logged("COFAB_LOG", "debug");
   std::latch inside(1);
   std::latch forked(1);
   cofab::set_log_sink([&](cofab::log_level /*level*/, std::string_view line) {
-    if (!contains(line, "COFAB_SPINN")) return;
+    if (!contains(line, "looking for NICs") || inside.try_wait()) return;
     inside.count_down();
     forked.wait();
   });

@@ -114,13 +114,43 @@ TEST_CASE("the log never goes into what took the place of a closed standard erro
   CHECK(contains(run_program(process::in_role("plain")).output, "cofab debug: "));
 }
 
-TEST_CASE("a misspelt variable is named once, and its value is not shown") {
-  const scoped_variable misspelt("COFAB_SECRT", "open sesame");
-  const outcome ran = run_program(process::in_role("plain"));
-  CHECK(ran.status == 0);
-  CHECK(contains(ran.output, "\"COFAB_SECRT\" is set, and is ignored"));
-  CHECK(ran.output.find("COFAB_SECRT") == ran.output.rfind("COFAB_SECRT"));
-  CHECK(!contains(ran.output, "sesame"));
+TEST_CASE("a misspelt variable is refused by name, and its value is not shown") {
+  for (const char* name : {"COFAB_SECRT", "COFAB_SECRETFILE", "COFAB_secret", "COFAB_PASSWORD"}) {
+    const scoped_variable misspelt(name, "open sesame");
+    const refusal refused = refusal_of([] { const stage s; });
+    CHECK(refused.code == errc::invalid_option);
+    CHECK_MESSAGE((contains(refused.text, name) && contains(refused.text, "COFAB_SECRET_FILE")), refused.text);
+    CHECK(!contains(refused.text, "sesame"));
+  }
+}
+
+TEST_CASE("variables that Kubernetes and build tools name after cofab are let be") {
+  for (const char* name : {"COFAB_SERVICE_HOST", "COFAB_CACHE_SERVICE_PORT_RPC", "COFAB_PORT",
+                           "COFAB_PORT_7471_TCP_ADDR", "COFAB_ROOT", "COFAB_DIR"}) {
+    const scoped_variable foreign(name, "1");
+    CHECK(refusal_of([] { const stage s; }).text == "");
+  }
+}
+
+TEST_CASE("a secret that failed to load is refused by name") {
+  const without_secret none;
+  const temporary_file empty("");
+  const std::vector<std::pair<std::string, std::string>> failures{
+      {"COFAB_SECRET", ""},
+      {"COFAB_SECRET", " \n"},
+      {"COFAB_SECRET_FILE", ""},
+      {"COFAB_SECRET_FILE", empty.path()},
+      {"COFAB_SECRET_FILE", empty.path() + "-missing"},
+      {"COFAB_SECRET_FILE", files::path(empty.path()).parent_path()}};
+  for (const auto& [name, value] : failures) {
+    const scoped_variable failed(name, value);
+    const refusal refused = refusal_of([] { const stage s; });
+    CHECK(refused.code == errc::invalid_option);
+    CHECK_MESSAGE(contains(refused.text, name), refused.text);
+    CHECK(!refusal_of([] { const stage s({.secret = "an option wins"}); }).code);
+  }
+  for (const char* blank : {"", "\n"})
+    CHECK(contains(refusal_of([blank] { const stage s({.secret = blank}); }).text, "options::secret"));
 }
 
 TEST_CASE("a provider that fails in a way of its own has its variables named") {

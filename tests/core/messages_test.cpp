@@ -214,7 +214,7 @@ TEST_CASE("EAGAIN on any kind of post never reaches the user") {
     controls.refuse = [&](post what) { return what == kind && ++posts % 4 != 0; };
     stage s;
     s.client = tampered_runtime(s.io, controls);
-    s.server = tampered_runtime(s.io, controls);
+    s.server = tampered_runtime(s.io, controls, {.native_atomics = true});
     s.run_connected([&](session a, session b) -> task<> {
       co_await use_everything(s.client, s.server, a, b);
       const bool used =

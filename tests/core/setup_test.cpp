@@ -230,6 +230,7 @@ TEST_CASE("bad options and variables are refused by name") {
   CHECK(contains(runtime_refusal({.peer_timeout = 0ms}).text, "options::peer_timeout"));
   CHECK(runtime_refusal({.spin = -1us}).code == errc::invalid_option);
   CHECK(runtime_refusal({.secret = ""}).code == errc::invalid_option);
+  const without_secret by_default;
   const temporary_file blank(" \r\n");
   for (const auto& [name, value] :
        std::vector<std::pair<std::string, std::string>>{{"COFAB_SPIN", "fast"},
@@ -353,6 +354,7 @@ TEST_CASE("clients that stall in the handshake are limited in number and in time
 
 TEST_CASE("only a peer with the same secret gets a session") {
   const std::string secret = "correct horse battery staple";
+  const without_secret by_default;
   const captured_log log;
   stage s({}, {.secret = secret});
   const cofab::runtime wrong(s.io, {.secret = "another"});
@@ -379,6 +381,7 @@ TEST_CASE("only a peer with the same secret gets a session") {
 }
 
 TEST_CASE("a recorded handshake does not hold the secret, and cannot be replayed") {
+  const without_secret by_default;
   std::vector<std::vector<std::byte>> recorded;
   tampering recorder;
   recorder.on_handshake = [&](const std::vector<std::byte>& data) { recorded.push_back(data); };

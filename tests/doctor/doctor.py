@@ -21,6 +21,7 @@ import sys
 import tempfile
 import threading
 import unittest
+import unittest.mock
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -297,9 +298,9 @@ class OnTcp(Case):
         self.assertEqual(report["self_tests"], [])
 
     def test_a_misspelt_variable_is_named(self) -> None:
-        warnings = self.examine(COFAB_PEER_TIMEOUTS="1s", COFAB_PEER_TIMEOUT="20s")["warnings"]
-        self.assert_finding(warnings, '"COFAB_PEER_TIMEOUTS"', "spelling")
-        self.assertFalse(any('"COFAB_PEER_TIMEOUT"' in each["cause"] for each in warnings))
+        problems = self.examine(COFAB_PEER_TIMEOUTS="1s", COFAB_PEER_TIMEOUT="20s")["problems"]
+        self.assert_finding(problems, '"COFAB_PEER_TIMEOUTS"', "unset COFAB_PEER_TIMEOUTS")
+        self.assertEqual(len(problems), 1)
 
     def test_connectionless_providers_pass(self) -> None:
         self.assert_healthy(self.examine(COFAB_PROVIDER="shm"))
@@ -450,6 +451,26 @@ class OnDevices(Case):
         self.change("ip link set spare0 addrgenmode none")
         self.change("ip link set spare0 up")
         self.assert_finding(self.examine(COFAB_NICS="spare")["problems"], "no IP address on spare0", "ip address add")
+
+    def test_two_nics_on_one_subnet(self) -> None:
+        neighbour = f"{HOST}0/24 dev rdma1"
+        self.change(f"ip address add {neighbour}", undo=f"ip address delete {neighbour}")
+        self.assert_finding(self.examine()["warnings"], "rdma1 is on one subnet with rdma0", "arp_ignore=1")
+        setting = Path("/proc/sys/net/ipv4/conf/all/arp_ignore")
+        setting.write_text("1")
+        self.addCleanup(setting.write_text, "0")
+        self.assertFalse(any("ARP" in each["cause"] for each in self.examine()["warnings"]))
+
+    def test_without_a_secret_the_tools_run_and_the_doctor_says_that_programs_need_one(self) -> None:
+        with unittest.mock.patch.dict(os.environ):
+            del os.environ["COFAB_SECRET"]
+            report = self.examine()
+            self.assert_healthy(report)
+            self.assert_finding(report["warnings"], "no secret", "COFAB_SECRET_FILE")
+            with server() as peer:
+                self.assert_healthy(self.examine(peer.address))
+            done = run("latency", "--local", "--duration=0.1", f"{HOST}:0", command="perf")
+            self.assertEqual(done.returncode, 0, done.stderr)
 
     def test_devices_that_the_user_may_not_open(self) -> None:
         nodes = " ".join(map(str, Path("/dev/infiniband").glob("*")))

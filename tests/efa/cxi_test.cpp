@@ -8,7 +8,7 @@ TEST_CASE(
   cxi_habits& cxi = cxi_habits::of_process();
   const scoped_variable as_sites_advise("FI_MR_CACHE_MONITOR", "userfaultfd");
   const std::vector<std::byte> key = pattern(8, 1);
-  stage s({.provider = "cxi", .auth_key = key});
+  stage s({.provider = "cxi", .secret = "sesame", .auth_key = key});
   s.run([&]() -> task<> {
     session_pair ends = co_await connect(s.client, s.server);
     co_await round_trip(ends.dialled, ends.accepted);

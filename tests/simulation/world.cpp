@@ -41,7 +41,7 @@ cofab::detail::domain_traits provider_like(std::uint64_t which) {
   }
   traits.registers_local_memory = traits.registration_pins = traits.keys_recycle = true;
   traits.max_transfer = 50'000;
-  traits.native_atomics = which == 1;
+  traits.native_atomics = traits.atomics_exclude_all = which == 1;
   traits.write_needs_fence = traits.read_sink_is_writable = which == 2;
 
   return traits;

@@ -11,6 +11,13 @@
 #include "support/sanitizer.hpp"
 
 namespace test {
+namespace {
+
+void set_variable(const std::string& name, const std::optional<std::string>& value) {
+  value ? ::setenv(name.c_str(), value->c_str(), 1) : ::unsetenv(name.c_str());
+}
+
+}  // namespace
 
 std::string variable(const char* name) {
   const char* const value = std::getenv(name);
@@ -26,6 +33,7 @@ bool makes_posts() { return !connectionless() && !on_ring(); }
 bool direct_rails() {
   return connectionless() && (provider().starts_with("verbs") || variable("COFAB_TEST_EFA_RAILS") == "1");
 }
+bool on_device() { return provider().starts_with("verbs") || provider() == "efa"; }
 bool listens_on_tcp() { return provider() != "verbs" || connectionless(); }
 
 bool connectionless() {
@@ -76,14 +84,12 @@ std::chrono::microseconds cpu_time() {
          std::chrono::microseconds(used.ru_utime.tv_usec + used.ru_stime.tv_usec);
 }
 
-scoped_variable::scoped_variable(std::string name, const std::string& value)
-    : name_(std::move(name)), before_(variable(name_.c_str())) {
-  ::setenv(name_.c_str(), value.c_str(), 1);
+scoped_variable::scoped_variable(std::string name, const std::optional<std::string>& value) : name_(std::move(name)) {
+  if (const char* const now = std::getenv(name_.c_str())) before_ = now;
+  set_variable(name_, value);
 }
 
-scoped_variable::~scoped_variable() {
-  before_.empty() ? ::unsetenv(name_.c_str()) : ::setenv(name_.c_str(), before_.c_str(), 1);
-}
+scoped_variable::~scoped_variable() { set_variable(name_, before_); }
 
 temporary_file::temporary_file(std::string_view contents)
     : path_(std::filesystem::temp_directory_path() / "cofab-XXXXXX") {

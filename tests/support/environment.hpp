@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <system_error>
@@ -41,6 +42,8 @@ bool on_ring();
 bool makes_posts();
 /// Whether sessions are connectionless and yet have rails.
 bool direct_rails();
+/// Whether sessions are on an RDMA device.
+bool on_device();
 /// Whether a stranger can open a TCP connection to a listener.
 bool listens_on_tcp();
 /// Whether the machine is emulated, and so slow.
@@ -62,17 +65,25 @@ std::size_t mapped_bytes();
 /// User and system time of this process.
 std::chrono::microseconds cpu_time();
 
-/// Sets an environment variable for as long as it lives.
+/// Sets or unsets an environment variable for as long as it lives.
 class scoped_variable {
  public:
-  scoped_variable(std::string name, const std::string& value);
+  scoped_variable(std::string name, const std::optional<std::string>& value);
   scoped_variable(const scoped_variable&) = delete;
   scoped_variable& operator=(const scoped_variable&) = delete;
   ~scoped_variable();
 
  private:
   std::string name_;
-  std::string before_;
+  std::optional<std::string> before_;
+};
+
+/// Takes away the secret that the suite is given on RDMA devices, and lets runtimes do without one if `trusting`.
+struct without_secret {
+  explicit without_secret(bool trusting = true) : trust("COFAB_TRUST_NETWORK", trusting ? "1" : "0") {}
+
+  scoped_variable secret{"COFAB_SECRET", std::nullopt};
+  scoped_variable trust;
 };
 
 /// A file in a directory of its own, removed with it.

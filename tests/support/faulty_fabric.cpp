@@ -7,6 +7,7 @@
 #include <rdma/fi_rma.h>
 
 #include <atomic>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <string_view>
@@ -119,6 +120,12 @@ int open_events(fid_fabric* fabric, fi_eq_attr* attributes, fid_eq** made, void*
 }  // namespace
 
 extern "C" void begin_fault() { begun = true; }
+
+/// Under a plug-in's name it is one, which has no provider to offer.
+extern "C" void* fi_prov_ini() {
+  std::puts("plug-in started");
+  return nullptr;
+}
 
 int fi_fabric(fi_fabric_attr* attr, fid_fabric** fabric, void* context) {
   const int status = reinterpret_cast<decltype(&fi_fabric)>(::dlsym(::dlopen("libfabric.so.1", RTLD_NOW), "fi_fabric"))(

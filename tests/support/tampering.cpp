@@ -55,6 +55,7 @@ class tampered_pairs final : public queue_pair_transport {
   std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) override {
     return real_->listen(address, std::move(on_request));
   }
+  std::vector<nic_address> addresses() override { return real_->addresses(); }
   std::uint32_t nic_of(const connection_request& request) override { return real_->nic_of(request); }
   std::unique_ptr<queue_pair> accept_pair(std::unique_ptr<connection_request>& request) override {
     return std::make_unique<tampered_pair>(real_->accept_pair(request), controls_);
@@ -116,6 +117,7 @@ class tampered_transport final : public transport {
   link_ptr accept(std::unique_ptr<connection_request>& request, bool for_rail) override {
     return make_link<tampered_link>(owner_, real_->accept(request, for_rail), controls_);
   }
+  std::vector<nic_address> addresses() override { return real_->addresses(); }
   link_ptr dial(const dial_request& wanted) override {
     return make_link<tampered_link>(owner_, real_->dial(wanted), controls_);
   }

@@ -8,7 +8,7 @@ on_efa() {
   shift 2
   network=$(mktemp --directory --tmpdir="$scratch")
   local settings=("LD_PRELOAD=$build_dir/tests/efa/libefa_stand_in.so" "EFA_STAND_IN_DIRECTORY=$network"
-    "SYSFS_PATH=$network" COFAB_PROVIDER=efa ASAN_OPTIONS=verify_asan_link_order=0)
+    "SYSFS_PATH=$network" COFAB_PROVIDER=efa "COFAB_SECRET=$SRANDOM$SRANDOM" ASAN_OPTIONS=verify_asan_link_order=0)
   if [[ $version == system ]]; then
     settings+=(FI_EFA_ENABLE_SHM_TRANSFER=0)
   else
@@ -34,6 +34,7 @@ efa_without_rails() {
 
 efa_with_rails() {
   on_efa "the mesh example" 2.6 "$build_dir/examples/mesh"
+  on_efa admission 2.6 "$build_dir/tests/host_tests" '--test-case=on an RDMA device*'
   on_efa efa_tests 2.6 COFAB_TEST_EFA_RAILS=1 "$build_dir/tests/efa/efa_tests"
   on_efa "the suite" 2.6 COFAB_TEST_EFA_RAILS=1 "$build_dir/tests/cofab_tests"
 }
@@ -42,7 +43,7 @@ dev_efa() {
   (($# == 0)) || misuse "efa takes no arguments"
   need_packages "${build_packages[@]}" "${test_packages[@]}"
   # The suite finds the last three by path.
-  build tests/efa/{libefa_stand_in.so,efa_tests,cxi_tests} tests/cofab_tests examples/mesh \
+  build tests/efa/{libefa_stand_in.so,efa_tests,cxi_tests} tests/{cofab,host}_tests examples/mesh \
     examples/{echo,remote_write} tests/docs/readme
   make_scratch
   # Much of the suite is waiting, so the two halves run side by side.

@@ -41,7 +41,7 @@ suite_in_guest() {
   counted "the suite on $driver" "${guest[@]}" tests/cofab_tests
   if [[ $driver == rxe && $# == 0 ]]; then
     counted "host_tests on $driver" "${guest[@]}" tests/host_tests
-    counted "cofab check on $driver" "${guest[@]}" tools/cofab check --local
+    counted "cofab check on $driver" "${guest[@]}" --unset=COFAB_SECRET tools/cofab check --local
     counted "rpc_tests on $driver" "${guest[@]}" tests/rpc/rpc_tests
     counted "service_tests on $driver" "${guest[@]}" tests/rpc/service_tests
     counted "mesh_tests on $driver" "${guest[@]}" tests/mesh/mesh_tests '--source-file-exclude=*programs.cpp,*mismatch.cpp'
@@ -82,7 +82,8 @@ dev_connectionless() {
   suites_with COFAB_ENDPOINTS=connectionless
   # Soft-RoCE's completion queues are too small for rxm's default of 1,024 peers, and its default buffers take the
   # emulator seconds to register for each rail.
-  suite_in_guest rxe 'COFAB_PROVIDER=verbs;ofi_rxm' FI_UNIVERSE_SIZE=16 FI_OFI_RXM_MSG_RX_SIZE=128
+  # With a secret it would have no rails.
+  COFAB_TRUST_NETWORK=1 suite_in_guest rxe 'COFAB_PROVIDER=verbs;ofi_rxm' FI_UNIVERSE_SIZE=16 FI_OFI_RXM_MSG_RX_SIZE=128
   report_counted
 }
 
@@ -131,7 +132,9 @@ dev_libfabric2() {
     counted "host_tests on libfabric $version" env "$library_path" "$build_dir/tests/host_tests"
   done
   suites_with COFAB_ENDPOINTS=connectionless "$library_path"
-  suite_in_guest rxe "$library_path"
+  suite_in_guest rxe "$library_path" COFAB_NATIVE_ATOMICS=1
+  counted "the NIC's atomics on libfabric $version" "$root/tools/guest/run" rxe env "$library_path" \
+    "$build_dir/tests/host_tests" '--test-case=a NIC whose atomics*'
   report_counted
 }
 

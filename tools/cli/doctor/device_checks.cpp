@@ -2,12 +2,17 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <set>
 
 #include <fmt/ranges.h>
+#include <cofab/error.hpp>
 
 #include "cli/doctor/checks.hpp"
+#include "cli/doctor/kernel_files.hpp"
 #include "cli/doctor/rdma_devices.hpp"
 #include "cli/doctor/remedies.hpp"
+#include "cli/own_secret.hpp"
+#include "link/interfaces.hpp"
 
 namespace cofab::cli::doctor {
 namespace {
@@ -89,6 +94,41 @@ void diagnose_device(report& out, severity level, const rdma_device& device) {
   for (const rdma_port& port : device.ports) diagnose_port(out, level, device.name, port);
 }
 
+// The kernel takes the higher of an interface's value and that of "all". Unlike arp_ignore, arp_filter needs a routing
+// rule for each address, so whoever has set it is taken to have made those.
+bool answers_for_others(const std::string& interface) {
+  const auto setting = [&interface](const char* name) {
+    const std::filesystem::path all = "/proc/sys/net/ipv4/conf";
+    return std::max(number_in(all / "all" / name), number_in(all / interface / name));
+  };
+  const std::uint64_t ignore = setting("arp_ignore");
+  return ignore != 1 && ignore != 2 && ignore != 8 && setting("arp_filter") == 0;
+}
+
+void diagnose_shared_subnets(report& out, const std::set<std::string>& rdma_interfaces) {
+  std::vector<detail::interface_address> all = detail::interface_addresses();
+  std::erase_if(all, [](const auto& next) { return next.address.family() != AF_INET || next.loopback; });
+  // An address with a label, as in "eth0:1", is its interface's.
+  for (detail::interface_address& next : all) next.name = next.name.substr(0, next.name.find(':'));
+  std::map<std::string, std::set<std::string>> answered_for;
+  for (const detail::interface_address& one : all) {
+    for (const detail::interface_address& other : all) {
+      if (one.name != other.name && rdma_interfaces.contains(other.name) &&
+          one.address.same_subnet(other.address, one.prefix) && answers_for_others(one.name)) {
+        answered_for[one.name].insert(other.name);
+      }
+    }
+  }
+  for (const auto& [name, others] : answered_for) {
+    out.add(
+        severity::warning,
+        fmt::format("{} is on one subnet with {}, and answers ARP for its address, so rails can land on the wrong NIC",
+                    name, fmt::join(others, " and ")),
+        "as root, `sysctl -w net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2`; or give each NIC a "
+        "subnet of its own");
+  }
+}
+
 void diagnose_connection_manager(report& out, severity level) {
   if (::access("/dev/infiniband/rdma_cm", R_OK | W_OK) == 0) return;
   const int code = errno;
@@ -103,6 +143,10 @@ void diagnose_connection_manager(report& out, severity level) {
 
 void check_devices(report& out, const detail::settings& config, const nic_list& in_use) {
   json& facts = out.section("devices", "RDMA devices") = json::array();
+  if (lacks_secret(config) && std::ranges::any_of(in_use, &nic_survey::is_device)) {
+    out.add(severity::warning, "there is no secret, so a program's sessions on the RDMA devices would be refused",
+            remedy_for(errc::not_admitted));
+  }
   const std::vector<rdma_device> devices = rdma_devices();
   if (devices.empty()) {
     out.show("none", "neither rdma-core nor the kernel lists one");
@@ -118,9 +162,13 @@ void check_devices(report& out, const detail::settings& config, const nic_list& 
   const bool rdma_in_use = std::ranges::any_of(in_use, &nic_survey::is_device);
   const severity level = rdma_wanted && !rdma_in_use ? severity::problem : severity::warning;
   const std::size_t findings_before = out.count(level);
+  std::set<std::string> interfaces;
   for (const rdma_device& device : devices) {
     json ports = json::array();
-    for (const rdma_port& port : device.ports) ports.push_back(describe_port(out, device, port));
+    for (const rdma_port& port : device.ports) {
+      ports.push_back(describe_port(out, device, port));
+      interfaces.insert(port.interface);
+    }
     const bool used =
         std::ranges::any_of(in_use, [&](const nic_survey& nic) { return nic.opened->traits().name == device.name; });
     facts.push_back({{"name", device.name}, {"in_use", used}, {"ports", ports}});
@@ -131,6 +179,7 @@ void check_devices(report& out, const detail::settings& config, const nic_list& 
     out.add(level, "the RDMA devices look sound, but libfabric's verbs provider offers none, so all traffic takes tcp",
             "unset FI_PROVIDER and FI_VERBS_*; `FI_LOG_LEVEL=info fi_info -p verbs` gives the provider's own reason");
   }
+  diagnose_shared_subnets(out, interfaces);
 }
 
 }  // namespace cofab::cli::doctor

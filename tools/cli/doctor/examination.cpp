@@ -10,6 +10,7 @@
 #include "cli/doctor/promises.hpp"
 #include "cli/doctor/remedies.hpp"
 #include "cli/doctor/self_test.hpp"
+#include "cli/own_secret.hpp"
 
 namespace cofab::cli::doctor {
 namespace {
@@ -118,7 +119,8 @@ host_state check_host(report& out, const options& given) {
   return {can_test && memory_works, own_addresses(nics)};
 }
 
-void qualify_path(report& out, const options& given, const std::string& address, bool local) {
+void qualify_path(report& out, const options& chosen, const std::string& address, bool local) {
+  const options given = local ? with_own_secret(chosen) : admitting_anyone(chosen);
   const std::unique_ptr<local_server> server = local ? std::make_unique<local_server>(given, address) : nullptr;
   const std::string peer = local ? server->address() : address;
   const test_result sizes = test_against(given, peer);
@@ -164,8 +166,9 @@ bool examine(const console& to, const options& given, const std::optional<std::s
             "add lo to COFAB_NICS, or name a peer that runs `cofab doctor --listen HOST:PORT`");
   } else {
     guarded(out, [&] {
-      if (peer) return describe(out, facts, test_against(given, *peer), false);
-      for (const test_result& result : test_locally(given, addresses)) describe(out, facts, result, true);
+      if (peer) return describe(out, facts, test_against(admitting_anyone(given), *peer), false);
+      for (const test_result& result : test_locally(with_own_secret(given), addresses))
+        describe(out, facts, result, true);
     });
     if (facts.empty()) out.show("not run", "a runtime cannot start");
   }
@@ -182,7 +185,7 @@ void listen(const console& to, const options& given, const std::string& address)
       return print_line(json_text({{"client", client}, {"failure", failure.empty() ? json() : json(failure)}}));
     print_line(fmt::format("{}: {}", client, failure.empty() ? "all that it sent arrived intact" : failure));
   };
-  serve_tests(given, address, {listening, served});
+  serve_tests(admitting_anyone(given), address, {listening, served});
 }
 
 }  // namespace cofab::cli::doctor

@@ -63,10 +63,6 @@ detail::settings check_settings(report& out, const options& given) {
   json& facts = out.section("settings", "Settings");
   // The library stops at the first bad variable, so it is shown them one at a time.
   for (const auto& [name, value] : take_cofab_variables()) {
-    if (detail::is_unknown_setting(name)) {
-      out.add(severity::warning, fmt::format("{:?} is set, and cofab has no such setting", name),
-              "check its spelling against the guide's table of options");
-    }
     ::setenv(name.c_str(), value.c_str(), 1);
     try {
       detail::resolve_settings(given);

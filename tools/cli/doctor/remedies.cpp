@@ -20,7 +20,7 @@ std::string remedy_for(std::error_code code) {
     case errc::incompatible_peer:
       return "run `cofab doctor --listen HOST:PORT` at that address, with the same COFAB_PROVIDER and COFAB_ENDPOINTS "
              "as here";
-    case errc::not_admitted: return "point COFAB_SECRET_FILE at the same secret on both hosts, or unset it on both";
+    case errc::not_admitted: return code.message();
     case errc::peer_busy: return "wait for the server's other clients to finish, and try again";
     case errc::address_not_available:
       return "use an address that is reached through a NIC in use (`ip route get HOST` tells), or unset COFAB_PROVIDER "

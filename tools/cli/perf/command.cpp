@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include "cli/commands.hpp"
+#include "cli/own_secret.hpp"
 #include "cli/perf/roles.hpp"
 #include "cli/perf/tests.hpp"
 
@@ -87,6 +88,7 @@ void run(const test& kind, arguments given, const console& out) {
                                               2 * given.how.threads, measure::cores_allowed()));
     }
     given.how.pinned = enough_cores;
+    given.how.settings = with_own_secret(given.how.settings);
     const auto serve = [&given](const measure::announce& listening) {
       run_server(given.how, given.address.value_or("127.0.0.1:0"), listening, {SIGTERM});
     };
