@@ -1,7 +1,7 @@
 project(
   'cofab',
   'cpp',
-  version: '0.2.0',
+  version: '0.3.0',
   meson_version: '>= 1.0',
   default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'default_library=static'],
 )
@@ -10,7 +10,7 @@ cpp = meson.get_compiler('cpp')
 
 with_boost = get_option('asio') == 'boost'
 asio_prefix = with_boost ? 'BOOST_ASIO_' : 'ASIO_'
-asio_needed = get_option('io_uring').enabled() ? '>= 1.28.1' : '>= 1.22'
+asio_needed = '>= 1.22'
 if with_boost
   asio = dependency('boost', version: '>= 1.81', include_type: 'system')
   asio_number = cpp.get_define('BOOST_ASIO_VERSION', prefix: '#include <boost/asio/version.hpp>', dependencies: asio).to_int()
@@ -33,23 +33,13 @@ else
 endif
 asio_name = (with_boost ? 'Boost ' : '') + asio.version()
 
-asio_is_safe_on_io_uring = asio_number >= 102801
-if get_option('io_uring').auto() and not asio_is_safe_on_io_uring
-  message('Asio', asio_name, 'is unsafe on io_uring, so cofab will run on epoll;',
-          with_boost ? 'Boost 1.83 is the first that is safe' : 'io_uring=enabled downloads a newer one')
-endif
-liburing = dependency(
-  'liburing',
-  required: get_option('io_uring').require(
-    asio_is_safe_on_io_uring,
-    error_message: 'io_uring needs Asio 1.28.1 or newer, or Boost 1.83, and this is ' + asio_name,
-  ),
-)
-backend_flags = liburing.found() ? [f'-D@asio_prefix@HAS_IO_URING', f'-D@asio_prefix@DISABLE_EPOLL'] : []
+# This gives programs Asio's files, and leaves their sockets on epoll. Before 1.28.1, Asio's use of io_uring is unsafe.
+asio_has_files = asio_number >= 102801
+asio_defines = asio_has_files ? [f'-D@asio_prefix@HAS_IO_URING'] : []
 
 if cpp.get_id() == 'clang' and asio_number < 102400
   # An old Asio looks for clang's coroutines in a header that is gone.
-  backend_flags += ['-DASIO_HAS_CO_AWAIT', '-DASIO_HAS_STD_COROUTINE']
+  asio_defines += ['-DASIO_HAS_CO_AWAIT', '-DASIO_HAS_STD_COROUTINE']
 endif
 
 if cpp.get_id() == 'gcc' and get_option('optimization') == '3'
@@ -65,6 +55,7 @@ if with_boost
 endif
 
 threads = dependency('threads')
+liburing = dependency('liburing', version: '>= 2.3')
 libfabric = dependency('libfabric', version: '>= 1.17')
 rdmacm = dependency('librdmacm')
 verbs = dependency('libibverbs')
@@ -94,7 +85,7 @@ subdir('runtime')
 
 headers_dep = declare_dependency(
   include_directories: public_includes,
-  compile_args: backend_flags,
+  compile_args: asio_defines,
   dependencies: [asio, liburing, threads],
 )
 # A plug-in that links the static library exports none of it.
@@ -121,4 +112,4 @@ if not meson.is_subproject() and not get_option('wheel')
   subdir('tests')
 endif
 
-summary({'Asio': asio_name, 'event loop': liburing.found() ? 'io_uring' : 'epoll'})
+summary({'Asio': asio_name})

@@ -22,8 +22,8 @@ elif bundle_asio
 endif
 
 # Asio's headers call liburing. The others matter only to whoever links the static library.
-public_modules = liburing.found() ? ['liburing'] : []
-static_modules = public_modules + ['librdmacm', 'libibverbs', 'fmt', 'libsodium']
+public_modules = asio_has_files ? ['liburing'] : []
+static_modules = ['liburing', 'librdmacm', 'libibverbs', 'fmt', 'libsodium']
 shared_file = fs.name(shared_cofab_library.full_path())
 if prefers_shared
   install_symlink('libcofab.so', pointing_to: shared_file, install_dir: libdir)
@@ -51,7 +51,7 @@ package = {
   'public_modules': ' '.join(public_modules),
   'static_modules': ' '.join(static_modules),
   'static_flags': f'@hide_static_library@ @libfabric_if_used@',
-  'backend_flags': ' '.join(backend_flags),
+  'asio_defines': ' '.join(asio_defines),
   'asio_dir': bundle_asio ? bundle_dir : includedir,
   'asio_flags': bundle_asio ? '-isystem${prefix}/' + bundle_dir : '',
 }

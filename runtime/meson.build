@@ -37,8 +37,8 @@ cofab_library = static_library(
     'loop/background_step.cpp',
     'loop/deadline.cpp',
     'loop/fork_guard.cpp',
-    'loop/inherited_ring.cpp',
     'loop/loop.cpp',
+    'loop/poll_ring.cpp',
     'loop/service.cpp',
     'memory/block_cache.cpp',
     'memory/claim_table.cpp',
@@ -110,7 +110,7 @@ cofab_library = static_library(
   files('awaitables.cpp'),
   include_directories: [public_includes, private_includes],
   # Without it, position-independent code inlines no function that another file could call.
-  cpp_args: [backend_flags, '-fno-semantic-interposition', library_directories],
+  cpp_args: [asio_defines, '-fno-semantic-interposition', library_directories],
   dependencies: library_dependencies,
   install: true,
 )

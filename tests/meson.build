@@ -64,6 +64,7 @@ test('core', cofab_tests, depends: [readme_program, echo_example, remote_write_e
 faulty_fabric = shared_module('faulty_fabric', 'support/faulty_fabric.cpp', dependencies: libfabric_headers)
 host_tests = executable(
   'host_tests',
+  'core/event_loop_test.cpp',
   'core/forks_test.cpp',
   'core/host_test.cpp',
   'core/providers_test.cpp',
@@ -93,7 +94,6 @@ simulate = executable(
 )
 test('simulation', simulate, args: ['--seeds', get_option('b_sanitize') == 'none' ? '2000' : '150'], timeout: 300)
 
-executable('loop_tests', 'core/operations_test.cpp', 'support/tampering.cpp', dependencies: [test_dep, sodium], build_by_default: false)
 executable('thread_tests', 'core/threads_test.cpp', dependencies: test_dep, build_by_default: false)
 
 if get_option('fuzz')

@@ -2,7 +2,7 @@ rpc_echo_example = executable('rpc_echo', 'rpc_echo.cpp', dependencies: cofab_de
 
 service_deps = [cofab_dep, fmt, dependency('CLI11', include_type: 'system')]
 
-if liburing.found()
+if asio_has_files
   file_server_example = executable('file_server', 'file_server.cpp', dependencies: [service_deps, sodium])
 endif
 

@@ -18,6 +18,9 @@ enum class endpoint_kind : std::uint8_t {
   scalable_shared_receive,  ///< The same, with one receive context for all the threads.
 };
 
+/// How the loop waits for libfabric. The program's own sockets and timers stay on Asio's epoll with either.
+enum class event_loop_kind : std::uint8_t { io_uring, epoll };
+
 /// A runtime's settings. A field left unset is read from COFAB_<FIELD>, and otherwise has the default given here.
 /// A COFAB_ variable that names no setting is errc::invalid_option.
 struct options {
@@ -69,6 +72,8 @@ struct options {
   /// libfabric's authorization key for the domain, which on Slingshot chooses the VNI. COFAB_AUTH_KEY is in
   /// hexadecimal. Default: the provider's.
   std::optional<std::vector<std::byte>> auth_key{};
+  /// The runtimes of one io_context share it. Default: io_uring, or epoll where the kernel refuses that.
+  std::optional<event_loop_kind> event_loop{};
 };
 
 }  // namespace cofab

@@ -12,7 +12,7 @@ class runtime {
  public:
   using executor_type = asio::io_context::executor_type;
 
-  /// Throws cofab::error for a bad option, an unknown provider or NIC, or io_uring denied.
+  /// Throws cofab::error for a bad option, an unknown provider or NIC, or io_uring asked for and denied.
   explicit runtime(asio::io_context& io, const options& settings = {});
   // No move: a runtime is never null.
   runtime(const runtime&) = default;

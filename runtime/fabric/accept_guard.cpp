@@ -10,6 +10,7 @@
 
 #include "link/interfaces.hpp"
 #include "support/log.hpp"
+#include "support/process_mark.hpp"
 
 namespace cofab::detail::fabric {
 namespace {
@@ -43,9 +44,13 @@ bool accept_guard::find_listener(int epoll_fd, int depth) {
     int listening = 0;
     socklen_t size = sizeof listening;
     if (::getsockopt(next.fd, SOL_SOCKET, SO_ACCEPTCONN, &listening, &size) != 0) {
-      if (depth == 0 && find_listener(next.fd, 1)) return true;
-    } else if (listening != 0) {
+      if (depth != 0 || !find_listener(next.fd, 1)) continue;
+      epoll_sets_.push_back(epoll_fd);
+      return true;
+    }
+    if (listening != 0) {
       listener_ = next.fd;
+      epoll_sets_.push_back(epoll_fd);
       listing_ = std::move(listing);
       permanent_ = std::move(found);
       return true;
@@ -88,6 +93,10 @@ void accept_guard::drop_accepted_before(time_point limit) noexcept {
 }
 
 void accept_guard::stop_listening() const noexcept { ::shutdown(listener_, SHUT_RDWR); }
+
+void accept_guard::leave_to_child() const noexcept {
+  for (const int set : epoll_sets_) blank_descriptor(set);
+}
 
 bool accept_guard::client_is_queued() const noexcept {
   pollfd query{listener_, POLLIN, 0};

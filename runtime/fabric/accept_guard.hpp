@@ -24,6 +24,8 @@ class accept_guard {
   /// The provider closes a dropped socket the next time that it runs.
   void drop_accepted_before(time_point limit) noexcept;
   void stop_listening() const noexcept;
+  /// Closing the listener then changes nothing that a forked child shares.
+  void leave_to_child() const noexcept;
 
   [[nodiscard]] bool client_is_queued() const noexcept;
   [[nodiscard]] bool empty() const noexcept { return waiting_.empty(); }
@@ -35,6 +37,7 @@ class accept_guard {
 
   unique_fd listing_;  // Kept open, so that it works when descriptors have run out.
   int listener_ = -1;
+  std::vector<int> epoll_sets_;  // That lead to it.
   std::vector<member> permanent_;
   std::map<member, time_point> waiting_;
   std::size_t most_waiting_;

@@ -59,6 +59,10 @@ passive_endpoint::~passive_endpoint() {
   event_sink::unlink();
   on_request_ = nullptr;
   if (!guard_) return;
+  if (owner().runner()->on_offer()) {
+    guard_->leave_to_child();
+    return;
+  }
   guard_->stop_listening();
   guard_->drop_accepted_before(time_point::max());
   // Let the provider free those sockets, and reject the requests that it has already read.

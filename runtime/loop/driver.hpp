@@ -6,6 +6,7 @@
 #include <optional>
 
 #include <cofab/detail/timer.hpp>
+#include <cofab/options.hpp>
 
 namespace cofab::detail {
 
@@ -30,9 +31,13 @@ class driver {
   virtual std::unique_ptr<descriptor_watch> watch(int fd, readiness awaited, poller& target) = 0;
   /// The one call that may come from any thread.
   virtual void post(std::function<void()> job) = 0;
+  [[nodiscard]] virtual event_loop_kind kind() const noexcept { return event_loop_kind::epoll; }
   /// These two are as the loop's `require_own` and `bind_to_process`.
   virtual void take_over() {}
   virtual void bind_to_process() noexcept {}
+  /// Whether a child may take the loop over, as a daemon does. A listener that closes must then leave the child's
+  /// alone.
+  [[nodiscard]] virtual bool on_offer() const noexcept { return false; }
 
  protected:
   ~driver() = default;

@@ -2,51 +2,17 @@
 
 #include <poll.h>
 #include <pthread.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <asio/posix/stream_descriptor.hpp>
 
 #include "support/log.hpp"
 #include "support/unique_fd.hpp"
 
 namespace cofab::detail {
 namespace {
-
-// Asio has no way to put a handler first, nor to let go of a ring without using it. An explicit instantiation may name
-// a private member.
-template <class Name, auto Pointer>
-struct asio_member {
-  friend constexpr auto pointer_to(Name /*name*/) { return Pointer; }
-};
-
-struct scheduler_queue {
-  friend constexpr auto pointer_to(scheduler_queue /*name*/);
-};
-template struct asio_member<scheduler_queue, &asio::detail::scheduler::op_queue_>;
-
-struct scheduler_mutex {
-  friend constexpr auto pointer_to(scheduler_mutex /*name*/);
-};
-template struct asio_member<scheduler_mutex, &asio::detail::scheduler::mutex_>;
-
-#if COFAB_IO_URING
-struct service_ring {
-  friend constexpr auto pointer_to(service_ring /*name*/);
-};
-template struct asio_member<service_ring, &asio::detail::io_uring_service::ring_>;
-#endif
-
-template <class Name>
-auto& member_of(auto& object) noexcept {
-  return object.*pointer_to(Name());
-}
-
-::io_uring* ring_of([[maybe_unused]] asio::execution_context& context) {
-#if COFAB_IO_URING
-  return &member_of<service_ring>(asio::use_service<asio::detail::io_uring_service>(context));
-#else
-  return nullptr;
-#endif
-}
 
 struct all_guards {
   static all_guards& of_process() {
@@ -64,89 +30,112 @@ std::atomic<bool>* map_shared_flag() {
   return std::construct_at(static_cast<std::atomic<bool>*>(page), false);
 }
 
+// Asio does not give out its epoll set. It is the one from which a descriptor that Asio holds can be removed, and
+// asking that of any other descriptor changes nothing.
+int find_reactor(asio::io_context& io) {
+  unique_fd opened(::eventfd(0, EFD_CLOEXEC));
+  if (!opened) throw asio_exception(asio_code(errno, asio::error::get_system_category()));
+  const int probe = opened.get();
+  const asio::posix::basic_stream_descriptor<asio::io_context::executor_type> held(io, probe);
+  opened.leak();
+  const long limit = ::sysconf(_SC_OPEN_MAX);
+  for (int candidate = 0; candidate < limit; ++candidate) {
+    if (::epoll_ctl(candidate, EPOLL_CTL_DEL, probe, nullptr) == 0) return candidate;
+  }
+  return -1;
+}
+
 }  // namespace
 
 void fork_guard::unmap::operator()(std::atomic<bool>* word) const noexcept { ::munmap(word, 1); }
 
-fork_guard::fork_guard(asio::io_context& io, loop& guarded)
-    : scheduler_operation(&on_first),
-      ring_(ring_of(io)),
-      scheduler_(asio::use_service<asio::detail::scheduler>(static_cast<asio::execution_context&>(io))),
-      loop_(guarded),
-      claimed_(map_shared_flag()) {
+fork_guard::fork_guard(asio::io_context& io, loop& guarded, kernel_side& rest)
+    : io_(io), loop_(guarded), rest_(rest), reactor_(find_reactor(io)), claimed_(map_shared_flag()) {
   [[maybe_unused]] static const bool watching = (watch_forks(), true);
   const std::scoped_lock lock(all_guards::of_process().mutex);
   all_guards::of_process().members.push_back(*this);
 }
 
-fork_guard::~fork_guard() {
+void fork_guard::on_shutdown() noexcept {
   const std::scoped_lock lock(all_guards::of_process().mutex);
   unlink();
 }
 
-// The locks are held across the fork, so that no other thread is half way through changing a queue.
 void fork_guard::watch_forks() noexcept {
-  static constexpr auto unlock = [] {
-    for (fork_guard& next : all_guards::of_process().members) member_of<scheduler_mutex>(next.scheduler_).unlock();
-    all_guards::of_process().mutex.unlock();
-  };
   ::pthread_atfork(
       [] {
         all_guards::of_process().mutex.lock();
-        for (fork_guard& next : all_guards::of_process().members) member_of<scheduler_mutex>(next.scheduler_).lock();
+        for (fork_guard& next : all_guards::of_process().members) next.before_fork();
       },
-      unlock,
+      [] { all_guards::of_process().mutex.unlock(); },
       [] {
-        for (fork_guard& next : all_guards::of_process().members) next.on_fork();
-        unlock();
+        for (fork_guard& next : all_guards::of_process().members) next.in_child();
+        all_guards::of_process().mutex.unlock();
       });
 }
 
-void fork_guard::on_fork() noexcept {
-  loop_.set_inherited(true);
-  shares_backend_ = true;
-  *claimed_ ? ring_.leave() : ring_.set_aside();
-  go_first();
-}
-
-void fork_guard::go_first() noexcept {
-  if (std::exchange(queued_, true)) return;
-  auto& queue = member_of<scheduler_queue>(scheduler_);
-  asio::detail::op_queue<scheduler_operation> rest;
-  rest.push(queue);
-  queue.push(static_cast<scheduler_operation*>(this));
-  queue.push(rest);
-  scheduler_.work_started();
-}
-
-void fork_guard::on_first(void* scheduler, scheduler_operation* self, const asio_code& /*unused*/,
-                          std::size_t /*unused*/) {
-  auto& guard = static_cast<fork_guard&>(*self);
-  guard.queued_ = false;
+// The child cannot post, as a thread that it does not have may hold Asio's lock. So the parent does, and its own copy
+// of the notice does nothing. If another thread runs the io_context, the first notice holds it, outside Asio's locks,
+// until the fork is over, and the second is left for the child.
+void fork_guard::before_fork() noexcept {
+  has_forked_ = true;
+  if (loop_.inherited() || notices_ == 2) return;
   try {
-    if (scheduler && guard.loop_.inherited()) guard.take_over();
-  } catch (const error&) {
-    const std::scoped_lock lock(member_of<scheduler_mutex>(guard.scheduler_));
-    if (guard.shares_backend_) guard.go_first();
-    throw;
+    for (; notices_ < 2; ++notices_) post_notice();
+  } catch (const std::bad_alloc&) {
+    return;  // The parent is safe without them.
   }
+  const std::thread::id runner = runner_.load(std::memory_order_relaxed);
+  if (runner == std::thread::id() || runner == std::this_thread::get_id()) return;
+  // That thread may be in a long handler, or have left the io_context.
+  const time_point limit = std::chrono::steady_clock::now() + std::chrono::milliseconds(2);
+  while (!runner_is_held_ && std::chrono::steady_clock::now() < limit) std::this_thread::yield();
+}
+
+void fork_guard::in_child() noexcept {
+  // A grandchild has nothing more to leave, and the numbers may by now be those of other files.
+  if (loop_.inherited()) return;
+  loop_.set_inherited(true);
+  refuses_run_ = true;
+  if (reactor_ >= 0) blank_descriptor(std::exchange(reactor_, -1));
+  rest_.leave_to_parent();
+}
+
+void fork_guard::post_notice() {
+  asio::post(io_, [this] { on_notice(); });
+}
+
+void fork_guard::on_notice() {
+  runner_is_held_ = true;
+  {
+    const std::scoped_lock lock(all_guards::of_process().mutex);
+    runner_is_held_ = false;
+    if (!refuses_run_ && (--notices_ != 0 || !loop_.inherited())) return;
+  }
+  if (refuses_run_) post_notice();  // For the next call of `run`.
+  take_over();
 }
 
 void fork_guard::take_over() {
   if (!maker_leaves_it() || claimed_->exchange(true)) {
-    leave_backend();
     raise(
         errc::process_changed,
         "this io_context and its runtimes belong to process {}, from which this one was forked: make new ones here. A "
         "child can take them over only on tcp, before they have run, and when its parent exits",
         maker_);
   }
-  ring_.take_back();
+  rest_.renew();
   maker_ = ::getpid();
+  has_forked_ = false;
   made_in_.take_over();
-  shares_backend_ = false;
-  loop_.set_inherited(false);
   claimed_.reset(map_shared_flag());
+  loop_.set_inherited(false);
+  io_.notify_fork(asio::execution_context::fork_child);
+}
+
+void fork_guard::on_reactor_renewed() {
+  refuses_run_ = false;
+  if (!loop_.inherited()) reactor_ = find_reactor(io_);
 }
 
 // A daemon's parent may still be on its way out.
@@ -159,12 +148,6 @@ bool fork_guard::maker_leaves_it() const noexcept {
     if (::poll(&ended, 1, step_ms) > 0) return true;
   }
   return false;
-}
-
-void fork_guard::on_shutdown() noexcept { loop_.inherited() ? leave_backend() : claim(); }
-
-void fork_guard::leave_backend() noexcept {
-  if (shares_backend_) ring_.leave();
 }
 
 }  // namespace cofab::detail

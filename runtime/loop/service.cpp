@@ -3,14 +3,16 @@
 
 #include <cofab/detail/deadline.hpp>
 
-#include <sys/resource.h>
+#include <sys/timerfd.h>
 #include <asio/posix/stream_descriptor.hpp>
-#include <asio/steady_timer.hpp>
 #include <asio/system_executor.hpp>
 
 #include "loop/fork_guard.hpp"
+#include "loop/poll_ring.hpp"
 #include "support/log.hpp"
+#include "support/settings.hpp"
 #include "support/standard_streams.hpp"
+#include "support/unique_fd.hpp"
 
 namespace cofab::detail {
 namespace {
@@ -31,36 +33,42 @@ cached_handler<Function> from_cache(Function function) {
   return {std::move(function)};
 }
 
-// One-shot on purpose: a multishot poll misses bytes that one progress call leaves in a socket.
-class asio_watch final : public descriptor_watch {
+/// A one-shot wait, in Asio's reactor, for a descriptor that someone else owns.
+class reactor_wait final : public descriptor_watch {
  public:
-  asio_watch(asio::io_context& io, int fd, readiness awaited, poller& target)
+  reactor_wait(asio::io_context& io, const loop& owner, int fd, readiness awaited, std::function<void()> on_ready)
       : descriptor_(io, fd),
-        owner_(target.owner()),
+        owner_(owner),
         awaited_(awaited == readiness::readable ? asio::posix::descriptor_base::wait_read
                                                 : asio::posix::descriptor_base::wait_write),
-        state_(std::make_shared<state>(state{&target})) {}
-  asio_watch(const asio_watch&) = delete;
-  asio_watch& operator=(const asio_watch&) = delete;
-  ~asio_watch() override {
-    state_->target = nullptr;
-    if (owner_.inherited()) return;  // The wait is the parent's too.
-    descriptor_.release();           // The descriptor is someone else's.
+        state_(std::make_shared<state>(state{std::move(on_ready)})) {}
+  reactor_wait(const reactor_wait&) = delete;
+  reactor_wait& operator=(const reactor_wait&) = delete;
+  ~reactor_wait() override {
+    state_->awaited = 0;
+    if (!owner_.runner()) return;  // What a forked child inherits outlives the io_context.
+    descriptor_.release();
     std::destroy_at(&descriptor_);
   }
 
   void arm() override {
-    if (std::exchange(state_->waiting, true)) return;
-    descriptor_.async_wait(awaited_, from_cache([seen = state_](const asio_code& /*result*/) {
-                             seen->waiting = false;
-                             if (seen->target) seen->target->on_readable();
+    if (state_->awaited != 0) return;
+    descriptor_.async_wait(awaited_, from_cache([seen = state_, number = ++waits_](const asio_code& /*result*/) {
+                             if (seen->awaited != number) return;
+                             seen->awaited = 0;
+                             seen->on_ready();
                            }));
+    state_->awaited = waits_;
+  }
+
+  void cancel() {
+    if (std::exchange(state_->awaited, 0) != 0) descriptor_.cancel();
   }
 
  private:
   struct state {
-    poller* target;
-    bool waiting = false;
+    std::function<void()> on_ready;
+    std::uint64_t awaited = 0;  // Which wait's handler counts, if any: a cancelled one's may already be queued.
   };
 
   union {
@@ -69,23 +77,44 @@ class asio_watch final : public descriptor_watch {
   const loop& owner_;
   asio::posix::descriptor_base::wait_type awaited_;
   std::shared_ptr<state> state_;
+  std::uint64_t waits_ = 0;
 };
 
-class loop_service final : public asio::execution_context::service, public driver {
+/// Null for epoll, where Asio's reactor waits for each descriptor.
+std::shared_ptr<poll_ring> open_ring(std::optional<event_loop_kind> wanted) {
+  if (wanted == event_loop_kind::epoll) return nullptr;
+  try {
+    return std::make_shared<poll_ring>();
+  } catch (const error& refusal) {
+    if (wanted || refusal.code() != errc::io_uring_unavailable) throw;
+    log(log_level::info, "running on epoll: {}", refusal.what());
+    return nullptr;
+  }
+}
+
+class loop_service final : public asio::execution_context::service, public driver, fork_guard::kernel_side {
  public:
   static inline asio::execution_context::id id;
 
-  loop_service(asio::execution_context& context, asio::io_context& io, const time_point* virtual_clock)
+  loop_service(asio::execution_context& context, asio::io_context& io, const time_point* virtual_clock,
+               std::optional<event_loop_kind> wanted)
       : service(context), io_(io), executor_(io.get_executor()), loop_(std::make_shared<loop>(*this, virtual_clock)) {
     if (virtual_clock) return;
-    // Services shut down newest first, so those that this one uses must exist before it does.
-    timer_.emplace(io);
-    const asio::posix::stream_descriptor creates_its_service(io);
-    forks_.emplace(io, *loop_);
+    // Not an Asio timer: those share one timerfd, which a forked child could set.
+    timer_ = unique_fd(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC));
+    if (!timer_) throw asio_exception(asio_code(errno, asio::error::get_system_category()));
+    // This makes the reactor's services. Services shut down newest first, so they must exist before this one does.
+    timer_wait_.emplace(io, *loop_, timer_.get(), readiness::readable, [this] {
+      armed_for_.reset();
+      turn_now();
+    });
+    ring_ = open_ring(wanted);
+    if (ring_) wait_for_ring();
+    forks_.emplace(io, *loop_, static_cast<kernel_side&>(*this));
   }
 
   // asio::use_service needs this to compile, and is only called once the service exists.
-  explicit loop_service(asio::execution_context& context) : loop_service(context, no_runtime(), nullptr) {}
+  explicit loop_service(asio::execution_context& context) : loop_service(context, no_runtime(), nullptr, {}) {}
 
   ~loop_service() override { loop_->detach(); }
 
@@ -96,34 +125,28 @@ class loop_service final : public asio::execution_context::service, public drive
   [[nodiscard]] const std::shared_ptr<loop>& hosted() const noexcept { return loop_; }
   [[nodiscard]] asio::io_context& io() const noexcept { return io_; }
   [[nodiscard]] const asio::any_io_executor& executor() const noexcept { return executor_; }
+  [[nodiscard]] event_loop_kind kind() const noexcept override {
+    return ring_ ? event_loop_kind::io_uring : event_loop_kind::epoll;
+  }
 
   void schedule_turn() override {
-    asio::post(io_, from_cache([this] {
-                 if (yields_owed_ > 0) {
-                   --yields_owed_;
-                   return schedule_turn();
-                 }
-                 if (!loop_->inherited()) bind_to_process();
-                 if (loop_->turn() > long_turn) yields_owed_ = yields_after_long_turn;
-               }));
+    if (!std::exchange(turn_is_due_, true)) post_turn();
   }
 
   void wake_at(std::optional<time_point> when) override {
     // Waking early costs one turn, which is less than moving the timer every time.
-    if (!timer_ || (when && armed_for_ && *armed_for_ <= *when) || (!when && !armed_for_)) return;
+    if (!timer_wait_ || (when && armed_for_ && *armed_for_ <= *when)) return;
     armed_for_ = when;
-    if (!when) return (void)timer_->cancel();
-    timer_->expires_at(*when);
-    timer_->async_wait(from_cache([this](const asio_code& cancelled) {
-      if (cancelled) return;
-      armed_for_.reset();
-      timer_->cancel();  // This expiry may have been queued before the timer was set again.
-      loop_->request_turn();
-    }));
+    if (!when) return timer_wait_->cancel();
+    const auto seconds = std::chrono::floor<std::chrono::seconds>(when->time_since_epoch());
+    const itimerspec setting{{}, {seconds.count(), (when->time_since_epoch() - seconds).count()}};
+    ::timerfd_settime(timer_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
+    timer_wait_->arm();
   }
 
   std::unique_ptr<descriptor_watch> watch(int fd, readiness awaited, poller& target) override {
-    return std::make_unique<asio_watch>(io_, fd, awaited, target);
+    if (ring_) return ring_->watch(fd, awaited, target);
+    return std::make_unique<reactor_wait>(io_, *loop_, fd, awaited, [&target] { target.on_readable(); });
   }
 
   void post(std::function<void()> job) override { asio::post(io_, std::move(job)); }
@@ -132,25 +155,75 @@ class loop_service final : public asio::execution_context::service, public drive
   void bind_to_process() noexcept override {
     if (forks_) forks_->claim();
   }
+  [[nodiscard]] bool on_offer() const noexcept override { return forks_ && forks_->on_offer(); }
 
  private:
+  void post_turn() {
+    asio::post(io_, from_cache([this] {
+                 if (yields_owed_ == 0) return run_turn();
+                 --yields_owed_;
+                 post_turn();
+               }));
+  }
+
+  /// From a handler of the reactor, which spares a trip through it.
+  void turn_now() {
+    if (!std::exchange(turn_is_due_, true)) run_turn();
+  }
+
+  void run_turn() {
+    if (ring_ && !loop_->inherited()) ring_->collect();
+    turn_is_due_ = false;
+    if (loop_->inherited()) return;
+    if (forks_) forks_->on_turn();
+    if (loop_->turn() > long_turn) yields_owed_ = yields_after_long_turn;
+    if (!ring_wait_ || loop_->inherited()) return;
+    ring_->submit();
+    // While turns follow each other they read the ring themselves.
+    if (!turn_is_due_) ring_->waiting() ? ring_wait_->arm() : ring_wait_->cancel();
+  }
+
+  void wait_for_ring() {
+    ring_wait_.emplace(io_, *loop_, ring_->descriptor(), readiness::readable, [this] { turn_now(); });
+  }
+
+  void leave_to_parent() noexcept override {
+    if (!ring_) return;
+    ring_->leave();
+    blank_descriptor(ring_->descriptor());
+  }
+
+  void renew() override {
+    if (ring_) {
+      ring_wait_.reset();
+      ring_->reopen();
+      wait_for_ring();
+    }
+    schedule_turn();  // One may have been skipped while the loop was the parent's.
+  }
+
   void notify_fork(asio::execution_context::fork_event event) override {
-    if (forks_ && event == asio::execution_context::fork_child) forks_->on_backend_renewed();
+    if (forks_ && event == asio::execution_context::fork_child) forks_->on_reactor_renewed();
   }
 
   void shutdown() override {
     if (forks_) forks_->on_shutdown();
     loop_->shut_down();
-    timer_.reset();
+    timer_wait_.reset();
+    ring_wait_.reset();
   }
 
   asio::io_context& io_;
   asio::any_io_executor executor_;
   std::shared_ptr<loop> loop_;
-  std::optional<fork_guard> forks_;
-  std::optional<asio::steady_timer> timer_;
+  unique_fd timer_;
+  std::optional<reactor_wait> timer_wait_;
   std::optional<time_point> armed_for_;
+  std::shared_ptr<poll_ring> ring_;
+  std::optional<reactor_wait> ring_wait_;
+  std::optional<fork_guard> forks_;
   int yields_owed_ = 0;
+  bool turn_is_due_ = false;
 };
 
 loop_service& service_of(loop& owner) {
@@ -160,39 +233,30 @@ loop_service& service_of(loop& owner) {
   return static_cast<loop_service&>(*runner);
 }
 
-[[noreturn]] void explain_start_failure(const asio_exception& failure) {
-  const int code = failure.code().value();
-  if (code == EMFILE || code == ENFILE || !COFAB_IO_URING) {
-    raise(errc::out_of_resources, "the event loop could not start ({}): raise the limit on files (ulimit -n)",
-          failure.what());
-  }
-  if (code == ENOMEM) {
-    rlimit memlock{};
-    ::getrlimit(RLIMIT_MEMLOCK, &memlock);
-    raise(errc::io_uring_unavailable,
-          "io_uring could not start ({}): some kernels count each ring's 1.6 MiB against memlock, which is {} KiB "
-          "for all of this user's processes together; raise it (ulimit -l), or build cofab with -Dio_uring=disabled",
-          failure.what(), memlock.rlim_cur / 1024);
-  }
-  raise(errc::io_uring_unavailable,
-        "io_uring is denied here ({}): allow it (sysctl kernel.io_uring_disabled=0, or in a container a seccomp "
-        "profile that permits io_uring_setup), or build cofab with -Dio_uring=disabled to run on epoll",
-        failure.what());
-}
-
 }  // namespace
 
-std::shared_ptr<loop> loop_for(asio::io_context& io, const time_point* virtual_clock) {
+std::shared_ptr<loop> loop_for(asio::io_context& io, const time_point* virtual_clock,
+                               std::optional<event_loop_kind> wanted) {
   asio::execution_context& context = io;
   if (has_loop(context)) {
-    loop_of(context).require_own();
-    return loop_of(context).shared_from_this();
+    const loop_service& existing = service_of(loop_of(context));
+    if (wanted && wanted != existing.kind()) {
+      raise(
+          errc::invalid_option,
+          "event_loop is {}, and an earlier runtime has put this io_context on {}: give both the same, or use another "
+          "io_context",
+          name_of(*wanted), name_of(existing.kind()));
+    }
+    return existing.hosted();
   }
   fill_standard_descriptors();
   try {
-    return asio::make_service<loop_service>(context, io, virtual_clock).hosted();
+    return asio::make_service<loop_service>(context, io, virtual_clock, wanted).hosted();
+  } catch (const error&) {
+    throw;
   } catch (const asio_exception& failure) {
-    explain_start_failure(failure);
+    raise(errc::out_of_resources, "the event loop could not start ({}): raise the limit on files (ulimit -n)",
+          failure.what());
   }
 }
 

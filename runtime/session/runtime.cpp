@@ -15,7 +15,7 @@ using detail::internals;
 
 std::shared_ptr<detail::runtime_core> open_runtime(asio::io_context& io, const options& given) {
   const detail::settings config = detail::resolve_settings(given);
-  auto on = detail::loop_for(io);
+  auto on = detail::loop_for(io, nullptr, config.event_loop);
   return std::make_shared<detail::runtime_core>(std::move(on), detail::shared_resources(config, 1), 0);
 }
 
@@ -72,11 +72,15 @@ region runtime::register_memory(std::span<std::byte> memory, access rights, std:
   return make_region(*core_, memory, rights, writable, std::move(owner));
 }
 
-options runtime::settings() const { return detail::as_options(core_->config()); }
+options runtime::settings() const {
+  options now = detail::as_options(core_->config());
+  now.event_loop = core_->event_loop();
+  return now;
+}
 
 runtime_stats runtime::stats() const {
   runtime_stats now = core_->stats();
-  now.event_loop = COFAB_IO_URING ? "io_uring" : "epoll";
+  now.event_loop = detail::name_of(core_->event_loop());
   return now;
 }
 

@@ -85,6 +85,7 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   /// Keeps the counts of a session that is being destroyed.
   void retire(const session_stats& stats) noexcept;
 
+  [[nodiscard]] event_loop_kind event_loop() const noexcept { return event_loop_; }
   /// All but `event_loop`.
   [[nodiscard]] runtime_stats stats();
 
@@ -96,6 +97,7 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   void expedite(const revocation& pending) override;
 
   std::shared_ptr<loop> loop_;
+  event_loop_kind event_loop_ = loop_->runner()->kind();
   shared_resources shared_;
   std::optional<protocol::secret_key> key_;
   std::shared_ptr<revocation_subscriber> subscriber_;

@@ -69,8 +69,8 @@ class runtime_group::core {
   struct member {
     member(const detail::shared_resources& shared, std::size_t place)
         : index(place),
-          handle(
-              internals::make<runtime>(std::make_shared<detail::runtime_core>(detail::loop_for(io), shared, place))) {}
+          handle(internals::make<runtime>(std::make_shared<detail::runtime_core>(
+              detail::loop_for(io, nullptr, shared.config.event_loop), shared, place))) {}
 
     std::size_t index;
     asio::cancellation_signal cancel_body;

@@ -71,7 +71,8 @@ side_listener::side_listener(loop& owner, const socket_address& address, const s
 
 side_listener::~side_listener() {
   unwatch();
-  ::shutdown(socket_.get(), SHUT_RDWR);  // A wait that is being cancelled, or a forked child, may still hold it.
+  // A wait that is being cancelled, or a forked child, may still hold it.
+  if (!owner().runner()->on_offer()) ::shutdown(socket_.get(), SHUT_RDWR);
   while (!callers_.empty()) turn_away(*callers_.front(), {});
 }
 

@@ -41,7 +41,7 @@ constexpr std::array meanings{
     meaning{errc::provider_unavailable, std_errc::no_such_device,
             "the provider or NIC is not available: run cofab doctor"},
     meaning{errc::io_uring_unavailable, std_errc::operation_not_permitted,
-            "io_uring is denied: allow it, or build cofab with -Dio_uring=disabled"},
+            "io_uring is denied: allow it, or set COFAB_EVENT_LOOP=epoll"},
     meaning{errc::null_handle, std_errc::bad_file_descriptor, "the handle is null: default-constructed or moved from"},
     meaning{
         errc::message_too_large, std_errc::message_size,

@@ -1,9 +1,13 @@
 #include "support/process_mark.hpp"
 
+#include <fcntl.h>
 #include <pthread.h>
+#include <sys/epoll.h>
 
 #include <algorithm>
 #include <atomic>
+
+#include "support/unique_fd.hpp"
 
 namespace cofab::detail {
 namespace {
@@ -25,6 +29,16 @@ bool process_mark::inherited() const noexcept { return generation_ < oldest_own_
 
 void process_mark::take_over() const noexcept {
   oldest_own_generation = std::min(oldest_own_generation.load(), generation_);
+}
+
+void blank_descriptor(int fd) noexcept {
+  unique_fd empty(::epoll_create1(EPOLL_CLOEXEC));
+  if (!empty) {  // No other number is free.
+    ::close(fd);
+    empty = unique_fd(::epoll_create1(EPOLL_CLOEXEC));
+  }
+  if (empty.get() == fd) return empty.leak();
+  ::dup3(empty.get(), fd, O_CLOEXEC);
 }
 
 }  // namespace cofab::detail

@@ -16,4 +16,8 @@ class process_mark {
   unsigned generation_;
 };
 
+/// Lets go of a file that another process still uses, and keeps its number taken: by an empty epoll set, which can be
+/// waited for and is never ready. It makes only system calls.
+void blank_descriptor(int fd) noexcept;
+
 }  // namespace cofab::detail

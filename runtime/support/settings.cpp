@@ -43,7 +43,7 @@ constexpr std::array fields{"provider",        "nics",           "endpoints",   
                             "max_sessions",    "max_handshakes", "max_pinned_bytes", "max_received_bytes",
                             "native_atomics",  "secret",         "secret_file",      "log",
                             "same_host",       "max_rails",      "traffic_class",    "auth_key",
-                            "trust_network"};
+                            "event_loop",      "trust_network"};
 
 std::string variable_name(std::string_view field) {
   std::string name = fmt::format("COFAB_{}", field);
@@ -116,6 +116,14 @@ void parse(const variable& from, std::optional<endpoint_kind>& into) {
   const auto value = look_up(endpoint_kinds, from.value);
   if (!value) from.refuse("connected, connectionless, scalable or scalable_shared_receive");
   into = static_cast<endpoint_kind>(*value);
+}
+
+constexpr std::array event_loop_kinds{named{"io_uring", 0}, named{"epoll", 1}};
+
+void parse(const variable& from, std::optional<event_loop_kind>& into) {
+  const auto value = look_up(event_loop_kinds, from.value);
+  if (!value) from.refuse("io_uring or epoll");
+  into = static_cast<event_loop_kind>(*value);
 }
 
 void parse(const variable& from, std::string& into) { into = from.value; }
@@ -250,6 +258,7 @@ settings resolve_settings(const options& given) {
   choose_limit("max_received_bytes", given.max_received_bytes, chosen.max_received_bytes);
   choose("native_atomics", given.native_atomics, chosen.native_atomics);
   choose("endpoints", given.endpoints, chosen.endpoints);
+  choose("event_loop", given.event_loop, chosen.event_loop);
   choose_same_host(given, chosen);
   if (const std::string source = choose("max_rails", given.max_rails, chosen.max_rails);
       chosen.max_rails > protocol::most_rails) {
@@ -277,6 +286,10 @@ std::vector<std::string_view> variables_starting_with(std::string_view prefix) {
 
 std::string_view name_of(endpoint_kind kind) noexcept {
   return endpoint_kinds[static_cast<std::size_t>(kind) % endpoint_kinds.size()].name;
+}
+
+std::string_view name_of(event_loop_kind kind) noexcept {
+  return event_loop_kinds[static_cast<std::size_t>(kind) % event_loop_kinds.size()].name;
 }
 
 options as_options(const settings& resolved) {

@@ -23,8 +23,9 @@ struct settings {
   std::size_t max_received_bytes = std::size_t{32} << 30U;
   std::string secret;  // Empty: none.
   bool trust_network = false;
-  std::optional<bool> native_atomics;      // Empty: where the devices' atomics exclude all others.
-  std::optional<endpoint_kind> endpoints;  // Empty: whichever the provider has.
+  std::optional<bool> native_atomics;         // Empty: where the devices' atomics exclude all others.
+  std::optional<endpoint_kind> endpoints;     // Empty: whichever the provider has.
+  std::optional<event_loop_kind> event_loop;  // Empty: whichever the kernel allows.
   bool same_host = false;
   std::size_t max_rails = protocol::most_rails;
   std::optional<std::uint8_t> traffic_class;
@@ -35,6 +36,7 @@ struct settings {
 
 /// As COFAB_ENDPOINTS spells it.
 std::string_view name_of(endpoint_kind kind) noexcept;
+std::string_view name_of(event_loop_kind kind) noexcept;
 
 constexpr bool is_scalable(std::optional<endpoint_kind> kind) noexcept {
   return kind == endpoint_kind::scalable || kind == endpoint_kind::scalable_shared_receive;

@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <future>
 #include <iostream>
 #include <latch>
 #include <thread>
@@ -73,6 +74,11 @@ bool act_as_child(const std::string& deed, service& of) {
   } else if (deed == "run") {
     of.both.io.restart();
     return is_refused([&] { of.both.io.run(); }) && is_refused([&] { of.both.io.run(); });
+  } else if (deed == "set a timer") {
+    asio::steady_timer own(of.both.io, 1min);
+    own.async_wait(asio::detached);
+    of.both.io.restart();
+    return is_refused([&] { of.both.io.run(); });
   } else if (deed == "start afresh") {
     if (provider() == "verbs") return is_refused([] { const stage own; });
     stage own;
@@ -123,12 +129,16 @@ task<> answer_one(cofab::listener listener) {
   co_await client.async_close();
 }
 
-// With an argument, the parent stays and waits for its child.
-const role daemon_role("daemon", [](const std::vector<std::string>& stays) {
+// The argument says what the parent does.
+const role daemon_role("daemon", [](const std::vector<std::string>& parent) {
   asio::io_context io{1};
   const cofab::listener listener = cofab::runtime(io).listen(any_port());
-  std::cout << listener.address() << '\n';
-  if (const pid_t child = ::fork(); child != 0) ::_exit(stays.empty() || ends_well(child) ? 0 : 1);
+  std::cout << listener.address() << '\n' << std::flush;
+  if (const pid_t child = ::fork(); child != 0) {
+    if (parent.at(0) == "returns") return 0;
+    ::_exit(parent.at(0) == "exits" || ends_well(child) ? 0 : 1);
+  }
+  if (parent.size() > 1) io.notify_fork(asio::execution_context::fork_child);
   ::alarm(60);
   asio::signal_set signals(io, SIGUSR1);  // Its wait begins before the child has taken the loop over.
   signals.async_wait([&](const asio_code& /*result*/, int /*signal*/) {
@@ -151,6 +161,29 @@ const role early_fork("early-fork", [](const std::vector<std::string>& /*argumen
   if (!ends_well(child)) return 2;
   run_to_end(s.io, talk_on(s, any_port()));
   return 0;
+});
+
+// Another thread runs the io_context, and has little to do when the fork comes.
+const role fork_beside_runner("fork-beside-runner", [](const std::vector<std::string>& /*arguments*/) {
+  service& of = lasting();
+  run_to_end(of.both.io, open_service(of));
+  of.both.io.restart();
+  std::thread runner([&of] { of.both.io.run(); });
+  ::alarm(120);
+  bool refused = true;
+  for (int forks = 0; forks < 20; ++forks) {
+    std::future<void> checked = asio::co_spawn(of.both.io, check_service(of), asio::use_future);
+    checked.get();
+    const pid_t child = ::fork();
+    if (child == 0) {
+      ::alarm(60);
+      ::_exit(is_refused([&] { of.both.io.run(); }) ? 0 : 1);
+    }
+    refused &= ends_well(child);
+  }
+  of.both.io.stop();
+  runner.join();
+  return refused ? 0 : 2;
 });
 
 // A line of the log comes from inside the making of a runtime, so the sink holds a thread there.
@@ -203,11 +236,16 @@ void hear_from(const std::string& address) {
 
 TEST_CASE("whatever a forked child does with what it inherited, its parent goes on") {
   const scoped_variable leaves_what_it_inherited("ASAN_OPTIONS", "detect_leaks=0");
-  for (const std::string deed : {"exit", "close", "use", "run", "start afresh", "go on in a handler"}) {
+  for (const std::string deed : {"exit", "close", "use", "run", "set a timer", "start afresh", "go on in a handler"}) {
     const outcome ran = run_program(process::in_role("forking", {deed}));
     CHECK_MESSAGE(ran.status == 0, deed, ": ", ran.output);
   }
   const outcome ran = run_program(process::in_role("early-fork"));
+  CHECK_MESSAGE(ran.status == 0, ran.output);
+}
+
+TEST_CASE("a child that is forked while another thread runs the io_context cannot run it, and the parent goes on") {
+  const outcome ran = run_program(process::in_role("fork-beside-runner"));
   CHECK_MESSAGE(ran.status == 0, ran.output);
 }
 
@@ -218,11 +256,16 @@ TEST_CASE("a child that is forked while another thread makes a runtime is refuse
 
 TEST_CASE("a daemon takes over a listener that has not run, and a child whose parent stays is refused") {
   const scoped_variable leaves_what_it_inherited("ASAN_OPTIONS", "detect_leaks=0");
-  process daemon(process::in_role("daemon"));
-  const std::string address = daemon.read_line();
-  const bool can = one_stream() || on_ring();
-  if (can) hear_from(address);
-  CHECK(contains(daemon.read_all(), "forked") != can);
+  for (const std::vector<std::string>& how :
+       {std::vector<std::string>{"exits"}, {"returns"}, {"returns", "tells Asio"}}) {
+    CAPTURE(how.back());
+    process daemon(process::in_role("daemon", how));
+    const std::string address = daemon.read_line();
+    CHECK(daemon.wait() == 0);
+    const bool can = one_stream() || on_ring();
+    if (can) hear_from(address);
+    CHECK(contains(daemon.read_all(), "forked") != can);
+  }
 
   const outcome worker = run_program(process::in_role("daemon", {"stays"}));
   CHECK(worker.status == 0);

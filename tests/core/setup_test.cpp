@@ -1,9 +1,4 @@
 // Addresses, options, NICs, limits and admission: what gets a session, and what gets a clear refusal.
-#include <linux/filter.h>
-#include <linux/seccomp.h>
-#include <sys/prctl.h>
-#include <sys/syscall.h>
-
 #include <iostream>
 
 #include "link/interfaces.hpp"
@@ -48,18 +43,6 @@ struct captured_log {
 
   std::string text;
 };
-
-const role without_io_uring("without_io_uring", [](const std::vector<std::string>&) {
-  std::array<sock_filter, 4> program{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                                      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_io_uring_setup, 0, 1),
-                                      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-                                      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
-  const sock_fprog filter{program.size(), program.data()};
-  if (::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 || ::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) != 0)
-    return 1;
-  std::cout << runtime_refusal({}).text;
-  return 0;
-});
 
 }  // namespace
 
@@ -263,13 +246,6 @@ TEST_CASE("an option wins over its variable, which wins over the default") {
   CHECK(chosen.spin == 9us);
   CHECK(chosen.max_message_size == 2 * MiB);
   CHECK(chosen.connect_timeout == 5s);
-}
-
-TEST_CASE("io_uring denied is an error that names the way out") {
-  SKIP_UNLESS(COFAB_IO_URING, "this build runs on epoll");
-  const outcome denied = run_program(process::in_role("without_io_uring"));
-  CHECK(denied.status == 0);
-  CHECK_MESSAGE(contains(denied.output, "-Dio_uring=disabled"), denied.output);
 }
 
 TEST_CASE("regions are zeroed and aligned, and misuse of a handle throws") {

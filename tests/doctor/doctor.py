@@ -98,17 +98,6 @@ def deny_io_uring() -> None:
     assert LIBC.prctl(set_seccomp, ctypes.c_ulong(filter_mode), struct.pack("HP", 4, ctypes.addressof(code))) == 0
 
 
-def ring_fits(prepare: Preparation) -> bool:
-    """Whether this kernel gives such a process a ring of the size that Asio asks for."""
-    if (child := os.fork()) == 0:
-        try:
-            prepare()
-            os._exit(int(LIBC.syscall(IO_URING_SETUP, 16384, ctypes.create_string_buffer(120)) < 0))
-        finally:
-            os._exit(2)
-    return os.waitpid(child, 0)[1] == 0
-
-
 class Server:
     def __init__(self, process: "subprocess.Popen[str]") -> None:
         self.process = process
@@ -241,7 +230,7 @@ class Anywhere(Case):
     def test_a_low_memlock_limit_is_a_problem_where_it_stops_cofab(self) -> None:
         prepare = unprivileged(64 << 10)
         report = self.examine(prepare=prepare)
-        if ON_VERBS or (report["event_loop"]["built_for"] == "io_uring" and not ring_fits(prepare)):
+        if ON_VERBS:
             self.assert_finding(report["problems"], "memlock", "ulimit -l")
         else:
             self.assert_healthy(report)
@@ -258,12 +247,11 @@ class Anywhere(Case):
                 self.assert_finding(self.examine(prepare=prepare)["problems"], f"only {limit} files", "ulimit -n")
 
     def test_io_uring_denied(self) -> None:
-        report = self.examine(prepare=deny_io_uring)
-        self.assertFalse(report["event_loop"]["io_uring_allowed"])
-        if report["event_loop"]["built_for"] == "epoll":
-            self.assert_healthy(report)
-            return
-        self.assert_finding(report["problems"], "seccomp", "-Dio_uring=disabled")
+        report = self.examine(prepare=deny_io_uring, COFAB_EVENT_LOOP="")
+        self.assertEqual(report["event_loop"], {"in_use": "epoll", "io_uring_allowed": False})
+        self.assert_healthy(report)
+        report = self.examine(prepare=deny_io_uring, COFAB_EVENT_LOOP="io_uring")
+        self.assert_finding(report["problems"], "seccomp", "unset COFAB_EVENT_LOOP")
         self.assertEqual(len(report["problems"]), 1)
         self.assertTrue(report["memory"]["trial"]["registered"])
 

@@ -33,6 +33,6 @@ test('rpc services', service_tests, timeout: 300)
 services = find_program('services.py')
 test('rpc_echo', services, args: [rpc_echo_example, 'Echo'])
 test('page_store', services, args: [page_store_example, 'PageStore'], timeout: 300)
-if liburing.found()
+if asio_has_files
   test('file_server', services, args: [file_server_example, 'FileServer'], timeout: 300)
 endif

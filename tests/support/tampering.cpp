@@ -171,7 +171,8 @@ class tampered_network final : public network {
 cofab::runtime tampered_runtime(asio::io_context& io, tampering& controls, const cofab::options& settings) {
   const auto config = resolve_settings(settings);
   const shared_resources shared(config, std::make_shared<tampered_network>(config, controls));
-  return internals::make<cofab::runtime>(std::make_shared<runtime_core>(loop_for(io), shared, 0));
+  return internals::make<cofab::runtime>(
+      std::make_shared<runtime_core>(loop_for(io, nullptr, shared.config.event_loop), shared, 0));
 }
 
 const domain_traits& traits_of(const cofab::session& peer) {

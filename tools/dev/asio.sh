@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# Chooses the Asio and the event loop. The functions add to the caller's `options`, which are Meson's.
+# Chooses the Asio. The functions add to the caller's `options`, which are Meson's.
 
-# Succeeds if the Asio that Meson would find by itself is safe on io_uring.
+# Succeeds if the Asio that Meson would find by itself can give programs its files.
 system_asio_is_recent() {
   if pkg-config --exists asio; then
     pkg-config --atleast-version=1.28.1 asio
@@ -32,34 +32,7 @@ use_recent_asio() {
     options+=(--force-fallback-for=asio)
   else
     need_packages libasio-dev
-    system_asio_is_recent
-  fi
-}
-
-io_uring_is_allowed() {
-  python3 - <<'PYTHON'
-import ctypes, sys
-io_uring_setup = 425  # on every architecture
-sys.exit(ctypes.CDLL(None).syscall(io_uring_setup, 1, ctypes.create_string_buffer(120)) < 0)
-PYTHON
-}
-
-# choose_event_loop required|preferred
-choose_event_loop() {
-  local obstacle=
-  if ! use_recent_asio; then
-    obstacle="the system's Asio is too old for io_uring and a newer one could not be downloaded"
-    obstacle+=" (remove build/asio-download-failed to try again)"
-  elif ! io_uring_is_allowed; then
-    obstacle="this machine denies io_uring, as Docker does by default"
-  fi
-
-  if [[ -z $obstacle ]]; then
-    options+=(-Dio_uring=enabled)
-  elif [[ $1 == required ]]; then
-    fail "the $build_name build must run on io_uring, but $obstacle"
-  else
-    say "using epoll: $obstacle"
-    options+=(-Dio_uring=disabled)
+    system_asio_is_recent || say "using the system's Asio, which is too old for asio::stream_file: a newer one could not" \
+      "be downloaded (remove build/asio-download-failed to try again)"
   fi
 }

@@ -12,25 +12,21 @@ describe_build() {
   local sanitizers=('-Db_sanitize=address,undefined' -Db_lundef=false)
   case $build_name in
     release | lint)
-      choose_event_loop preferred
+      use_recent_asio
       ;;
     checked)
       options+=(-Dbuildtype=plain -Dcpp_args=-O1 -Dwerror=true)
-      choose_event_loop required
+      use_recent_asio
       ;;
     sanitized)
       need_packages libasio-dev
       options+=(-Dbuildtype=plain '-Dcpp_args=-fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS' -Dwerror=true
-        "${sanitizers[@]}" -Dio_uring=disabled -Dpkg_config_path=)
+        "${sanitizers[@]}" -Dpkg_config_path=)
       ;;
     threads)
       # ThreadSanitizer cannot follow the fences in Asio's reference counts, and g++ warns of each.
       options+=(-Dbuildtype=plain '-Dcpp_args=-g1 -Wno-tsan' -Db_sanitize=thread -Db_lundef=false)
-      choose_event_loop preferred
-      ;;
-    uring)
-      options+=(-Dbuildtype=plain -Dcpp_args=-fno-sanitize-recover=all "${sanitizers[@]}")
-      choose_event_loop required
+      use_recent_asio
       ;;
     boost | lint-boost)
       need_packages libboost1.81-dev
@@ -38,12 +34,13 @@ describe_build() {
       ;;
     newest-*)
       options+=(-Dbuildtype=plain -Dpmix=disabled)
+      [[ $build_name != newest-clang++ ]] || options+=(-Dasio=boost)
       ;;
     fuzz)
       need_packages clang-19 libclang-rt-19-dev libasio-dev
       compiler=clang++-19
       options+=(-Dbuildtype=plain '-Dcpp_args=-O1 -g1 -fno-sanitize-recover=all' -Dfuzz=true
-        "${sanitizers[@]}" -Dio_uring=disabled)
+        "${sanitizers[@]}")
       ;;
   esac
 }
@@ -67,8 +64,7 @@ configure() {
     mkdir "$build_dir"
     CXX=$compiler meson setup "${options[@]}" "$build_dir" "$root" &>"$build_dir/setup.log" ||
       fail "Meson could not configure the build:"$'\n'"$(tail -n 20 "$build_dir/setup.log")"
-    say "configured build/$build_name:$(sed -nE 's/^ +(Asio|event loop) *:( .*)/ \1\2/p' "$build_dir/setup.log" |
-      paste -sd,)"
+    say "configured build/$build_name:$(sed -nE 's/^ +Asio *:( .*)/ Asio\1/p' "$build_dir/setup.log")"
     echo "$recipe" >"$build_dir/recipe"
   fi
   # The list of targets must be current before anything reads it.

@@ -11,13 +11,15 @@ dev_boost() {
   report_counted
 }
 
-# The compilers have a C library of their own, so what cofab needs comes from conda-forge too, at its newest.
+# The compilers have a C library of their own, so what cofab needs comes from conda-forge too, at its newest. g++ takes the
+# standalone Asio, and clang takes Boost's, which there is often the newer.
 dev_compilers() {
   (($# == 0)) || misuse "compilers takes no arguments"
   local prefix compiler examples
-  prefix=$(conda_environment newest gxx clangxx asio cli11 fmt libsodium liburing nlohmann_json rdma-core) ||
-    fail "the compilers come from conda-forge, which needs a working micromamba"
+  prefix=$(conda_environment latest gxx clangxx asio libboost-headers cli11 fmt libsodium liburing \
+    nlohmann_json rdma-core) || fail "the compilers come from conda-forge, which needs a working micromamba"
   local -x PKG_CONFIG_LIBDIR=$prefix/lib/pkgconfig:$prefix/share/pkgconfig LDFLAGS=-Wl,-rpath,$prefix/lib CXX
+  local -x BOOST_ROOT=$prefix
   PKG_CONFIG_LIBDIR+=:$(conda_package libfabric 1.22)/lib/pkgconfig # The last to come with its headers.
   for compiler in g++ clang++; do
     CXX=$prefix/bin/$compiler

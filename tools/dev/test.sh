@@ -79,7 +79,7 @@ dev_connectionless() {
   need_guest rxe
   build_suite
   suites_with COFAB_PROVIDER=shm
-  suites_with COFAB_ENDPOINTS=connectionless
+  suites_with COFAB_ENDPOINTS=connectionless COFAB_EVENT_LOOP=epoll
   # Soft-RoCE's completion queues are too small for rxm's default of 1,024 peers, and its default buffers take the
   # emulator seconds to register for each rail.
   # With a secret it would have no rails.
@@ -97,17 +97,6 @@ dev_threads() {
   for form in COFAB_PROVIDER=tcp COFAB_PROVIDER=shm COFAB_ENDPOINTS=connectionless; do
     # Without address randomisation, which on some kernels puts memory where the sanitizer cannot follow it.
     counted "the thread tests with $form" env "$form" setarch --addr-no-randomize "$build_dir/tests/thread_tests"
-  done
-  report_counted
-}
-
-dev_uring() {
-  (($# == 0)) || misuse "uring takes no arguments"
-  use_build uring
-  build tests/loop_tests
-  local form
-  for form in COFAB_PROVIDER=tcp COFAB_PROVIDER=shm; do
-    counted "the loop tests with $form" env "$form" "$build_dir/tests/loop_tests"
   done
   report_counted
 }

@@ -28,7 +28,6 @@ foreach header : ['asio_checks.hpp', 'build_config.hpp']
     output: header,
     configuration: {
       'version': meson.project_version(),
-      'io_uring': liburing.found() ? 1 : 0,
       'boost': with_boost ? 1 : 0,
       'asio_version': asio_number,
       'prefix': asio_prefix,

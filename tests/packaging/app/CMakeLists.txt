@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.16)
 project(app CXX)
 
-find_package(cofab 0.1 REQUIRED)
+find_package(cofab 0.2 REQUIRED)
 add_library(code OBJECT app.cpp)
 target_link_libraries(code PRIVATE cofab::cofab)
 

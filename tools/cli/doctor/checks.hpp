@@ -16,7 +16,7 @@ detail::settings check_settings(report& out, const options& given);
 void check_files(report& out);
 
 /// Whether an event loop is allowed to start.
-bool check_io_uring(report& out);
+bool check_event_loop(report& out, const detail::settings& config);
 
 void check_providers(report& out, const detail::settings& config);
 

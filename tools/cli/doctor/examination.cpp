@@ -108,7 +108,7 @@ host_state check_host(report& out, const options& given) {
   const detail::settings config = check_settings(out, given);
   bool can_test = out.count(severity::problem) == 0;
   check_files(out);
-  can_test = check_io_uring(out) && can_test;
+  can_test = check_event_loop(out, config) && can_test;
   guarded(out, [&] { check_providers(out, config); });
 
   nic_list nics;

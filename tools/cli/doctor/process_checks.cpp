@@ -1,21 +1,18 @@
 // What this process was given: its environment, its descriptors and io_uring.
-#include <linux/io_uring.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cstdlib>
 #include <map>
 
 #include <fmt/ranges.h>
-#include <cofab/detail/build_config.hpp>
 #include <cofab/error.hpp>
 
 #include "cli/doctor/checks.hpp"
 #include "cli/doctor/kernel_files.hpp"
 #include "cli/doctor/remedies.hpp"
+#include "loop/poll_ring.hpp"
 #include "support/settings.hpp"
-#include "support/unique_fd.hpp"
 
 namespace cofab::cli::doctor {
 namespace {
@@ -32,28 +29,23 @@ std::map<std::string, std::string> take_cofab_variables() {
   return taken;
 }
 
-/// 0, or why not. The ring is the smallest, to leave the memlock limit to the self-test's.
-int try_io_uring() {
-  io_uring_params parameters{};
-  const detail::unique_fd ring(static_cast<int>(::syscall(SYS_io_uring_setup, 1, &parameters)));
-  return ring ? 0 : errno;
-}
-
 struct denial {
   std::string cause;
   std::string remedy;
 };
 
 denial explain_denial(int code) {
+  if (code == ENOMEM) return {"this kernel counts a ring against memlock", "raise `ulimit -l`"};
   if (const std::uint64_t disabled = number_in("/proc/sys/kernel/io_uring_disabled"); disabled != 0) {
     return {fmt::format("kernel.io_uring_disabled is {}", disabled), "as root, `sysctl kernel.io_uring_disabled=0`"};
   }
   if (number_in("/proc/self/status", "Seccomp:") != 0) {
     return {"this process runs under a seccomp filter",
-            "allow io_uring_setup, io_uring_enter and io_uring_register: in the profile given to Docker's "
+            "allow io_uring_setup and io_uring_enter: in the profile given to Docker's "
             "`--security-opt seccomp=FILE`, or in systemd's SystemCallFilter="};
   }
-  if (code == ENOSYS) return {"this kernel was built without it", "boot a kernel that has CONFIG_IO_URING"};
+  if (code == ENOSYS)
+    return {"this kernel has none, or too old a one", "boot Linux 5.5 or newer, with CONFIG_IO_URING"};
   return {"a security module may forbid it", "look for the denial in the audit log, and allow io_uring in that policy"};
 }
 
@@ -98,20 +90,24 @@ void check_files(report& out) {
           files_remedy);
 }
 
-bool check_io_uring(report& out) {
+bool check_event_loop(report& out, const detail::settings& config) {
   json& facts = out.section("event_loop", "Event loop");
-  constexpr bool needed = COFAB_IO_URING != 0;
-  const int code = try_io_uring();
-  // A shortage is no denial, and making a runtime reports it with the figures.
-  const bool allowed = code == 0 || code == ENOMEM || code == EMFILE || code == ENFILE;
-  const std::string words = std::generic_category().message(code);
-  facts = {{"built_for", needed ? "io_uring" : "epoll"}, {"io_uring_allowed", allowed}};
-  out.show("built for", needed ? "io_uring" : "epoll");
-  out.show("io_uring", allowed ? "allowed" : fmt::format("denied ({})", words));
-  if (allowed || !needed) return true;
+  const int code = detail::poll_ring::try_kernel();
+  // A shortage of descriptors is no denial, and making a runtime reports it with the figures.
+  const bool allowed = code == 0 || code == EMFILE || code == ENFILE;
+  const event_loop_kind kind = config.event_loop.value_or(allowed ? event_loop_kind::io_uring : event_loop_kind::epoll);
+  facts = {{"in_use", detail::name_of(kind)}, {"io_uring_allowed", allowed}};
+  out.show("in use", std::string(detail::name_of(kind)));
+  if (allowed) {
+    out.show("io_uring", "allowed");
+    return true;
+  }
   const denial why = explain_denial(code);
-  out.add(severity::problem, fmt::format("io_uring is denied ({}), so no runtime can start: {}", words, why.cause),
-          why.remedy + "; or build cofab with -Dio_uring=disabled to run on epoll");
+  const std::string denied = fmt::format("denied ({}): {}", std::generic_category().message(code), why.cause);
+  out.show("io_uring", denied);
+  if (kind == event_loop_kind::epoll) return true;
+  out.add(severity::problem, "COFAB_EVENT_LOOP asks for io_uring, which is " + denied,
+          why.remedy + "; or `unset COFAB_EVENT_LOOP` to run on epoll");
   return false;
 }
 
