@@ -61,33 +61,49 @@ void stream_core::submit(next_operation& op) {
   }
   op.cancel = [](operation& base, cancellation type) {
     auto& self = static_cast<next_operation&>(base);
-    auto& stream = self.stream.as<stream_core>();
-    // Whoever gives up on a stream that lends will reuse its memory.
-    if (is_terminal(type) && lends(stream.call_)) return stream.stop(type, failed(cancelled()));
-    stream.owner().complete(self, cancelled());
+    self.stream.as<stream_core>().cancel(self, type);
   };
   waiting_.push_back(op);
   deliver();
 }
 
+void stream_core::cancel(next_operation& op, cancellation type) {
+  if (std::exchange(op.claim, nullptr)) --promised_;
+  // Whoever gives up on a stream that lends will reuse its memory.
+  if (is_terminal(type) && lends(call_)) {
+    waiting_.push_back(op);
+    return stop(type, failed(cancelled()));
+  }
+  owner().complete(op, cancelled());
+  deliver();
+}
+
 void stream_core::stop(cancellation type, const outcome& how) {
   if (!ending_.code() && (!over_ || !items_.empty() || how.code() != cancelled())) ending_ = how;
-  items_.clear();
+  items_.resize(promised_);
   if (call_.cancel) call_.cancel(call_, type);
 }
 
-void stream_core::deliver() {
-  for (; !waiting_.empty() && !items_.empty(); items_.pop_front()) {
-    next_operation& op = waiting_.front();
-    const std::size_t cost = cost_of(op.item.emplace(std::move(items_.front())));
-    unread_ -= cost;
-    read_ += cost;
-    owner().complete(op, {});
-  }
+void stream_core::claim(next_operation& op) noexcept {
+  const std::size_t cost = cost_of(op.item.emplace(std::move(items_.front())));
+  items_.pop_front();
+  --promised_;
+  unread_ -= cost;
+  read_ += cost;
   if (read_ >= wire::item_window / 4 && call_.id != 0)
     call_.client.as<client_core>().grant_items(call_, std::exchange(read_, 0));
+  deliver();
+}
+
+void stream_core::deliver() {
+  for (; !waiting_.empty() && promised_ < items_.size(); ++promised_) {
+    complete_unclaimed(owner(), waiting_.front(), [](operation& base) noexcept {
+      auto& self = static_cast<next_operation&>(base);
+      self.stream.as<stream_core>().claim(self);
+    });
+  }
   if (!over_) return;
-  while (!waiting_.empty()) owner().complete(waiting_.front(), ending_.code());
+  while (items_.empty() && !waiting_.empty()) owner().complete(waiting_.front(), ending_.code());
   while (!closing_.empty()) owner().complete(closing_.front(), {});
 }
 

@@ -28,10 +28,13 @@ class stream_core final : public counted {
   void on_last_handle() noexcept override;
   void on_call_over() noexcept;
   void deliver();
+  void claim(next_operation& op) noexcept;
+  void cancel(next_operation& op, cancellation type);
 
   std::shared_ptr<loop> loop_;  // Outlives the caller, which is let go of when the call ends.
   call_operation call_;
   std::deque<payload> items_;
+  std::size_t promised_ = 0;  // Of those, to operations whose handlers are queued.
   list<next_operation> waiting_;
   list<next_operation> closing_;
   std::size_t unread_ = 0;  // Of the window: what `items_` take, and

@@ -1,6 +1,8 @@
 // Streams of items, and sessions that carry calls both ways.
 #include "rpc/fixture.hpp"
 
+#include <asio/experimental/awaitable_operators.hpp>
+
 namespace test {
 namespace {
 
@@ -104,6 +106,29 @@ TEST_CASE("rpc: a stream's failure follows its items, and a wait that times out 
     soon.deadline = on.client.now() + patient(20ms);
     const auto late = client.open_stream<int>("hold", "", soon);
     CHECK(co_await error_of(late.async_next()) == errc::timed_out);
+  });
+}
+
+TEST_CASE("rpc: a read that loses a race against a timer takes no item") {
+  using namespace asio::experimental::awaitable_operators;
+  const int count = static_cast<int>(scaled(3000, 300));
+  service on;
+  on.handlers.add("count", [&](rpc::call call) -> task<> {
+    for (int next = 0; next < count; ++next) {
+      co_await call.async_yield(next);
+      if (next % 3 == 0) co_await on.server.async_sleep(20us);
+    }
+  });
+  on.run_client([&](rpc::client client) -> task<> {
+    const auto items = client.open_stream<int>("count", "");
+    asio::steady_timer tick(on.io);
+    for (int expected = 0, round = 0; expected < count; ++round) {
+      tick.expires_after(round % 40 * 1us);
+      task<> first = round % 2 == 0 ? tick.async_wait(asio::use_awaitable) : on.client.async_sleep(round % 40 * 1us);
+      const auto won = co_await (items.async_next() || std::move(first));
+      if (won.index() == 0) REQUIRE(std::get<0>(won) == expected++);
+    }
+    CHECK(!co_await items.async_next());
   });
 }
 

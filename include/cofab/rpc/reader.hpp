@@ -21,8 +21,8 @@ class reader {
 
   /// The next item, or nothing once the handler has returned. A failure comes after the items that were sent before it.
   ///
-  /// Completes with `(std::exception_ptr, std::optional<Item>)`. Cancelling ends the wait at once and loses nothing;
-  /// except that terminal cancellation stops a stream that lends memory, as `async_close` does.
+  /// Completes with `(std::exception_ptr, std::optional<Item>)`. Cancelling ends the wait at once and loses nothing,
+  /// even under `||`; except that terminal cancellation stops a stream that lends memory, as `async_close` does.
   template <class Token = detail::default_token>
   auto async_next(Token&& token = {}) const {
     return detail::initiate<detail::typed_next<Item>, Token>(owner(), token, core_, false);
