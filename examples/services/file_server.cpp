@@ -1,6 +1,7 @@
 // Serves the files under a directory. Each call reads one block through io_uring into registered memory, and writes it
 // into memory that the client lent. A client keeps several calls in flight, so disk and network overlap on one thread.
 //
+//   export COFAB_SECRET=...  (for both; or serve with --public)
 //   file_server serve /srv/models --listen 127.0.0.1:7471
 //   file_server get 127.0.0.1:7471 llama/weights.bin weights.bin
 #include "service.hpp"
@@ -57,10 +58,13 @@ constexpr rpc::method<block_request, checksum> read_block("read", rpc::repeat::s
   throw std::system_error(errno, std::generic_category(), what);
 }
 
+/// A status's text is for the client. That of any other exception stays in the server's log.
+[[noreturn]] void refuse(const std::string& why) { throw rpc::status(std::errc::invalid_argument, why); }
+
 file_version version_of(asio::random_access_file& file) {
   struct stat facts{};
   if (::fstat(file.native_handle(), &facts) != 0) throw_errno("cannot examine the file");
-  if (!S_ISREG(facts.st_mode)) throw std::runtime_error("that is not a regular file");
+  if (!S_ISREG(facts.st_mode)) refuse("that is not a regular file");
   return {static_cast<std::uint64_t>(facts.st_size), facts.st_ino, facts.st_ctim.tv_sec, facts.st_ctim.tv_nsec};
 }
 
@@ -94,7 +98,7 @@ class file_service {
  private:
   // The kernel confines the path, links included, so there is no gap between a check and the opening.
   asio::random_access_file open(const std::string& path) {
-    if (path.find('\0') != std::string::npos) throw std::runtime_error("a path cannot hold a null byte");
+    if (path.find('\0') != std::string::npos) refuse("a path cannot hold a null byte");
     open_how how{};
     how.flags = O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK;  // Opening a FIFO must not stop the loop.
     how.resolve = RESOLVE_BENEATH | RESOLVE_NO_MAGICLINKS;
@@ -104,13 +108,13 @@ class file_service {
       file = ::syscall(SYS_openat2, root_.native_handle(), path.c_str(), &how, sizeof how);
       if (file >= 0 || errno != EAGAIN) break;
     }
-    if (file < 0 && errno == EXDEV) throw std::runtime_error("that path leads outside the served directory");
+    if (file < 0 && errno == EXDEV) refuse("that path leads outside the served directory");
     if (file < 0) throw_errno("cannot open the file");
     return {root_.get_executor(), static_cast<int>(file)};
   }
 
   static void require_version(asio::random_access_file& file, const file_version& expected) {
-    if (version_of(file) != expected) throw std::runtime_error("the file changed during the download");
+    if (version_of(file) != expected) refuse("the file changed during the download");
   }
 
   asio::posix::stream_descriptor root_;
@@ -209,6 +213,7 @@ int main(int argc, char** argv) try {
   CLI::App& serving = *app.add_subcommand("serve", "Serve the files under a directory until SIGTERM");
   serving.add_option("root", path, "The directory")->required();
   serving.add_option("--listen", address, "HOST:PORT")->capture_default_str();
+  service::admission admitted(serving);  // NOLINT(misc-const-correctness): the parser writes to it
   CLI::App& getting = *app.add_subcommand("get", "Fetch a file");
   getting.add_option("server", address, "HOST:PORT")->required();
   getting.add_option("path", path, "The file, relative to the server's root")->required();
@@ -217,7 +222,7 @@ int main(int argc, char** argv) try {
 
   if (sodium_init() < 0) throw std::runtime_error("libsodium did not start");
   asio::io_context io{1};
-  const cofab::runtime runtime{io};
+  const cofab::runtime runtime{io, admitted.options()};
   service::run(io, serving ? serve(runtime, path, address) : get(runtime, address, path, destination));
 } catch (const std::exception& failure) {
   std::cerr << "file_server: " << failure.what() << '\n';

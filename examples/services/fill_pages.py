@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Fills scattered pages of an array from the C++ page_store under a deadline, and reuses them the moment it is up.
 
-page_store serve --listen 127.0.0.1:7471
+page_store serve --public --listen 127.0.0.1:7471
 fill_pages.py 127.0.0.1:7471 --pages 4096 --deadline-ms 5
 """
 

@@ -1,6 +1,7 @@
 // A cache of 4 KiB pages under 64-bit keys, as an LLM's KV cache uses one. A call puts or gets thousands of pages that
 // are scattered over the client's memory, and the client reuses them the moment the call ends, even by a timeout.
 //
+//   export COFAB_SECRET=...  (for both; or serve with --public)
 //   page_store serve --listen 127.0.0.1:7471 --metrics 127.0.0.1:9471
 //   page_store exercise 127.0.0.1:7471 --pages 4096 --deadline-ms 5
 #include "service.hpp"
@@ -72,9 +73,10 @@ class store {
       throw rpc::status(std::errc::value_too_large,
                         fmt::format("{} pages in one call, and this store takes {}", names.size(), max_per_call_));
     }
-    if (call.pieces() != names.size()) throw std::invalid_argument("a call lends one page for each key");
+    if (call.pieces() != names.size())
+      throw rpc::status(std::errc::invalid_argument, "a call lends one page for each key");
     for (std::size_t index = 0; index < names.size(); ++index) {
-      if (call.piece_size(index) != page_size) throw std::invalid_argument("a page is 4096 bytes");
+      if (call.piece_size(index) != page_size) throw rpc::status(std::errc::invalid_argument, "a page is 4096 bytes");
     }
   }
 
@@ -242,6 +244,7 @@ int main(int argc, char** argv) try {
     return address.find(':') == std::string::npos ? "give a host and a port" : "";
   });
 #endif
+  service::admission admitted(serving);  // NOLINT(misc-const-correctness): the parser writes to it
   CLI::App& exercising = *app.add_subcommand("exercise", "Put and get pages under deadlines, and check them");
   exercising.add_option("server", given.address, "HOST:PORT")->required();
   exercising.add_option("--pages", given.pages, "Pages a call")
@@ -254,7 +257,7 @@ int main(int argc, char** argv) try {
   CLI11_PARSE(app, argc, argv);
 
   asio::io_context io{1};
-  const cofab::runtime runtime{io};
+  const cofab::runtime runtime{io, admitted.options()};
   service::run(io, serving ? serve(runtime, given) : run_exercise(runtime, given));
 } catch (const std::exception& failure) {
   std::cerr << "page_store: " << failure.what() << '\n';

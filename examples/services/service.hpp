@@ -4,11 +4,35 @@
 #include <cofab/cofab.hpp>
 
 #include <fmt/format.h>
+#include <CLI/CLI.hpp>
 
 #include <csignal>
+#include <cstdlib>
 #include <iostream>
 
 namespace service {
+
+/// Whom a server admits. Even one that listens on loopback can be reached by every user of its host.
+class admission {
+ public:
+  explicit admission(CLI::App& serving) : serving_(serving) {
+    serving.add_flag("--public", public_, "With no secret, serve anyone who can connect");
+  }
+
+  /// Throws if this is a server, and nobody has said whom it is for.
+  [[nodiscard]] cofab::options options() const {
+    if (public_) return {.trust_network = true};
+    // The runtime refuses a secret that is empty or does not load.
+    if (!serving_ || std::getenv("COFAB_SECRET") || std::getenv("COFAB_SECRET_FILE")) return {};
+    throw std::runtime_error(
+        "with no secret, anyone who can connect would be served. Run `export COFAB_SECRET=$(head -c 32 /dev/urandom | "
+        "base64)` and give the clients the same, or pass --public");
+  }
+
+ private:
+  const CLI::App& serving_;
+  bool public_ = false;
+};
 
 /// Runs `work` and throws what it threw. SIGTERM and SIGINT reach it as cancellation.
 inline void run(asio::io_context& io, asio::awaitable<void> work) {

@@ -44,7 +44,8 @@ def test_the_pages_code_runs(number: int, tmp_path: Path) -> None:
 async def test_the_example_fills_pages_from_the_cpp_store() -> None:
     store = built("examples/services/page_store")
     metrics = ["--metrics", "127.0.0.1:0"] if b"--metrics" in subprocess.check_output([store, "serve", "-h"]) else []
-    async with process(store, "serve", "--listen", "127.0.0.1:0", "--capacity", "8192", *metrics) as server:
+    settings = ["--public", "--listen", "127.0.0.1:0", "--capacity", "8192", *metrics]
+    async with process(store, "serve", *settings) as server:
         while not (line := await line_from(server)).startswith("listening"):
             assert line
         example = [sys.executable, ROOT / "examples/services/fill_pages.py", line.split()[-1], "--pages", "2048"]

@@ -16,12 +16,18 @@ import threading
 import unittest
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from unittest import mock
 
 PROGRAM = sys.argv.pop(1)
 TIME_LIMIT = 120
 MIB = 1 << 20
-# The relay carries TCP.
+# What the tests of admission run under: this machine's provider, and on an RDMA device its address.
+PROVIDER = {name: os.environ[name] for name in ["COFAB_PROVIDER"] if name in os.environ}
+HOST = os.environ.get("COFAB_TEST_HOST", "127.0.0.1")
+# The relay carries one TCP connection, and proving a secret takes two.
 os.environ["COFAB_PROVIDER"] = "tcp"
+for variable in ("COFAB_SECRET", "COFAB_SECRET_FILE"):
+    os.environ.pop(variable, None)
 
 
 def run(*arguments: object) -> "subprocess.CompletedProcess[str]":
@@ -41,7 +47,7 @@ def started(*arguments: object, under: Sequence[str] = ()) -> Iterator["subproce
 
 def last_word(process: "subprocess.Popen[str]") -> str:
     assert process.stdout
-    return str(process.stdout.readline().split()[-1])
+    return "".join(process.stdout.readline().split()[-1:])
 
 
 @contextlib.contextmanager
@@ -83,7 +89,24 @@ class Service(unittest.TestCase):
     def start(self, *arguments: object) -> None:
         stack = contextlib.ExitStack()
         self.addCleanup(stack.close)
-        self.server = stack.enter_context(started("serve", "--listen", "127.0.0.1:0", *arguments))
+        self.server = stack.enter_context(started("serve", "--public", "--listen", "127.0.0.1:0", *arguments))
+
+    def check_admission(self, serving: Sequence[object], use: Callable[[str], Sequence[object]]) -> None:
+        command = ["serve", "--listen", f"{HOST}:0", *serving]
+        with mock.patch.dict(os.environ):
+            del os.environ["COFAB_PROVIDER"]
+            os.environ.update(PROVIDER)
+            with started(*command) as unguarded:
+                self.assertEqual(last_word(unguarded), "", "it listens without a secret")
+                self.assertIn("or pass --public", unguarded.communicate(timeout=TIME_LIMIT)[1])
+                self.assertEqual(unguarded.returncode, 1)
+            os.environ["COFAB_SECRET"] = "sesame"
+            with started(*command) as server:
+                address = next(word for word in iter(lambda: last_word(server), "") if ":" in word)
+                done = run(*use(address))
+                self.assertEqual(done.returncode, 0, done.stderr)
+                del os.environ["COFAB_SECRET"]
+                self.assert_fails(run(*use(address)), "secret")
 
     def assert_ends_cleanly(self) -> None:
         self.assertEqual(self.server.communicate(timeout=TIME_LIMIT), ("drained\n", ""))
@@ -121,6 +144,12 @@ class FileServer(Service):
         self.assertEqual(list(self.out.iterdir()), [self.copy])
         self.assertEqual(self.copy.read_bytes(), b"before")
 
+    def test_files_are_only_for_those_with_the_secret(self) -> None:
+        (self.root / "private").write_bytes(self.large[:MIB])
+        (self.root / "private").chmod(0o600)
+        self.check_admission([self.root], lambda address: ["get", address, "private", self.copy])
+        self.assertTrue(self.copy.read_bytes() == self.large[:MIB])
+
     def test_files_arrive_whole_with_progress(self) -> None:
         (self.root / "link").symlink_to("deep/a file")
         for size in (0, 1, 256 << 10, len(self.large)):
@@ -134,7 +163,7 @@ class FileServer(Service):
 
     def test_an_open_that_a_rename_disturbed_is_tried_again(self) -> None:
         every_other = ["strace", "-D", "-o", os.devnull, "-e", "inject=openat2:error=EAGAIN:when=1+2"]
-        with started("serve", self.root, "--listen", "127.0.0.1:0", under=every_other) as server:
+        with started("serve", "--public", self.root, "--listen", "127.0.0.1:0", under=every_other) as server:
             done = run("get", last_word(server), "deep/../large", self.copy)
         self.assertEqual(done.returncode, 0, done.stderr)
 
@@ -190,7 +219,7 @@ class FileServer(Service):
             self.assertIn("% of", client.stderr.readline())
             self.server.kill()
             self.server.wait()
-            with started("serve", "--listen", self.address, self.root):
+            with started("serve", "--public", "--listen", self.address, self.root):
                 self.assertEqual(client.wait(TIME_LIMIT), 0, client.stderr.read())
         self.assertTrue(self.copy.read_bytes() == (self.root / "large").read_bytes())
 
@@ -210,7 +239,8 @@ class FileServer(Service):
 class PageStore(Service):
     def setUp(self) -> None:
         has_metrics = "--metrics" in run("serve", "--help").stdout
-        self.start("--capacity", 8192, *(["--metrics", "127.0.0.1:0"] if has_metrics else []))
+        self.settings = ["--capacity", 8192, *(["--metrics", "127.0.0.1:0"] if has_metrics else [])]
+        self.start(*self.settings)
         self.metrics_port = int(last_word(self.server)) if has_metrics else None
         self.address = last_word(self.server)
 
@@ -219,6 +249,9 @@ class PageStore(Service):
         done = run("exercise", self.address, "--pages", 2048, "--rounds", rounds, "--deadline-ms", deadline_ms)
         self.assertEqual(done.returncode, 0, done.stderr)
         return [int(number) for number in re.findall(r"\d+", done.stdout)]
+
+    def test_pages_are_only_for_those_with_the_secret(self) -> None:
+        self.check_admission(self.settings, lambda address: ["exercise", address, "--pages", 256, "--rounds", 2])
 
     def test_pages_come_back_while_old_ones_are_evicted(self) -> None:
         self.assertEqual(self.exercise(20_000, rounds=6), [24, 0, 12 * 2048, 0])
