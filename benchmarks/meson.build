@@ -11,6 +11,7 @@ foreach name, parts : {
   'registrations': {'dependencies': [cofab_dep, fmt]},
   'footprint': {'dependencies': [harness_dep, cofab_dep]},
   'calls': {'dependencies': [harness_dep, cofab_dep]},
+  'encoding': {'dependencies': [harness_dep, cofab_dep]},
   'paths': {'dependencies': [harness_dep, cofab_dep]},
   'overhead': {'dependencies': [cofab_internal_dep, cli11]},
 }

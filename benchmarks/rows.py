@@ -77,6 +77,10 @@ def calls() -> list[Row]:
         Row("rpc-shm", "shm: 64 B call, mean", "mean_us", near, "a message's round trip", near_message, at_most=1.4),
         Row("rpc-stream", "A stream of 64 KiB items", "bytes_per_second", items, "messages", messages, at_least=0.9),
     ]
+    for way in ("encode", "decode"):
+        coded, copied = (Program("benchmarks/encoding", f"{mode} --size 100000") for mode in (way, "memcpy"))
+        work = f"A vector of 100,000 structs without padding, {way}d"
+        rows.append(Row(f"rpc-{way}", work, "bytes_per_second", coded, "`memcpy`", copied, at_least=0.8))
     work = "64 B call, p99, beside a frozen client"
     rows.append(Row("rpc-frozen", work, "p99_us", service("frozen"), "alone", service("alone"), at_most=2))
     for name, label, microseconds in (("1ms", "1 ms", 1000), ("100us", "100 us", 100)):
