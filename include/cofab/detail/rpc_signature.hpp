@@ -152,8 +152,11 @@ signature inferred_signature() {
 template <class T>
 decltype(auto) as_sent(T& given) noexcept {
   if constexpr (std::is_array_v<T> && std::same_as<std::remove_cv_t<std::remove_extent_t<T>>, char>) {
+    static_assert(std::is_const_v<T>,
+                  "a mutable char array may hold a shorter text, or bytes that end in a zero: pass a std::string_view "
+                  "or asio::buffer(array)");
     constexpr std::size_t size = std::extent_v<T>;
-    return std::string_view(given, std::is_const_v<T> && given[size - 1] == '\0' ? size - 1 : size);
+    return std::string_view(given, given[size - 1] == '\0' ? size - 1 : size);
   } else {
     return std::as_const(given);
   }

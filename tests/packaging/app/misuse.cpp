@@ -56,6 +56,9 @@ asio::awaitable<void> call_declared(cofab::rpc::client client) {
   co_await client.async_call(put, {"key", 1});
 #elif MISUSE == 27  // g++ 12 destroys a temporary struct twice
   co_await client.async_call("put", keyed{"key", 1}, cofab::within(std::chrono::seconds(1)));
+#elif MISUSE == 28  // a mutable char array
+  char name[8] = "key";
+  co_await client.async_call("get", name);
 #else
   const keyed argument{"key", 1};
   co_await client.async_call(put, argument);
