@@ -235,7 +235,11 @@ procedure* served_call::begin_handler(asio::cancellation_signal& signal, asio::c
 
 void served_call::fail() {
   outcome_ = thrown_by_handler();
-  if (stopped_ != stop::none) return;  // The caller has had its answer.
+  // The handler has most likely thrown because its caller has gone, which is nothing to log.
+  if (stopped_ != stop::none || !peer().is_open()) {
+    reply = answer_for(stop::by_closing);
+    return;
+  }
   // cofab's own words about an argument say nothing of the server().
   const bool is_ours = !decoded && outcome_.cause().category() == error_category();
   const outcome told = is_ours ? outcome_ : disclosed(outcome_, method_->stats.name, peer().peer_address());
