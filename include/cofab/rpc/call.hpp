@@ -50,8 +50,8 @@ struct yield_operation : operation {
 
 }  // namespace detail
 
-/// A handler's view of its call: a shared handle that stays on its runtime's thread. It is the only way to the lent
-/// memory, so that the server knows when that is no longer being touched.
+/// A handler's view of its call: a shared handle that stays on its runtime's thread. The lent memory is reached
+/// through it, so the server knows when that is no longer being touched.
 class call {
  public:
   /// The caller's session, for its address, its statistics and its free lane.
