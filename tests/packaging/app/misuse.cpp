@@ -55,7 +55,7 @@ asio::awaitable<void> call_declared(cofab::rpc::client client) {
 #if MISUSE == 26  // g++ 12 destroys a temporary struct twice
   co_await client.async_call(put, {"key", 1});
 #elif MISUSE == 27  // g++ 12 destroys a temporary struct twice
-  co_await client.async_call("put", keyed{"key", 1}, cofab::within(std::chrono::seconds(1)));
+  co_await client.async_call("put", keyed{"key", 1});
 #elif MISUSE == 28  // a mutable char array
   char name[8] = "key";
   co_await client.async_call("get", name);
