@@ -2,79 +2,18 @@
 
 import array
 import operator
-import re
-import sys
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, Literal, SupportsIndex, TypeAlias, TypeVar, get_args
 
-from . import _native
 from ._errors import error
 
 T = TypeVar("T")
 
-# Anything with the buffer protocol or DLPack, for which Python 3.11 has no type.
-Data: TypeAlias = object
 Integers: TypeAlias = Iterable[SupportsIndex]
 Access: TypeAlias = Literal["local", "remote_read", "remote_write", "remote_read_write"]
 
-# DLPack's kDLCPU, and the page-locked host memory of CUDA and of ROCm.
-_HOST_DEVICES = (1, 3, 11)
 _LONGEST_TIME = 365 * 24 * 3600
-
-
-def view_of(data: Any) -> memoryview:
-    """The memory of a buffer or a tensor. While the view lives, that can be neither freed nor resized."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(data, torch.Tensor):
-        return _view_of_torch(data, torch)
-    try:
-        view = memoryview(data)
-    except (TypeError, BufferError):
-        return _view_of_tensor(data)
-    except ValueError as failure:
-        raise error("invalid_argument", f"this {type(data).__name__} has no usable buffer: {failure}") from None
-    if not view.contiguous:
-        raise _not_contiguous(data)
-    if "O" in view.format and "O" in re.sub(":[^:]*:", "", view.format):
-        raise error("invalid_argument", "this array holds Python objects, whose addresses mean nothing to a peer")
-    return view
-
-
-def _not_contiguous(data: object) -> Exception:
-    return error("invalid_argument", f"this {type(data).__name__} is not contiguous in memory: use a contiguous copy")
-
-
-def _require_host_memory(data: Any) -> None:
-    if hasattr(data, "__dlpack_device__"):
-        if data.__dlpack_device__()[0] in _HOST_DEVICES:
-            return
-    elif not hasattr(data, "__cuda_array_interface__"):
-        remedy = ": encode it first" if isinstance(data, str) else ""
-        raise TypeError(f"expected bytes, an array or a tensor, and got {type(data).__name__}{remedy}")
-    raise _on_a_device(data)
-
-
-def _on_a_device(data: object) -> Exception:
-    where = f"this {type(data).__name__} is on a GPU or another device"
-    return error("invalid_argument", f"{where}, and cofab reaches only host memory: copy it to the CPU")
-
-
-def _view_of_tensor(data: object) -> memoryview:
-    _require_host_memory(data)
-    view = _native.view_of_tensor(data)
-    if view is None:
-        raise error("invalid_argument", f"this {type(data).__name__} is not contiguous, or refuses DLPack's export")
-    return view
-
-
-def _view_of_torch(tensor: Any, torch: Any) -> memoryview:
-    if tensor.device.type != "cpu":
-        raise _on_a_device(tensor)
-    if tensor.layout != torch.strided or not tensor.is_contiguous():
-        raise _not_contiguous(tensor)
-    # Through DLPack, `resize_` could still move the storage. Sharing it with NumPy forbids that.
-    return memoryview(tensor.detach().reshape(-1).view(torch.uint8).numpy())
 
 
 def unsigned(value: SupportsIndex, name: str, bits: int = 64) -> int:

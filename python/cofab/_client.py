@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from . import _native
-from ._arguments import Data, Integers, duration, expect, names, unsigned, unsigned_array, view_of
-from ._errors import Closed, error
+from ._arguments import Integers, duration, expect, names, unsigned, unsigned_array
+from ._buffers import Data, view_of
+from ._errors import Closed, Error, error
 from ._memory import Region, local
 from ._operations import Feed, close_now, perform, perform_now
 from ._runtime import Runtime
@@ -51,13 +53,15 @@ class Loan:
 class Reader:
     """The items of a call, from `Client.stream`, for `async for`. A failure is raised after the items before it.
 
-    Cancelling a wait loses no item, except that it closes a stream that lends memory. The loan is back once the
-    iteration has ended or raised, or `close` has returned. `async with` closes the stream at its end.
+    Cancelling a wait loses no item. A stream that lends memory is different: it stops, and the loan is back, as soon as
+    a wait is cancelled, an `async for` is left in any way, or the reader is dropped. `async with` closes the stream at
+    its end.
     """
 
     def __init__(self, handle: _native.Handle, lends: bool) -> None:
         self._handle = handle
-        self._lends = lends
+        self._lending = lends
+        self._abandoned = False
         self._items: Feed[tuple[memoryview, bool]] = Feed()
         self._result: memoryview | None = None
 
@@ -73,20 +77,41 @@ class Reader:
         self._items.ready.clear()
         with suppress(Closed):
             await perform(_native.close_stream(self._handle))
+        self._lending = False
 
-    def __aiter__(self) -> Reader:
+    def _take_loan_back(self) -> None:
+        """For where nothing can be awaited. Dropping the native reader needs no answer from the server."""
+        if not self._lending or sys.is_finalizing():
+            return
+        self._lending, self._abandoned = False, True
+        self._items.ready.clear()
+        with suppress(Error):  # The runtime is closed, or is the parent process's.
+            # A pending wait would keep the native reader.
+            perform_now((_native.close_stream if self._items.is_asking else _native.drop)(self._handle))
+
+    def __del__(self) -> None:
+        self._take_loan_back()
+
+    def __aiter__(self) -> AsyncIterator[memoryview]:
+        if self._lending:
+            return _LendingIteration(self)
         return self
 
     async def __anext__(self) -> memoryview:
+        if self._abandoned:
+            raise error("closed", "leaving an `async for` stopped this stream, as it lends memory: use anext to pause")
         try:
             data, is_item = await self._items.next(partial(_native.next_item, self._handle))
+        except Error:
+            self._lending = False
+            raise
         except asyncio.CancelledError:
-            if self._lends:
+            if self._lending:
                 await self.close()
             raise
         if is_item:
             return data
-        self._result = data
+        self._lending, self._result = False, data
         raise StopAsyncIteration
 
     async def __aenter__(self) -> Reader:
@@ -94,6 +119,22 @@ class Reader:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+
+class _LendingIteration:
+    """Only its `async for` refers to it, so it ends with that loop, even if the loop's body raises or is cancelled."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def __del__(self) -> None:
+        self._reader._take_loan_back()
+
+    def __aiter__(self) -> _LendingIteration:
+        return self
+
+    async def __anext__(self) -> memoryview:
+        return await anext(self._reader)
 
 
 def _request(

@@ -60,8 +60,8 @@ class Failure(Error, OSError):
 class HandlerError(Error, RuntimeError):
     """What a caller gets when a handler raised. A handler raises it to give its caller a `number`.
 
-    `text` is the handler's own text. It comes from the peer, so `str()` quotes it. If the handler raised an OSError,
-    `errno` is that one's.
+    `text` is that of the handler's HandlerError, or for any other exception a reference to the server's log. It comes
+    from the peer, so `str()` quotes it. If the handler raised an OSError, `errno` is that one's.
     """
 
     def __init__(self, text: str, number: int | None = None) -> None:

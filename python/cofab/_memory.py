@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._arguments import Access, Data, expect, rights, unsigned, view_of
+from ._arguments import Access, expect, rights, unsigned
+from ._buffers import Data, view_of
 from ._errors import Closed, error
 from ._operations import finish, perform, perform_now
 

@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from . import _native
-from ._arguments import Data, expect, names, unsigned, view_of
+from ._arguments import expect, names, unsigned
+from ._buffers import Data, view_of
 from ._errors import Closed
 from ._operations import Feed, close_now, perform, perform_now
 from ._runtime import Runtime

@@ -11,7 +11,8 @@ import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
-from contextvars import Context, copy_context
+from contextvars import Context, ContextVar, copy_context
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from . import _native
@@ -40,7 +41,9 @@ class _Mailbox:
         self.inherited = False
         loop.add_reader(self.native.fileno(), self._deliver)
         loop.add_reader(_native.returned_fd(), _native.take_returned)
-        loop.add_reader(_native.log_fd(), forward_log)
+        reader = partial(forward_log)
+        loop.add_reader(_native.log_fd(), reader)
+        self.until_closed = weakref.ref(reader)  # A loop that closes drops its readers, and tells nobody else.
 
     def _deliver(self, take: Callable[[], list[int]] | None = None) -> None:
         if self.inherited:
@@ -65,6 +68,37 @@ class _Mailbox:
         return [token for token, waiter in self.waiters.items() if waiter.operation.done()]
 
 
+class _Batch:
+    """The operations that one callback cancelled. Their tasks go on together, once the last has ended.
+
+    A cancelled `asyncio.gather` ends with its first task, when the fabric must have let go of the others' memory too.
+    """
+
+    _current: ContextVar[_Batch] = ContextVar("cofab's cancellations")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._open_on: asyncio.AbstractEventLoop | None = loop
+        self._pending = 0
+        self._ended: list[_Waiter] = []
+        loop.call_soon(setattr, self, "_open_on", None)
+
+    @classmethod
+    def join(cls, loop: asyncio.AbstractEventLoop) -> _Batch:
+        batch = cls._current.get(None)
+        if batch is None or batch._open_on is not loop:
+            cls._current.set(batch := cls(loop))
+        batch._pending += 1
+        return batch
+
+    def leave(self, waiter: _Waiter) -> None:
+        self._pending -= 1
+        self._ended.append(waiter)
+        while self._ended and not self._pending:
+            ended = self._ended.pop(0)
+            with suppress(RuntimeError):  # The loop is closed.
+                ended.get_loop().call_soon(ended.resume)
+
+
 class _Waiter:
     """Starts an operation, and is what its task waits on, in place of a Future.
 
@@ -72,11 +106,12 @@ class _Waiter:
     ended. It also resumes its task without another pass of the event loop.
     """
 
-    __slots__ = ("_asyncio_future_blocking", "_cancellation", "_loop", "_wake", "operation")
+    __slots__ = ("_asyncio_future_blocking", "_batch", "_cancellation", "_loop", "_wake", "operation")
 
     def __init__(self, operation: _native.Operation[Any], loop: asyncio.AbstractEventLoop) -> None:
         self.operation = operation
         self._loop = loop
+        self._batch: _Batch | None = None
         self._cancellation: tuple[object, ...] | None = None
         self._wake: tuple[Context, Callable[[_Waiter], object]] | None = None
 
@@ -91,9 +126,15 @@ class _Waiter:
             # If the coroutine is being destroyed, the operation holds its memory until it has ended.
             mailbox.waiters.pop(token, None)
             self.operation.cancel()
+            self._wake = None
+            self.resume()
             raise
 
     def resume(self) -> None:
+        if self._batch:
+            batch, self._batch = self._batch, None
+            batch.leave(self)
+            return
         wake, self._wake = self._wake, None
         if wake:
             wake[0].run(wake[1], self)
@@ -107,6 +148,8 @@ class _Waiter:
         self._wake = (copy_context() if context is None else context), callback
 
     def cancel(self, msg: object = None) -> bool:
+        if self._cancellation is None and self._loop.is_running():
+            self._batch = _Batch.join(self._loop)
         self._cancellation = () if msg is None else (msg,)
         self.operation.cancel()
         return True
@@ -151,6 +194,13 @@ def watch_running_loop() -> None:
         _mailbox_of(asyncio.get_running_loop())
 
 
+def when_loop_closes(act: Callable[[], object]) -> Callable[[], object]:
+    """Calls `act` once: when the running loop is closed, or when the result is called."""
+    watch = weakref.finalize(_mailbox_of(asyncio.get_running_loop()).until_closed(), act)
+    watch.atexit = False
+    return watch
+
+
 def finish(operation: _native.Operation[Any]) -> Awaitable[None]:
     """Starts an operation and waits until it has ended. Cancellation is passed on, and raised only after that."""
     return _Waiter(operation, asyncio.get_running_loop())
@@ -191,6 +241,10 @@ class Feed(Generic[T]):
         self._loop: asyncio.AbstractEventLoop | None = None
         self._turn = asyncio.Lock()
         self._open: tuple[_native.Operation[Any], Callable[[Any], None]] | None = None
+
+    @property
+    def is_asking(self) -> bool:
+        return self._open is not None
 
     async def next(self, start: Callable[[], _native.Operation[T]]) -> T:
         if not self.ready:

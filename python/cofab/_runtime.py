@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Literal, TypeAlias, get_args
 
 from . import _native
-from ._arguments import Access, Data, choice, duration, expect, names, rights, unsigned, view_of
-from ._errors import error
+from ._arguments import Access, choice, duration, expect, names, rights, unsigned
+from ._buffers import Data, view_of
+from ._errors import Error, error
+from ._exit import deliver_when_a_child_ends
 from ._memory import Region
 from ._operations import finish, forward_log, perform, perform_now, watch_running_loop
 from ._session import Listener, Session
 
 Endpoints: TypeAlias = Literal["connected", "connectionless", "scalable", "scalable_shared_receive"]
+EventLoop: TypeAlias = Literal["io_uring", "epoll"]
 
 
 class Runtime:
@@ -41,11 +46,13 @@ class Runtime:
         max_pinned_bytes: int | None = None,
         max_received_bytes: int | None = None,
         secret: str | bytes | None = None,
+        trust_network: bool | None = None,
         native_atomics: bool | None = None,
         same_host: bool | None = None,
         max_rails: int | None = None,
         traffic_class: int | None = None,
         auth_key: bytes | None = None,
+        event_loop: EventLoop | None = None,
     ) -> None:
         options = _native.Options()
         times = {
@@ -63,13 +70,14 @@ class Runtime:
             "max_rails": max_rails,
             "traffic_class": traffic_class,
         }
+        switches = {"trust_network": trust_network, "native_atomics": native_atomics, "same_host": same_host}
         for name, seconds in times.items():
             if seconds is not None:
                 setattr(options, name, duration(seconds, name))
         for name, count in counts.items():
             if count is not None:
                 setattr(options, name, unsigned(count, name))
-        for name, switch in {"native_atomics": native_atomics, "same_host": same_host}.items():
+        for name, switch in switches.items():
             if switch is not None:
                 setattr(options, name, expect(switch, bool, name))
         if provider is not None:
@@ -78,6 +86,8 @@ class Runtime:
             options.nics = names(nics, "nics")
         if endpoints is not None:
             options.set_endpoints(choice(endpoints, "endpoints", get_args(Endpoints)))
+        if event_loop is not None:
+            options.set_event_loop(choice(event_loop, "event_loop", get_args(EventLoop)))
         if secret is not None:
             options.set_secret(secret.encode() if isinstance(secret, str) else bytes(view_of(secret)))
         if auth_key is not None:
@@ -86,6 +96,7 @@ class Runtime:
         # `logging` does the filtering, unless COFAB_LOG has done it first.
         _native.capture_log(not os.environ.get("COFAB_LOG"))
         watch_running_loop()
+        deliver_when_a_child_ends()
         launched = _native.launch()
         try:
             perform_now(_native.open_runtime(launched, options))
@@ -109,11 +120,11 @@ class Runtime:
     def register(self, memory: Data, *, access: Access = "local") -> Region:
         """Registers a contiguous buffer or DLPack tensor in host memory, where it lies. `access` is what peers may do.
 
-        The object stays alive, and cannot be resized, for as long as the fabric can reach it. Registering is slow, so
-        register a few large arrays and slice the regions.
+        The object stays alive, and refuses to be resized or moved, for as long as the fabric can reach it. Registering
+        is slow, so register a few large arrays and slice the regions.
         """
         allowed = rights(access)
-        view = view_of(memory)
+        view = view_of(memory, to_register=True)
         if view.readonly and access in ("remote_write", "remote_read_write"):
             kind = type(memory).__name__
             raise error("access_denied", f'this {kind} is read-only, so peers cannot write it: use "remote_read"')
@@ -127,10 +138,17 @@ class Runtime:
     async def close(self) -> None:
         """Ends pending operations with Closed, delivers what was sent, and stops the thread.
 
-        Delivery gets `peer_timeout`, or until this is cancelled. Afterwards no peer reaches any memory.
+        It waits while the peers make progress, or until it is cancelled. If messages are lost whose sender has not been
+        told, it raises the cause with their count. Either way, afterwards no peer reaches any memory.
         """
         try:
             await finish(_native.close_runtime(self._handle))
+        except asyncio.CancelledError:
+            with suppress(Error):  # It has been logged.
+                _native.raise_loss(self._handle)
+            raise
+        else:
+            _native.raise_loss(self._handle)
         finally:
             _native.take_returned()
             forward_log()
@@ -138,5 +156,9 @@ class Runtime:
     async def __aenter__(self) -> Runtime:
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        await self.close()
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        try:
+            await self.close()
+        except Error:
+            if kind is None:  # Otherwise the log has the loss, and the block's own exception goes on.
+                raise

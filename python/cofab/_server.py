@@ -7,14 +7,15 @@ import inspect
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, SupportsIndex, TypeAlias
 
 from . import _native
-from ._arguments import Data, Integers, expect, sizes_of, unsigned, unsigned_array, view_of
-from ._errors import Closed, Error, HandlerError
+from ._arguments import Integers, expect, sizes_of, unsigned, unsigned_array
+from ._buffers import Data, view_of
+from ._errors import Closed, Error, HandlerError, error
 from ._memory import Region, local
-from ._operations import close_now, logger, perform, perform_now
+from ._operations import close_now, logger, perform, perform_now, when_loop_closes
 from ._runtime import Runtime
 from ._session import Listener, Session
 
@@ -96,20 +97,26 @@ async def _answer(method: str, handler: Handler, call: Call, argument: memoryvie
     try:
         result = await _run(handler, call, argument)
         _native.answer(call._handle, b"" if result is None else view_of(result))
+    except HandlerError as failure:
+        _native.refuse(call._handle, failure.text.encode(errors="replace"), failure.number)
     except Exception as failure:
-        number, errno, text = None, getattr(failure, "errno", None), f"{type(failure).__name__}: {failure}"
-        if isinstance(failure, HandlerError):
-            number, text = failure.number, failure.text
-        elif not isinstance(failure, Closed):  # Which is how a transfer ends when the caller has given up.
+        if not isinstance(failure, Closed):  # Which is how a transfer ends when the caller has given up.
             logger.exception("the handler of %r failed", method)
+        errno, text = getattr(failure, "errno", None), f"{type(failure).__name__}: {failure}"
         fits = isinstance(errno, int) and 0 < errno < 2**31
-        _native.refuse(call._handle, text.encode(errors="replace"), number, errno if errno and fits else 0)
+        _native.fail(call._handle, text.encode(errors="replace"), errno if errno and fits else 0)
+
+
+def _close_quietly(server: _native.Handle) -> None:
+    with suppress(Error):  # Its runtime is closed, or is the parent process's.
+        _native.close_server(server).start()
 
 
 class Server:
     """Runs handlers for the calls of any number of sessions, each call as a task of the loop that first calls `serve`.
 
-    The options are those of C++'s `server_options`. It serves until `drain` or `close`, and `async with` closes it.
+    The options are those of C++'s `server_options`. It serves until `drain` or `close`, or until that loop ends.
+    `async with` closes it.
     """
 
     def __init__(
@@ -131,12 +138,14 @@ class Server:
         self._handlers: dict[str, Handler] = {}
         self._running: dict[int, asyncio.Task[None]] = {}
         self._dispatcher: asyncio.Task[None] | None = None
+        self._closed = False
 
     def add(self, method: str, handler: Handler) -> None:
         """Registers `async def handler(call, argument)`, which returns a buffer or None, or yields buffers.
 
-        It is cancelled when its caller gives up. Whatever it raises reaches the caller as a HandlerError with its text,
-        and is logged unless it is a HandlerError itself.
+        A buffer is copied as it is returned or yielded. The handler is cancelled when its caller gives up. A
+        HandlerError reaches the caller with its text and number. Any other exception is logged, and the caller gets a
+        HandlerError with only its errno and a reference to that log line.
         """
         if not callable(handler):
             raise TypeError(f"a handler must be an async function, and got {type(handler).__name__}")
@@ -147,6 +156,7 @@ class Server:
     def serve(self, source: Listener | Session) -> None:
         """Serves every client of a listener, or takes over lanes 0 and 2 of one session. It returns at once."""
         loop = asyncio.get_running_loop()
+        self._require_able_to_answer()
         if isinstance(source, Session):
             perform_now(_native.serve(self._handle, source._for_rpc()))
         else:
@@ -155,6 +165,21 @@ class Server:
                 perform_now(_native.serve(self._handle, source._accepted.ready.popleft()))
         if self._dispatcher is None:
             self._dispatcher = loop.create_task(self._dispatch(), name="cofab server")
+            # Clients are told, where they would otherwise wait for handlers that no longer run.
+            watch = when_loop_closes(partial(_close_quietly, self._handle))
+            self._dispatcher.add_done_callback(lambda _: watch())
+
+    def _require_able_to_answer(self) -> None:
+        if self._closed:
+            raise error("closed", "this server has been closed: make a new Server")
+        if self._dispatcher is None:
+            return
+        home = self._dispatcher.get_loop()
+        if self._dispatcher.done() or home.is_closed():
+            raise error("closed", "this server closed with its runtime or its event loop: make a new Server")
+        if not home.is_running():
+            cause = "this server's handlers run on the event loop that first called `serve`, which is not running"
+            raise error("invalid_argument", f"{cause}: make a Server for each loop")
 
     async def drain(self) -> None:
         """Takes no more calls, waits for the handlers, delivers their replies, and closes. Cancelling ends the wait."""
@@ -163,9 +188,16 @@ class Server:
 
     async def close(self) -> None:
         """Closes the listeners and the sessions, cancels the handlers, and waits until they have ended."""
+        self._closed = True
         close_now(_native.close_server(self._handle))
-        if self._dispatcher and asyncio.current_task() not in self._running.values():
-            await asyncio.wait([self._dispatcher])
+        dispatcher = self._dispatcher
+        if dispatcher is None or dispatcher.done() or asyncio.current_task() in list(self._running.values()):
+            return
+        home = dispatcher.get_loop()
+        if home is asyncio.get_running_loop():
+            await asyncio.wait([dispatcher])
+        elif home.is_running():
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.wait([dispatcher]), home))
 
     def stats(self) -> dict[str, Any]:
         """The figures of C++'s `server_stats`, with `methods` as in `Client.stats`."""
@@ -177,8 +209,7 @@ class Server:
                 while True:
                     self._act_on(*await perform(_native.server_news(self._handle)))
         except asyncio.CancelledError:
-            with suppress(Error):
-                perform_now(_native.close_server(self._handle))
+            _close_quietly(self._handle)
             await self._stop_handlers()
             raise
         await self._stop_handlers()
@@ -194,7 +225,7 @@ class Server:
         def on_end(task: asyncio.Task[None]) -> None:
             del self._running[number]
             if task.cancelled():
-                _native.refuse(call._handle, b"the handler was cancelled", None, 0)
+                _native.refuse(call._handle, b"the handler was cancelled", None)
 
         task = self._running[number] = asyncio.create_task(_answer(method, self._handlers[method], call, argument))
         task.add_done_callback(on_end)

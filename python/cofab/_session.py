@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any, SupportsIndex
 
 from . import _native
-from ._arguments import Data, Integers, sizes_of, unsigned, unsigned_array, view_of
+from ._arguments import Integers, sizes_of, unsigned, unsigned_array
+from ._buffers import Data, view_of
 from ._errors import Closed, Error, PeerClosed, error
 from ._memory import Region, RemoteRegion, local, remote_of
 from ._operations import Feed, close_now, perform, perform_now
@@ -90,10 +91,10 @@ class Session:
         return Session(self._native, self._lanes, number)
 
     async def send(self, data: Data) -> None:
-        """Sends any contiguous buffer as one message. Do not change it until this returns.
+        """Sends a contiguous buffer as one message. One over 8 KiB is read from where it lies until this returns.
 
-        As with a socket, returning does not prove that a message arrived; `close` does. One over 128 KiB, or 8 KiB on
-        a lane other than 0, waits until the peer receives it. A send that is cancelled arrives whole or not at all.
+        As with a socket, returning does not prove that a message arrived; closing the session or the runtime does. It
+        follows the writes started before it on its lane. A send that is cancelled arrives whole or not at all.
         """
         lane = self._lane
         if lane.queued < lane.may_queue_until:
@@ -161,11 +162,11 @@ class Session:
 
         A write that is cancelled or fails may be partly applied. `source` is free again once the await has ended.
         """
-        await perform(self._native.write(local(source, "source"), remote_of(target, "target")))
+        await perform(self._native.write(self._lane.number, local(source, "source"), remote_of(target, "target")))
 
     async def read(self, source: RemoteRegion, target: Region) -> None:
         """Fills all of `target` from the start of `source`. Nothing lands in `target` after the await has ended."""
-        await perform(self._native.read(remote_of(source, "source"), local(target, "target")))
+        await perform(self._native.read(self._lane.number, remote_of(source, "source"), local(target, "target")))
 
     async def write_batch(
         self,
@@ -182,7 +183,7 @@ class Session:
         """
         here = local(source, "source"), unsigned_array(source_offsets, "source_offsets")
         there = remote_of(target, "target"), unsigned_array(target_offsets, "target_offsets")
-        await perform(self._native.move_batch(True, *here, *there, sizes_of(size)))
+        await perform(self._native.move_batch(self._lane.number, True, *here, *there, sizes_of(size)))
 
     async def read_batch(
         self,
@@ -195,7 +196,7 @@ class Session:
         """Reads `size` bytes from each source offset to its target offset; otherwise as `write_batch`."""
         there = remote_of(source, "source"), unsigned_array(source_offsets, "source_offsets")
         here = local(target, "target"), unsigned_array(target_offsets, "target_offsets")
-        await perform(self._native.move_batch(False, *here, *there, sizes_of(size)))
+        await perform(self._native.move_batch(self._lane.number, False, *here, *there, sizes_of(size)))
 
     async def fetch_add(self, word: RemoteRegion, amount: SupportsIndex) -> int:
         """Atomically adds to the unsigned 64-bit word at the start of `word`, and returns what it held.
@@ -247,7 +248,12 @@ class Session:
 
     def _for_rpc(self) -> _native.Session:
         """Leaves what has not been received on lane 0 to a client or a server."""
-        self._lanes[0].forget()
+        lane = self._lanes[0]
+        if len(lane.ready) > lane.previewed:
+            raise error(
+                "invalid_argument", "a cancelled receive left a message on lane 0: receive it before RPC begins"
+            )
+        lane.forget()
         return self._native
 
     def __aiter__(self) -> Session:

@@ -5,8 +5,12 @@
 #include <asio/executor_work_guard.hpp>
 
 #include <csignal>
+#include <cstdio>
+#include <cstdlib>
 #include <future>
 
+#include "session/runtime_core.hpp"
+#include "support/internals.hpp"
 #include "support/log.hpp"
 
 namespace cofab::python {
@@ -18,12 +22,12 @@ using namespace std::chrono_literals;
 constexpr std::size_t long_run = 8;
 constexpr auto nap_length = 100us;
 
-constexpr auto linger_at_exit = 2s;
-// Longer only if a thread is stuck in a call that blocks, such as a launcher's.
+// For a thread that is stuck in a call that blocks, such as a launcher's.
 constexpr auto patience_at_exit = 5s;
 
 struct running_thread {
   std::weak_ptr<engine> target;
+  std::shared_ptr<const std::atomic<bool>> has_loss;
   std::future<void> ended;
   birth born;
 };
@@ -64,6 +68,18 @@ void run_to_the_end(Run run) noexcept {
   }
 }
 
+// As when Python cannot flush its standard output, a program that lost messages does not end with status 0.
+void close_at_exit() {
+  const bool lost = engine::close_all();
+  print_warnings();
+  const auto fail = [](int status, void* /*unused*/) {
+    if (status != 0) return;
+    (void)std::fflush(nullptr);
+    std::_Exit(EXIT_FAILURE);
+  };
+  if (lost) ::on_exit(fail, nullptr);
+}
+
 }  // namespace
 
 handle::~handle() {
@@ -86,12 +102,12 @@ void handle::require_same_runtime(const handle& other) const {
 
 handle engine::launch() {
   std::erase_if(running_threads(), [](const running_thread& next) {
-    return !next.born.inherited() && next.ended.wait_for(0s) == std::future_status::ready;
+    return !next.born.inherited() && next.ended.wait_for(0s) == std::future_status::ready && !*next.has_loss;
   });
   const auto made = std::make_shared<engine>();
   handle first = made->adopt({});
   std::promise<void> ended;
-  running_thread entry{made, ended.get_future(), {}};
+  running_thread entry{made, made->has_loss_, ended.get_future(), {}};
   const blocked_signals inherited_by_the_thread;
   std::thread([made, ended = std::move(ended)]() mutable {
     ::pthread_setname_np(::pthread_self(), "cofab");
@@ -102,17 +118,31 @@ handle engine::launch() {
   return first;
 }
 
-void engine::close_all() noexcept {
-  const auto began = std::chrono::steady_clock::now();
-  for (const auto& [step, limit] : {std::pair(&engine::close, linger_at_exit), {&engine::hurry, patience_at_exit}}) {
-    for (const running_thread& next : running_threads()) {
-      if (const auto target = next.born.inherited() ? nullptr : next.target.lock())
-        target->post([home = target.get(), step] { (home->*step)(); });
-    }
-    for (const running_thread& next : running_threads()) {
-      if (!next.born.inherited()) next.ended.wait_until(began + limit);
-    }
+bool engine::close_all() noexcept {
+  for (const running_thread& next : running_threads()) {
+    if (const auto target = next.born.inherited() ? nullptr : next.target.lock())
+      target->post([home = target.get()] { home->close(); });
   }
+  bool lost = false;
+  for (const running_thread& next : running_threads()) {
+    if (next.born.inherited()) continue;
+    while (next.ended.wait_for(patience_at_exit) != std::future_status::ready) {
+      if (const auto target = next.target.lock(); target && !target->closing()) break;
+    }
+    lost = lost || *next.has_loss;
+  }
+  return lost;
+}
+
+void engine::note_loss(const error& loss) {
+  detail::log(log_level::warning, "{}", loss.what());
+  const std::scoped_lock lock(mutex_);
+  if (closing_ && !has_loss_->exchange(true)) loss_ = std::make_exception_ptr(loss);
+}
+
+void engine::raise_loss() {
+  const std::scoped_lock lock(mutex_);
+  if (has_loss_->exchange(false)) std::rethrow_exception(std::exchange(loss_, nullptr));
 }
 
 bool engine::post(std::function<void()> command, urgency how) {
@@ -165,7 +195,8 @@ void engine::run() noexcept {
     run_to_the_end([this] { io_->run(); });
   }
   io_->restart();
-  run_to_the_end([this, limit = std::chrono::steady_clock::now() + linger_] { io_->run_until(limit); });
+  // The sessions have ended, and this lets what waited on them finish.
+  if (!hurried_) run_to_the_end([this, limit = std::chrono::steady_clock::now() + linger_] { io_->run_until(limit); });
   {
     const std::scoped_lock lock(mutex_);
     takes_posts_ = false;
@@ -197,7 +228,7 @@ void engine::open(const options& settings) {
 }
 
 void engine::close() {
-  if (std::exchange(closing_, true)) return;
+  if (closing_.exchange(true)) return;
   // A read of the bell would keep the io_context from running out of work, so this ring is the last.
   if (const std::scoped_lock lock(mutex_); std::exchange(hears_bell_, false)) ::eventfd_write(bell_.get(), 1);
   asio::post(*io_, [this] { run_commands(cause::wake); });  // For a ring that comes too late to be heard.
@@ -205,13 +236,17 @@ void engine::close() {
     if (!next->done()) next->signal_.emit(asio::cancellation_type::terminal);
   }
   std::exchange(objects_, {});
+  if (!runtime_) return io_->stop();
+  // A session's close gives up by itself, once its peer has made no progress for peer_timeout.
+  detail::internals::core(*runtime_)->close_all([this] {
+    if (!hurried_) io_->stop();
+  });
   runtime_.reset();
-  io_->stop();
 }
 
 void engine::hurry() {
-  // Posted, so that it comes after the restart that follows `close`.
-  if (io_) asio::post(*io_, [this] { io_->stop(); });
+  hurried_ = true;
+  if (io_) io_->stop();
 }
 
 const runtime& engine::runtime() const {
@@ -310,7 +345,7 @@ void operation::discard_result() noexcept {
 
 void bind_engine(nb::module_& module) {
   // After the interpreter has finalised, so that every atexit function can still use its sessions.
-  Py_AtExit(&engine::close_all);
+  Py_AtExit(&close_at_exit);
 
   using python_mailbox = per_process<std::shared_ptr<completions>>;
   nb::class_<python_mailbox>(module, "Mailbox")
@@ -336,6 +371,13 @@ void bind_engine(nb::module_& module) {
   const nb::class_<handle> handle_type(module, "Handle");
 
   module.def("launch", &engine::launch);
+  module.def("close_all", &engine::close_all);
+  module.def("raise_loss", [](const handle& closed) { closed.home()->raise_loss(); });
+  // Unlike dropping the handle, it can be waited for.
+  module.def("drop", [](const handle& object) {
+    return on_engine(object,
+                     [id = object.id()](const operation_ptr& op) { op->succeed_with([&] { op->home().drop(id); }); });
+  });
   // It ends, with errc::closed, when the thread does.
   module.def("close_runtime", [](const handle& any) {
     return on_engine(any, [](const operation_ptr& op) {

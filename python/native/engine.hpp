@@ -13,6 +13,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include <cofab/error.hpp>
 #include <cofab/runtime.hpp>
 
 #include <asio/posix/stream_descriptor.hpp>
@@ -49,8 +50,8 @@ class engine : public std::enable_shared_from_this<engine> {
  public:
   /// Starts the thread. It closes by itself once this handle and all the others are gone. Needs the GIL.
   static handle launch();
-  /// Closes every engine, and waits a short while for them.
-  static void close_all() noexcept;
+  /// Closes every engine, and waits for them. Returns whether one has a loss that Python has not taken.
+  static bool close_all() noexcept;
 
   enum class urgency : std::uint8_t {
     now,
@@ -67,11 +68,16 @@ class engine : public std::enable_shared_from_this<engine> {
   void run_commands(cause why = cause::other);
 
   void open(const options& settings);
-  /// Cancels every operation, drops every object, and gives the sessions some time to deliver what was sent.
+  /// Cancels every operation, drops every object, and delivers what was sent for as long as peers make progress.
   void close();
-  /// Gives them no more time.
+  /// Gives up on that.
   void hurry();
   [[nodiscard]] bool closing() const noexcept { return closing_; }
+
+  /// Logs messages that were accepted and not delivered. While the engine is closing, it keeps the first such loss.
+  void note_loss(const error& loss);
+  /// Throws that loss, once. From any thread.
+  void raise_loss();
 
   /// Throws errc::closed once the engine is closing.
   [[nodiscard]] const cofab::runtime& runtime() const;
@@ -107,6 +113,8 @@ class engine : public std::enable_shared_from_this<engine> {
   bool napping_ = false;
   bool takes_posts_ = true;  // Whether `io_` may be used.
   bool ended_ = false;
+  std::exception_ptr loss_;
+  std::shared_ptr<std::atomic<bool>> has_loss_ = std::make_shared<std::atomic<bool>>();  // Read at exit too.
 
   std::optional<asio::io_context> io_{std::in_place, 1};
   detail::unique_fd bell_;
@@ -118,7 +126,8 @@ class engine : public std::enable_shared_from_this<engine> {
   std::uint64_t last_id_ = 0;
   std::unordered_set<operation_ptr> pending_;
   std::chrono::milliseconds linger_{};
-  bool closing_ = false;
+  std::atomic<bool> closing_ = false;
+  bool hurried_ = false;
 };
 
 /// What a result becomes in Python. Other overloads are found by argument-dependent lookup.

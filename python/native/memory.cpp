@@ -23,7 +23,7 @@ void end_export(PyObject* /*self*/, Py_buffer* /*view*/) {}
 
 template <class... Constraints>
 nb::object view_of_tensor(nb::handle tensor, bool readonly) {
-  nb::ndarray<nb::any_contig, Constraints...> array;
+  nb::ndarray<nb::c_contig, Constraints...> array;
   if (!nb::try_cast(tensor, array, false)) return nb::none();
   const std::span bytes(const_cast<std::byte*>(static_cast<const std::byte*>(array.data())), array.nbytes());
   return to_python({bytes, std::make_shared<decltype(array)>(std::move(array))}, readonly);

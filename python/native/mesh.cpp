@@ -71,7 +71,7 @@ void bind_mesh(nb::module_& module) {
                           [](const mesh& members, const operation_ptr& op) { members.async_barrier(end(op)); });
   });
   type.def("all_gather", [](const mesh_handle& self, nb::handle value) {
-    return begin_on<mesh>(self.object, [kept = borrow_or_copy(value)](const mesh& members, const operation_ptr& op) {
+    return begin_on<mesh>(self.object, [kept = snapshot(value)](const mesh& members, const operation_ptr& op) {
       members.async_all_gather(kept.bytes, end(op, [](std::vector<std::vector<std::byte>> values) {
                                  return converted{[values = std::move(values)] {
                                    nb::list all;

@@ -67,11 +67,13 @@ void bind_runtime(nb::module_& module) {
       .def_rw("max_handshakes", &options::max_handshakes)
       .def_rw("max_pinned_bytes", &options::max_pinned_bytes)
       .def_rw("max_received_bytes", &options::max_received_bytes)
+      .def_rw("trust_network", &options::trust_network)
       .def_rw("native_atomics", &options::native_atomics)
       .def_rw("same_host", &options::same_host)
       .def_rw("max_rails", &options::max_rails)
       .def_rw("traffic_class", &options::traffic_class)
       .def("set_endpoints", [](options& self, std::uint8_t kind) { self.endpoints = endpoint_kind{kind}; })
+      .def("set_event_loop", [](options& self, std::uint8_t kind) { self.event_loop = event_loop_kind{kind}; })
       .def("set_secret",
            [](options& self, const nb::bytes& given) { self.secret.emplace(given.c_str(), given.size()); })
       .def("set_auth_key",

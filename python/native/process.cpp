@@ -5,7 +5,8 @@
 #include <pthread.h>
 
 #include <cofab/error.hpp>
-#include <cofab/log.hpp>
+
+#include "support/log.hpp"
 
 namespace cofab::python {
 namespace {
@@ -84,7 +85,7 @@ void release_returned() noexcept {
 kept_bytes borrow(nb::handle exporter) {
   process_mail& home = mail();
   auto view = std::make_unique<Py_buffer>();
-  if (PyObject_GetBuffer(exporter.ptr(), view.get(), PyBUF_ANY_CONTIGUOUS) != 0) throw nb::python_error();
+  if (PyObject_GetBuffer(exporter.ptr(), view.get(), PyBUF_C_CONTIGUOUS) != 0) throw nb::python_error();
   const std::span bytes(static_cast<std::byte*>(view->buf), static_cast<std::size_t>(view->len));
   const auto hand_back = [&home](Py_buffer* done) { home.returned.put(std::unique_ptr<Py_buffer>(done)); };
   return {bytes, std::shared_ptr<Py_buffer>(view.release(), hand_back)};
@@ -95,12 +96,23 @@ kept_bytes copy_of(std::span<const std::byte> bytes) {
   return {*copy, std::move(copy)};
 }
 
-kept_bytes borrow_or_copy(nb::handle exporter) {
+namespace {
+
+kept_bytes copy_up_to(std::size_t limit, nb::handle exporter) {
   Py_buffer view;
-  if (PyObject_GetBuffer(exporter.ptr(), &view, PyBUF_ANY_CONTIGUOUS) != 0) throw nb::python_error();
+  if (PyObject_GetBuffer(exporter.ptr(), &view, PyBUF_C_CONTIGUOUS) != 0) throw nb::python_error();
   const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> exported(&view, &PyBuffer_Release);
   const std::span bytes(static_cast<const std::byte*>(view.buf), static_cast<std::size_t>(view.len));
-  return bytes.size() <= largest_copied ? copy_of(bytes) : borrow(exporter);
+  return bytes.size() <= limit ? copy_of(bytes) : borrow(exporter);
+}
+
+}  // namespace
+
+kept_bytes borrow_or_copy(nb::handle exporter) { return copy_up_to(largest_copied, exporter); }
+
+kept_bytes snapshot(nb::handle exporter) {
+  PyObject* const source = PyMemoryView_Check(exporter.ptr()) ? PyMemoryView_GET_BASE(exporter.ptr()) : exporter.ptr();
+  return copy_up_to(source && PyBytes_CheckExact(source) ? largest_copied : SIZE_MAX, exporter);
 }
 
 nb::object to_python(kept_bytes&& kept, bool readonly) {
@@ -116,6 +128,15 @@ nb::object to_python(std::string&& text) {
   return nb::steal(decoded);
 }
 
+void print_warnings() noexcept {
+  set_log_sink({});
+  process_mail* const from = current_mail;
+  if (!from) return;
+  for (const log_line& next : from->lines.take()) {
+    if (next.level == log_level::warning) detail::write_log(next.level, next.text);
+  }
+}
+
 void bind_process(nb::module_& module) {
   ::pthread_atfork(nullptr, nullptr, [] {
     ++forks;
@@ -123,7 +144,11 @@ void bind_process(nb::module_& module) {
   });
 
   static const std::array<PyType_Slot, 2> slots{{{Py_bf_getbuffer, reinterpret_cast<void*>(&export_buffer)}, {}}};
-  const nb::class_<buffer_owner> owner_type(module, "BufferOwner", nb::type_slots(slots.data()));
+  const nb::class_<buffer_owner> owner_type(module, "BufferOwner", nb::type_slots(slots.data()),
+                                            nb::is_weak_referenceable());
+  // A view of the same bytes whose `obj` lives exactly as long as it and its exports do.
+  module.def("own_view",
+             [](nb::handle view) { return to_python(borrow(view), nb::cast<bool>(view.attr("readonly"))); });
 
   module.def("capture_log", [](bool every_level) {
     mail();

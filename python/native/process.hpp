@@ -101,6 +101,8 @@ kept_bytes borrow(nb::handle exporter);
 kept_bytes copy_of(std::span<const std::byte> bytes);
 /// Copies a few bytes, which costs less than handing their object back.
 kept_bytes borrow_or_copy(nb::handle exporter);
+/// What the buffer holds now, for a native thread to read later. It copies all but a `bytes`, which cannot change.
+kept_bytes snapshot(nb::handle exporter);
 
 /// A memoryview of the bytes, which keeps their owner.
 nb::object to_python(kept_bytes&& kept, bool readonly = false);
@@ -114,6 +116,9 @@ kept_bytes keep(Owner owner) {
 
 /// Text that may not be UTF-8, as a peer's may not.
 nb::object to_python(std::string&& text);
+
+/// Writes the warnings that no event loop has taken to standard error.
+void print_warnings() noexcept;
 
 void bind_process(nb::module_& module);
 

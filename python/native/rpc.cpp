@@ -48,7 +48,7 @@ struct caller_entry {
 struct request {
   request(std::string name, nb::handle data, python_loan* lent, rpc::metadata entries,
           std::optional<std::chrono::microseconds> timeout)
-      : method(std::move(name)), argument(borrow_or_copy(data)), options(std::move(entries)) {
+      : method(std::move(name)), argument(snapshot(data)), options(std::move(entries)) {
     if (lent) options.lent = lent->get();
     if (timeout) options.deadline = steady_clock::now() + *timeout;
   }
@@ -222,24 +222,30 @@ void conclude(const handle& call, answer given) {
 }
 
 void bind_calls(nb::module_& module) {
-  module.def("answer", [](const handle& call, nb::handle result) { conclude(call, {borrow_or_copy(result), {}}); });
+  module.def("answer", [](const handle& call, nb::handle result) { conclude(call, {snapshot(result), {}}); });
+  // The caller gets this text.
   module.def(
       "refuse",
-      [](const handle& call, const nb::bytes& encoded, std::optional<int> number, int error_number) {
+      [](const handle& call, const nb::bytes& encoded, std::optional<int> number) {
         const std::string text(encoded.c_str(), encoded.size());
-        const std::error_code code(error_number, std::generic_category());
-        conclude(call, {{},
-                        number ? std::make_exception_ptr(rpc::status(*number, text))
-                        : code ? std::make_exception_ptr(error(code, text))
-                               : std::make_exception_ptr(std::runtime_error(text))});
+        conclude(
+            call,
+            {{}, std::make_exception_ptr(number ? rpc::status(*number, text) : rpc::status(errc::call_failed, text))});
       },
-      nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+      nb::arg(), nb::arg(), nb::arg().none());
+  // The log gets this text, and the caller a reference to that line.
+  module.def("fail", [](const handle& call, const nb::bytes& encoded, int error_number) {
+    const std::string text(encoded.c_str(), encoded.size());
+    const std::error_code code(error_number, std::generic_category());
+    conclude(
+        call,
+        {{}, code ? std::make_exception_ptr(error(code, text)) : std::make_exception_ptr(std::runtime_error(text))});
+  });
   module.def("yield_item", [](const handle& call, nb::handle item) {
-    return begin_on<call_ptr>(call,
-                              [kept = borrow_or_copy(item)](const call_ptr& entry, const operation_ptr& op) mutable {
-                                op->hold(std::move(kept.owner));
-                                entry->call.async_yield(std::span<const std::byte>(kept.bytes), end(op));
-                              });
+    return begin_on<call_ptr>(call, [kept = snapshot(item)](const call_ptr& entry, const operation_ptr& op) mutable {
+      op->hold(std::move(kept.owner));
+      entry->call.async_yield(std::span<const std::byte>(kept.bytes), end(op));
+    });
   });
   module.def("piece_sizes", [](const handle& call) {
     return ask_of<call_ptr>(call, [](const call_ptr& entry, engine& /*home*/) {

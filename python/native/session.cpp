@@ -53,6 +53,7 @@ python_operation on_lane(const session_handle& of, unsigned lane, Begin begin) {
         op->explain = [entry](std::error_code code) {
           if (entry->peer.is_open()) return std::string();
           entry->state->open = false;
+          if (code != asio::error::operation_aborted) entry->queued->told = true;
           const std::string reason = entry->peer.close_reason();
           return fmt::format("the session with {} has ended: {}", entry->peer.peer_address(),
                              reason.empty() ? code.message() : reason);
@@ -88,18 +89,23 @@ struct gathered {
   std::vector<asio::const_buffer> parts;
 };
 
-auto note_failure(const session_entry& entry, std::shared_ptr<void> kept) {
-  return [state = entry.state, kept = std::move(kept)](std::error_code code) {
-    if (!code || state->lost_send) return;
-    state->lost_send = code;
-    state->open = false;
+/// The handler of a send that nobody awaits. It counts as `count` unsent messages until it succeeds.
+auto unawaited(const session_entry& entry, std::size_t count, std::shared_ptr<void> kept = nullptr) {
+  entry.queued->unsent += count;
+  return [state = entry.state, queued = entry.queued, count, kept = std::move(kept)](std::error_code code) {
+    if (!code) {
+      queued->unsent -= count;
+    } else if (!queued->failure) {
+      queued->failure = code;
+      state->open = false;
+    }
   };
 }
 
 // Returns the size of the message if it was copied and queued, and otherwise -1.
 Py_ssize_t queue_small(const session_handle& of, unsigned lane, nb::handle data) {
   Py_buffer view;
-  if (!of.state->open || PyObject_GetBuffer(data.ptr(), &view, PyBUF_ANY_CONTIGUOUS | PyBUF_FORMAT) != 0) {
+  if (!of.state->open || PyObject_GetBuffer(data.ptr(), &view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0) {
     PyErr_Clear();
     return -1;
   }
@@ -109,7 +115,7 @@ Py_ssize_t queue_small(const session_handle& of, unsigned lane, nb::handle data)
     return -1;
   auto send = [lane, copy = std::string(static_cast<const char*>(view.buf), size)](const session_entry& entry) mutable {
     const session peer = entry.peer.lane(lane);
-    if (!peer.try_send(copy)) peer.async_send(std::move(copy), note_failure(entry, nullptr));
+    if (!peer.try_send(copy)) peer.async_send(std::move(copy), unawaited(entry, 1));
   };
   return tell(of, std::move(send), engine::urgency::patient) ? view.len : -1;
 }
@@ -133,9 +139,10 @@ python_operation receive(const session_handle& from, unsigned lane) {
 
 void bind_messages(nb::class_<session_handle>& type) {
   type.def("queue_small", &queue_small, nb::arg(), nb::arg().none());
+  // For Dask, which deals with a lost connection by itself.
   type.def("queue", [](const session_handle& self, const nb::list& buffers) {
     tell(self, [whole = gathered(buffers)](const session_entry& entry) mutable {
-      entry.peer.async_send_gather(whole.parts, note_failure(entry, std::move(whole.kept)));
+      entry.peer.async_send_gather(whole.parts, unawaited(entry, 0, std::move(whole.kept)));
     });
   });
   type.def("send", [](const session_handle& self, unsigned lane, const nb::list& buffers) {
@@ -168,31 +175,32 @@ void bind_messages(nb::class_<session_handle>& type) {
 }
 
 void bind_remote_access(nb::class_<session_handle>& type) {
-  type.def("write", [](const session_handle& self, python_region& from, const remote_region& to) {
-    return on_lane(self, 0, [memory = from.readable(), to](const session& peer, const operation_ptr& op) {
+  type.def("write", [](const session_handle& self, unsigned lane, python_region& from, const remote_region& to) {
+    return on_lane(self, lane, [memory = from.readable(), to](const session& peer, const operation_ptr& op) {
       peer.async_write(memory, to, end(op));
     });
   });
-  type.def("read", [](const session_handle& self, const remote_region& from, python_region& to) {
-    return on_lane(self, 0, [from, memory = to.writable()](const session& peer, const operation_ptr& op) {
+  type.def("read", [](const session_handle& self, unsigned lane, const remote_region& from, python_region& to) {
+    return on_lane(self, lane, [from, memory = to.writable()](const session& peer, const operation_ptr& op) {
       peer.async_read(from, memory, end(op));
     });
   });
-  type.def("move_batch", [](const session_handle& self, bool writes, python_region& local, nb::handle local_offsets,
-                            const remote_region& remote, nb::handle remote_offsets, nb::handle sizes) {
-    local_pieces here(writes ? local.readable() : local.writable(), local_offsets, sizes);
-    std::vector<std::size_t> there = integers(remote_offsets);
-    here.require_count(there.size(), "remote ones");
-    return on_lane(self, 0,
-                   [writes, remote, here = std::move(here), there = std::move(there)](const session& peer,
-                                                                                      const operation_ptr& op) {
-                     std::vector<transfer> batch = here.map([&](region piece, std::size_t index) {
-                       return transfer(std::move(piece), remote.slice(there[index], here.size_of(index)));
-                     });
-                     writes ? peer.async_write_batch(std::move(batch), end(op))
-                            : peer.async_read_batch(std::move(batch), end(op));
-                   });
-  });
+  type.def("move_batch",
+           [](const session_handle& self, unsigned lane, bool writes, python_region& local, nb::handle local_offsets,
+              const remote_region& remote, nb::handle remote_offsets, nb::handle sizes) {
+             local_pieces here(writes ? local.readable() : local.writable(), local_offsets, sizes);
+             std::vector<std::size_t> there = integers(remote_offsets);
+             here.require_count(there.size(), "remote ones");
+             return on_lane(self, lane,
+                            [writes, remote, here = std::move(here), there = std::move(there)](
+                                const session& peer, const operation_ptr& op) {
+                              std::vector<transfer> batch = here.map([&](region piece, std::size_t index) {
+                                return transfer(std::move(piece), remote.slice(there[index], here.size_of(index)));
+                              });
+                              writes ? peer.async_write_batch(std::move(batch), end(op))
+                                     : peer.async_read_batch(std::move(batch), end(op));
+                            });
+           });
   type.def("fetch_add", [](const session_handle& self, const remote_region& word, std::uint64_t amount) {
     return on_lane(self, 0,
                    [=](const session& peer, const operation_ptr& op) { peer.async_fetch_add(word, amount, end(op)); });
@@ -227,9 +235,12 @@ void bind_life(nb::class_<session_handle>& type) {
   type.def("is_open", [](const session_handle& self) { return self.state->open.load(); });
   type.def("close", [](const session_handle& self) {
     self.state->open = false;
-    return on_lane(self, 0, [state = self.state](const session& peer, const operation_ptr& op) {
+    return on_lane(self, 0, [id = self.object.id()](const session& peer, const operation_ptr& op) {
       peer.async_close(asio::bind_cancellation_slot(
-          op->slot(), [op, state](std::error_code code) { end(op)(code ? code : state->lost_send); }));
+          op->slot(), [op, queued = op->home().find<session_ptr>(id)->queued](std::error_code code) {
+            queued->told = true;
+            end(op)(code ? code : queued->failure);
+          }));
     });
   });
   type.def("wait_closed", [](const session_handle& self) {
@@ -239,7 +250,10 @@ void bind_life(nb::class_<session_handle>& type) {
   });
   type.def("abort", [](const session_handle& self) {
     self.state->open = false;
-    return ask_of<session_ptr>(self.object, [](const session_ptr& entry, engine& /*home*/) { entry->peer.abort(); });
+    return ask_of<session_ptr>(self.object, [](const session_ptr& entry, engine& /*home*/) {
+      entry->queued->told = true;
+      entry->peer.abort();
+    });
   });
   type.def("stats", [](const session_handle& self) {
     return ask_of<session_ptr>(self.object, [](const session_ptr& entry, engine& /*home*/) {
@@ -289,7 +303,15 @@ void bind_connecting(nb::module_& module) {
 
 }  // namespace
 
-session_entry::session_entry(session adopted) : peer(std::move(adopted)) {
+unawaited_sends::~unawaited_sends() {
+  if (unsent == 0 || told) return;
+  home.note_loss(error(failure ? failure : make_error_code(errc::closed),
+                       fmt::format("{} messages for {} were not delivered: {}", unsent, peer.peer_address(),
+                                   failure == asio::error::eof ? "the peer closed first" : peer.close_reason())));
+}
+
+session_entry::session_entry(engine& home, session adopted)
+    : peer(std::move(adopted)), queued(std::make_shared<unawaited_sends>(home, peer)) {
   state->open = peer.is_open();
   peer.async_wait_closed(asio::bind_cancellation_slot(
       stop_watching_end_.slot(), [seen = state](std::error_code /*cause*/) { seen->open = false; }));
@@ -311,7 +333,7 @@ void session_entry::watch(engine& home, unsigned lane) {
 }
 
 session_handle adopt_session(engine& home, session peer) {
-  const auto entry = std::make_shared<session_entry>(peer);
+  const auto entry = std::make_shared<session_entry>(home, peer);
   const std::size_t limit = detail::message_limit(detail::internals::core(peer));
   return {home.adopt(entry), entry->state, std::min(largest_small, limit), peer.provider(), peer.peer_address()};
 }

@@ -8,13 +8,27 @@ namespace cofab::python {
 struct session_state {
   std::atomic<bool> open = true;
   std::array<std::atomic<bool>, session::lane_count> watched{};
-  std::error_code lost_send;  // Why a send that nobody awaited failed. Only for the native thread.
+};
+
+/// The sends of a session that nobody awaits. If some never leave, and no operation has told Python that the session
+/// ended, the last owner reports them to the engine. Only for the native thread.
+struct unawaited_sends {
+  unawaited_sends(engine& on, session of) noexcept : home(on), peer(std::move(of)) {}
+  unawaited_sends(const unawaited_sends&) = delete;
+  unawaited_sends& operator=(const unawaited_sends&) = delete;
+  ~unawaited_sends();
+
+  engine& home;
+  session peer;
+  std::size_t unsent = 0;
+  std::error_code failure;
+  bool told = false;
 };
 
 /// A session in its engine's table.
 class session_entry {
  public:
-  explicit session_entry(session adopted);
+  session_entry(engine& home, session adopted);
   session_entry(const session_entry&) = delete;
   session_entry& operator=(const session_entry&) = delete;
   ~session_entry();
@@ -24,6 +38,7 @@ class session_entry {
 
   const session peer;
   const std::shared_ptr<session_state> state = std::make_shared<session_state>();
+  const std::shared_ptr<unawaited_sends> queued;
 
  private:
   asio::cancellation_signal stop_watching_end_;

@@ -3,12 +3,16 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import pytest
 from support import ANY_PORT, EMULATED, Pair, connect
 
 import cofab
+
+# Named on the command line, it is collected all the same, and fails without PyTorch.
+collect_ignore = [] if find_spec("torch") else ["test_torch.py"]
 
 LoopFactory = Callable[[], asyncio.AbstractEventLoop]
 

@@ -5,6 +5,7 @@ import random
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -130,12 +131,37 @@ async def test_nothing_lands_after_a_read_from_a_frozen_peer_is_cancelled(make_r
         assert not array.any()
 
 
-async def test_cancelling_a_runtimes_close_gives_up_on_delivery(make_runtime: MakeRuntime) -> None:
-    rt, far = make_runtime(peer_timeout=300), make_runtime(peer_timeout=300)
-    listener = far.listen(ANY_PORT)
-    lane = (await rt.connect(listener.address)).lane(1)
-    for _ in range(100):  # More than the lane holds.
-        await lane.send(bytes(1000))
-    closing = await started(rt.close())
-    assert not (await asyncio.wait([closing], timeout=0.05))[0]
-    await cancel_repeatedly(closing)
+@pytest.mark.parametrize("how", ["wait", "wait_for"])
+async def test_receives_that_race_a_tick_lose_nothing(pair: Pair, how: str) -> None:
+    async def send() -> None:
+        for number in range(2000):
+            await pair[0].send(number.to_bytes(2, "little"))
+            await asyncio.sleep(0.001 if number % 20 == 0 else 0)
+        await pair[0].close()
+
+    async def next_or_tick() -> memoryview | None:
+        if how == "wait_for":
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(pair[1].receive(), 0.0002)
+            return None
+        receiving = asyncio.create_task(pair[1].receive())
+        await asyncio.wait([receiving, asyncio.create_task(asyncio.sleep(0))], return_when=asyncio.FIRST_COMPLETED)
+        return None if receiving.cancel() else receiving.result()
+
+    sending, got = asyncio.create_task(send()), []
+    with suppress(cofab.PeerClosed):
+        while True:
+            got.append(await next_or_tick())
+    await sending
+    assert [int.from_bytes(message, "little") for message in got if message] == list(range(2000)) and None in got
+
+
+async def test_a_call_that_a_cancelled_receive_took_is_not_dropped_by_serving(far: cofab.Runtime, pair: Pair) -> None:
+    receiving = await started(pair[1].receive())
+    await pair[0].send(b"taken")
+    block_until(lambda: pair[1].stats()["messages_received"])
+    await cancel_repeatedly(receiving)
+    async with cofab.Server(far) as server:
+        with pytest.raises(cofab.InvalidArgument, match="cancelled receive"):
+            server.serve(pair[1])
+    assert await pair[1].receive() == b"taken"

@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import pickle
+import re
 import weakref
 from typing import Any
 
@@ -164,7 +165,8 @@ def test_memory_that_cannot_work_is_refused(rt: cofab.Runtime) -> None:
     strided = np.zeros((8, 8))[:, :4]
     cuda_array = type("CudaArray", (), {"__cuda_array_interface__": {}})()
     for memory, kind, cause in [
-        (strided, ValueError, "not contiguous"),
+        (strided, ValueError, "not contiguous.*slice the region"),
+        (Tensor(np.zeros((2, 3)).T), ValueError, "not contiguous"),
         (Tensor(strided), ValueError, "not contiguous"),
         (Tensor(np.zeros(8), device=2), ValueError, "GPU"),
         (cuda_array, ValueError, "GPU"),
@@ -177,6 +179,18 @@ def test_memory_that_cannot_work_is_refused(rt: cofab.Runtime) -> None:
         rt.allocate(8, access="write")
     with pytest.raises(ValueError, match="remote_region"):
         cofab.RemoteRegion(pickle.dumps("anything"))
+
+
+async def test_a_transposed_array_is_registered_by_following_the_refusal(
+    rt: cofab.Runtime, far: cofab.Runtime, pair: Pair
+) -> None:
+    for cache in (np.zeros((2, 3)).T, np.zeros((2, 3, 4)).transpose(1, 2, 0)):
+        with pytest.raises(cofab.InvalidArgument, match=r"register `array\.transpose") as refusal:
+            far.register(cache, access="remote_write")
+        remedy = eval(re.findall("`(.*?)`", str(refusal.value))[0], {"array": cache})
+        with far.register(remedy, access="remote_write") as region:
+            await pair[0].write(rt.register(np.ones(cache.size)), region.remote())
+        assert cache.all()
 
 
 def test_a_slice_must_fit(rt: cofab.Runtime) -> None:
@@ -201,20 +215,6 @@ async def test_dlpack_is_registered_where_it_lies(rt: cofab.Runtime, far: cofab.
     await until(lambda: alive() is None)
 
 
-@pytest.mark.once
-async def test_a_torch_tensor_cannot_be_moved(rt: cofab.Runtime, far: cofab.Runtime, pair: Pair) -> None:
-    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
-    tensor = torch.zeros(32, 32, dtype=torch.bfloat16)
-    region = far.register(tensor, access="remote_write")
-    with pytest.raises(RuntimeError, match="not resizable"):
-        tensor.resize_(MIB)
-    await pair[0].write(rt.register(torch.ones(1024, dtype=torch.bfloat16, requires_grad=True)), region.remote())
-    assert tensor.view(-1)[:1024].float().sum() == 1024
-    for memory, cause in [(torch.zeros(4, 4)[:, :2], "not contiguous"), (torch.zeros(4, device="meta"), "GPU")]:
-        with pytest.raises(ValueError, match=cause):
-            rt.register(memory)
-
-
 async def test_what_cannot_be_revoked_is_refused_before_an_async_with_begins(rt: cofab.Runtime) -> None:
     for part in (await cofab.Pool(rt, 4096, 1).acquire(), rt.allocate(4096)[:8]):
         with pytest.raises(cofab.InvalidArgument, match="use `with`"):
@@ -225,7 +225,7 @@ async def test_what_cannot_be_revoked_is_refused_before_an_async_with_begins(rt:
 
 
 async def test_a_pool_hands_out_blocks_in_turn(rt: cofab.Runtime) -> None:
-    pool = cofab.Pool(rt, 4096, 2, access="remote_write")
+    pool = cofab.Pool(rt, 4096, 2)
     assert len(pool.memory()) == 8192
     first, second = await pool.acquire(), await pool.acquire()
     waiting = await started(pool.acquire())

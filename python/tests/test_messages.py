@@ -32,8 +32,8 @@ async def test_messages_of_every_size_arrive_whole_and_in_order(pair: Pair) -> N
 @pytest.mark.parametrize("size", [8, MIB])
 async def test_any_contiguous_buffer_is_a_message(rt: cofab.Runtime, pair: Pair, size: int) -> None:
     raw = pattern(size * 8).tobytes()
-    fortran = np.frombuffer(raw, np.float32).reshape((2, -1), order="F")
-    for data in (raw, bytearray(raw), memoryview(raw), array.array("Q", raw), fortran, rt.register(raw)):
+    rows = np.frombuffer(raw, np.float32).reshape(2, -1)
+    for data in (raw, bytearray(raw), memoryview(raw), array.array("Q", raw), rows, rt.register(raw)):
         _, message = await asyncio.gather(pair[0].send(data), pair[1].receive())
         assert message == raw
         assert not message.readonly
@@ -45,6 +45,7 @@ async def test_what_cannot_be_sent_is_refused_with_its_cause(pair: Pair, size: i
         ("text", TypeError, "encode it"),
         (None, TypeError, "NoneType"),
         (np.zeros(2 * size)[::2], ValueError, "not contiguous"),
+        (np.zeros((2, size), np.uint8).T, ValueError, "ascontiguousarray"),
         (np.empty(size, object), ValueError, "Python objects"),
     ]:
         with pytest.raises(kind, match=cause):

@@ -2,9 +2,10 @@ import asyncio
 import errno
 import logging
 import pickle
+import re
 import signal
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,34 @@ async def test_many_calls_share_a_session(far: cofab.Runtime, pair: Pair) -> Non
         assert client.stats()["echo"]["calls"] == sum(client.stats()["echo"]["latency"]) == len(arguments)
 
 
+@pytest.mark.parametrize("size", [8192, 256 * 1024])
+async def test_a_buffer_travels_as_it_was_when_it_was_given(far: cofab.Runtime, pair: Pair, size: int) -> None:
+    scratch = np.zeros(size, np.uint8)
+
+    def filled(number: int) -> np.ndarray:
+        scratch[:] = number
+        return scratch
+
+    async def reply(call: cofab.Call, argument: memoryview) -> np.ndarray:
+        return filled(argument[0])
+
+    async def item(call: cofab.Call, argument: memoryview) -> AsyncIterator[np.ndarray]:
+        yield filled(argument[0])
+
+    async with serving(pair, far, reply=reply, item=item, echo=echo) as client:
+
+        async def argument(number: int) -> memoryview:
+            return await client.call("echo", filled(number))
+
+        for ask in (
+            lambda n: client.call("reply", bytes([n])),
+            lambda n: anext(client.stream("item", bytes([n]))),
+            argument,
+        ):
+            got = await asyncio.gather(*map(ask, range(100)))
+            assert [number for number in range(100) if got[number] != bytes([number]) * size] == []
+
+
 async def test_calls_that_arrived_behind_a_message_reach_the_server(far: cofab.Runtime, pair: Pair) -> None:
     a, b = pair
     for message in (b"hello", b"again"):
@@ -86,16 +115,19 @@ async def test_failures_reach_the_caller(far: cofab.Runtime, pair: Pair, caplog:
             raise failures[argument[0]]
         if argument[0] == 3:
             raise asyncio.CancelledError
+        if argument[0] == 5:
+            raise cofab.HandlerError("no number")
         return "text"
 
     async with serving(pair, far, fail=fail) as client:
         for index, (text, number, code) in enumerate(
             [
                 ("no\npage", 404, None),
-                ("FileNotFoundError", None, errno.ENOENT),
-                ("KeyError: 'key'", None, None),
+                ("No such file", None, errno.ENOENT),
+                ("server's log", None, None),
                 ("cancelled", None, None),
-                ("encode it", None, None),
+                ("server's log", None, None),
+                ("no number", None, None),
             ]
         ):
             with pytest.raises(cofab.HandlerError) as caught:
@@ -109,6 +141,22 @@ async def test_failures_reach_the_caller(far: cofab.Runtime, pair: Pair, caplog:
         with pytest.raises(ValueError, match="255"):
             await client.call("")
     assert len([line for line in caplog.records if line.levelno == logging.ERROR]) == 3
+
+
+async def test_an_exceptions_text_stays_in_the_servers_log(
+    far: cofab.Runtime, pair: Pair, caplog: pytest.LogCaptureFixture
+) -> None:
+    async def fail(call: cofab.Call, argument: memoryview) -> None:
+        raise (OSError(errno.EIO, "app:hunter2@db") if argument else RuntimeError("app:hunter2@db"))
+
+    async with serving(pair, far, fail=fail) as client:
+        for argument in (b"", b"with an errno"):
+            caplog.clear()
+            with pytest.raises(cofab.HandlerError) as caught:
+                await client.call("fail", argument)
+            assert "hunter2" not in caught.value.text
+            (reference,) = re.findall("[0-9a-f]{8,}", caught.value.text)
+            await until(lambda reference=reference: re.search(f"{reference}.*hunter2", caplog.text))
 
 
 async def test_a_pickle_from_a_peer_stays_bytes(far: cofab.Runtime, pair: Pair) -> None:
@@ -155,8 +203,8 @@ async def test_a_handler_fills_and_reads_lent_pages(rt: cofab.Runtime, far: cofa
         assert np.array_equal(pages[1, 100:110], pages[0, 5:15])
 
 
-@pytest.mark.parametrize("streams", [False, True])
-async def test_a_loan_is_back_when_a_frozen_server_is_given_up_on(make_runtime: MakeRuntime, streams: bool) -> None:
+@pytest.mark.parametrize("how", ["call", "stream", "gather"])
+async def test_a_loan_is_back_when_a_frozen_server_is_given_up_on(make_runtime: MakeRuntime, how: str) -> None:
     server = """
         async def main():
             rt = cofab.Runtime()
@@ -175,15 +223,62 @@ async def test_a_loan_is_back_when_a_frozen_server_is_given_up_on(make_runtime: 
     region = rt.register(array, access="remote_write")
     async with process(*python_command(server)) as child:
         client = cofab.Client(await rt.connect(await line_from(child)))
-        stream = client.stream("fill", lend=region) if streams else None
+        stream = client.stream("fill", lend=region) if how == "stream" else None
         calling = await started(anext(stream) if stream else client.call("fill", lend=region))
         await until(lambda: array[0])
         child.send_signal(signal.SIGSTOP)
-        await cancel_repeatedly(calling)
+        if how == "gather":  # It ends with the first of its tasks.
+            both = asyncio.gather(await started(client.session.lane(1).receive()), calling)
+            both.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await both
+        else:
+            await cancel_repeatedly(calling)
+        assert calling.cancelled()
         array[:] = 0
         child.send_signal(signal.SIGCONT)
         await client.call("fill")
         assert not array.any()
+
+
+@pytest.mark.rdma
+@pytest.mark.parametrize("how", ["timeout", "break", "drop"])
+async def test_a_loan_is_back_when_its_stream_is_left(
+    rt: cofab.Runtime, far: cofab.Runtime, pair: Pair, how: str
+) -> None:
+    array, stopped = np.zeros(4 * MIB, np.uint8), asyncio.Event()
+    source, region = far.register(np.ones_like(array)), rt.register(array, access="remote_write")
+
+    async def fill(call: cofab.Call, argument: memoryview) -> AsyncIterator[bytes]:
+        async def keep_writing() -> None:
+            while True:
+                await call.write(source)
+
+        try:
+            await asyncio.gather(call.send(b""), *(keep_writing() for _ in range(8)))
+            yield b""
+        finally:
+            stopped.set()
+
+    async with serving(pair, far, fill=fill) as client:
+        reader = client.stream("fill", lend=region)
+        await until(lambda: array[0])
+        if how == "drop":
+            del reader
+        else:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as limit:
+                    async for _ in reader:
+                        if how == "break":
+                            break
+                        limit.reschedule(0)
+                        await asyncio.Future()
+        array[::4096] = 0
+        await asyncio.wait_for(stopped.wait(), 5)
+        assert not array[::4096].any()
+        if how != "drop":
+            with pytest.raises(cofab.Closed, match="async for"):
+                await anext(reader)
 
 
 async def test_a_stream_gives_items_and_then_its_result_or_failure(far: cofab.Runtime, pair: Pair) -> None:
@@ -280,6 +375,51 @@ async def test_closing_cancels_the_handlers(far: cofab.Runtime, pair: Pair, what
     await waiter.cancelled.wait()
     with pytest.raises(ConnectionError):
         await calling
+
+
+@pytest.mark.parametrize("ending", ["run", "close"])
+def test_a_server_closes_with_its_event_loop(rt: cofab.Runtime, far: cofab.Runtime, pair: Pair, ending: str) -> None:
+    server = cofab.Server(far)
+    server.add("echo", echo)
+
+    async def first() -> None:
+        server.serve(pair[1])
+
+    async def second() -> None:
+        with pytest.raises(cofab.Closed, match="event loop"):
+            server.serve(far.listen(ANY_PORT))
+        with pytest.raises((ConnectionError, EOFError)):
+            await cofab.Client(pair[0]).call("echo", timeout=5)
+        await server.close()
+
+    if ending == "run":
+        asyncio.run(first())
+    else:
+        loop = asyncio.new_event_loop()
+        loop.set_exception_handler(lambda *_: None)
+        loop.run_until_complete(first())
+        loop.close()
+    asyncio.run(second())
+
+
+def test_serving_is_refused_while_the_handlers_loop_is_stopped(far: cofab.Runtime) -> None:
+    server = cofab.Server(far)
+
+    async def serve() -> None:
+        server.serve(far.listen(ANY_PORT))
+
+    with asyncio.Runner() as stopped:
+        stopped.run(serve())
+        with pytest.raises(cofab.InvalidArgument, match="not running"):
+            asyncio.run(serve())
+        stopped.run(serve())
+
+
+async def test_a_closed_server_refuses_to_serve(far: cofab.Runtime) -> None:
+    server = cofab.Server(far)
+    await server.close()
+    with pytest.raises(cofab.Closed):
+        server.serve(far.listen(ANY_PORT))
 
 
 async def test_a_session_of_another_runtime_is_refused(rt: cofab.Runtime, pair: Pair) -> None:

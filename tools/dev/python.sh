@@ -50,12 +50,12 @@ build_python() {
     >"$site/cofab-0.dist-info/entry_points.txt"
 }
 
-# Prints an interpreter that has conda-forge's Dask, and can load the extension that was built for the system's.
-current_dask_python() {
-  local prefix version dask=2026.8
+# conda_python NAME VERSION: prints an interpreter that has that package of conda-forge, and can load the extension that
+# was built for the system's.
+conda_python() {
+  local prefix version
   version=$("$system_python" -c 'import sysconfig; print(sysconfig.get_python_version())')
-  prefix=$(conda_environment "dask-$dask-python-$version" "python=$version" "distributed=$dask" numpy pytest \
-    pytest-timeout) || return 1
+  prefix=$(conda_environment "$1-$2-python-$version" "python=$version" "$1=$2" numpy pytest pytest-timeout) || return 1
   echo "$prefix/bin/python"
 }
 
@@ -71,13 +71,16 @@ python_on_this_host() {
   local run=("$root/python/tests/own-network" env --chdir "$root" --unset COFAB_PROVIDER) newer
   counted "the Python tests on tcp" "${run[@]}" COFAB_PROVIDER=tcp "$system_python" "${pytest[@]}" "$@"
   counted "the Python tests on the ring" "${run[@]}" "$system_python" "${pytest[@]}" -m 'not once' "$@"
-  if (($#)); then
+  ((!$#)) || return 0
+  if ! have micromamba; then
+    say "skipped the current Dask and PyTorch: they come from conda-forge, which needs micromamba"
     return
-  elif newer=$(current_dask_python); then
-    counted "the current Dask" "${run[@]}" COFAB_PROVIDER=tcp "$newer" "${pytest[@]}" python/tests/test_dask.py
-  else
-    say "skipped the current Dask: it comes from conda-forge, which needs a working micromamba"
   fi
+  newer=$(conda_python distributed 2026.8) || fail "could not install the current Dask"
+  counted "the current Dask" "${run[@]}" COFAB_PROVIDER=tcp "$newer" "${pytest[@]}" python/tests/test_dask.py
+  newer=$(conda_python pytorch-cpu 2.13) || fail "could not install PyTorch"
+  counted "PyTorch on tcp" "${run[@]}" COFAB_PROVIDER=tcp "$newer" "${pytest[@]}" python/tests/test_torch.py
+  counted "PyTorch on the ring" "${run[@]}" "$newer" "${pytest[@]}" python/tests/test_torch.py
 }
 
 dev_python() {

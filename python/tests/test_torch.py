@@ -1,0 +1,120 @@
+"""PyTorch's tensors, whose storage can move. ./dev python runs this with an interpreter that has PyTorch."""
+
+import asyncio
+import re
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+import torch.multiprocessing
+from support import MIB, Pair, started
+
+import cofab
+
+ASYNCIO_ONLY = True
+
+
+async def delivered(pair: Pair, tensor: object) -> bytes:
+    return bytes((await asyncio.gather(pair[0].send(tensor), pair[1].receive()))[1])
+
+
+async def test_a_tensor_is_registered_where_it_lies(rt: cofab.Runtime, far: cofab.Runtime, pair: Pair) -> None:
+    tensor = torch.zeros(32, 32, dtype=torch.bfloat16)
+    region = far.register(tensor, access="remote_write")
+    await pair[0].write(rt.register(torch.ones(1024, dtype=torch.bfloat16, requires_grad=True)), region.remote())
+    assert tensor.float().sum() == 1024
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.resize_(MIB)
+
+
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+@pytest.mark.parametrize("through_numpy", [False, True])
+async def test_a_registered_tensor_does_not_move_to_shared_memory(
+    rt: cofab.Runtime,
+    far: cofab.Runtime,
+    pair: Pair,
+    monkeypatch: pytest.MonkeyPatch,
+    strategy: str,
+    through_numpy: bool,
+) -> None:
+    monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", strategy)
+    tensor = torch.zeros(4096)
+    part = tensor[1024:]
+    memory = part.numpy()[:2048] if through_numpy else part[:2048]
+    region = far.register(memory, access="remote_write")
+    for move in (tensor.share_memory_, tensor.untyped_storage().share_memory_, lambda: ForkingPickler.dumps(part)):
+        with pytest.raises(RuntimeError, match="before registering"):
+            move()
+    await pair[0].write(rt.register(torch.ones(2048)), region.remote())
+    assert tensor.sum() == 2048
+
+
+async def test_only_storage_that_cofab_holds_is_kept_from_moving(rt: cofab.Runtime) -> None:
+    tensor, shared = torch.zeros(1024), torch.zeros(1024).share_memory_()
+    with rt.register(tensor), rt.register(shared) as region:
+        assert torch.zeros(1024).share_memory_().is_shared()
+        shared.share_memory_().fill_(1)
+        assert bytes(region) == torch.ones(1024).numpy().tobytes()
+    assert tensor.share_memory_().is_shared()
+
+
+async def test_a_tensor_does_not_move_while_it_is_being_sent(pair: Pair) -> None:
+    tensor = torch.ones(64 * MIB, dtype=torch.uint8)
+    sending = await started(pair[0].send(tensor))
+    with pytest.raises(RuntimeError, match="cofab"):
+        tensor.share_memory_()
+    assert await pair[1].receive() == b"\1" * (64 * MIB)
+    await sending
+    assert tensor.share_memory_().is_shared()
+
+
+async def test_a_permuted_tensor_is_registered_by_following_the_refusal(
+    rt: cofab.Runtime, far: cofab.Runtime, pair: Pair
+) -> None:
+    cache = torch.zeros(2, 8, 1, 4, 16).permute(1, 3, 2, 0, 4)
+    with pytest.raises(cofab.InvalidArgument, match=r"register `tensor\.permute") as refusal:
+        far.register(cache, access="remote_write")
+    region = far.register(eval(re.findall("`(.*?)`", str(refusal.value))[0], {"tensor": cache}), access="remote_write")
+    await pair[0].write(rt.register(torch.ones(cache.numel())), region.remote())
+    assert cache.all()
+
+
+async def test_a_tensor_arrives_as_its_values_whatever_its_unused_strides(rt: cofab.Runtime, pair: Pair) -> None:
+    row = torch.arange(8).reshape(1, 8)
+    for tensor in (row[:, -1], row.T, row[0, 3], row[:, 2:5], row[:0], row[:, :1].expand(1, 1), row > 3):
+        assert await delivered(pair, tensor) == tensor.numpy().tobytes()
+    assert bytes(rt.register(row[:, -1])) == (7).to_bytes(8, "little")
+
+
+@pytest.mark.parametrize("size", [8, MIB])
+async def test_a_tensor_that_was_only_sent_can_be_resized(far: cofab.Runtime, pair: Pair, size: int) -> None:
+    tensor = torch.ones(size, dtype=torch.uint8)
+
+    async def reply(call: cofab.Call, argument: memoryview) -> object:
+        return tensor
+
+    assert await delivered(pair, tensor) == b"\1" * size
+    async with cofab.Server(far) as server, cofab.Client(pair[0]) as client:
+        server.add("reply", reply)
+        server.serve(pair[1])
+        assert await client.call("reply", tensor) == b"\1" * size
+    assert tensor.resize_(4 * size).numel() == 4 * size
+
+
+async def test_a_tensor_whose_memory_is_not_its_values_is_refused(rt: cofab.Runtime, pair: Pair) -> None:
+    numbers = torch.ones(1, dtype=torch.complex64)
+    emptied = torch.ones(8)
+    emptied.untyped_storage().resize_(0)
+    for tensor, cause in [
+        (torch.zeros(4, 4)[:, :2], "not contiguous"),
+        (torch.zeros(2, 3).T, "not contiguous"),
+        (torch.zeros(4).to_sparse(), "not contiguous"),
+        (torch.zeros(4, device="meta"), "GPU"),
+        (numbers.conj(), "resolve_conj"),
+        (numbers.conj().imag, "resolve_neg"),
+        (emptied, "no memory"),
+    ]:
+        with pytest.raises(cofab.InvalidArgument, match=cause):
+            rt.register(tensor)
+        with pytest.raises(cofab.InvalidArgument, match=cause):
+            await pair[0].send(tensor)
