@@ -2,7 +2,7 @@
 //
 //   mesh [--ranks N] [--host ADDRESS]      N processes on this host
 //   mesh --rank R --hosts HOST:PORT,...    one rank of a list; start the others in any order
-//   mpirun -n N mesh                       one rank of a job
+//   mpirun -n N mesh                       one rank of a job; or mpiexec, srun or torchrun --no-python
 #include <cofab/cofab.hpp>
 
 #include <fmt/format.h>
@@ -12,6 +12,7 @@
 #include <CLI/CLI.hpp>
 
 #include <iostream>
+#include <random>
 #include <set>
 #include <thread>
 
@@ -97,9 +98,10 @@ asio::awaitable<void> exercise(cofab::runtime runtime, cofab::mesh mesh, std::si
 }
 
 /// Runs one rank, and returns its exit status.
-int run_rank(std::size_t size, const std::function<cofab::mesh(const cofab::runtime&)>& join) try {
+int run_rank(std::size_t size, const std::function<cofab::mesh(const cofab::runtime&)>& join,
+             const cofab::options& settings = {}) try {
   asio::io_context io{1};
-  const cofab::runtime runtime{io};
+  const cofab::runtime runtime{io, settings};
   const cofab::mesh mesh = join(runtime);
   if (mesh.size() < 2) throw std::runtime_error("it takes at least two ranks");
 
@@ -168,6 +170,10 @@ int run_processes(unsigned ranks, const std::string& host, std::size_t size) {
   // With more ranks than cores, one that spins only delays the one that it waits for.
   if (ranks > std::thread::hardware_concurrency()) setenv("COFAB_SPIN", "0", 0);
 
+  // Sessions on an RDMA device need a secret.
+  std::random_device chance;
+  const cofab::options settings{.secret = fmt::format("{:x}-{:x}-{:x}-{:x}", chance(), chance(), chance(), chance())};
+
   sigset_t signals;
   sigemptyset(&signals);
   for (const int signal : {SIGINT, SIGTERM, SIGCHLD}) sigaddset(&signals, signal);
@@ -182,7 +188,7 @@ int run_processes(unsigned ranks, const std::string& host, std::size_t size) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     sigdelset(&signals, SIGINT);  // Ctrl-C is left to the parent.
     sigprocmask(SIG_UNBLOCK, &signals, nullptr);
-    return run_rank(size, [&](const cofab::runtime& runtime) {
+    const auto join = [&](const cofab::runtime& runtime) {
       const bool bare_v6 = std::ranges::count(host, ':') > 1 && !host.starts_with('[');
       const cofab::listener listener = runtime.listen(bare_v6 ? "[" + host + "]:0" : host + ":0");
       listener.address().copy(board.addresses[rank].data(), board.addresses[rank].size() - 1);
@@ -190,7 +196,8 @@ int run_processes(unsigned ranks, const std::string& host, std::size_t size) {
       std::vector<std::string> addresses(ranks);
       for (unsigned each = 0; each < ranks; ++each) addresses[each] = board.addresses[each].data();
       return cofab::mesh(runtime, rank, addresses, listener);
-    });
+    };
+    return run_rank(size, join, settings);
   }
   return wait_for(children, signals);
 }

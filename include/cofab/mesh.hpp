@@ -31,11 +31,12 @@ class mesh {
   /// either ends both.
   mesh(const runtime& on, unsigned rank, const std::vector<std::string>& addresses, listener own);
 
-  /// Whether a PMIx launcher, such as mpirun, started this process; or srun did, with others.
+  /// Whether mpirun, mpiexec or torchrun started this process; or srun did, with others.
   [[nodiscard]] static bool launched() noexcept;
 
-  /// Takes its rank and the addresses from the launcher, and blocks until every rank has made this call. It listens on
-  /// `host`, or else on an address that it picks. Throws cofab::error.
+  /// Takes its rank and the addresses from the innermost launcher, and blocks until every rank has made this call. It
+  /// listens on `host`, or else on an address that it picks. If the runtime has no secret, the ranks share a new one,
+  /// for the mesh's sessions. Throws cofab::error.
   [[nodiscard]] static mesh from_launcher(const runtime& on, const std::string& host = {});
 
   explicit operator bool() const noexcept { return static_cast<bool>(core_); }
@@ -45,13 +46,15 @@ class mesh {
   [[nodiscard]] unsigned size() const;
   [[nodiscard]] std::vector<std::string> addresses() const;
 
-  /// The session to a member; null while it is down, and for this member's own rank. Throws errc::out_of_range.
+  /// The session to a member. While the member is down, that is its last session if messages remain to be read there,
+  /// and otherwise null. It is null for this member's own rank. Throws errc::out_of_range.
   [[nodiscard]] session peer(unsigned rank) const;
 
   /// Which members are down and why, in words; empty when all are up.
   [[nodiscard]] std::string missing() const;
 
-  /// Waits, for as long as it takes, until every other member is up.
+  /// Waits, for as long as it takes, until every other member is up. The first time, before any collective, a member
+  /// that has come and left messages to read counts too.
   ///
   /// Completes with `(std::error_code)`. Cancelling ends it at once.
   template <class Token = detail::default_token>
@@ -59,7 +62,8 @@ class mesh {
     return detail::initiate<detail::mesh_ready_operation, Token>(owner(), token, core_);
   }
 
-  /// Waits until one member is up. Throws errc::out_of_range unless `rank` is another member's.
+  /// Waits until one member is up, or gives its last session while the program is reading what remains there. Throws
+  /// errc::out_of_range unless `rank` is another member's.
   ///
   /// Completes with `(std::error_code, session)`. Cancelling ends it at once.
   template <class Token = detail::default_token>

@@ -28,6 +28,13 @@ class MeshEvent:
     """Why it went down."""
 
 
+def _holds_own_messages(session: Session) -> bool:
+    """Tells the native session what has been read. Returns whether messages are ready that it no longer has."""
+    for lane in session._lanes.values():
+        lane.acknowledge()
+    return any(len(lane.ready) > lane.previewed for lane in session._lanes.values())
+
+
 class Mesh:
     """One session to every other member of a list, made in whatever order they start, and made again when lost.
 
@@ -44,9 +51,10 @@ class Mesh:
 
     @classmethod
     def from_launcher(cls, runtime: Runtime, host: str = "") -> Mesh:
-        """Takes its rank and the addresses from mpirun or srun, and blocks until every rank has made this call.
+        """Takes its rank and the addresses from mpirun, mpiexec, srun or torchrun.
 
-        It listens on `host`, or else on an address that it picks.
+        It blocks until every rank has made this call, and listens on `host`, or else on an address that it picks. If
+        the runtime has no secret, the ranks share a new one, for the mesh's sessions.
         """
         made = cls.__new__(cls)
         made._join(_native.mesh_from_launcher(expect(runtime, Runtime, "runtime")._handle, expect(host, str, "host")))
@@ -86,9 +94,12 @@ class Mesh:
         await perform(self._native.wait_ready())
 
     async def peer(self, rank: int) -> Session:
-        """The session to another member, once that is up. The mesh uses its lane 3."""
+        """The session to another member, once that is up, or its last one while messages remain to be read there.
+
+        The mesh uses its lane 3.
+        """
         known = self._peers.get(rank)
-        if known is None or not known.is_open:
+        if known is None or not (known.is_open or _holds_own_messages(known)):
             native = await perform(self._native.wait_peer(unsigned(rank, "rank", 32)))
             # A session has one Python object, which holds the messages that are ready.
             known = self._peers.get(rank)

@@ -35,6 +35,19 @@ async def test_members_gather_and_message_each_other(make_runtime: MakeRuntime) 
     await asyncio.gather(*map(member, make_meshes(make_runtime, 3)))
 
 
+async def test_results_outlast_the_member_that_sent_them(make_runtime: MakeRuntime) -> None:
+    collector, worker = make_meshes(make_runtime, 2)
+    async with worker:
+        for number in range(20):
+            await (await worker.peer(0)).send(bytes([number]))
+    async for event in collector.events():
+        if not event.up:
+            break
+    for number in range(20):
+        assert await (await collector.peer(1)).receive() == bytes([number])
+    await collector.close()
+
+
 async def test_a_lost_member_is_an_event_and_fails_a_barrier(make_runtime: MakeRuntime) -> None:
     first, second = make_meshes(make_runtime, 2)
     await asyncio.gather(first.wait_ready(), second.wait_ready())

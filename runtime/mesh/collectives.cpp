@@ -20,8 +20,9 @@ void collectives::submit(collective_operation& op) {
 }
 
 void collectives::cancel(collective_operation& op, cancellation type) {
-  const bool sent = in_round_ && &op == &queue_.front();
+  const bool sent = op.claim != nullptr || (in_round_ && &op == &queue_.front());
   if (sent && !is_terminal(type)) return;
+  op.values.clear();
   complete(owner_, op, cancelled());
   if (sent) fail();
 }
@@ -115,7 +116,12 @@ void collectives::finish_round() {
     op.values.reserve(members_.size());
     for (member& each : members_) op.values.push_back(std::move(each.given->value));
   }
-  complete(owner_, op, odd == members_.end() ? std::error_code() : errc::protocol_violation);
+  if (odd == members_.end()) {
+    // It can be cancelled until its handler is called. A caller that never saw this round must not go on to the next.
+    complete_unclaimed(owner_, op, [](operation& /*op*/) noexcept {});
+  } else {
+    complete(owner_, op, errc::protocol_violation);
+  }
   leave_round();
   counting_ = true;
 }

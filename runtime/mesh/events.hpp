@@ -15,12 +15,18 @@ class mesh_events {
 
   void push(const mesh_event& event) {
     unread_.push_back(event);
-    if (++counts_[event.rank] > most_of_one_member) forget_oldest_pair(event.rank);
+    if (++counts_[event.rank] > most_of_one_member && unread_.size() >= promised_ + 2) forget_oldest_pair(event.rank);
     hand_over();
   }
 
   void submit(mesh_event_operation& op) noexcept {
     readers_.push_back(op);
+    hand_over();
+  }
+
+  void cancel(mesh_event_operation& op) noexcept {
+    if (op.claim) --promised_;
+    complete(owner_, op, cancelled());
     hand_over();
   }
 
@@ -31,12 +37,21 @@ class mesh_events {
  private:
   static constexpr unsigned most_of_one_member = 16;
 
+  /// Of the operation's mesh.
+  static mesh_events& of(mesh_event_operation& op) noexcept;
+
   void hand_over() noexcept {
-    for (; !unread_.empty() && !readers_.empty(); unread_.pop_front()) {
-      --counts_[unread_.front().rank];
-      readers_.front().event = unread_.front();
-      complete(owner_, readers_.front(), {});
-    }
+    for (; promised_ < unread_.size() && !readers_.empty(); ++promised_)
+      complete_unclaimed(owner_, readers_.front(), &claim);
+  }
+
+  static void claim(operation& base) noexcept {
+    auto& op = static_cast<mesh_event_operation&>(base);
+    mesh_events& self = of(op);
+    op.event = self.unread_.front();
+    self.unread_.pop_front();
+    --self.counts_[op.event.rank];
+    --self.promised_;
   }
 
   // An up and the down that follows it, so that every down that is left names an incarnation that was announced.
@@ -55,6 +70,7 @@ class mesh_events {
   std::list<mesh_event> unread_;
   std::vector<unsigned> counts_;
   list<mesh_event_operation> readers_;
+  std::size_t promised_ = 0;  // Readers whose handlers are queued. Each takes its event when its handler is called.
 };
 
 }  // namespace cofab::detail

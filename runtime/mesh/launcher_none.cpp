@@ -13,8 +13,8 @@ namespace {
 
 }  // namespace
 
-job this_job() { refuse(); }
-std::vector<std::string> exchange(const std::string& /*own_address*/, std::chrono::milliseconds /*patience*/) {
+job pmix_job() { refuse(); }
+std::vector<std::string> exchange_by_pmix(const std::string& /*word*/, std::chrono::milliseconds /*patience*/) {
   refuse();
 }
 

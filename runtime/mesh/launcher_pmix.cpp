@@ -59,25 +59,25 @@ class connection {
     if (made_in_.inherited())
       raise(errc::process_changed, "the launcher knows only the process that this one was forked from");
     const unsigned size = count(PMIX_JOB_SIZE);
-    return {self_.rank, size, count(PMIX_LOCAL_SIZE) == size};
+    return {channel::pmix, self_.rank, size, count(PMIX_LOCAL_SIZE) == size};
   }
 
-  std::vector<std::string> exchange(std::string own_address, std::chrono::milliseconds patience) {
+  std::vector<std::string> exchange(std::string word, std::chrono::milliseconds patience) {
     const std::scoped_lock lock(mutex_);
     const std::string key = fmt::format("cofab.mesh.{}", exchanges_++);
     pmix_value_t own{};
     own.type = PMIX_STRING;
-    own.data.string = own_address.data();
+    own.data.string = word.data();
     check(pmix().put(PMIX_GLOBAL, key.c_str(), &own), "publish this rank's address");
     check(pmix().commit(), "publish this rank's address");
 
     wait_for_everyone(patience);
 
-    std::vector<std::string> addresses(count(PMIX_JOB_SIZE));
-    for (pmix_rank_t rank = 0; rank < addresses.size(); ++rank) {
-      addresses[rank] = get(rank, key.c_str(), PMIX_STRING, "read another rank's address")->data.string;
+    std::vector<std::string> words(count(PMIX_JOB_SIZE));
+    for (pmix_rank_t rank = 0; rank < words.size(); ++rank) {
+      words[rank] = get(rank, key.c_str(), PMIX_STRING, "read another rank's address")->data.string;
     }
-    return addresses;
+    return words;
   }
 
  private:
@@ -141,9 +141,9 @@ connection& the_connection() {
 
 }  // namespace
 
-job this_job() { return the_connection().describe(); }
-std::vector<std::string> exchange(const std::string& own_address, std::chrono::milliseconds patience) {
-  return the_connection().exchange(own_address, patience);
+job pmix_job() { return the_connection().describe(); }
+std::vector<std::string> exchange_by_pmix(const std::string& word, std::chrono::milliseconds patience) {
+  return the_connection().exchange(word, patience);
 }
 
 }  // namespace cofab::detail::launcher

@@ -4,10 +4,10 @@
 #include "mesh/launcher.hpp"
 #include "mesh/mesh_core.hpp"
 #include "mesh/own_addresses.hpp"
-#include "mesh/slurm.hpp"
 #include "session/listener_core.hpp"
 #include "support/internals.hpp"
 #include "support/log.hpp"
+#include "support/random.hpp"
 #include "support/text.hpp"
 
 namespace cofab {
@@ -49,10 +49,21 @@ std::vector<std::string> checked_list(unsigned rank, const std::vector<std::stri
   return list;
 }
 
-listener listen_for_job(const runtime& on, const std::string& host, bool on_one_host) {
+std::string fresh_secret() {
+  const auto words = detail::random_value<std::array<std::uint64_t, 2>>();
+  return fmt::format("{:016x}{:016x}", words[0], words[1]);
+}
+
+listener listen_for_job(const runtime& on, const std::string& host, bool on_one_host, std::string_view secret) {
+  const auto listen = [&](const std::string& address) {
+    listener made;
+    detail::internals::core(made) =
+        detail::listener_core::open({&detail::internals::core(on), 1}, address, secret).front();
+    return made;
+  };
   if (!host.empty()) {
     const bool bare_v6 = std::ranges::count(host, ':') > 1 && !host.starts_with('[');
-    listener own = on.listen(bare_v6 ? "[" + host + "]:0" : host + ":0");
+    listener own = listen(bare_v6 ? "[" + host + "]:0" : host + ":0");
     if (!detail::numeric_address(detail::split_address(own.address())).value().is_wildcard()) return own;
     raise(errc::invalid_address, "the other ranks cannot dial the wildcard {:?}: name one of this host's addresses",
           host);
@@ -60,7 +71,7 @@ listener listen_for_job(const runtime& on, const std::string& host, bool on_one_
   for (const detail::interface_address& entry :
        detail::launcher::rank_addresses(detail::interface_addresses(), on_one_host)) {
     try {
-      return on.listen(entry.address.with_port(0).text());
+      return listen(entry.address.with_port(0).text());
     } catch (const error& failure) {
       // The provider and nics options may rule an address out.
       if (failure.code() != errc::address_not_available && failure.code() != errc::provider_unavailable) throw;
@@ -70,7 +81,15 @@ listener listen_for_job(const runtime& on, const std::string& host, bool on_one_
         "no NIC in use has an address that the other ranks could dial: check the provider and nics options");
 }
 
-bool under_pmix() noexcept { return std::getenv("PMIX_NAMESPACE") != nullptr; }  // NOLINT(concurrency-mt-unsafe)
+std::vector<std::string> exchange_words(const detail::launcher::job& ranks, const std::string& word,
+                                        const detail::settings& config) {
+  namespace launcher = detail::launcher;
+  if (ranks.by == launcher::channel::meeting && ranks.size == 1) return {word};
+  const auto patience = 12 * config.connect_timeout;  // Ranks start further apart than a connection takes.
+  if (ranks.by == launcher::channel::pmix) return launcher::exchange_by_pmix(word, patience);
+  if (ranks.by == launcher::channel::pmi) return launcher::exchange_by_pmi(ranks, word, patience);
+  return launcher::exchange_by_meeting(ranks, word, patience, config);
+}
 
 void cancel_waiting(detail::operation& op, detail::cancellation /*type*/) {
   complete(static_cast<detail::mesh_operation&>(op).mesh.as<mesh_core>().owner(), op, detail::cancelled());
@@ -97,18 +116,11 @@ mesh::mesh(const runtime& on, unsigned rank, const std::vector<std::string>& add
   core_ = mesh_core::open(on, rank, checked_list(rank, addresses), std::move(own));
 }
 
-void detail::launcher::refuse_missing_ranks(std::chrono::milliseconds patience) {
-  raise(errc::timed_out,
-        "not every rank called mesh::from_launcher within {} ms: look for one that failed before that, or raise "
-        "connect_timeout, of which this is 12 times",
-        patience.count());
-}
-
 // A step of one task is as likely to be an interactive shell.
 bool mesh::launched() noexcept {
   try {
-    const auto step = under_pmix() ? std::nullopt : detail::launcher::slurm_step::of_this_process();
-    return under_pmix() || (step && step->tasks.size > 1);
+    const auto ranks = detail::launcher::innermost_job();
+    return ranks && (ranks->by != detail::launcher::channel::meeting || ranks->size > 1 || ranks->by_torchrun);
   } catch (const std::exception&) {
     return true;  // `from_launcher` says what is wrong.
   }
@@ -116,19 +128,34 @@ bool mesh::launched() noexcept {
 
 mesh mesh::from_launcher(const runtime& on, const std::string& host) {
   namespace launcher = detail::launcher;
-  const auto step = under_pmix() ? std::nullopt : launcher::slurm_step::of_this_process();
-  if (!under_pmix() && !step) {
-    raise(errc::invalid_argument,
-          "no launcher started this process (PMIX_NAMESPACE and SLURM_STEP_NODELIST are unset): run it under mpirun or "
-          "srun, or give the mesh a rank and a list of addresses");
+  const std::optional<launcher::job> found = launcher::innermost_job();
+  if (!found) {
+    raise(
+        errc::invalid_argument,
+        "no launcher started this process: run it under mpirun, mpiexec, srun or torchrun, or give the mesh a rank and "
+        "a list of addresses");
   }
-  const launcher::job job = step ? step->tasks : launcher::this_job();
-  const listener own = listen_for_job(on, host, job.on_one_host);
-  if (host.empty()) detail::internals::core(own).as<detail::listener_core>().offer_every_device();
+  const launcher::job ranks = found->by == launcher::channel::pmix ? launcher::pmix_job() : *found;
   const detail::settings& config = detail::internals::core(on)->config();
-  const auto patience = 12 * config.connect_timeout;  // Ranks start further apart than a connection takes.
-  return {on, job.rank,
-          step ? step->exchange(config, own.address(), patience) : launcher::exchange(own.address(), patience), own};
+
+  // Without a secret from the user, each rank makes one to listen with, and all then take rank 0's.
+  std::string secret = config.secret.empty() ? fresh_secret() : "";
+  const listener own = listen_for_job(on, host, ranks.on_one_host, secret);
+  auto& door = detail::internals::core(own).as<detail::listener_core>();
+  if (host.empty()) door.offer_every_device();
+  std::vector<std::string> addresses =
+      exchange_words(ranks, ranks.rank == 0 ? secret + "@" + own.address() : own.address(), config);
+  const std::size_t end = addresses.front().find('@');
+  if (end == std::string::npos || (end == 0) != secret.empty())
+    raise(errc::not_admitted, "only one of ranks 0 and {} has been given a secret: give it to every rank, or to none",
+          ranks.rank);
+  secret = addresses.front().substr(0, end);
+  addresses.front().erase(0, end + 1);
+  door.replace_secret(secret);
+
+  mesh made;
+  made.core_ = mesh_core::open(on, ranks.rank, checked_list(ranks.rank, addresses), own, std::move(secret));
+  return made;
 }
 
 unsigned mesh::rank() const { return mesh_of(core_).rank(); }
@@ -158,8 +185,16 @@ void detail::mesh_peer_operation::start() noexcept {
   if (mesh_core* const core = admit(*this)) core->submit(*this);
 }
 
+detail::mesh_events& detail::mesh_events::of(mesh_event_operation& op) noexcept {
+  return op.mesh.as<mesh_core>().events();
+}
+
 void detail::mesh_event_operation::start() noexcept {
-  if (mesh_core* const core = admit(*this)) core->events().submit(*this);
+  const auto withdraw = [](operation& base, cancellation /*type*/) {
+    auto& self = static_cast<mesh_event_operation&>(base);
+    self.mesh.as<mesh_core>().events().cancel(self);
+  };
+  if (mesh_core* const core = admit(*this, withdraw)) core->events().submit(*this);
 }
 
 void detail::collective_operation::start() noexcept {

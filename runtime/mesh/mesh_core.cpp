@@ -4,6 +4,7 @@
 
 #include <cofab/within.hpp>
 
+#include "session/session_core.hpp"
 #include "support/internals.hpp"
 #include "support/log.hpp"
 #include "support/random.hpp"
@@ -12,6 +13,15 @@ namespace cofab::detail {
 namespace {
 
 constexpr std::size_t most_named_missing = 8;
+
+/// Whether it has messages on the application's lanes.
+bool holds_unread(const session& peer) noexcept {
+  const auto& core = internals::core(peer).as<session_core>();
+  for (unsigned lane = 0; lane < mesh_wire::lane; ++lane) {
+    if (core.has_unread(lane)) return true;
+  }
+  return false;
+}
 
 }  // namespace
 
@@ -59,8 +69,10 @@ mesh_core::mesh_core(const runtime& on, unsigned rank, std::vector<std::string> 
               [this](const mesh_wire::any& message) { broadcast(message); }),
       events_(owner(), hello_.size) {}
 
-handle mesh_core::open(const runtime& on, unsigned rank, std::vector<std::string> addresses, listener own) {
+handle mesh_core::open(const runtime& on, unsigned rank, std::vector<std::string> addresses, listener own,
+                       std::string secret) {
   const std::shared_ptr<mesh_core> core(new mesh_core(on, rank, std::move(addresses), std::move(own)));
+  core->secret_ = std::move(secret);
   core->self_ = core;
   handle made(core.get());
   core->accept();
@@ -68,9 +80,18 @@ handle mesh_core::open(const runtime& on, unsigned rank, std::vector<std::string
   return made;
 }
 
+// A goodbye passes the messages that wait for room in another lane, so reading may bring more until the session ends.
+bool mesh_core::has_last_words(const member& other) {
+  const session& last = other.previous;
+  return last && (holds_unread(last) ||
+                  (last.close_reason().empty() && last.stats().messages_received != other.read_when_lost));
+}
+
 session mesh_core::peer(unsigned rank) const {
-  const contact_ptr& with = members_[rank].current;
-  return with && !closed_ ? with->peer : session();
+  const member& other = members_[rank];
+  if (closed_) return {};
+  if (other.current) return other.current->peer;
+  return has_last_words(other) ? other.previous : session();
 }
 
 std::string mesh_core::missing() const {
@@ -84,16 +105,47 @@ std::string mesh_core::missing() const {
   return fmt::format("{}", fmt::join(named, "\n"));
 }
 
+// A quick member may come, send its results and leave before a slow one has come.
+bool mesh_core::ready() const {
+  const auto gone_in_silence = [](const member& other) { return other.left && !has_last_words(other); };
+  return down_ == 0 || (starting_ && down_ == left_ && std::ranges::none_of(members_, gone_in_silence));
+}
+
+void mesh_core::wake_ready_waiters() {
+  while (!ready_waiters_.empty() && ready()) {
+    complete_unclaimed(owner(), ready_waiters_.front(), [](operation& op) noexcept {
+      static_cast<mesh_operation&>(op).mesh.as<mesh_core>().starting_ = false;
+    });
+  }
+}
+
 void mesh_core::submit(mesh_ready_operation& op) {
-  if (down_ == 0) return complete(owner(), op, {});
   ready_waiters_.push_back(op);
+  wake_ready_waiters();
 }
 
 void mesh_core::submit(mesh_peer_operation& op) {
   member& wanted = members_[op.rank];
-  if (!wanted.current) return wanted.waiters.push_back(op);
-  op.made = internals::core(wanted.current->peer);
+  const session found = peer(op.rank);
+  if (found && !wanted.current) {
+    // A reader of each lane may ask. A caller that keeps asking and reads nothing is waiting for the member to return.
+    const std::uint64_t read = found.stats().messages_received;
+    if (std::exchange(wanted.read_when_given, read) != read) wanted.given_in_vain = 0;
+    if (wanted.given_in_vain == mesh_wire::lane) return wanted.waiters.push_back(op);
+    ++wanted.given_in_vain;
+  }
+  if (!found) return wanted.waiters.push_back(op);
+  op.made = internals::core(found);
   complete(owner(), op, {});
+}
+
+void mesh_core::warn_of_unread(unsigned rank, const session& dropped) const {
+  if (!dropped || !holds_unread(dropped)) return;
+  log(log_level::warning,
+      "mesh: rank {} at {} has a new session, and its last one has unread messages, which only a handle to that one "
+      "can "
+      "still read",
+      rank, addresses_[rank]);
 }
 
 // Finding sessions
@@ -124,7 +176,10 @@ void mesh_core::dial(unsigned rank) {
     members_[rank].dialling = false;
     dial_later(rank);
   };
-  runtime_.async_connect(addresses_[rank], callback<session>(*this, other.stop_dialling.slot(), then));
+  callback<session> handler(*this, other.stop_dialling.slot(), then);
+  initiate<yielding_session<connect_operation>, callback<session>>(owner(), handler, internals::core(runtime_),
+                                                                   addresses_[rank], static_cast<std::string*>(nullptr),
+                                                                   std::string_view(secret_));
 }
 
 void mesh_core::dial_later(unsigned rank) {
@@ -238,17 +293,17 @@ void mesh_core::adopt(const contact_ptr& with) {
 
   const bool restarted = other.incarnation.value_or(incarnation) != incarnation;
   other.current = with;
-  other.previous = {};
+  warn_of_unread(rank, std::exchange(other.previous, {}));
   other.incarnation = incarnation;
   other.up_since = runtime_.now();
-  other.left = false;
+  if (std::exchange(other.left, false)) --left_;
   --down_;
   end_greeting(with);
   log(log_level::info, "mesh: rank {} is up{}", rank, restarted ? ", restarted" : "");
 
   events_.push({.rank = rank, .up = true, .restarted = restarted, .incarnation = incarnation, .reason = {}});
   while (!other.waiters.empty()) submit(other.waiters.front());
-  while (down_ == 0 && !ready_waiters_.empty()) submit(ready_waiters_.front());
+  wake_ready_waiters();
   if (rounds_.epoch() != 0) send(with->peer, mesh_wire::new_epoch{rounds_.epoch()});
   rounds_.on_up(rank, incarnation);
   await_message(with);
@@ -277,6 +332,7 @@ void mesh_core::on_message(unsigned rank, mesh_wire::any message) {
     rounds_.on_new_epoch(rank, notice->epoch);
   } else if (const auto* const parting = std::get_if<mesh_wire::goodbye>(&message)) {
     members_[rank].left = true;
+    ++left_;
     lose(rank, end_of_session(), "it left the mesh", parting->settled);
   } else {
     throw protocol::violation("it greeted twice");
@@ -287,6 +343,8 @@ void mesh_core::on_message(unsigned rank, mesh_wire::any message) {
 void mesh_core::lose(unsigned rank, std::error_code reason, std::string why, bool settled) {
   member& other = members_[rank];
   other.previous = std::exchange(other.current, nullptr)->peer;
+  other.read_when_lost = other.previous.stats().messages_received;
+  other.given_in_vain = 0;
   ++down_;
   log(log_level::info, "mesh: rank {} is down: {}", rank, why);
   other.trouble = std::move(why);

@@ -15,7 +15,9 @@ namespace cofab::detail {
 /// Lives while it has handles or callbacks.
 class mesh_core final : public counted, public std::enable_shared_from_this<mesh_core> {
  public:
-  static handle open(const runtime& on, unsigned rank, std::vector<std::string> addresses, listener own);
+  /// It dials with `secret`, which `own` has too, or else with the runtime's.
+  static handle open(const runtime& on, unsigned rank, std::vector<std::string> addresses, listener own,
+                     std::string secret = {});
 
   [[nodiscard]] unsigned rank() const noexcept { return hello_.from; }
   [[nodiscard]] const std::vector<std::string>& addresses() const noexcept { return addresses_; }
@@ -23,7 +25,10 @@ class mesh_core final : public counted, public std::enable_shared_from_this<mesh
   [[nodiscard]] std::string missing() const;
   [[nodiscard]] bool closed() const noexcept { return closed_; }
 
-  [[nodiscard]] collectives& rounds() noexcept { return rounds_; }
+  [[nodiscard]] collectives& rounds() noexcept {
+    starting_ = false;
+    return rounds_;
+  }
   [[nodiscard]] mesh_events& events() noexcept { return events_; }
   void submit(mesh_ready_operation& op);
   void submit(mesh_peer_operation& op);
@@ -45,7 +50,10 @@ class mesh_core final : public counted, public std::enable_shared_from_this<mesh
 
   struct member {
     contact_ptr current;
-    session previous;  // It may still be closing.
+    session previous;                  // It may still be closing, or hold messages.
+    std::uint64_t read_when_lost = 0;  // These two count the messages taken from `previous`.
+    std::uint64_t read_when_given = 0;
+    unsigned given_in_vain = 0;  // Times that it has been waited for since a message was taken.
     std::optional<std::uint64_t> incarnation;
     time_point up_since;
     std::string trouble = "it has not answered yet";
@@ -61,6 +69,11 @@ class mesh_core final : public counted, public std::enable_shared_from_this<mesh
   class callback;
 
   mesh_core(const runtime& on, unsigned rank, std::vector<std::string> addresses, listener own);
+
+  [[nodiscard]] static bool has_last_words(const member& other);
+  [[nodiscard]] bool ready() const;
+  void wake_ready_waiters();
+  void warn_of_unread(unsigned rank, const session& dropped) const;
 
   void accept();
   void dial(unsigned rank);
@@ -95,11 +108,14 @@ class mesh_core final : public counted, public std::enable_shared_from_this<mesh
   runtime runtime_;
   listener listener_;
   std::vector<std::string> addresses_;
+  std::string secret_;
   mesh_wire::hello hello_;
   duration greeting_limit_;
   std::vector<member> members_;
   std::list<contact_ptr> greetings_;
   std::size_t down_;
+  std::size_t left_ = 0;  // Of those.
+  bool starting_ = true;  // The application has yet to wait for all the members, or begin a collective.
   collectives rounds_;
   mesh_events events_;
   list<mesh_ready_operation> ready_waiters_;

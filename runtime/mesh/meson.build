@@ -1,10 +1,12 @@
 mesh_sources = files(
   'collectives.cpp',
   'hosts.cpp',
+  'launcher.cpp',
+  'launcher_meeting.cpp',
+  'launcher_pmi.cpp',
   'mesh.cpp',
   'mesh_core.cpp',
   'own_addresses.cpp',
-  'slurm.cpp',
   'wire.cpp',
   pmix.found() ? 'launcher_pmix.cpp' : 'launcher_none.cpp',
 )

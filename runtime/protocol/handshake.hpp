@@ -99,6 +99,9 @@ class server_handshake {
   verdict judge(std::span<const std::byte> request, std::chrono::nanoseconds now);
   static verdict refuse(refusal reason) noexcept;
 
+  [[nodiscard]] const std::optional<secret_key>& key() const noexcept { return key_; }
+  void replace_key(const std::optional<secret_key>& key) noexcept { key_ = key; }
+
  private:
   bool redeem(const handshake& answer, std::uint64_t now);
 

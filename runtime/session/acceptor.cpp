@@ -18,11 +18,12 @@ void explain_refusals(const listening_point& point) {
 
 }  // namespace
 
-acceptor::acceptor(runtime_core& first, std::vector<socket_address> choices)
+acceptor::acceptor(runtime_core& first, std::vector<socket_address> choices,
+                   const std::optional<protocol::secret_key>& key)
     : first_(first.weak_from_this()),
       home_(first.owner().shared_from_this()),
-      admission_(first.key(), random_value<std::uint64_t>(), first.config().connect_timeout),
-      refuses_devices_(!first.key() && !first.config().trust_network),
+      admission_(key, random_value<std::uint64_t>(), first.config().connect_timeout),
+      refuses_devices_(!key && !first.config().trust_network),
       directory_(first.directory()) {
   std::ranges::sort(choices, {}, &socket_address::family);  // IPv4 first: every client has it.
   for (const socket_address& choice : choices) {

@@ -22,12 +22,15 @@ class acceptor final : public std::enable_shared_from_this<acceptor>, closable {
   };
 
   /// Throws cofab::error.
-  acceptor(runtime_core& first, std::vector<socket_address> choices);
+  acceptor(runtime_core& first, std::vector<socket_address> choices, const std::optional<protocol::secret_key>& key);
   acceptor(const acceptor&) = delete;
   acceptor& operator=(const acceptor&) = delete;
   ~acceptor() { acceptor::shut_down(); }
 
   [[nodiscard]] const socket_address& address() const noexcept { return address_; }
+  [[nodiscard]] const std::optional<protocol::secret_key>& key() const noexcept { return admission_.key(); }
+  /// For one that was made with a key, before its loop runs.
+  void replace_key(const std::optional<protocol::secret_key>& key) noexcept { admission_.replace_key(key); }
   /// Where it takes attachments, on the port of `address`.
   [[nodiscard]] const std::vector<nic_address>& hosts() const noexcept { return hosts_; }
 

@@ -10,9 +10,10 @@ namespace cofab::detail {
 /// through.
 class attach_point final : public list_node, public disposable {
  public:
-  attach_point(runtime_core& runtime, session_context& context, session_directory::target& session)
+  attach_point(runtime_core& runtime, session_context& context, session_directory::target& session,
+               const std::optional<protocol::secret_key>& key)
       : token(random_value<protocol::session_token>()),
-        handshake(token, runtime.key()),
+        handshake(token, key),
         directory_(runtime.directory()),
         context_(context) {
     directory_->add(token.id, context.owner, session);

@@ -85,9 +85,9 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
     if (peer_.is_wildcard())
       peer_ = numeric_address({peer_.family() == AF_INET ? "127.0.0.1" : "::1", peer_.port()}).value_or(peer_);
     // The server could guess our keys, too. So could one on this host, before the session has moved to shared memory.
-    if (!runtime_.key() && !runtime_.config().trust_network && runtime_.links().reaches_by_device(peer_))
+    if (!key() && !runtime_.config().trust_network && runtime_.links().reaches_by_device(peer_))
       throw error(errc::not_admitted, protocol::lack_of_secret("this side"));
-    handshake_.emplace(runtime_.key(), random_value<protocol::nonce>());
+    handshake_.emplace(key(), random_value<protocol::nonce>());
     if (std::function<void()> work = runtime_.links().preparation({peer_}))
       return background_.run(owner(), std::move(work), std::bind_front(&dialer::on_prepared, this));
     connect();
@@ -146,6 +146,7 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
 
   std::error_code vet(std::span<const std::byte> data) override { return handshake().on_accepted(data); }
 
+  [[nodiscard]] std::optional<protocol::secret_key> key() const override { return runtime_.key(op_.secret); }
   [[nodiscard]] socket_address dialled() const noexcept override { return peer_; }
 
   void on_opened() override {

@@ -13,8 +13,9 @@ listener_core::listener_core(std::shared_ptr<runtime_core> runtime, std::shared_
 }
 
 std::vector<handle> listener_core::open(std::span<const std::shared_ptr<runtime_core>> runtimes,
-                                        const std::string& address) {
-  const auto shared = std::make_shared<acceptor>(*runtimes.front(), resolve_address(split_address(address)));
+                                        const std::string& address, std::string_view secret) {
+  const auto shared = std::make_shared<acceptor>(*runtimes.front(), resolve_address(split_address(address)),
+                                                 runtimes.front()->key(secret));
   std::vector<handle> made;
   made.reserve(runtimes.size());
   for (const auto& runtime : runtimes) made.emplace_back(new listener_core(runtime, shared));
@@ -53,7 +54,8 @@ void listener_core::offer_every_device() {
 void listener_core::hand_on_attachments() noexcept {
   if (attach_points_.empty()) return;
   try {
-    const std::shared_ptr<acceptor> successor = runtime_->acceptor_for_attachments(address().with_port(0));
+    const std::shared_ptr<acceptor> successor =
+        runtime_->acceptor_for_attachments(address().with_port(0), acceptor_->key());
     if (successor->hosts().size() < acceptor_->hosts().size()) successor->listen_for_attachments(*runtime_, true);
     while (!attach_points_.empty()) attach_points_.pop_front().move_to(successor);
   } catch (const std::exception& failure) {

@@ -13,13 +13,16 @@ namespace cofab::detail {
 /// Shakes hands with admitted clients in the background, so that `async_accept` sees only finished sessions.
 class listener_core final : public counted, public disposable, closable, acceptor::target {
  public:
-  /// A listener for each runtime, on one address. Throws cofab::error.
-  static std::vector<handle> open(std::span<const std::shared_ptr<runtime_core>> runtimes, const std::string& address);
+  /// A listener for each runtime, on one address. A `secret` stands in for theirs. Throws cofab::error.
+  static std::vector<handle> open(std::span<const std::shared_ptr<runtime_core>> runtimes, const std::string& address,
+                                  std::string_view secret = {});
 
   void submit(accept_operation& op);
   void close() noexcept;
   /// If it is on an RDMA NIC, its sessions may have rails on every other.
   void offer_every_device();
+  /// For one that was opened with a secret, before its loop runs.
+  void replace_secret(std::string_view secret) { acceptor_->replace_key(runtime_->key(secret)); }
   [[nodiscard]] const socket_address& address() const noexcept { return acceptor_->address(); }
 
  private:
@@ -32,6 +35,7 @@ class listener_core final : public counted, public disposable, closable, accepto
     void close() noexcept;
 
    private:
+    [[nodiscard]] std::optional<protocol::secret_key> key() const override { return listener_.acceptor_->key(); }
     const acceptor* enrol(attach_point& point) override;
     void on_opened() override;
     void on_not_opened(std::error_code code, std::span<const std::byte> rejection) override;

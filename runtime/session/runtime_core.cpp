@@ -92,10 +92,11 @@ transport& runtime_core::links() {
   return *transport_;
 }
 
-std::shared_ptr<acceptor> runtime_core::acceptor_for_attachments(const socket_address& address) {
+std::shared_ptr<acceptor> runtime_core::acceptor_for_attachments(const socket_address& address,
+                                                                 const std::optional<protocol::secret_key>& with_key) {
   std::weak_ptr<acceptor>& known = for_attachments_[address.text()];
   std::shared_ptr<acceptor> shared = known.lock();
-  if (!shared) known = shared = std::make_shared<acceptor>(*this, std::vector{address});
+  if (!shared) known = shared = std::make_shared<acceptor>(*this, std::vector{address}, with_key);
   return shared;
 }
 

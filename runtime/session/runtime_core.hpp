@@ -50,7 +50,10 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   [[nodiscard]] loop& owner() const noexcept { return *loop_; }
   [[nodiscard]] const settings& config() const noexcept { return shared_.config; }
   [[nodiscard]] const std::shared_ptr<registry>& memory() const noexcept { return shared_.memory; }
-  [[nodiscard]] const std::optional<protocol::secret_key>& key() const noexcept { return key_; }
+  /// A launched mesh has a secret of its own, which stands in for the runtime's on its sessions.
+  [[nodiscard]] std::optional<protocol::secret_key> key(std::string_view secret = {}) const {
+    return secret.empty() ? key_ : protocol::derive_key(secret);
+  }
   [[nodiscard]] const std::shared_ptr<session_directory>& directory() const noexcept { return shared_.directory; }
   list<reaching_session>& reaching() noexcept { return reaching_; }
   exposure_cache& exposed() noexcept { return exposed_; }
@@ -63,7 +66,8 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   transport& links();
 
   /// One with no listeners, which those who ask for the same address share. Throws cofab::error.
-  std::shared_ptr<acceptor> acceptor_for_attachments(const socket_address& address);
+  std::shared_ptr<acceptor> acceptor_for_attachments(const socket_address& address,
+                                                     const std::optional<protocol::secret_key>& with_key);
 
   /// Throws errc::limit_reached.
   quota take_quota();

@@ -17,6 +17,8 @@ class session_opener {
  public:
   /// A dialled link is up, with this from the peer's connection manager. An error ends the session.
   virtual std::error_code vet(std::span<const std::byte> /*data*/) { return {}; }
+  /// The key that the session was admitted by, which its later links prove too.
+  [[nodiscard]] virtual std::optional<protocol::secret_key> key() const { return {}; }
   /// For a dialled session: the address that its rails are to dial too.
   [[nodiscard]] virtual socket_address dialled() const noexcept { return {}; }
   /// For an accepted session that takes rails. Returns what they come through, if anything.
@@ -58,6 +60,9 @@ class session_core final : public counted, public list_node, public disposable, 
   message_lane& lane(std::uint8_t index) { return lanes_[index] ? *lanes_[index] : make_lane(index); }
   [[nodiscard]] bool has_message(unsigned on_lane) const noexcept {
     return lanes_[on_lane] && lanes_[on_lane]->in.has_whole();
+  }
+  [[nodiscard]] bool has_unread(unsigned on_lane) const noexcept {
+    return lanes_[on_lane] && !lanes_[on_lane]->in.empty();
   }
   [[nodiscard]] std::size_t next_message_size(unsigned on_lane) const noexcept {
     return lanes_[on_lane] ? lanes_[on_lane]->in.next_size() : 0;

@@ -105,7 +105,8 @@ void session_core::on_hello(const protocol::hello& record) {
 }
 
 void session_core::offer_rails() {
-  attach_point_ = std::make_unique<attach_point>(*runtime_, context_, static_cast<session_directory::target&>(*this));
+  attach_point_ = std::make_unique<attach_point>(*runtime_, context_, static_cast<session_directory::target&>(*this),
+                                                 opening_->opener->key());
   protocol::hello_tail& ours = opening_->ours;
   ours.token = attach_point_->token;
   const acceptor* const through = opening_->opener->enrol(*attach_point_);
@@ -119,7 +120,7 @@ void session_core::offer_rails() {
 void session_core::answer_hello(const protocol::hello_tail& theirs) {
   link_ptr ring = opening_->upgrade.collect(theirs);
   if (!ring && rails().allowed())
-    rails().paths.learn(runtime_->links(), *link_, opening_->opener->dialled(), theirs, runtime_->key());
+    rails().paths.learn(runtime_->links(), *link_, opening_->opener->dialled(), theirs, opening_->opener->key());
   const bool several_paths = rails().paths.usable() > 1;
   if (theirs.has(feature::ring) || !theirs.hosts.empty()) {
     context_.frames.write(protocol::move{ring            ? destination::ring

@@ -12,8 +12,8 @@
 
 #include "loop/background_step.hpp"
 #include "loop/service.hpp"
+#include "mesh/launcher.hpp"
 #include "mesh/own_addresses.hpp"
-#include "mesh/slurm.hpp"
 #include "support/process.hpp"
 #include "support/stage.hpp"
 

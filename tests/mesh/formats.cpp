@@ -1,11 +1,15 @@
 // Host files, and the bytes of the mesh's messages.
+#include <list>
+#include <sstream>
+
 #include <cofab/error.hpp>
 #include <cofab/hosts.hpp>
 
 #include <fmt/format.h>
 
+#include "mesh/launcher.hpp"
 #include "mesh/wire.hpp"
-#include "support/environment.hpp"
+#include "support/stage.hpp"
 
 namespace test {
 namespace {
@@ -95,6 +99,44 @@ TEST_CASE("a host file that is empty, missing, UTF-16 or endless is refused") {
   CHECK(contains(complaint([&] { cofab::read_host_file(wide.path()); }), "UTF-16"));
   CHECK(contains(complaint([&] { cofab::read_host_file(wide.path() + ".absent"); }), ".absent"));
   CHECK(contains(complaint([] { cofab::read_host_file("/dev/zero"); }), "limit"));
+}
+
+/// What the launchers' variables, as NAME=VALUE with spaces between, come to.
+std::string job_under(const std::string& variables) {
+  std::list<scoped_variable> set;
+  std::istringstream words(variables);
+  for (std::string word; words >> word;)
+    set.emplace_front(word.substr(0, word.find('=')), word.substr(word.find('=') + 1));
+  const auto found = cofab::detail::launcher::innermost_job();
+  if (!found) return "none";
+  if (found->by == cofab::detail::launcher::channel::pmix) return "pmix";
+  return fmt::format("{} of {} at {}:{}", found->rank, found->size, found->place.host, found->place.port);
+}
+
+TEST_CASE("the innermost launcher gives the ranks, and they meet on a port that no launcher uses") {
+  const std::string srun =
+      "SLURM_JOB_ID=1 SLURM_STEP_ID=2 SLURM_STEP_NODELIST=n[1-2] SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 ";
+  const std::string torch = "RANK=5 WORLD_SIZE=8 MASTER_ADDR=head MASTER_PORT=29500 ";
+  const std::initializer_list<std::pair<std::string, const char*>> cases{
+      {"RANK=3", "none"},
+      {srun, "1 of 2 at n1:20103"},
+      {srun + "PMI_RANK=5 PMI_SIZE=8", "5 of 8 at n1:20103"},
+      {srun + "PMI_RANK=5 PMI_SIZE=8 PMI_FD=999 MPI_LOCALNRANKS=4", "5 of 8 at n1:20103"},
+      {srun + "PMI_RANK=0 PMI_SIZE=1", "1 of 2 at n1:20103"},
+      {torch, "5 of 8 at head:22497"},
+      {srun + torch, "5 of 8 at head:22497"},
+      {srun + "RANK=0 WORLD_SIZE=1 MASTER_ADDR=head MASTER_PORT=29500", "1 of 2 at n1:20103"},
+      {srun + torch + "PMIX_NAMESPACE=slurm.pmix.1.2", "5 of 8 at head:22497"},
+      {srun + torch + "PMIX_NAMESPACE=77", "pmix"},
+      {srun + torch + "PMIX_NAMESPACE=77 TORCHELASTIC_RUN_ID=none", "5 of 8 at head:22497"},
+      {srun + "PMIX_NAMESPACE=slurm.pmix.1.2 PMI_RANK=1 PMI_SIZE=2", "pmix"},
+      {srun + "PMIX_NAMESPACE=slurm.pmix.1.0", "1 of 2 at n1:20103"},
+      {srun + "SLURM_STEP_RESV_PORTS=12000-12002 PMI_CONTROL_PORT=12000", "1 of 2 at n1:12002"},
+      {srun + "SLURM_STEP_RESV_PORTS=12000-12001 PMI_CONTROL_PORT=12000,12001", "1 of 2 at n1:20103"},
+      {srun + "MASTER_PORT=20103", "1 of 2 at n1:21100"},
+  };
+  for (const auto& each : cases) CHECK_MESSAGE(job_under(each.first) == each.second, each.first);
+  CHECK(contains(refusal_of([&] { job_under(torch + "RANK=8"); }).text, "RANK=\"8\""));
 }
 
 TEST_CASE("the mesh's messages keep their bytes") {

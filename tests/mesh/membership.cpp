@@ -273,6 +273,92 @@ TEST_CASE("closing delivers what was sent, ends what waits, and is seen as leavi
   });
 }
 
+TEST_CASE("a wait for an event that is cancelled before its handler is called takes nothing") {
+  cluster all(3);
+  all.run([&]() -> task<> {
+    co_await all.form();
+    asio::cancellation_signal loses;
+    std::error_code result;
+    all.members[0].async_next_event(
+        asio::bind_cancellation_slot(loses.slot(), [&result](std::error_code code, mesh_event) { result = code; }));
+    loses.emit(asio::cancellation_type::all);  // As || does, when its other side has finished first.
+    const mesh_event first = co_await all.members[0].async_next_event(within(10s));
+    REQUIRE(result == aborted);
+    const mesh_event second = co_await all.members[0].async_next_event(within(10s));
+    CHECK(first.rank + second.rank == 3);
+  });
+}
+
+TEST_CASE("a collective that is cancelled before its handler is called is a loss, and no round is skipped in silence") {
+  cluster all(2);
+  all.run([&]() -> task<> {
+    co_await all.form();
+    const pending early = all.barrier(1);
+    co_await round_trip(all.members[1].peer(0), all.members[0].peer(1));
+    const pending late = all.barrier(0);
+    late.cancel(asio::cancellation_type::all);
+    const std::error_code result = co_await late.result();
+    REQUIRE(result == aborted);
+    CHECK_ENDS(early.result(), success);
+    CHECK_ENDS(all.barrier(1).result(), errc::member_lost);
+    co_await all.check_gather("afresh");
+  });
+}
+
+TEST_CASE("what a member sent before it left can be read by a collector that asks late") {
+  cluster all(3);
+  all.run([&]() -> task<> {
+    all.start(0);
+    all.start(1);
+    const session to_collector = co_await all.members[1].async_wait_peer(0);
+    for (const char* part : {"one", "two", "three", "four", "five"})
+      co_await to_collector.async_send(std::string(part));
+    co_await all.members[1].async_close();
+    co_await all.until_missing(0, "it left");
+
+    const mesh& collector = all.members[0];
+    REQUIRE(collector.peer(1));
+    all.start(2);  // The last member comes after the quick one has gone.
+    co_await collector.async_wait_ready();
+    CHECK(collector.peer(2));
+    CHECK_ENDS(error_of(collector.async_wait_ready(within(1ms))), errc::timed_out);
+
+    const cofab::message first = co_await collector.peer(1).async_receive();
+    std::string text(first.text());
+    for (int more = 0; more < 4; ++more) {
+      const session worker = co_await collector.async_wait_peer(1);
+      const cofab::message next = co_await worker.async_receive();
+      text += next.text();
+    }
+    CHECK(text == "onetwothreefourfive");
+    CHECK(!collector.peer(1));
+    CHECK_ENDS(error_of(collector.async_wait_peer(1, within(1ms))), errc::timed_out);
+  });
+}
+
+TEST_CASE("a program that leaves a member's last words unread waits for its return, and is warned") {
+  cluster all(2);
+  std::string logged;
+  cofab::set_log_sink([&logged](cofab::log_level /*level*/, std::string_view line) { logged += line; });
+  all.run([&]() -> task<> {
+    co_await all.form();
+    co_await all.members[1].peer(0).async_send("unread");
+    co_await all.members[1].async_close();
+    co_await all.until_missing(0, "it left");
+    int given = 0;
+    for (; given < 100; ++given) {
+      const std::error_code code = co_await error_of(all.members[0].async_wait_peer(1, within(1ms)));
+      if (code) break;
+    }
+    CHECK(given == 3);
+    all.start(1);
+    const session again = co_await all.members[0].async_wait_peer(1);
+    CHECK(again.is_open());
+  });
+  cofab::set_log_sink({});
+  CHECK_MESSAGE(contains(logged, "unread messages"), logged);
+}
+
 TEST_CASE("cancelling a close that cannot finish aborts it") {
   cluster all(2);
   all.run([&]() -> task<> {
@@ -345,6 +431,23 @@ TEST_CASE("a mesh's operations take callbacks and futures, and never complete in
   const auto values = gathered.get();
   REQUIRE(values.size() == 1);
   CHECK(values[0].size() == 5);
+}
+
+TEST_CASE("a launched mesh makes a secret of its own, and leaves its runtime without one") {
+  const scoped_variable no_secret("COFAB_SECRET", std::nullopt);
+  const scoped_variable rank("RANK", "0");
+  const scoped_variable size("WORLD_SIZE", "1");
+  const scoped_variable head("MASTER_ADDR", "127.0.0.1");
+  const scoped_variable store("MASTER_PORT", "29500");
+  stage s({.trust_network = true}, {});
+  s.run([&]() -> task<> {
+    const mesh launched = mesh::from_launcher(s.server, host());
+    const std::string address = launched.addresses().front();
+    CHECK_ENDS(error_of(s.client.async_connect(address)), errc::not_admitted);
+    if (on_device()) co_return;
+    const session_pair ends = co_await connect(s.server, s.client);
+    co_await round_trip(ends.dialled, ends.accepted);
+  });
 }
 
 TEST_CASE("a bad rank, list or handle is refused with its cause") {

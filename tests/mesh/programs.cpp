@@ -1,5 +1,4 @@
 // Meshes of real processes: the example, `cofab perf all-to-all`, and members in network namespaces.
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <fmt/format.h>
@@ -34,16 +33,19 @@ std::size_t occurrences(std::string_view text, std::string_view part) {
 bool has_open_mpi() { return contains(run_program({"mpirun", "--version"}).output, "Open MPI"); }
 
 command under_mpirun(unsigned ranks) {
-  return {
-      "env",    "COFAB_SPIN=0", "mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo",
-      "--host", "localhost",    "-n",     std::to_string(ranks)};
-}
-
-/// Each process's ring counts 1.6 MiB against the limit, except for root.
-bool memlock_allows(unsigned processes) {
-  rlimit limit{};
-  ::getrlimit(RLIMIT_MEMLOCK, &limit);
-  return ::geteuid() == 0 || limit.rlim_cur >= 2 * MiB * processes;
+  return {"env",
+          "--unset=COFAB_SECRET",
+          "COFAB_SPIN=0",
+          "mpirun",
+          "--allow-run-as-root",
+          "--oversubscribe",
+          "--mca",
+          "oob_tcp_if_include",
+          "lo",
+          "--host",
+          "localhost",
+          "-n",
+          std::to_string(ranks)};
 }
 
 /// Three hosts on a bridge, which lives in the first.
@@ -120,7 +122,7 @@ std::vector<pid_t> children_of(pid_t parent) {
 }
 
 TEST_CASE("the mesh example verifies three ranks with one registration each") {
-  const outcome ran = run_program({MESH_EXAMPLE, "--host", host(), "--size", "64K"});
+  const outcome ran = run_program({"env", "--unset=COFAB_SECRET", MESH_EXAMPLE, "--host", host(), "--size", "64K"});
   CAPTURE(ran.output);
   CHECK(ran.status == 0);
   CHECK(occurrences(ran.output, " yes\n") == 6);
@@ -130,7 +132,6 @@ TEST_CASE("the mesh example verifies three ranks with one registration each") {
 }
 
 TEST_CASE("the mesh example verifies 40 ranks") {
-  SKIP_UNLESS(memlock_allows(40), "40 processes take a memlock limit of 80 MiB");
   SKIP_UNLESS(!emulated(), "40 processes are too many for an emulated machine");
   const outcome ran = run_program({MESH_EXAMPLE, "--host", host(), "--ranks", "40", "--size", "4K"});
   CHECK_MESSAGE(ran.status == 0, ran.output);
@@ -158,21 +159,55 @@ TEST_CASE("the mesh example starts under mpirun with no addresses") {
   CHECK(occurrences(ran.output, " yes\n") == 6);
 }
 
+const command example_on_loopback{MESH_EXAMPLE, "--host", "127.0.0.1", "--size", "4K"};
+const command slurm_step{"SLURM_JOB_ID=4100", "SLURM_STEP_ID=2", "SLURM_STEP_NODELIST=127.0.0.[1-3]"};
+const command slurm_task = slurm_step + command{"SLURM_STEP_NUM_TASKS=1", "SLURM_PROCID=0"};
+
+bool has_own_network() { return run_program({"unshare", "--net", "--map-root-user", "true"}).status == 0; }
+
+/// Runs the example with each of `ranks` in the variable `counter`. The meeting's port is the job's, so only a network
+/// of the test's own is sure to have it free.
+std::string as_ranks(const command& variables, const std::string& counter, const std::string& ranks) {
+  const std::string script =
+      fmt::format("ip link set lo up; for {0} in {1}; do export {0}; \"$@\" & done; wait", counter, ranks);
+  return run_program(command{"unshare", "--net", "--map-root-user", "env"} + variables +
+                     command{"sh", "-c", script, "sh"} + example_on_loopback)
+      .output;
+}
+
 TEST_CASE("the mesh example starts from the variables of a plain srun, and gives up on a task that never comes") {
-  // The port is the step's, so only a network of the test's own is sure to have it free.
-  const auto as_tasks = [](const std::string& ranks) {
-    const std::string script =
-        "ip link set lo up; for SLURM_PROCID in " + ranks + "; do export SLURM_PROCID; \"$@\" & done; wait";
-    return run_program({"unshare", "--net", "--map-root-user", "env", "SLURM_JOB_ID=4100", "SLURM_STEP_ID=2",
-                        "SLURM_STEP_NUM_TASKS=3", "SLURM_STEP_NODELIST=127.0.0.[1-3]", "COFAB_CONNECT_TIMEOUT=300",
-                        "sh", "-c", script, "sh", MESH_EXAMPLE, "--host", "127.0.0.1", "--size", "4K"})
-        .output;
-  };
-  SKIP_UNLESS(run_program({"unshare", "--net", "--map-root-user", "true"}).status == 0, "it takes a network namespace");
-  const std::string whole = as_tasks("2 0 1");
+  SKIP_UNLESS(has_own_network(), "it takes a network namespace");
+  const command step = slurm_step + command{"SLURM_STEP_NUM_TASKS=3"};
+  const std::string whole = as_ranks(step, "SLURM_PROCID", "2 0 1");
   CHECK_MESSAGE(occurrences(whole, " yes\n") == 6, whole);
-  const std::string partial = as_tasks("0 2");
+  const std::string partial = as_ranks(step + command{"COFAB_CONNECT_TIMEOUT=300"}, "SLURM_PROCID", "0 2");
   CHECK_MESSAGE(occurrences(partial, "not every rank called") == 2, partial);
+  const std::string twice = as_ranks(step + command{"COFAB_CONNECT_TIMEOUT=300"}, "SLURM_PROCID", "0 2 2");
+  CHECK_MESSAGE(contains(twice, "two processes claim rank 2"), twice);
+}
+
+TEST_CASE("the mesh example starts from torchrun's variables, alone and inside a Slurm task") {
+  SKIP_UNLESS(has_own_network(), "it takes a network namespace");
+  const command torchrun{"TORCHELASTIC_RUN_ID=my job", "WORLD_SIZE=3", "MASTER_ADDR=localhost", "MASTER_PORT=29500"};
+  for (const command& around : {command{}, slurm_task}) {
+    const std::string output = as_ranks(around + torchrun, "RANK", "2 0 1");
+    CHECK_MESSAGE(occurrences(output, " yes\n") == 6, output);
+  }
+}
+
+TEST_CASE(
+    "the mesh example starts under MPICH's mpiexec, inside a Slurm task, and gives up on a rank that never comes") {
+  SKIP_UNLESS(run_program({"mpiexec.hydra", "--version"}).status == 0, "it takes MPICH");
+  const command mpiexec{"mpiexec.hydra", "-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", "127.0.0.1", "-n"};
+  const command example{MESH_EXAMPLE, "--host", host(), "--size", "4K"};
+  const outcome ran =
+      run_program(mpiexec + command{"3", "env", "-u", "COFAB_SECRET", "COFAB_SPIN=0"} + slurm_task + example);
+  CHECK_MESSAGE(ran.status == 0, ran.output);
+  CHECK_MESSAGE(occurrences(ran.output, " yes\n") == 6, ran.output);
+  const outcome alone = run_program(mpiexec + command{"1", "env", "COFAB_CONNECT_TIMEOUT=50"} + example +
+                                    command{":", "-n", "1", "sleep", "600"});
+  CHECK(alone.status != 0);
+  CHECK_MESSAGE(contains(alone.output, "not every rank called"), alone.output);
 }
 
 TEST_CASE("a rank whose fellow never joins under mpirun gives up, and says why") {
@@ -196,7 +231,6 @@ TEST_CASE("all-to-all prints its matrix, total and slowest link under mpirun") {
 
 TEST_CASE("all-to-all verifies 40 ranks under mpirun") {
   SKIP_UNLESS(HAS_PMIX && has_open_mpi(), "it takes Open MPI, and a build with PMIx");
-  SKIP_UNLESS(memlock_allows(40), "40 processes take a memlock limit of 80 MiB");
   SKIP_UNLESS(!emulated(), "40 processes are too many for an emulated machine");
   process job(under_mpirun(40) + command{COFAB_TOOL, "perf", "all-to-all", "--verify", "--json", "--host", host(),
                                          "--size=16K", "--count=2"});

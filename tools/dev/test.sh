@@ -45,9 +45,13 @@ suite_in_guest() {
     counted "rpc_tests on $driver" "${guest[@]}" tests/rpc/rpc_tests
     counted "service_tests on $driver" "${guest[@]}" tests/rpc/service_tests
     counted "mesh_tests on $driver" "${guest[@]}" tests/mesh/mesh_tests '--source-file-exclude=*programs.cpp,*mismatch.cpp'
+    # shellcheck disable=SC2016  # These are known only inside the guest.
+    counted "a launched mesh on $driver" "${guest[@]}" --unset=COFAB_SECRET WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 \
+      MASTER_PORT=29500 sh -c 'RANK=1 examples/mesh --host "$COFAB_TEST_HOST" &
+        RANK=0 examples/mesh --host "$COFAB_TEST_HOST" && wait $!'
   fi
   # shellcheck disable=SC2016  # The address is known only inside the guest.
-  counted "the mesh example on $driver" "${guest[@]}" sh -c 'exec examples/mesh --host "$COFAB_TEST_HOST"'
+  counted "the mesh example on $driver" "${guest[@]}" sh -c 'unset COFAB_SECRET; exec examples/mesh --host "$COFAB_TEST_HOST"'
 }
 
 dev_verbs() {

@@ -13,13 +13,15 @@ class runtime_core;
 class dialer;
 
 struct connect_operation : session_result {
-  connect_operation(std::shared_ptr<runtime_core> from, std::string to, std::string* words = nullptr) noexcept
-      : runtime(std::move(from)), address(std::move(to)), cause(words) {}
+  connect_operation(std::shared_ptr<runtime_core> from, std::string to, std::string* words = nullptr,
+                    std::string_view own_secret = {}) noexcept
+      : runtime(std::move(from)), address(std::move(to)), cause(words), secret(own_secret) {}
   void start() noexcept;
 
   std::shared_ptr<runtime_core> runtime;
   std::string address;
   std::string* cause = nullptr;   // Takes the words for a failure.
+  std::string_view secret;        // Empty for the runtime's.
   dialer* in_progress = nullptr;  // Owned by the runtime.
 };
 
