@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 
 #include "link/interfaces.hpp"
 #include "protocol/ring.hpp"
@@ -15,8 +16,12 @@ namespace cofab::detail {
 namespace {
 
 constexpr std::size_t ring_size = protocol::ring_control::memory_size;
-constexpr std::size_t least_used = protocol::ring_control::least_used;
 constexpr off_t file_size = 2 * ring_size;
+
+// The kernel backs whole pages, and takes advice only from the start of one. A ring's larger sizes are whole pages too.
+std::size_t least_backed() noexcept {
+  return std::max(protocol::ring_control::least_used, static_cast<std::size_t>(::getpagesize()));
+}
 
 // Going past this limit is a signal, and not only an error.
 void check_file_size_limit() {
@@ -37,7 +42,7 @@ mapping map_checked(const unique_fd& file) {
     raise(errc::incompatible_peer, "what it passed is not sealed shared memory of {} bytes", file_size);
   }
   for (const off_t start : {off_t{0}, off_t{ring_size}}) {
-    if (::fallocate(file.get(), 0, start, least_used) != 0)
+    if (::fallocate(file.get(), 0, start, static_cast<off_t>(least_backed())) != 0)
       raise(errc::out_of_resources, "shared memory could not be backed: {}", std::generic_category().message(errno));
   }
   return {file.get(), file_size};
@@ -57,21 +62,21 @@ unique_fd ring_memory::create_file() {
 
 ring_memory::ring_memory(const unique_fd& file, protocol::role side, registry& limits)
     : limits_(limits),
-      least_(limits.reserve(least_used)),
+      least_(limits.reserve(least_backed())),
       mapped_(map_checked(file)),
       outgoing_(&mapped_.bytes()[side == protocol::role::dialler ? 0 : ring_size]),
       incoming_(&mapped_.bytes()[side == protocol::role::dialler ? ring_size : 0]) {}
 
 bool ring_memory::back(std::size_t bytes) noexcept {
   if (bytes <= backed()) return true;
-  budget::ticket share = limits_.try_reserve(bytes - least_used);
+  budget::ticket share = limits_.try_reserve(bytes - least_.amount());
   if (!share || ::madvise(outgoing_ + backed(), bytes - backed(), MADV_POPULATE_WRITE) != 0) return false;
   more_ = std::move(share);
   return true;
 }
 
 void ring_memory::shrink() noexcept {
-  if (more_ && ::madvise(outgoing_ + least_used, more_.amount(), MADV_REMOVE) == 0) more_ = {};
+  if (more_ && ::madvise(outgoing_ + least_.amount(), more_.amount(), MADV_REMOVE) == 0) more_ = {};
 }
 
 }  // namespace cofab::detail

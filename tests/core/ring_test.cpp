@@ -1,7 +1,10 @@
 // Shared memory: who moves to it, what happens where it cannot be had, and a peer that abuses it. The whole suite also
 // runs on it, with COFAB_PROVIDER=shm.
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 
 #include <filesystem>
 #include <fstream>
@@ -11,6 +14,8 @@
 #include "protocol/ring.hpp"
 #include "ring/ring_exchange.hpp"
 #include "ring/ring_memory.hpp"
+#include "session/runtime_core.hpp"
+#include "support/internals.hpp"
 #include "support/own_network.hpp"
 #include "support/process.hpp"
 #include "support/tampering.hpp"
@@ -56,7 +61,50 @@ const role visitor_role("visitor", [](const std::vector<std::string>& arguments)
   return 0;
 });
 
+/// If it is set, these two calls act as on a kernel with pages of that size.
+thread_local std::size_t pretended_page = 0;
+thread_local std::uintptr_t pretended_page_start = 0;
+
 }  // namespace
+
+int getpagesize() noexcept { return static_cast<int>(pretended_page != 0 ? pretended_page : ::getauxval(AT_PAGESZ)); }
+
+int madvise(void* addr, std::size_t len, int advice) noexcept {
+  if (pretended_page != 0 && (reinterpret_cast<std::uintptr_t>(addr) - pretended_page_start) % pretended_page != 0) {
+    errno = EINVAL;
+    return -1;
+  }
+  return static_cast<int>(::syscall(SYS_madvise, addr, len, advice));
+}
+
+TEST_CASE("a ring grows and shrinks on pages of any size") {
+  using cofab::detail::ring_memory;
+  const stage s;
+  cofab::detail::registry& limits = *cofab::detail::internals::core(s.client)->memory();
+  for (const std::size_t page : {4 * KiB, 16 * KiB, 64 * KiB}) {
+    if (page < ::getauxval(AT_PAGESZ)) continue;
+    CAPTURE(page);
+    const cofab::detail::unique_fd file = ring_memory::create_file();
+    const auto resident = [&file] {
+      struct stat status{};
+      ::fstat(file.get(), &status);
+      return static_cast<std::size_t>(status.st_blocks) * 512;
+    };
+    pretended_page = page;
+    ring_memory memory(file, cofab::detail::protocol::role::acceptor, limits);
+    pretended_page_start = reinterpret_cast<std::uintptr_t>(memory.outgoing());
+    const std::size_t least = memory.backed();
+    CHECK(least == std::max(32 * KiB, page));
+    for (const std::size_t size : {128 * KiB, 512 * KiB}) {
+      CHECK(memory.back(size));
+      CHECK(resident() == least + size);
+    }
+    memory.shrink();
+    CHECK(memory.backed() == least);
+    CHECK(resident() == 2 * least);
+    pretended_page = 0;
+  }
+}
 
 TEST_CASE("peers on one host share memory by themselves, unless either says otherwise") {
   SKIP_UNLESS(one_stream(), "it names its providers, so once with the default is enough");
