@@ -19,10 +19,17 @@ auto through_loop(loop& owner, Token token, Args&&... args) {
   return initiate_with<State, Token>(owner, token, std::forward<Args>(args)...);
 }
 
+// A coroutine that ends without ever having waited reports that only later, by a post. If it is one side of an `||`,
+// the other could win meanwhile, and the message would be dropped. So a coroutine that can be cancelled goes through
+// the loop once, and an idle handler in its slot then says that it has.
 asio::awaitable<message> receive_what_is_there(loop& owner, handle session, unsigned lane) {
+  asio::cancellation_slot slot = (co_await asio::this_coro::cancellation_state).slot();
+  const bool may_be_racing = slot.is_connected() && !slot.has_handler();
   message ready;
-  if (!receive_now(session, lane, ready))
+  if (may_be_racing || !receive_now(session, lane, ready)) {
     ready = co_await through_loop<receive_operation>(owner, {}, std::move(session), lane);
+    if (slot.is_connected()) slot.assign([](asio::cancellation_type /*type*/) {});
+  }
   co_return ready;
 }
 
@@ -86,7 +93,7 @@ template struct compiled<gather_send_operation, handle, unsigned, gather_send_op
 template struct compiled<receive_operation, handle, unsigned>;
 template struct compiled<region_receive, handle, unsigned, region>;
 template struct compiled<wait_readable_operation, handle, unsigned>;
-template struct compiled<single_transfer, handle, direction, region, remote_region>;
+template struct compiled<single_transfer, handle, unsigned, direction, region, remote_region>;
 template struct compiled<batch_transfer, handle, unsigned, direction, std::vector<transfer>, std::optional<byte_span>>;
 template struct compiled<owning_batch<std::string>, handle, unsigned, std::vector<transfer>, std::string>;
 template struct compiled<owning_batch<std::vector<std::byte>>, handle, unsigned, std::vector<transfer>,

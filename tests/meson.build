@@ -54,6 +54,7 @@ cofab_tests = executable(
   'core/rails_test.cpp',
   'core/ring_test.cpp',
   'core/rma_test.cpp',
+  'core/safety_test.cpp',
   'core/setup_test.cpp',
   'core/threads_test.cpp',
   link_whole: core_test_support,

@@ -49,6 +49,7 @@ enum class errc {  // NOLINT(performance-enum-size): std::error_code holds an in
   invalid_host_file,
   outcome_unknown,
   process_changed,
+  deadlock,
 };
 
 /// The category of every `errc`.

@@ -14,8 +14,8 @@ namespace cofab {
 namespace detail {
 
 struct single_transfer : transfer_operation {
-  single_transfer(handle target, direction which, region local, remote_region remote) noexcept
-      : transfer_operation(std::move(target), 0, which), only(std::move(local), std::move(remote)) {
+  single_transfer(handle target, unsigned on_lane, direction which, region local, remote_region remote) noexcept
+      : transfer_operation(std::move(target), on_lane, which), only(std::move(local), std::move(remote)) {
     entries = 1;
     entry = &only_entry;
   }
@@ -72,6 +72,8 @@ class byte_source {
   byte_source(const T& source) noexcept {
     if constexpr (std::convertible_to<const T&, std::span<const std::byte>>) {
       bytes = source;
+    } else if constexpr (std::same_as<std::remove_extent_t<T>, char> && std::is_bounded_array_v<T>) {
+      bytes = std::as_bytes(std::span(source).first(std::size(source) - (source[std::size(source) - 1] == 0 ? 1 : 0)));
     } else if constexpr (std::convertible_to<const T&, std::string_view>) {
       bytes = std::as_bytes(std::span<const char>(std::string_view(source)));
     } else {
@@ -82,7 +84,7 @@ class byte_source {
   byte_source(const std::byte* data, std::size_t size) noexcept : bytes(data, size) {}
   template <std::contiguous_iterator Iterator>
   byte_source(Iterator first, Iterator last) noexcept : bytes(first, last) {}
-  /// It would be taken for text, and end at its first zero: pass `asio::buffer(array)`.
+  /// It may hold a shorter text, or bytes that end in a zero: pass a `std::string_view` or `asio::buffer(array)`.
   template <std::size_t Size>
   byte_source(char (&array)[Size]) = delete;
   byte_source() = default;
@@ -96,8 +98,9 @@ class byte_source {
 /// operation are gone, the session delivers what was sent and closes by itself.
 ///
 /// "Bytes" below are a `std::span<const std::byte>`, an `asio::const_buffer` or a `std::string_view`, or anything that
-/// converts to one, such as `{pointer, size}` to `std::byte`s. A mutable `char` array is refused, as it may not be
-/// text. Every member throws errc::null_handle on a null session, unless it is noexcept.
+/// converts to one, such as `{pointer, size}` to `std::byte`s. A `const char` array is sent whole, less a last byte
+/// that is zero, as a string literal's is. A mutable one does not compile. Every member throws errc::null_handle on a
+/// null session, unless it is noexcept.
 class session {
  public:
   using executor_type = asio::io_context::executor_type;
@@ -112,7 +115,8 @@ class session {
   [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(owner()); }
 
   /// Sends one message of any size, from any memory, which must stay valid until completion. A large message waits
-  /// until the peer receives it. Sends arrive, and succeed, in the order they were started.
+  /// until the peer receives it. Sends arrive, and succeed, in the order they were started, and each leaves once the
+  /// writes started before it on its lane have ended.
   ///
   /// Completes with `(std::error_code)`. Cancelling withdraws the message at once, unless the fabric is moving it: then
   /// terminal cancellation withdraws it within `cancel_grace`, and other kinds do nothing.
@@ -172,7 +176,7 @@ class session {
   /// use `async_receive` or `async_wait_readable`, which wait or say why they cannot.
   [[nodiscard]] std::optional<message> try_receive() const;
 
-  /// Waits until there is a message to receive. It consumes nothing, so it is safe under `||`.
+  /// Waits until there is a message to receive. It consumes nothing.
   ///
   /// Completes with `(std::error_code)`. Cancelling ends it at once.
   template <class Token = detail::default_token>
@@ -186,14 +190,14 @@ class session {
   /// cancellation ends it within `cancel_grace`, perhaps partly applied, and other kinds do nothing.
   template <class Token = detail::default_token>
   auto async_write(region from, remote_region to, Token&& token = {}) const {
-    return detail::initiate<detail::single_transfer, Token>(owner(), token, core_, detail::direction::write,
+    return detail::initiate<detail::single_transfer, Token>(owner(), token, core_, lane_, detail::direction::write,
                                                             std::move(from), std::move(to));
   }
 
   /// Reads `to.size()` bytes from the start of `from`. Completes and cancels as `async_write` does.
   template <class Token = detail::default_token>
   auto async_read(remote_region from, region to, Token&& token = {}) const {
-    return detail::initiate<detail::single_transfer, Token>(owner(), token, core_, detail::direction::read,
+    return detail::initiate<detail::single_transfer, Token>(owner(), token, core_, lane_, detail::direction::read,
                                                             std::move(to), std::move(from));
   }
 

@@ -115,6 +115,7 @@ CODES: dict[str, type[Error]] = {
     "invalid_host_file": InvalidArgument,
     "outcome_unknown": Failure,
     "process_changed": Failure,
+    "deadlock": Failure,
     "operation_aborted": Closed,
     "eof": PeerClosed,
 }

@@ -33,6 +33,7 @@ class connected_link final : public link, queue_pair_events {
   void tick() override;
   bool post_rma(const rma_post& post) override;
   bool post_atomic(const atomic_post& post) override;
+  void sever() noexcept override { pair_->sever(); }
   [[nodiscard]] std::size_t bytes_held() const noexcept override;
 
  private:

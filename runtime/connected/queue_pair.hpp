@@ -33,6 +33,8 @@ class queue_pair {
   virtual void start(queue_pair_events& events, std::span<const std::byte> data) = 0;
   /// From then on the fabric touches no memory on its behalf, or its peer's, and nothing more is reported.
   virtual void close() noexcept = 0;
+  /// As the link's.
+  virtual void sever() noexcept {}
 
   virtual bool post_receive(local_span frame, unsigned slot, bool more) = 0;
   virtual bool post_send(local_span frame, unsigned slot) = 0;

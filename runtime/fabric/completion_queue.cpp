@@ -59,6 +59,7 @@ bool completion_queue::take_batch() {
 }
 
 void completion_queue::drain() {
+  const access_gate::pass touching(owner().gate);
   while (take_batch()) {
   }
   wake();

@@ -32,12 +32,22 @@ connected_endpoint::connected_endpoint(endpoint_place place, fi_info& info)
   }
 }
 
+void connected_endpoint::sever() noexcept {
+  if (!endpoint_ || !connected_ || ending_ != ending::none) return;
+  ending_ = reads_in_flight() && nic_->row().break_socket_before_close ? ending::disconnected : ending::shut_down;
+  // A forked child holds the socket too, so closing alone would tell the peer nothing.
+  ending_ == ending::disconnected ? disconnect_socket() : (void)fi_shutdown(endpoint_.get(), 0);
+}
+
 void connected_endpoint::close() noexcept {
   event_sink::unlink();
   if (!endpoint_) return;
   if (connected_) {
-    if (reads_in_flight() && nic_->row().break_socket_before_close) break_socket();
-    fi_shutdown(endpoint_.get(), 0);  // A forked child holds the socket too, so closing alone tells the peer nothing.
+    connected_endpoint::sever();
+    if (ending_ == ending::disconnected) {
+      await_flush();
+      fi_shutdown(endpoint_.get(), 0);
+    }
     event_queue_->forget(&endpoint_->fid);
   }
   close_endpoint();
@@ -46,11 +56,19 @@ void connected_endpoint::close() noexcept {
 }
 
 // Makes the provider meet the end of the stream by itself, on the path where it cleans up properly. It does not give
-// out its socket, so that is found among the queue's by its addresses.
-void connected_endpoint::break_socket() {
-  const auto broken = [this, ours = local()](int fd) {
-    return socket_address::peer_of(fd) == peer_ && socket_address::local_of(fd) == ours &&
-           ::shutdown(fd, SHUT_RDWR) == 0;
+// out its socket, so that is found among the queue's by its addresses. Unlike a shutdown, this discards what has
+// arrived and not been read.
+void connected_endpoint::disconnect_socket() {
+  const sockaddr nowhere{AF_UNSPEC, {}};
+  const auto broken = [&, ours = local()](int fd) {
+    if (socket_address::peer_of(fd) != peer_ || socket_address::local_of(fd) != ours) return false;
+    std::ignore = ::connect(fd, &nowhere, sizeof nowhere);
+    // The provider cleans up properly only at the end of a stream, so it must meet that and not an error.
+    int reset = 0;
+    socklen_t size = sizeof reset;
+    ::getsockopt(fd, SOL_SOCKET, SO_ERROR, &reset, &size);
+    ::shutdown(fd, SHUT_RDWR);
+    return true;
   };
   const auto still_connected = [this] {
     sockaddr_storage storage{};
@@ -62,8 +80,10 @@ void connected_endpoint::break_socket() {
   } else {
     for (int fd = 0; (fd % 256 != 0 || still_connected()) && !broken(fd);) ++fd;
   }
-  // Each round consumes a frame or an RMA of what the socket holds. If the rounds run out, the stream is stuck behind
-  // a frame that has no receive, which is not the middle of a reply.
+}
+
+// If the rounds run out, the provider is stuck behind a frame that has no receive, which is not the middle of a reply.
+void connected_endpoint::await_flush() {
   constexpr int most_rounds = 4096;
   const completion_sink* const self = this;
   const auto flushed = [self](const completion& done) { return done.of->sink == self && done.error == FI_ECANCELED; };

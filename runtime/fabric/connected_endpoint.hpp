@@ -29,18 +29,21 @@ class connected_endpoint final : public posting_endpoint, event_sink {
   [[nodiscard]] socket_address local() const noexcept override { return name_of(endpoint_->fid); }
   void start(queue_pair_events& events, std::span<const std::byte> data) override;
   void close() noexcept override;
+  void sever() noexcept override;
 
  private:
   void on_event(std::uint32_t event, info_ptr info, std::span<const std::byte> data) override;
   void on_error(int code, std::span<const std::byte> data) override;
   void on_queue_failed(std::error_code code, const std::string& reason) override;
-  void break_socket();
+  void disconnect_socket();
+  void await_flush();
 
   std::shared_ptr<fabric::nic> nic_;
   std::uint32_t index_;
   std::shared_ptr<event_queue> event_queue_;
   std::unique_ptr<connection_request> request_;
   socket_address peer_;
+  enum class ending : std::uint8_t { none, disconnected, shut_down } ending_ = ending::none;
 };
 
 }  // namespace cofab::detail::fabric

@@ -124,6 +124,13 @@ class link : public disposable {
   virtual bool post_rma(const rma_post& /*post*/) { return false; }
   virtual bool post_atomic(const atomic_post& /*post*/) { return false; }
 
+  /// On a rail that the loop itself moves bytes for: moves no more, and touches no memory in getting there. Closing
+  /// one link can drive others that share its queue, so all that must stop are severed first. Closing must follow.
+  virtual void sever() noexcept {}
+
+  /// Whether the peer gets the frames that have been sent even if this end closes now.
+  [[nodiscard]] virtual bool outlives_sender() const noexcept { return false; }
+
   /// What it counts against the limit on pinned bytes.
   [[nodiscard]] virtual std::size_t bytes_held() const noexcept { return 0; }
 
@@ -132,7 +139,10 @@ class link : public disposable {
     void operator()(link* closing) const noexcept {
       closing->events_ = nullptr;
       if (closing->owner_.inherited()) return;  // It is still the parent's.
-      closing->close();
+      {
+        const access_gate::pass touching(closing->owner_.gate);
+        closing->close();
+      }
       closing->owner_.dispose(std::unique_ptr<link>(closing));
     }
   };

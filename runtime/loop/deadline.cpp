@@ -23,6 +23,7 @@ deadline::deadline(loop& on, const time_limit& limit) : timer(on) {
 }
 
 void deadline::on_expiry() {
+  if (owner().winding_down()) return;  // The signal may lead to the program's own code.
   expired_ = !cancelled_first_;
   signal.emit(expired_ ? static_cast<asio::cancellation_type>(canceller::by_deadline)
                        : asio::cancellation_type::terminal);

@@ -1,5 +1,10 @@
 #include "loop/loop.hpp"
 
+#include <poll.h>
+
+#include "loop/at_exit.hpp"
+#include "support/log.hpp"
+
 namespace cofab::detail {
 namespace {
 
@@ -46,14 +51,6 @@ class one_pass {
   list<T>& source_;
 };
 
-[[gnu::always_inline]] inline void finish(operation& op, bool invoke) {
-  if (op.claim) {
-    op.cancel = nullptr;
-    op.claim(op);
-  }
-  op.finish(op, invoke);
-}
-
 }  // namespace
 
 time_point now(const loop& owner) noexcept { return owner.now(); }
@@ -84,6 +81,10 @@ void poller::join() noexcept {
 
 void poller::watch(int fd, readiness awaited) {
   watch_ = owner_.driver_->watch(fd, awaited, *this);
+  awaited_.target = this;
+  awaited_.fd = fd;
+  awaited_.what = awaited;
+  owner_.awaited_.push_back(awaited_);
   wake();
 }
 
@@ -110,11 +111,12 @@ inline bool loop::poll(poller& next) {
   }
   if (found || turn_began_ < next.spin_until_ || !next.may_sleep()) return found;
   next.unlink();
-  if (next.watch_) next.watch_->arm();
+  if (next.watch_ && !stopped_) next.watch_->arm();
   return false;
 }
 
 inline bool loop::poll_awake() {
+  const access_gate::pass touching(gate);
   if (awake_.empty() || &awake_.front() != &awake_.back()) return poll_each();
   polls_are_loads_ = awake_.front().cost_ == poller::cost::load;
   return poll(awake_.front());
@@ -136,6 +138,9 @@ bool loop::poll_each() {
 
 duration loop::turn() {
   if (inherited_) return {};
+  if (thread_ != thread_number && !stopped_ && !virtual_clock_) [[unlikely]] {
+    thread_ = deliver_at_exit(*this);
+  }
   scheduled_ = false;
   turning_ = true;
   turn_began_ = now();
@@ -147,15 +152,16 @@ duration loop::turn() {
     unsigned rounds = 0;
     do {
       if (!timers_.empty() && timers_.first().deadline_ <= turn_began_) fire_timers();
-      if (!ready_.empty()) run_handlers();
+      if (!ready_.empty() && !winding_down_) run_handlers();
       if (inherited_) return {};  // A handler has forked.
       if (!deferred_.empty()) run_deferred();
-      if (garbage_) collect_garbage();
+      if (garbage_ && !winding_down_) collect_garbage();  // It may hold an owner of the program's.
       ++rounds_;
     } while (next_round(began, ++rounds));
   } catch (...) {
     // A handler's exception leaves through run(); the next run() carries on from here.
-    turning_ = handling_ = false;
+    turning_ = handling_ = after_claim_ = false;
+    ready_.splice(losers_);
     request_turn();
     throw;
   }
@@ -196,14 +202,31 @@ void loop::fire_timers() {
   }
 }
 
+// `a || b || c` is `(a || b) || c`, and the inner pair has a result only once its loser has ended too. If `c` could
+// finish in between, what `a` took would be dropped. So those that a winner cancels go next, whatever the budget.
+inline void loop::run_claiming(operation& op) {
+  constexpr unsigned most_losers = 16;
+  op.cancel = nullptr;
+  op.claim(op);
+  after_claim_ = true;
+  op.finish(op, true);
+  for (unsigned count = 0; count < most_losers && !losers_.empty() && !inherited_; ++count) {
+    operation& loser = losers_.pop_front();
+    loser.finish(loser, true);
+  }
+  after_claim_ = false;
+  ready_.splice(losers_);
+}
+
 void loop::run_handlers() {
   handling_ = true;
   tick_ = kernel_tick();
   steps_to_look_ = handlers_per_clock_read;
   looks_ = 0;
   do {
+    operation& op = ready_.pop_front();
     ++handled_;
-    finish(ready_.pop_front(), true);
+    op.claim ? run_claiming(op) : op.finish(op, true);
   } while (!ready_.empty() && handling_ && (cheap_step() || look_at_clock()));
   handling_ = false;
   if (ready_.empty()) handled_ = completed_;  // One that was destroyed in the queue was not counted.
@@ -227,13 +250,56 @@ void loop::collect_garbage() noexcept {
 void loop::end_turn() {
   turning_ = false;
   const std::optional<time_point> next = next_deadline();
-  if (!ready_.empty() || !awake_.empty() || !deferred_.empty() || (next && *next <= turn_began_)) return request_turn();
+  const bool handlers_wait = !ready_.empty() && !winding_down_;
+  if (handlers_wait || !awake_.empty() || !deferred_.empty() || (next && *next <= turn_began_)) return request_turn();
+  if (stopped_) return;
   ++sleeps_;
   driver_->wake_at(next);
 }
 
+void loop::wind_down() noexcept {
+  if (std::exchange(winding_down_, true)) return;
+  const bool was_turning = std::exchange(turning_, true);  // So that what is disposed of waits.
+  handling_ = after_claim_ = false;
+  ready_.splice(losers_);
+  for (one_pass<closable> members(closables_); !members.left.empty();) {
+    closable& next = members.left.front();
+    closables_.push_back(next);
+    next.wind_down();
+  }
+  turning_ = was_turning;
+  request_turn();
+}
+
+void loop::deliver_and_stop() noexcept {
+  // A pass is held only if a signal handler or the log sink has called `exit`, in the middle of anything.
+  if (std::exchange(stopped_, true) || inherited_ || virtual_clock_ || gate.held()) return;
+  wind_down();
+  try {
+    while (open_sessions != 0) {
+      turn();
+      if (open_sessions != 0) await_descriptors();
+    }
+  } catch (const std::exception& failure) {
+    log(log_level::warning, "messages that were sent may be lost, as the loop failed: {}", failure.what());
+  }
+}
+
+void loop::await_descriptors() {
+  std::vector<pollfd> watched;
+  for (const poller::awaited_descriptor& next : awaited_)
+    watched.push_back({next.fd, static_cast<short>(next.what == readiness::readable ? POLLIN : POLLOUT), 0});
+  const bool has_work = !awake_.empty() || !deferred_.empty();
+  const auto left = std::chrono::ceil<std::chrono::milliseconds>(next_deadline().value_or(now()) - now());
+  ::poll(watched.data(), watched.size(), has_work ? 0 : static_cast<int>(std::clamp<long>(left.count(), 0, 1000)));
+  const pollfd* result = watched.data();
+  for (const poller::awaited_descriptor& next : awaited_) {
+    if (result++->revents != 0) next.target->on_readable();
+  }
+}
+
 void loop::shut_down() noexcept {
-  stopped_ = true;
+  deliver_and_stop();
   if (inherited_) return;
   while (!closables_.empty()) closables_.pop_front().shut_down();
   // Destroying a handler can let go of objects that end more operations.
@@ -243,7 +309,10 @@ void loop::shut_down() noexcept {
       timers_.erase(abandoned);
       abandoned.on_abandoned();
     }
-    while (!ready_.empty()) finish(ready_.pop_front(), false);
+    while (!ready_.empty()) {
+      operation& op = ready_.pop_front();
+      op.claim ? op.cancel(op, cancellation::abandon) : op.finish(op, false);  // Cancelling queues it again.
+    }
     collect_garbage();
   }
 }

@@ -9,6 +9,7 @@
 
 #include <cofab/detail/operation.hpp>
 
+#include "loop/access_gate.hpp"
 #include "loop/driver.hpp"
 #include "loop/timer_heap.hpp"
 
@@ -41,6 +42,8 @@ class disposable {
 class closable : public list_node {
  public:
   virtual void shut_down() noexcept = 0;
+  /// Comes first. From its return it touches none of the program's memory, and only delivers what was sent.
+  virtual void wind_down() noexcept {}
 
  protected:
   ~closable() = default;
@@ -72,7 +75,10 @@ class poller : public list_node {
  protected:
   /// While any poller waits on a descriptor, `io_context::run` does not return.
   void watch(int fd, readiness awaited = readiness::readable);
-  void unwatch() noexcept { watch_.reset(); }
+  void unwatch() noexcept {
+    watch_.reset();
+    awaited_.unlink();
+  }
   [[nodiscard]] bool watching() const noexcept { return watch_ != nullptr; }
 
  private:
@@ -91,6 +97,13 @@ class poller : public list_node {
   cost cost_;
   bool busy_ = false;
   std::unique_ptr<descriptor_watch> watch_;
+
+  /// What `watch_` waits for, so that a loop which has lost its io_context can wait for the same.
+  struct awaited_descriptor : list_node {
+    poller* target = nullptr;
+    int fd = -1;
+    readiness what = readiness::readable;
+  } awaited_;
 };
 
 class loop : public std::enable_shared_from_this<loop> {
@@ -110,6 +123,12 @@ class loop : public std::enable_shared_from_this<loop> {
   void complete(operation& op, std::error_code result) noexcept {
     op.result = result;
     complete(op);
+    if (result) hurry_if_cancelled(op);
+  }
+
+  /// For an operation that has just been completed.
+  void hurry_if_cancelled(operation& op) noexcept {
+    if (after_claim_ && op.result == cancelled()) losers_.push_back(op);
   }
   /// With the result that it has. Returns its number among the completions, for `may_go_on`.
   [[gnu::always_inline]] std::uint64_t complete(operation& op) noexcept {
@@ -149,6 +168,14 @@ class loop : public std::enable_shared_from_this<loop> {
 
   void add(closable& member) noexcept { closables_.push_back(member); }
 
+  /// For the end of the program or of the io_context. From now on turns run none of the program's code, and sessions
+  /// only deliver what was sent and close. That is over once `open_sessions` is 0.
+  void wind_down() noexcept;
+  [[nodiscard]] bool winding_down() const noexcept { return winding_down_; }
+
+  /// Winds down and waits for that, without the io_context. The loop never turns again.
+  void deliver_and_stop() noexcept;
+
   /// Whether this process is a child of the one that the loop belongs to. It then never turns, and what it holds is
   /// left as it is, since the parent's sockets, rings and queues are the same ones.
   [[nodiscard]] bool inherited() const noexcept { return inherited_; }
@@ -187,6 +214,9 @@ class loop : public std::enable_shared_from_this<loop> {
   [[nodiscard]] std::optional<time_point> next_deadline() const noexcept;
   [[nodiscard]] std::uint64_t sleeps() const noexcept { return sleeps_; }
 
+  access_gate gate;
+  std::atomic<std::size_t> open_sessions = 0;
+
  private:
   friend class poller;
   friend class timer;
@@ -210,18 +240,23 @@ class loop : public std::enable_shared_from_this<loop> {
   void poll_briefly();
   void fire_timers();
   void run_handlers();
+  void run_claiming(operation& op);
   void run_deferred();
   bool next_round(time_point began, unsigned rounds);
   void collect_garbage() noexcept;
   void end_turn();
+  void await_descriptors();
 
   driver* driver_;
   const time_point* virtual_clock_;
   list<operation> ready_;
+  list<operation> losers_;  // Cancelled by the handler of a claim, which is running.
   list<poller> awake_;
   list<deferred_work> deferred_;
   list<deferred_work> waiting_;
   list<closable> closables_;
+  list<poller::awaited_descriptor> awaited_;
+  std::uint64_t thread_ = UINT64_MAX;  // The `thread_number` of the last turn.
   timer_heap timers_;
   disposable* garbage_ = nullptr;  // Owned.
   time_point turn_began_;
@@ -231,6 +266,7 @@ class loop : public std::enable_shared_from_this<loop> {
   unsigned steps_to_look_ = 0;
   unsigned looks_ = 0;
   bool handling_ = false;
+  bool after_claim_ = false;
   std::uint64_t rounds_ = 0;
   std::uint64_t sleeps_ = 0;
   bool found_nothing_ = false;    // In the last turn.
@@ -238,20 +274,27 @@ class loop : public std::enable_shared_from_this<loop> {
   bool turning_ = false;
   bool scheduled_ = false;
   bool stopped_ = false;
+  bool winding_down_ = false;
   bool inherited_ = false;
   std::mutex driver_mutex_;  // Only for other threads, against shutdown.
 };
 
-/// A timer or deferred work that calls a member of the object that holds it.
-template <class Owner, void (Owner::*Member)()>
+/// A timer or deferred work that calls a member of the object that holds it. They go on while the loop winds down.
+template <class Owner, void (Owner::*Member)(), bool RunsAtTheEnd = true>
 class member_timer final : public timer {
  public:
   member_timer(loop& on, Owner& holder) noexcept : timer(on), holder_(holder) {}
 
  private:
-  void on_expiry() override { (holder_.*Member)(); }
+  void on_expiry() override {
+    if (RunsAtTheEnd || !owner().winding_down()) (holder_.*Member)();
+  }
   Owner& holder_;
 };
+
+/// One whose member may lead to the program's own code, and so is not called once the loop winds down.
+template <class Owner, void (Owner::*Member)()>
+using program_timer = member_timer<Owner, Member, false>;
 
 template <class Owner, void (Owner::*Member)()>
 class member_work final : public deferred_work {

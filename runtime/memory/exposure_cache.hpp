@@ -27,13 +27,19 @@ class exposure_cache {
     last_ = {};
   }
 
+  /// From now on nothing is exposed.
+  void close() noexcept {
+    clear();
+    closed_ = true;
+  }
+
  private:
   void look_up(std::uint64_t region) {
     last_region_ = region;
     last_ = {};
     if (const auto known = known_.find(region); known != known_.end()) {
       last_ = known->second;
-    } else if (const auto published = registry_.find(region)) {
+    } else if (const auto published = closed_ ? std::nullopt : registry_.find(region)) {
       last_ = known_[region] = *published;
     }
   }
@@ -41,6 +47,7 @@ class exposure_cache {
   registry& registry_;
   std::uint64_t last_region_ = 0;
   exposure last_;
+  bool closed_ = false;
   std::unordered_map<std::uint64_t, exposure> known_;
 };
 

@@ -1,7 +1,8 @@
 #include <cofab/pool.hpp>
 
 #include "loop/loop.hpp"
-#include "memory/region_state.hpp"
+#include "memory/block_lease.hpp"
+#include "protocol/descriptor.hpp"
 #include "support/internals.hpp"
 #include "support/log.hpp"
 
@@ -11,6 +12,7 @@ namespace detail {
 class pool_core : public std::enable_shared_from_this<pool_core> {
  public:
   pool_core(region memory, std::size_t block_size, std::size_t stride) : whole(std::move(memory)), size_(block_size) {
+    if (const auto& described = internals::view(whole).state->descriptor()) is_readable_ = described->readable;
     free_.reserve(whole.size() / stride);  // So that giving one back never allocates.
     for (std::size_t end = whole.size(); end != 0; end -= stride) free_.push_back(&whole.bytes()[end - stride]);
   }
@@ -34,36 +36,35 @@ class pool_core : public std::enable_shared_from_this<pool_core> {
     op.owner().complete(op, result);
   }
 
+  /// On any thread, once no peer can reach the block.
+  void give_back(std::byte* block) {
+    if (is_readable_) std::memset(block, 0, size_);
+    {
+      const std::scoped_lock lock(mutex_);
+      free_.push_back(block);
+      if (!std::exchange(awaited_, false)) return;
+    }
+    owner().post([self = shared_from_this()] { self->serve(); });
+  }
+
   const region whole;
 
  private:
-  struct lease {
-    explicit lease(std::shared_ptr<pool_core> from) noexcept : pool(std::move(from)) {}
-    lease(const lease&) = delete;
-    lease& operator=(const lease&) = delete;
-    ~lease() {
-      if (block) pool->give_back(block);
-    }
-
-    std::shared_ptr<pool_core> pool;
-    std::byte* block = nullptr;
-  };
-
   region take(bool waits) {
-    const auto held = std::allocate_shared<lease>(cached_allocator<lease>(), shared_from_this());
+    const auto held = std::allocate_shared<block_lease>(cached_allocator<block_lease>(), shared_from_this());
     {
       const std::scoped_lock lock(mutex_);
       if (free_.empty()) {
         awaited_ = awaited_ || waits;
         return {};
       }
-      held->block = free_.back();
+      held->memory = {free_.back(), size_};
       free_.pop_back();
     }
     region block;
     region_view& view = internals::view(block);
-    view = {{held, internals::view(whole).state.get()}, {held->block, size_}};
-    view.thread = nullptr;
+    view = {{held, internals::view(whole).state.get()}, held->memory};
+    view.block = held.get();
     return block;
   }
 
@@ -80,22 +81,40 @@ class pool_core : public std::enable_shared_from_this<pool_core> {
     }
   }
 
-  // On any thread.
-  void give_back(std::byte* block) {
-    {
-      const std::scoped_lock lock(mutex_);
-      free_.push_back(block);
-      if (!std::exchange(awaited_, false)) return;
-    }
-    owner().post([self = shared_from_this()] { self->serve(); });
-  }
-
   std::size_t size_;
+  bool is_readable_ = false;         // By peers, who must not see what a block's last user left.
   list<acquire_operation> waiting_;  // Only for the loop's thread.
   std::mutex mutex_;
   std::vector<std::byte*> free_;
   bool awaited_ = false;
 };
+
+block_lease::~block_lease() {
+  if (!memory.empty() && !exposed_) pool_->give_back(memory.data());
+}
+
+const std::shared_ptr<region_state>& block_lease::exposed() {
+  const std::scoped_lock lock(mutex_);
+  if (exposed_) return exposed_;
+  // The region's owner gives the block back in our place, but only if there is such a region.
+  struct returner {
+    ~returner() {
+      if (pool) pool->give_back(block);
+    }
+    std::shared_ptr<pool_core> pool;
+    std::byte* block = nullptr;
+  };
+  const auto owner = std::make_shared<returner>();
+  exposed_ = internals::view(pool_->whole).state->expose_part(memory, owner);
+  owner->block = memory.data();
+  owner->pool = pool_;
+  return exposed_;
+}
+
+bool block_lease::revoking() {
+  const std::scoped_lock lock(mutex_);
+  return exposed_ && exposed_->revoking();
+}
 
 void acquire_operation::start() noexcept {
   cancel = [](operation& base, cancellation /*type*/) { static_cast<acquire_operation&>(base).on_expiry(); };

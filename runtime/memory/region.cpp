@@ -2,7 +2,7 @@
 
 #include <cofab/detail/handle.hpp>
 
-#include "memory/region_state.hpp"
+#include "memory/block_lease.hpp"
 #include "support/internals.hpp"
 #include "support/log.hpp"
 
@@ -22,16 +22,18 @@ region region::slice(std::size_t offset, std::size_t size) const {
 
 remote_region region::remote() const {
   require_state();
-  if (!view_.state->descriptor()) {
-    detail::raise(errc::access_denied,
-                  "this region has access::local, so it has no descriptor: allocate or register it with "
-                  "access::remote_read, remote_write or remote_read_write");
-  }
-  const auto offset = static_cast<std::size_t>(view_.bytes.data() - view_.state->memory().data());
-  return detail::internals::remote(view_.state->descriptor(), offset, size());
+  const bool needs_own_key = view_.is_block() && view_.state->descriptor();
+  return (needs_own_key ? view_.block->exposed() : view_.state)->describe(view_.bytes);
 }
 
-bool region::is_revoked() const noexcept { return view_.state && view_.state->revoking(); }
+remote_region detail::lendable(const region& lent) {
+  if (!lent) throw_null_handle("region");
+  return internals::view(lent).state->describe(lent.bytes());
+}
+
+bool region::is_revoked() const noexcept {
+  return view_.state && (view_.state->revoking() || (view_.is_block() && view_.block->revoking()));
+}
 
 asio::any_io_executor detail::home_executor(const region_view& region) {
   return executor_from_any_thread(region.state->home());

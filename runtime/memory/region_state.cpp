@@ -2,6 +2,7 @@
 
 #include "memory/revocation.hpp"
 #include "protocol/descriptor.hpp"
+#include "support/internals.hpp"
 #include "support/log.hpp"
 #include "support/random.hpp"
 
@@ -9,16 +10,21 @@ namespace cofab::detail {
 
 std::shared_ptr<region_state> region_state::create(std::shared_ptr<registry> domains, std::shared_ptr<loop> home,
                                                    std::span<std::byte> memory, access rights, bool writable,
-                                                   std::shared_ptr<void> owner) {
-  auto state =
-      std::make_shared<region_state>(std::move(domains), std::move(home), memory, rights, writable, std::move(owner));
+                                                   std::shared_ptr<void> owner, region_state* whole) {
+  auto state = std::make_shared<region_state>(std::move(domains), std::move(home), memory, rights, writable,
+                                              std::move(owner), whole);
   region_state* const raw = state.get();
-  std::shared_ptr<region_state> handle(raw, [kept = std::move(state)](region_state* /*same*/) mutable {
-    const std::shared_ptr<region_state> last = std::move(kept);
-    if (last->exposed()) revocation::start(std::make_shared<revocation>(last, nullptr));
-  });
+  std::shared_ptr<region_state> handle(
+      raw, [kept = std::move(state)](region_state* /*same*/) mutable { on_last_handle(std::exchange(kept, nullptr)); });
   raw->handles_ = handle;
   return handle;
+}
+
+void region_state::on_last_handle(const std::shared_ptr<region_state>& last) {
+  if (!last->exposed()) return;
+  const auto pending = std::make_shared<revocation>(last);
+  const bool memory_is_going = last->owner_.use_count() == 0 && last->described_;
+  memory_is_going ? revocation::cut_off(pending) : revocation::start(pending);
 }
 
 std::shared_ptr<region_state> counted_apart(const std::shared_ptr<region_state>& state) {
@@ -32,13 +38,15 @@ std::shared_ptr<region_state> counted_apart(const std::shared_ptr<region_state>&
 }
 
 region_state::region_state(std::shared_ptr<registry> domains, std::shared_ptr<loop> home, std::span<std::byte> memory,
-                           access rights, bool writable, std::shared_ptr<void> owner)
+                           access rights, bool writable, std::shared_ptr<void> owner, region_state* whole)
     : owner_(std::move(owner)),
       registry_(std::move(domains)),
       home_(std::move(home)),
       memory_(memory),
+      whole_(whole),
+      rights_(rights),
       writable_(writable),
-      share_(registry_->reserve(memory.size())),
+      share_(registry_->reserve(whole ? 0 : memory.size())),
       bindings_(memory.empty() ? 0 : registry_->nics()) {
   protocol::descriptor described{
       .incarnation = registry_->incarnation(),
@@ -62,9 +70,47 @@ region_state::region_state(std::shared_ptr<registry> domains, std::shared_ptr<lo
     }
   }
   if (rights == access::local) return;
+  if (owner_.use_count() == 0) {
+    for (const auto& subscriber : registry_->subscribers()) subscriber->home->gate.expect_interjections();
+  }
   descriptor_ = std::make_shared<const protocol::descriptor>(std::move(described));
   const bool atomics = rights == access::remote_read_write && !descriptor_->native_atomics;
   registry_->publish(descriptor_->region, {memory, descriptor_->readable, descriptor_->writable, atomics});
+}
+
+region_state::~region_state() {
+  if (!whole_) return;
+  const std::scoped_lock lock(whole_->mutex_);
+  unlink();
+}
+
+std::shared_ptr<region_state> region_state::expose_part(std::span<std::byte> part, std::shared_ptr<void> owner) {
+  std::shared_ptr<region_state> made = create(registry_, home_, part, rights_, writable_, std::move(owner), this);
+  {
+    const std::scoped_lock lock(mutex_);
+    parts_.push_back(*made);
+  }
+  if (revoking_) revocation::start(std::make_shared<revocation>(made->shared_from_this()));
+  return made;
+}
+
+std::vector<std::shared_ptr<region_state>> region_state::parts() {
+  std::vector<std::shared_ptr<region_state>> found;
+  const std::scoped_lock lock(mutex_);
+  for (region_state& next : parts_) {
+    if (auto alive = next.weak_from_this().lock()) found.push_back(std::move(alive));
+  }
+  return found;
+}
+
+remote_region region_state::describe(std::span<const std::byte> bytes) {
+  if (!descriptor_) {
+    raise(errc::access_denied,
+          "this region has access::local, so it has no descriptor: allocate or register it with "
+          "access::remote_read, remote_write or remote_read_write");
+  }
+  if (!described_) described_ = true;  // Threads that share a region should not write to it each time.
+  return internals::remote(descriptor_, static_cast<std::size_t>(bytes.data() - memory_.data()), bytes.size());
 }
 
 void region_state::bind(protocol::descriptor& described, bool only_for_rails) {
@@ -105,6 +151,19 @@ claim_marks region_state::begin_revocation() noexcept {
     if (!registry_->traits(nic).registers_local_memory) bindings_[nic].published.reset();
   }
   return claim_slot_ ? claim_slot_->close() : claim_marks();
+}
+
+// The memory is registered again with no rights, which takes the key that has just been freed if the NIC would have
+// given that to the next region. It holds the key until every peer has been told.
+bool region_state::close_keys_now() noexcept {
+  bool keys_are_held = true;
+  const std::scoped_lock lock(mutex_);
+  for (std::uint32_t nic = 0; nic < bindings_.size(); ++nic) {
+    binding& bound = bindings_[nic];
+    bound.unpublished.reset();
+    if (bound.published && !registry_->disarm(nic, bound.published, memory_)) keys_are_held = false;
+  }
+  return keys_are_held;
 }
 
 void region_state::finish_revocation() noexcept {

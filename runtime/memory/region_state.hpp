@@ -5,20 +5,35 @@
 
 #include "memory/claim_table.hpp"
 
+namespace cofab {
+class region;
+}
+
 namespace cofab::detail {
 
 class loop;
 
 /// What all the handles and slices of one region share. Any thread may use it.
-class region_state {
+class region_state : public std::enable_shared_from_this<region_state>, public list_node {
  public:
-  /// Dropping the last pointer revokes the region before `owner` is released. Throws cofab::error.
+  /// Dropping the last pointer revokes the region before `owner` is released, and without an owner cuts peers off at
+  /// once. A part of another region has its `whole`, which the owner keeps alive. Throws cofab::error.
   static std::shared_ptr<region_state> create(std::shared_ptr<registry> domains, std::shared_ptr<loop> home,
                                               std::span<std::byte> memory, access rights, bool writable,
-                                              std::shared_ptr<void> owner);
+                                              std::shared_ptr<void> owner, region_state* whole = nullptr);
 
   region_state(std::shared_ptr<registry> domains, std::shared_ptr<loop> home, std::span<std::byte> memory,
-               access rights, bool writable, std::shared_ptr<void> owner);
+               access rights, bool writable, std::shared_ptr<void> owner, region_state* whole);
+  region_state(const region_state&) = delete;
+  region_state& operator=(const region_state&) = delete;
+  ~region_state();
+
+  /// Some of the memory as a region with the same rights and a key of its own. Revoking this region revokes that too.
+  std::shared_ptr<region_state> expose_part(std::span<std::byte> part, std::shared_ptr<void> owner);
+  [[nodiscard]] std::vector<std::shared_ptr<region_state>> parts();
+
+  /// The descriptor of these of its bytes. Throws errc::access_denied for a local region.
+  [[nodiscard]] remote_region describe(std::span<const std::byte> bytes);
 
   [[nodiscard]] std::span<std::byte> memory() const noexcept { return memory_; }
   [[nodiscard]] registry& memory_registry() const noexcept { return *registry_; }
@@ -40,6 +55,10 @@ class region_state {
   claim_marks begin_revocation() noexcept;
   void finish_revocation() noexcept;
 
+  /// Between those two, for memory that is going now: closes the keys that the first has left. Returns false if a NIC
+  /// could give one of them to another region while peers still think that it is this one's.
+  bool close_keys_now() noexcept;
+
  private:
   friend std::shared_ptr<region_state> counted_apart(const std::shared_ptr<region_state>& state);
 
@@ -52,20 +71,29 @@ class region_state {
   };
 
   void bind(protocol::descriptor& described, bool only_for_rails);
+  static void on_last_handle(const std::shared_ptr<region_state>& last);
 
   std::shared_ptr<void> owner_;  // First, so that it is released last.
   std::weak_ptr<region_state> handles_;
   std::shared_ptr<registry> registry_;
   std::shared_ptr<loop> home_;
   std::span<std::byte> memory_;
+  region_state* whole_;
+  list<region_state> parts_;
+  access rights_;
   bool writable_;
   budget::ticket share_;
   std::vector<binding> bindings_;
   std::optional<claim_table::slot> claim_slot_;
   std::shared_ptr<const protocol::descriptor> descriptor_;
+  std::atomic<bool> described_ = false;  // Otherwise no peer knows of it.
   std::atomic<bool> revoking_ = false;
   std::atomic<bool> revoked_ = false;
-  std::mutex mutex_;  // Guards the registrations themselves.
+  std::mutex mutex_;  // Guards the registrations themselves, and `parts_`.
 };
+
+/// The descriptor with which a region is lent to a call. For a pool's block that is the pool's own, since the end of
+/// the call stops the server without a revocation. Throws as `region::remote` does.
+remote_region lendable(const region& lent);
 
 }  // namespace cofab::detail

@@ -77,13 +77,17 @@ std::unique_ptr<registration> registry::register_with(std::uint32_t nic, std::sp
   if ((purpose.remote_read || purpose.remote_write) && !about.exposure_hazard.empty()) {
     raise(errc::not_supported, "memory cannot be exposed on {}: {}", about.name, about.exposure_hazard);
   }
-  try {
+  const auto attempt = [&] {
+    const std::shared_lock lock(keys_mutex_);
     return domains_[nic]->register_memory(memory, purpose);
+  };
+  try {
+    return attempt();
   } catch (const std::system_error&) {
     empty_caches();
   }
   try {
-    return domains_[nic]->register_memory(memory, purpose);
+    return attempt();
   } catch (const std::system_error& failure) {
     const int code = failure.code().value();
     if (code != ENOMEM && code != EPERM) {
@@ -133,6 +137,19 @@ std::unique_ptr<registration> registry::register_internal(std::uint32_t nic, std
   auto made = register_with(nic, memory, purpose);
   ++internal_registrations_;
   return made;
+}
+
+bool registry::disarm(std::uint32_t nic, std::unique_ptr<registration>& known,
+                      std::span<const std::byte> memory) noexcept {
+  const std::scoped_lock lock(keys_mutex_);
+  const std::uint64_t key = std::exchange(known, nullptr)->key;
+  if (!traits(nic).keys_recycle) return true;
+  try {
+    known = domains_[nic]->register_memory(memory, {});
+    return known->key == key;
+  } catch (const std::exception&) {
+    return false;
+  }
 }
 
 void registry::publish(std::uint64_t region, const exposure& exposed) {

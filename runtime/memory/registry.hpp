@@ -2,6 +2,7 @@
 
 #include <mutex>
 #include <optional>
+#include <shared_mutex>
 #include <unordered_map>
 #include <vector>
 
@@ -75,6 +76,10 @@ class registry {
   const registration& extend(pinned& known, std::uint32_t nic);
   std::unique_ptr<registration> register_internal(std::uint32_t nic, std::span<const std::byte> memory, usage purpose);
 
+  /// Replaces a registration of this memory with one that allows nothing. Returns whether that has the same key, or the
+  /// NIC never gives a key again.
+  bool disarm(std::uint32_t nic, std::unique_ptr<registration>& known, std::span<const std::byte> memory) noexcept;
+
   void add(pin_cache& cache);
   void remove(pin_cache& cache) noexcept;
   /// What the caches may keep between them of memory that is not in use.
@@ -107,7 +112,8 @@ class registry {
 
   std::unique_ptr<claim_table> claims_;
 
-  std::mutex caches_mutex_;  // Taken before a cache's own.
+  std::shared_mutex keys_mutex_;  // Held alone while a freed key must not go to another registration.
+  std::mutex caches_mutex_;       // Taken before a cache's own.
   list<pin_cache> caches_;
 
   std::mutex mutex_;

@@ -2,6 +2,11 @@
 
 #include <cofab/error.hpp>
 
+#include "memory/block_lease.hpp"
+#include "protocol/descriptor.hpp"
+
+#include <cofab/error.hpp>
+
 namespace cofab::detail {
 namespace {
 
@@ -26,14 +31,39 @@ revocation::~revocation() {
 void revocation::start(const std::shared_ptr<revocation>& self) {
   self->claimed_by_ = self->region_->begin_revocation();
   tell_subscribers(self, [](auto& runtime, const auto& pending) { runtime.settle(pending); });
+  for (std::shared_ptr<region_state>& part : self->region_->parts()) {
+    if (!part->exposed()) continue;
+    const auto of_part = std::make_shared<revocation>(std::move(part));
+    of_part->of_whole_ = self;
+    start(of_part);
+  }
+}
+
+void revocation::cut_off(const std::shared_ptr<revocation>& self) {
+  start(self);
+  region_state& going = *self->region_;
+  const claim_marks marks = going.close_keys_now() ? claim_marks() : self->claimed_by_;
+  for (const auto& subscriber : going.memory_registry().subscribers()) {
+    if (subscriber->links == 0 || subscriber->home->inherited()) continue;
+    // The order does not keep the subscriber, which keeps the loop that it waits in.
+    subscriber->home->gate.interject([weak = std::weak_ptr(subscriber), id = going.descriptor()->region, marks] {
+      if (const auto still = weak.lock(); still && still->target) still->target->cut_off(id, marks);
+    });
+  }
 }
 
 void start_revocation(const region_view& region, std::shared_ptr<revoke_waiter> waiter,
                       std::weak_ptr<revocation>& started) {
-  if (region.bytes.size() != region.state->memory().size() || region.is_block())
-    return waiter->finish(errc::invalid_argument);
-  if (!region.state->exposed()) return waiter->finish({});
-  const auto pending = std::make_shared<revocation>(region.state, std::move(waiter));
+  const std::size_t whole_size = region.is_block() ? region.block->memory.size() : region.state->memory().size();
+  if (region.bytes.size() != whole_size) return waiter->finish(errc::invalid_argument);
+  region_state* state = region.state.get();
+  try {
+    if (region.is_block() && state->exposed()) state = region.block->exposed().get();
+  } catch (const error& failure) {
+    return waiter->finish(failure.code());
+  }
+  if (!state->exposed()) return waiter->finish({});
+  const auto pending = std::make_shared<revocation>(state->shared_from_this(), std::move(waiter));
   started = pending;
   revocation::start(pending);
 }

@@ -11,13 +11,16 @@ namespace cofab::detail {
 /// settled or closed, so the revocation is complete when it is destroyed, on whichever thread that is.
 class revocation {
  public:
-  revocation(std::shared_ptr<region_state> region, std::shared_ptr<revoke_waiter> waiter) noexcept
+  /// `region` must not count as a handle, whose end may have to overtake this.
+  explicit revocation(std::shared_ptr<region_state> region, std::shared_ptr<revoke_waiter> waiter = {}) noexcept
       : region_(std::move(region)), waiter_(std::move(waiter)) {}
   revocation(const revocation&) = delete;
   revocation& operator=(const revocation&) = delete;
   ~revocation();
 
   static void start(const std::shared_ptr<revocation>& self);
+  /// As `start`, and from its return nothing touches the memory. It needs no answer from a peer, nor from a loop.
+  static void cut_off(const std::shared_ptr<revocation>& self);
 
   [[nodiscard]] const region_state& region() const noexcept { return *region_; }
   [[nodiscard]] const claim_marks& claimed_by() const noexcept { return claimed_by_; }
@@ -25,6 +28,7 @@ class revocation {
  private:
   std::shared_ptr<region_state> region_;
   std::shared_ptr<revoke_waiter> waiter_;
+  std::shared_ptr<revocation> of_whole_;  // It waits for those of its region's parts.
   claim_marks claimed_by_;
 };
 
@@ -36,6 +40,8 @@ class revocation_subscriber {
     virtual void settle(const std::shared_ptr<revocation>& pending) = 0;
     /// Its caller will wait no longer than the grace.
     virtual void expedite(const revocation& pending) = 0;
+    /// Stops touching the region now. The rails of sessions with these marks may not outlive the turn either.
+    virtual void cut_off(std::uint64_t region, const claim_marks& marks) noexcept = 0;
 
    protected:
     ~member() = default;

@@ -106,6 +106,8 @@ class send_window {
 
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
   [[nodiscard]] bool admits(std::size_t bytes) const noexcept { return bytes + message_overhead <= free_; }
+  /// Whether all that was charged has been given back, and so has arrived.
+  [[nodiscard]] bool settled() const noexcept { return free_ == size_; }
   void charge(std::size_t bytes) noexcept { free_ -= bytes + message_overhead; }
 
   void refund(std::uint64_t amount) {
@@ -128,7 +130,20 @@ class receive_window {
     used_ += bytes + message_overhead;
   }
 
-  void release(std::size_t bytes) noexcept { owed_ += bytes + message_overhead; }
+  void release(std::size_t bytes) noexcept {
+    const std::size_t repaid = std::min(bytes + message_overhead, advanced_);
+    advanced_ -= repaid;
+    owed_ += bytes + message_overhead - repaid;
+  }
+
+  /// What `advance` would give: nothing while the sender has room for any message.
+  [[nodiscard]] std::size_t could_advance() const noexcept { return used_ - owed_ > size_ / 2 ? used_ - owed_ : 0; }
+  /// Gives the room of the unread messages back ahead of time. Reading them repays that.
+  void advance() noexcept {
+    advanced_ += used_ - owed_;
+    owed_ = used_;
+  }
+  [[nodiscard]] std::size_t advanced() const noexcept { return advanced_; }
   [[nodiscard]] bool owes() const noexcept { return owed_ > 0; }
   [[nodiscard]] bool return_due() const noexcept { return owed_ >= size_ / 4; }
 
@@ -143,6 +158,7 @@ class receive_window {
   std::size_t size_;
   std::size_t used_ = 0;
   std::size_t owed_ = 0;
+  std::size_t advanced_ = 0;
 };
 
 }  // namespace cofab::detail::protocol

@@ -6,6 +6,7 @@ namespace {
 using kind = transfer_job::kind;
 
 constexpr std::size_t most_posts_per_chunk = 32;
+constexpr std::size_t kept_for_flush = 1;  // A slot, and a post.
 // tcp sends replies to reads before anything else, so unbroken reading could starve the target's own traffic.
 // A pause empties the stream, so there is one only after this much and this long.
 constexpr std::size_t chunks_between_pauses = 16;
@@ -15,8 +16,8 @@ constexpr std::chrono::milliseconds time_between_pauses{30};
 
 bool chunk_window::has_room(const transfer_job& job) const noexcept {
   constexpr std::size_t posts_of_a_claim = 2;
-  if (claimed.pending() || unposted_ != 0 || taken_ - retired_ == transfer_slots ||
-      posts_in_flight_ + posts_of_a_claim > max_transfer_posts)
+  if (claimed.pending() || unposted_ != 0 || taken_ - retired_ + kept_for_flush >= transfer_slots ||
+      posts_in_flight_ + posts_of_a_claim + kept_for_flush > max_transfer_posts)
     return false;
   const bool pause = job.what == kind::read && read_without_pause_ >= chunks_between_pauses * pacing_.chunk() &&
                      context_.owner.recently() - last_pause_ >= time_between_pauses;
@@ -39,10 +40,11 @@ bool chunk_window::take(list<transfer_job>& queue, nic_pair nics, protocol::turn
 
   const bool reading = job.what == kind::read;
   const bool copies = !reading && traits_.posting_copies;
-  plan_.make(queue, nics,
-             {.bytes = pacing_.chunk(),
-              .bytes_in_a_post = std::min(traits_.max_transfer, copies ? share.size() : SIZE_MAX),
-              .posts = reading ? 1 : std::min(most_posts_per_chunk, max_transfer_posts - posts_in_flight_)});
+  plan_.make(
+      queue, nics,
+      {.bytes = pacing_.chunk(),
+       .bytes_in_a_post = std::min(traits_.max_transfer, copies ? share.size() : SIZE_MAX),
+       .posts = reading ? 1 : std::min(most_posts_per_chunk, max_transfer_posts - kept_for_flush - posts_in_flight_)});
   if (plan_.parts.empty()) return claim(*plan_.unclaimed, nics, share);
   for (rma_post& post : plan_.posts) post.more = !copies;
   return post_plan(share);
@@ -56,8 +58,20 @@ bool chunk_window::claim(const protocol::descriptor& region, nic_pair nics, prot
   plan_.bytes = 0;
   const std::uint64_t before = taken_;
   const bool accepted = post_plan(share);
-  if (taken_ != before) claimed.on_posted(region.region);
+  if (taken_ != before) {
+    slots_[taken_ % transfer_slots].is_claim = true;
+    claimed.on_posted(region.region);
+  }
   return accepted;
+}
+
+// Any read would do, so there is no need for one if a job's has followed the writes.
+bool chunk_window::flush(nic_pair nics, protocol::turn_share& share) {
+  if (last_write_ <= last_read_ || unposted_ != 0) return true;
+  plan_.posts.assign(1, claimed.flush_from(flush_word, nics, *context_.memory));
+  plan_.parts.clear();
+  plan_.bytes = 0;
+  return post_plan(share);
 }
 
 bool chunk_window::post_plan(protocol::turn_share& share) {
@@ -71,14 +85,16 @@ bool chunk_window::post_plan(protocol::turn_share& share) {
     read_without_pause_ += plan_.bytes;
   }
   commit(plan_.posts.size());
+  if (plan_.posts.back().reading) last_read_ = taken_;
   return post_rest(share);
 }
 
 // If this throws, the session ends, so it does not matter that a post is not accounted for.
 void chunk_window::commit(std::size_t posts) {
   const bool writes = !plan_.parts.empty() && plan_.parts.front().job->what == kind::write;
-  slots_[next_slot()] = {plan_.bytes, posts, plan_.parts.size(), context_.owner.recently(), writes};
-  ++taken_;
+  const std::uint64_t number = ++taken_;
+  slots_[number % transfer_slots] = {number, plan_.bytes, posts, plan_.parts.size(), context_.owner.recently(), writes};
+  if (writes && traits_.write_needs_flush) last_write_ = number;
   posts_in_flight_ += posts;
   pacing_.posted(plan_.bytes);
   for (const chunk_plan::part& next : plan_.parts) {
@@ -108,6 +124,7 @@ void chunk_window::on_transferred(unsigned slot, std::uint64_t fetched) noexcept
   assert(done.posts != 0 && !done.reported);
   done.reported = true;
   done.fetched = fetched;
+  if (!done.writes) flushed_ = std::max(flushed_, done.number);
   if (done.writes && traits_.write_needs_fence) done.fence = fences_.request();
   retire();
 }
@@ -117,14 +134,17 @@ void chunk_window::retire() noexcept {
   while (busy()) {
     const chunk& done = slots_[(retired_ + 1) % transfer_slots];
     if (!done.reported || done.fence > fences_.answered()) return;
+    if (done.writes && traits_.write_needs_flush && done.number > flushed_) return;
     if (++retired_ == taken_) read_without_pause_ = 0;
     posts_in_flight_ -= done.posts;
     bytes_moved_ += done.bytes;
     const time_point now = context_.owner.recently();
-    pacing_.completed(done.bytes, now - done.began, now - std::max(done.began, last_retired_), context_.longest_queue);
+    if (done.parts != 0)
+      pacing_.completed(done.bytes, now - done.began, now - std::max(done.began, last_retired_),
+                        context_.longest_queue);
     last_retired_ = now;
     context_.progress.feed();
-    if (done.parts == 0) context_.attempt([this] { claimed.on_completed(); });
+    if (done.is_claim) context_.attempt([this] { claimed.on_completed(); });
     for (std::size_t left = done.parts; left > 0; --left, parts_.pop_front())
       parts_.front().job->on_landed(done.fetched);
   }

@@ -23,6 +23,10 @@ class chunk_window {
   /// Goes on with a chunk that has been taken. Returns false if the link refused.
   bool post_rest(protocol::turn_share& share);
 
+  /// Where writes need flushing, posts the read that does it for all those taken so far. Returns false if the link
+  /// refused.
+  bool flush(nic_pair nics, protocol::turn_share& share);
+
   void on_transferred(unsigned slot, std::uint64_t fetched) noexcept;
   /// Call when a fence has been answered, too.
   void retire() noexcept;
@@ -41,14 +45,17 @@ class chunk_window {
   protocol::pacing& pace() noexcept { return pacing_; }
 
   claims claimed;
+  remote_span flush_word{};  // The peer's.
 
  private:
   struct chunk {
+    std::uint64_t number = 0;
     std::size_t bytes = 0;
     std::size_t posts = 0;
     std::size_t parts = 0;
     time_point began;
     bool writes = false;
+    bool is_claim = false;
     bool reported = false;
     std::uint64_t fence = 0;  // It has landed once this fence is answered.
     std::uint64_t fetched = 0;
@@ -72,6 +79,10 @@ class chunk_window {
   std::size_t posts_in_flight_ = 0;
   std::uint64_t taken_ = 0;
   std::uint64_t retired_ = 0;
+  std::uint64_t last_write_ = 0;  // Of the chunks that need flushing.
+  std::uint64_t last_read_ = 0;
+  std::uint64_t flushed_ =
+      0;  // The newest read or atomic that has been reported, and so the writes before it have landed.
   std::uint64_t bytes_moved_ = 0;
   time_point last_retired_;
   std::size_t read_without_pause_ = 0;

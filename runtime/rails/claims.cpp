@@ -12,16 +12,34 @@ bool claims::admit(const protocol::descriptor* whole, nic_pair nics) const {
   return held_.contains(whole->region);
 }
 
-std::array<rma_post, 2> claims::posts_for(const protocol::descriptor& whole, nic_pair nics, registry& memory) {
-  constexpr std::size_t word = sizeof(std::uint64_t);
-  if (!memory.traits(nics.ours).keys_recycle) raise(no_rail, "the descriptor is for another kind of NIC");
+claim_table::slot& claims::scratch(registry& memory) {
   try {
-    if (!scratch_) scratch_.emplace(*memory.claims());
+    return scratch_ ? *scratch_ : scratch_.emplace(*memory.claims());
   } catch (const error& failure) {
     raise(no_rail, "{}", failure.what());
   }
-  std::byte* const ours = scratch_->data();
-  void* const descriptor = scratch_->descriptor(nics.ours);
+}
+
+// The first two words of the slot are a claim's.
+rma_post claims::flush_from(const remote_span& word, nic_pair nics, registry& memory) {
+  const claim_table::slot& ours = scratch(memory);
+  return {.local = {{{ours.data() + (2 * word.size), word.size, ours.descriptor(nics.ours)}}},
+          .remote = {word},
+          .local_count = 1,
+          .remote_count = 1,
+          .reading = true};
+}
+
+remote_span claims::word_to_flush_from(nic_pair nics, registry& memory) {
+  const protocol::nic_key slot = scratch(memory).key(nics.ours);
+  return {slot.base, sizeof(std::uint64_t), slot.key};
+}
+
+std::array<rma_post, 2> claims::posts_for(const protocol::descriptor& whole, nic_pair nics, registry& memory) {
+  constexpr std::size_t word = sizeof(std::uint64_t);
+  if (!memory.traits(nics.ours).keys_recycle) raise(no_rail, "the descriptor is for another kind of NIC");
+  std::byte* const ours = scratch(memory).data();
+  void* const descriptor = scratch(memory).descriptor(nics.ours);
   const protocol::nic_key& theirs = *whole.key_for(nics.theirs | protocol::claim_bit);
   ours[word] = std::byte{1};
   std::array<rma_post, 2> posts{};

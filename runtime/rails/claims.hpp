@@ -17,6 +17,11 @@ class claims {
   [[nodiscard]] bool pending() const noexcept { return pending_.has_value(); }
   /// The write of the mark, and the read of the word. Throws cofab::error.
   std::array<rma_post, 2> posts_for(const protocol::descriptor& whole, nic_pair nics, registry& memory);
+  /// The read of a word of the peer's, behind which that has our writes in its memory. Throws cofab::error.
+  rma_post flush_from(const remote_span& word, nic_pair nics, registry& memory);
+  /// A word of ours for the peer to do the same with. Throws cofab::error.
+  remote_span word_to_flush_from(nic_pair nics, registry& memory);
+
   void on_posted(std::uint64_t region) noexcept { pending_ = region; }
   void on_completed();
   void on_revoked(std::uint64_t region) noexcept;
@@ -24,6 +29,7 @@ class claims {
   std::uint8_t mark = 0;  // As the peer has told us.
 
  private:
+  claim_table::slot& scratch(registry& memory);
   std::unordered_set<std::uint64_t> held_;
   std::optional<std::uint64_t> pending_;
   std::optional<std::uint64_t> gone_;

@@ -25,6 +25,17 @@ rail::~rail() {
   route->bytes += window.bytes_moved();
 }
 
+void rail::sever() noexcept {
+  if (!std::exchange(severed_, true)) own_->sever();
+  context_.wake();
+}
+
+protocol::rail_open rail::announcement() {
+  const bool flushes = own_->traits().write_needs_flush;
+  const remote_span word = flushes ? window.claimed.word_to_flush_from(nics, *context_.memory) : remote_span{};
+  return {epoch, nics.ours, context_.mark, word.key, word.address};
+}
+
 void rail::pump() {
   send_fences();
   revocations.release_settled();
@@ -46,6 +57,7 @@ bool rail::send(const auto& record) {
 }
 
 void rail::send_fences() {
+  if (severed_) return;
   while (!revocations_to_tell_.empty() && send(protocol::region_revoked{revocations_to_tell_.back()}))
     revocations_to_tell_.pop_back();
   own_fences_.send_due([this]<class Record>(const Record& record) {
@@ -69,6 +81,7 @@ unsigned rail::count_quiet_check() noexcept {
 
 void rail::on_broken(std::error_code code, std::string_view reason) {
   if (code == errc::protocol_violation) return context_.fail(code);
+  if (severed_) return;
   life.broke();
   why_broken = reason;
   context_.wake();

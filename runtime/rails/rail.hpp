@@ -29,7 +29,14 @@ class rail final : link_events {
   /// As if the provider had reported its failure.
   void lose(std::string_view reason) { on_broken(errc::peer_lost, reason); }
   void close_link() noexcept { own_.reset(); }
-  [[nodiscard]] bool is_open() const noexcept { return life.now() == protocol::rail_life::state::open; }
+  [[nodiscard]] bool is_open() const noexcept { return !severed_ && life.now() == protocol::rail_life::state::open; }
+
+  /// As the link's. It is then closed on purpose, in the next pump.
+  void sever() noexcept;
+  [[nodiscard]] bool severed() const noexcept { return severed_; }
+
+  /// The record by which this end is announced. Throws cofab::error.
+  [[nodiscard]] protocol::rail_open announcement();
 
   void settle(const std::shared_ptr<revocation>& pending);
   /// Sends the fences that are due, and lets go of the revocations that have settled.
@@ -67,6 +74,7 @@ class rail final : link_events {
   std::uint64_t bytes_at_check_ = 0;
   std::uint64_t bytes_at_tick_ = 0;
   unsigned quiet_checks_ = 0;
+  bool severed_ = false;
 
  public:
   chunk_window window;

@@ -17,7 +17,7 @@ bool must_close(rail& next) {
     next.life.broke();
     next.why_broken = "the interface is down";
   }
-  return next.life.now() == protocol::rail_life::state::broken || next.revocations.overdue();
+  return next.severed() || next.life.now() == protocol::rail_life::state::broken || next.revocations.overdue();
 }
 
 }  // namespace
@@ -45,6 +45,7 @@ void rail_set::on_record(const protocol::rail_open& record) {
   if (record.mark >= protocol::claim_marks) protocol::refuse("it named a mark that does not exist");
   opened->nics.theirs = record.nic;
   opened->window.claimed.mark = record.mark;
+  opened->window.flush_word = {record.address, sizeof(std::uint64_t), record.key};
   if (side_ == role::dialler) ++context_.stats.rails_opened;
   context_.wake();
 }
@@ -53,7 +54,8 @@ void rail_set::on_record(const protocol::rail_closed& record) {
   const auto ours = std::ranges::find(unconfirmed_, record.epoch, &closed_rail::epoch);
   if (ours != unconfirmed_.end() && record.failed == 0) ours->why_broken.clear();
   if (rail* const closed = find(record.epoch)) {
-    if (record.failed != 0) note_loss(*closed->route, "the peer lost it", longest_pause_after_use);
+    if (record.failed != 0 && !closed->severed())
+      note_loss(*closed->route, "the peer lost it", longest_pause_after_use);
     remove(*closed);
   }
   context_.frames.write(protocol::rail_fenced{record.epoch});
@@ -89,6 +91,7 @@ std::unique_ptr<rail> rail_set::remove(rail& which) noexcept {
 
 // Every link is closed, and every notice written, before any job hears of it.
 void rail_set::close_where(auto doomed) {
+  const access_gate::pass touching(context_.owner.gate);  // Now, since `sever` would miss those that are taken aside.
   rail_list closed;
   for (std::size_t index = rails_.size(); index-- > 0;) {
     if (!doomed(*rails_[index])) continue;
@@ -109,7 +112,21 @@ void rail_set::close_holders_of(const transfer_job& job) {
   close_where([&job](const rail& next) { return next.window.holds(job); });
 }
 
+void rail_set::sever() noexcept {
+  for (const auto& next : rails_) {
+    if (next->life.announced()) next->sever();
+  }
+}
+
+void rail_set::retire() {
+  retired_ = true;
+  for (const auto& next : attempts_) --next->route.rails;
+  attempts_.clear();
+  close_all();
+}
+
 void rail_set::end() noexcept {
+  const access_gate::pass touching(context_.owner.gate);
   limit_ = 0;
   attempts_.clear();
   for (timer* const next : std::initializer_list<timer*>{&check_, &patience_, &redial_}) next->stop();
@@ -146,7 +163,7 @@ void rail_set::on_check() {
 // Opening
 
 void rail_set::pump(bool waiting) {
-  if (!allowed()) return;
+  if (!allowed() || retired_) return;
   for (const auto& next : rails_) next->pump();
   close_where(must_close);
   waiting_ = waiting;
@@ -155,7 +172,12 @@ void rail_set::pump(bool waiting) {
   for (const auto& next : rails_) {
     if (!next->life.take_announcement()) continue;
     context_.may_reach_memory();
-    context_.frames.write(protocol::rail_open{next->epoch, next->nics.ours, context_.mark});
+    try {
+      context_.frames.write(next->announcement());
+    } catch (const error& failure) {
+      next->lose(failure.what());
+      continue;
+    }
     if (side_ == role::acceptor) ++context_.stats.rails_opened;
   }
 

@@ -27,7 +27,7 @@ class rail_set {
   [[nodiscard]] bool allowed() const noexcept { return limit_ != 0; }
 
   /// For the acceptor. A closed rail's successor may come before the notice does.
-  [[nodiscard]] bool has_room() const noexcept { return rails_.size() < 2 * limit_; }
+  [[nodiscard]] bool has_room() const noexcept { return !retired_ && rails_.size() < 2 * limit_; }
   void adopt(link_ptr accepted, std::uint64_t epoch, std::span<const std::byte> reply);
 
   void on_record(const protocol::rail_open& record);
@@ -40,6 +40,11 @@ class rail_set {
   void pump(bool waiting);
   /// Call once a heartbeat.
   void tick();
+
+  /// Severs those on which the peer may be posting. It may be called at any point where a pass is taken.
+  void sever() noexcept;
+  /// Closes them all, and has no more.
+  void retire();
 
   void close_all();
   void close_holders_of(const transfer_job& job);
@@ -92,6 +97,7 @@ class rail_set {
   bool ours_wanted_ = false;
   bool theirs_wanted_ = false;
   bool waiting_ = false;
+  bool retired_ = false;
   bool used_since_tick_ = false;
   wait waited_ = wait::brief;
   unsigned recent_stalls_ = 0;

@@ -9,7 +9,7 @@ void transfers::submit(transfer_job& job, queue into) {
   const bool alone = idle();
   job.enqueue(queues_[static_cast<unsigned>(into)], rest_);
   context_.wake();
-  if (alone || !context_.traits->target_moves_data) pump();
+  if (alone || !context_.traits->target_moves_data) post_chunks();
 }
 
 bool transfers::cancel(transfer_job& job, cancellation type) {
@@ -34,15 +34,23 @@ void transfers::maintain(bool wanted) {
   }
 }
 
+// The writes of a whole turn share one flush.
 bool transfers::pump() {
   if (idle()) return true;
+  post_chunks();
+  for (const auto& next : rails.all()) {
+    if (next->is_open() && !next->refusing) next->refusing = !next->window.flush(next->nics, share_);
+  }
+  return std::ranges::none_of(rails.all(), [](const auto& next) { return next->refusing; });
+}
+
+void transfers::post_chunks() {
   const rail_set::rail_list& all = rails.all();
   context_.frames.flush_unless_short();
   for (const auto& next : all) next->refusing = next->is_open() && !next->window.post_rest(share_);
   // Each in turn, until all have passed.
   for (std::size_t passes = 0; passes < all.size() && waiting() && rails.may_post() && !share_.used_up();)
     passes = offer_chunk(*all[next_rail_++ % all.size()]) ? 0 : passes + 1;
-  return std::ranges::none_of(all, [](const auto& next) { return next->refusing; });
 }
 
 bool transfers::offer_chunk(rail& to) {

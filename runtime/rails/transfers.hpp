@@ -36,6 +36,7 @@ class transfers final : rail_user {
   [[nodiscard]] bool would_delay(rail& candidate, const transfer_job& job) const noexcept;
   /// Returns whether anything changed.
   bool offer_chunk(rail& to);
+  void post_chunks();
 
   session_context& context_;
   std::array<list<transfer_job>, 2> queues_;

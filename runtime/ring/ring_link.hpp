@@ -25,6 +25,7 @@ class ring_link final : public link {
   std::span<std::byte> begin_frame(std::size_t wanted) override;
   void send_frame(std::size_t size) override;
   void tick() override;
+  [[nodiscard]] bool outlives_sender() const noexcept override { return true; }
   [[nodiscard]] std::size_t bytes_held() const noexcept override { return memory_->backed(); }
 
  private:

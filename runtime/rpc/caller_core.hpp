@@ -21,8 +21,8 @@ struct call_extras : cached {
   std::function<void(const outcome&)> after;  // What the hook returned.
   call_operation* op = nullptr;
   stream_core* stream = nullptr;
-  member_timer<call_extras, &call_extras::on_deadline> deadline;
-  member_timer<call_extras, &call_extras::on_grace_over> grace;
+  program_timer<call_extras, &call_extras::on_deadline> deadline;
+  program_timer<call_extras, &call_extras::on_grace_over> grace;
   bool timed_out = false;
 };
 

@@ -102,7 +102,9 @@ class channel_core final : public caller_core, public std::enable_shared_from_th
     explicit alarm(channel_core& of) noexcept : timer(of.owner()), channel_(of) {}
 
    private:
-    void on_expiry() override { channel_.advance(); }
+    void on_expiry() override {
+      if (!owner().winding_down()) channel_.advance();
+    }
     void on_abandoned() override { channel_.abandon(); }
     channel_core& channel_;
   };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "memory/region_state.hpp"
 #include "rpc/wire.hpp"
 #include "support/log.hpp"
 
@@ -15,7 +16,7 @@ void loan::add(const region& piece) {
 }
 
 void loan::add_pages(const region& pool, std::span<const std::size_t> offsets, std::size_t page_size) {
-  const remote_region whole = pool.remote();
+  const remote_region whole = cofab::detail::lendable(pool);
   if (pool.is_revoked()) detail::raise(errc::access_denied, "this region has been revoked, so it cannot be lent");
   const std::size_t before = size();
   if (offsets.size() > max_pieces - before) {

@@ -137,7 +137,7 @@ class served_call final : public invocation, public list_node, public cached {
   time_point arrived_;
   time_point started_;
   time_point due_ = time_point::max();
-  member_timer<served_call, &served_call::on_timer> timer_;
+  program_timer<served_call, &served_call::on_timer> timer_;
 
   list<loan_operation> moving_;
   list<yield_operation> items_;

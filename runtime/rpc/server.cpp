@@ -167,7 +167,7 @@ void server_core::look_again() {
 }
 
 void server_core::run_calls() {
-  if (in_slice_ || next_slice_.linked()) return;
+  if (in_slice_ || next_slice_.linked() || owner().winding_down()) return;
   const auto end_slice = [](server_core* self) { self->in_slice_ = false; };
   const std::unique_ptr<server_core, decltype(end_slice)> slice(this);
   in_slice_ = true;

@@ -84,7 +84,7 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   // Those whose calls cannot start. Each is looked at when it frees something itself, and all together by a timer, so
   // that the end of a call costs the same however many there are.
   list<connection> set_aside_;
-  member_timer<server_core, &server_core::look_again> second_look_;
+  program_timer<server_core, &server_core::look_again> second_look_;
   member_work<server_core, &server_core::run_calls> next_slice_;
   time_point clock_;
   time_point slice_end_;

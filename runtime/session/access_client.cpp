@@ -224,6 +224,15 @@ void access_client::halt(std::error_code reason) noexcept {
   }
 }
 
+void access_client::give_up_all() noexcept {
+  const auto cancel_all = [this](auto& queue) {
+    while (!queue.idle()) cancel((queue.asked.empty() ? queue.waiting : queue.asked).front(), cancellation::abandon);
+  };
+  cancel_all(writes_);
+  cancel_all(reads_);
+  cancel_all(atomics_);
+}
+
 void access_client::abandon(std::error_code reason) noexcept {
   replies_.clear();
   const auto end_all = [&](auto& queue) {

@@ -35,6 +35,9 @@ class access_client {
   void halt(std::error_code reason) noexcept;
   void abandon(std::error_code reason) noexcept;
 
+  /// Ends everything now, as cancelling it does, and the link goes on.
+  void give_up_all() noexcept;
+
   [[nodiscard]] bool idle() const noexcept { return writes_.idle() && reads_.idle() && atomics_.idle(); }
 
  private:

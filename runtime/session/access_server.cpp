@@ -20,6 +20,8 @@ void access_server::on_record(const protocol::read_bytes& record) {
 }
 
 void access_server::pump() {
+  if (reads_.empty()) return;
+  const access_gate::pass touching(context_.owner.gate);
   while (!reads_.empty() && reply(reads_.front())) reads_.pop_front();
 }
 

@@ -4,7 +4,9 @@
 
 namespace cofab::detail {
 
-void inbox::release_large(message_block& block) noexcept { static_cast<large_block&>(block).share = {}; }
+void inbox::release_large(message_block& block) noexcept {
+  in_large_messages_ -= std::exchange(static_cast<large_block&>(block).share, {}).amount();
+}
 
 void inbox::drop_from(message_block*& link) noexcept {
   while (link) release_message(std::exchange(link, link->next));
@@ -12,11 +14,12 @@ void inbox::drop_from(message_block*& link) noexcept {
 }
 
 void inbox::return_window() noexcept {
+  if (window_.advanced() == 0) advances_.clear();
   if (window_.owes()) context_.send(protocol::window{window_.take_owed()}, lane_);
 }
 
 message_ptr inbox::try_receive() {
-  if (!receivers_.empty() || filling_ || discarding_) return nullptr;
+  if (!receivers_.empty() || filling_ || handing_ || discarding_) return nullptr;
   while (first_ && first_->state == progress::dropped) pop();
   refused_to_poller_ = false;
   if (has_whole()) return take_whole();
@@ -36,23 +39,51 @@ void inbox::conclude(receive_operation& op, std::error_code result) noexcept {
 }
 
 bool inbox::cancel(receive_operation& op, cancellation type) {
+  if (&op == handing_) {
+    handing_ = nullptr;
+    context_.complete(op, cancelled());
+    keep_from(op);
+    deliver();
+    return true;
+  }
   if (&op == filling_) {
     // What has come moves to a buffer of our own. Writes may have reached any of it, or all.
     const arrival& coming = arrivals_.front();
     const bool exposed = coming.machine.now() == receiver_state::exposed;
     if (exposed && !is_final(type)) return false;
     if (exposed) rails_.close_all();
-    const std::span<const std::byte> so_far(coming.block->data, exposed ? coming.block->size : coming.machine.filled());
     // At the last, the limit gives way: it is no larger than the region that the application had ready for it.
-    if (give_buffer(static_cast<large_block&>(*coming.block), message_buffers::purpose::plain, is_final(type)))
+    if (move_to_buffer(*coming.block, exposed ? coming.block->size : coming.machine.filled(), is_final(type)))
       return false;
-    protocol::writer(coming.block->data).put_bytes(so_far);
     if (exposed) context_.frames.write(protocol::grant{coming.machine.id(), 0, 0, 0}, lane_);
     stop_filling();
   }
   conclude(op, cancelled());
   deliver();
   return true;
+}
+
+std::error_code inbox::move_to_buffer(message_block& block, std::size_t arrived, bool past_limit) {
+  // When the program is ending, the region's memory may have gone, and nobody will read the message.
+  const std::span<const std::byte> so_far(block.data, context_.owner.winding_down() ? 0 : arrived);
+  const std::error_code refusal =
+      give_buffer(static_cast<large_block&>(block), message_buffers::purpose::plain, past_limit);
+  if (!refusal) protocol::writer(block.data).put_bytes(so_far);
+  return refusal;
+}
+
+// The first message was to be this receive's, and may lie in its region.
+void inbox::keep_from(receive_operation& op) {
+  if (!op.has_region || first_->data != static_cast<receive_into_operation&>(op).into.bytes.data()) return;
+  if (const std::error_code refusal = move_to_buffer(*first_, first_->size, true)) {
+    arrivals_.clear();
+    drop_from(first_);
+    throw error(refusal, "there was no memory to keep the message of a cancelled receive");
+  }
+}
+
+void inbox::leave_region() {
+  if (filling_ && !cancel(*filling_, cancellation::abandon)) throw std::bad_alloc();
 }
 
 // Returns whether the first receiver is done with, so that the next may be served.
@@ -70,14 +101,9 @@ bool inbox::serve(receive_operation& op) {
     if (refusal) conclude(op, refusal);
     return static_cast<bool>(refusal);
   }
-  if (into) {
-    protocol::writer(into->into.bytes.data()).put_bytes({first_->data, first_->size});
-    into->size = take_whole()->size;
-  } else {
-    op.value = hand_over(take_whole());
-  }
-  conclude(op, {});
-  return true;
+  remove_receiver(op);
+  hand_to(op);
+  return false;
 }
 
 void inbox::deliver_to_waiting() {
@@ -87,7 +113,7 @@ void inbox::deliver_to_waiting() {
 
   // The nth waiting receive is for the nth message, unless one ahead of it may turn its message down.
   for (arrival& coming : arrivals_) {
-    if (with_regions_ != 0 || coming.place - taken_ >= receiver_count_ + (filling_ ? 1 : 0)) break;
+    if (with_regions_ != 0 || coming.place - taken_ >= receiver_count_ + (filling_ || handing_ ? 1 : 0)) break;
     if (coming.machine.now() == receiver_state::offered && grant(coming)) break;  // Those before it will make room.
   }
 
@@ -97,6 +123,7 @@ void inbox::deliver_to_waiting() {
     if (const std::error_code refusal = grant(*offer)) context_.complete_all(waiters_, refusal);
   }
 
+  if (handing_) return;
   if (end_ && (!first_ || discarding_) && !filling_) {
     context_.complete_all(waiters_, end_);
     while (!receivers_.empty()) conclude(receivers_.front(), end_);

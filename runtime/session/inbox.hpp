@@ -6,9 +6,13 @@
 
 namespace cofab::detail {
 
+/// A receive's claim, which leads to `inbox::claim`.
+void claim_message(operation& op) noexcept;
+
 /// One lane's messages, in the order they were sent, and the operations that wait for them. A message on its way
 /// belongs to the inbox and not to a receive, which is why cancelling one loses nothing. Only the first in line may go
-/// straight into the region of the receive that is waiting for it.
+/// straight into the region of the receive that is waiting for it. A receive takes its message only as its handler is
+/// called, and the next is served after that.
 class inbox {
  public:
   inbox(session_context& context, rail_set& rails, std::uint8_t lane, std::size_t window) noexcept
@@ -20,7 +24,7 @@ class inbox {
   [[nodiscard]] message_ptr try_receive();
   /// Whether a receive that started now would get a whole message at once, as `take_whole` gives it.
   [[nodiscard]] bool has_whole() const noexcept {
-    return first_ && first_->state == progress::whole && receivers_.empty() && !discarding_;
+    return first_ && first_->state == progress::whole && receivers_.empty() && !handing_ && !discarding_;
   }
   [[gnu::always_inline]] message_ptr take_whole() noexcept {
     ++taken_;
@@ -29,16 +33,24 @@ class inbox {
   }
 
   void submit(receive_operation& op) {
-    if (has_whole() && !op.has_region) {
-      op.value = hand_over(take_whole());
-      return context_.complete(op);
-    }
+    if (has_whole() && !op.has_region) return hand_to(op);
     add_receiver(op, false);
     deliver();
   }
   void submit(wait_readable_operation& op);
   /// Returns false if the peer may be writing into its region.
   bool cancel(receive_operation& op, cancellation type);
+
+  /// Moves the message into the receive that it was kept for. `deliver` must follow.
+  void claim(receive_operation& op) noexcept;
+
+  /// For a program that is not receiving: lets the peer's waiting sends go on, while no more than `allowance` is then
+  /// held, or nothing was. Returns false if that is what the limits prevent.
+  bool take_ahead(std::size_t allowance);
+  [[nodiscard]] std::uint64_t taken() const noexcept { return taken_; }
+
+  /// Ends the receive, if any, whose region a message is going into. No rail may be open.
+  void leave_region();
 
   /// Returns whether `deliver` has anything to do about it.
   bool on_record(const protocol::whole& record);
@@ -50,7 +62,7 @@ class inbox {
 
   /// Completes the operations that can be, and fetches large messages for those that wait.
   void deliver() {
-    if (first_ || end_) deliver_to_waiting();
+    if (!handing_ && (first_ || end_)) deliver_to_waiting();
   }
   /// For each heartbeat. Throws errc::timed_out if the peer is sitting on memory that it was granted.
   void tick();
@@ -85,7 +97,7 @@ class inbox {
     ++appended_;
   }
   message_ptr pop() noexcept;
-  static void release_large(message_block& block) noexcept;
+  void release_large(message_block& block) noexcept;
   void drop_from(message_block*& link) noexcept;
   void count_received(std::size_t size) noexcept {
     ++context_.stats.messages_received;
@@ -102,6 +114,12 @@ class inbox {
 
   void deliver_to_waiting();
   bool serve(receive_operation& op);
+  void hand_to(receive_operation& op) noexcept {
+    handing_ = &op;
+    context_.complete_unclaimed(op, &claim_message);
+  }
+  void keep_from(receive_operation& op);
+  std::error_code move_to_buffer(message_block& block, std::size_t arrived, bool past_limit);
   void add_receiver(receive_operation& op, bool first) noexcept {
     first ? receivers_.push_front(op) : receivers_.push_back(op);
     ++receiver_count_;
@@ -147,6 +165,9 @@ class inbox {
   std::size_t with_regions_ = 0;               // Of those.
   receive_into_operation* filling_ = nullptr;  // The first message is going into its region.
   pinned filling_exposure_;
+  receive_operation* handing_ = nullptr;  // Its handler is queued, and the first message is kept for it.
+  std::size_t in_large_messages_ = 0;
+  std::vector<budget::ticket> advances_;  // For what the window has given back ahead of time.
   list<wait_readable_operation> waiters_;
 };
 
@@ -168,17 +189,25 @@ class inbox {
   window_.admit(size);
   message_ptr block = allocate_message(size);
   protocol::writer(block->data).put_bytes(record.payload);
-  if (first_ || receivers_.empty() || with_regions_ != 0) {
-    append(std::move(block));
-    return true;
-  }
-  receive_operation& op = receivers_.front();
-  internals::block(op.value) = block.release();
+  const bool awaited = !first_ && !receivers_.empty() && with_regions_ == 0;
+  append(std::move(block));
+  if (!awaited) return true;
   --receiver_count_;
-  context_.complete(op);
-  count_received(size);
-  release_window(size);
+  hand_to(receivers_.front());
   return false;
+}
+
+[[gnu::always_inline]] inline void inbox::claim(receive_operation& op) noexcept {
+  handing_ = nullptr;
+  context_.note_claimed();
+  if (op.has_region) {
+    auto& into = static_cast<receive_into_operation&>(op);
+    std::byte* const place = into.into.bytes.data();
+    if (first_->data != place) protocol::writer(place).put_bytes({first_->data, first_->size});
+    into.size = take_whole()->size;
+  } else {
+    internals::block(op.value) = take_whole().release();
+  }
 }
 
 }  // namespace cofab::detail

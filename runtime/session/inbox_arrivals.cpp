@@ -45,6 +45,7 @@ std::error_code inbox::give_buffer(large_block& block, message_buffers::purpose 
   } catch (const std::bad_alloc&) {
     return errc::out_of_resources;
   }
+  in_large_messages_ += share.amount();
   block.share = std::move(share);
   block.data = block.buffer.data();
   return {};
@@ -133,28 +134,50 @@ void inbox::on_record(const protocol::withdraw& record) {
 void inbox::end_arrival(arrival_list::iterator which, progress outcome) {
   message_block& block = *which->block;
   stalled_ = {};
-  if (filling_ && &block == first_) {
-    receive_into_operation& op = *filling_;
-    stop_filling();
-    if (outcome == progress::whole) {
-      count_received(op.size = block.size);
-      conclude(op, {});
-    } else if (op.grace) {
-      conclude(op, cancelled());
-    }
-    outcome = progress::dropped;  // Nothing is left for another receive.
-  }
+  receive_into_operation* const filled = &block == first_ ? filling_ : nullptr;
+  if (filled) stop_filling();
   block.state = outcome;
-  if (block.large) {
-    auto& large = static_cast<large_block&>(block);
-    large.buffer.finish();
-    if (outcome == progress::dropped)
-      std::tie(large.buffer, large.share) = std::tuple<message_buffers::buffer, budget::ticket>();
-  }
+  if (block.large) static_cast<large_block&>(block).buffer.finish();
   which = arrivals_.erase(which);
-  if (outcome != progress::dropped) return;
-  --appended_;
-  for (; which != arrivals_.end(); ++which) --which->place;
+  if (outcome == progress::dropped) {
+    if (block.large) {
+      static_cast<large_block&>(block).buffer = {};
+      release_large(block);
+    }
+    --appended_;
+    for (; which != arrivals_.end(); ++which) --which->place;
+  }
+  if (filled && filled->grace) {
+    conclude(*filled, cancelled());
+    if (outcome == progress::whole) keep_from(*filled);
+  } else if (filled && outcome == progress::whole) {
+    remove_receiver(*filled);
+    hand_to(*filled);
+  }
+}
+
+bool inbox::take_ahead(std::size_t allowance) {
+  if (!receivers_.empty() || filling_ || handing_ || discarding_) return true;
+  bool within_limits = true;
+  const auto may_hold = [&](std::size_t more) {
+    const std::size_t held = in_large_messages_ + window_.advanced();
+    within_limits = held == 0 || held + more <= context_.max_message_size;
+    return within_limits && (held == 0 || held + more <= allowance);
+  };
+  for (arrival& coming : arrivals_) {
+    if (coming.machine.now() != receiver_state::offered) continue;
+    if (!may_hold(coming.block->size)) return within_limits;
+    if (grant(coming)) return false;
+  }
+  const std::size_t more = window_.could_advance();
+  if (more != 0 && may_hold(more)) {
+    budget::ticket share = context_.received_bytes.take(more);
+    if (!share) return false;
+    advances_.push_back(std::move(share));
+    window_.advance();
+  }
+  return_window();
+  return within_limits;
 }
 
 void inbox::tick() {

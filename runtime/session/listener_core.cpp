@@ -34,6 +34,7 @@ void listener_core::close() noexcept {
   if (std::exchange(closed_, true)) return;
   acceptor_->leave(place_);
   while (!handshakes_.empty()) handshakes_.front()->close();
+  if (handing_) accepts_.push_front(*std::exchange(handing_, nullptr));
   for (; !ready_.empty(); ready_.pop_front()) ready_.front().as<session_core>().abort();
   while (!accepts_.empty()) owner().complete(accepts_.front(), failure_ ? failure_ : cancelled());
   hand_on_attachments();
@@ -85,18 +86,28 @@ void listener_core::adopt(std::unique_ptr<connection_request> request, const pro
 void listener_core::submit(accept_operation& op) {
   if (closed_) return owner().complete(op, failure_ ? failure_ : errc::closed);
   op.cancel = [](operation& base, cancellation /*type*/) {
-    static_cast<accept_operation&>(base).listener.as<listener_core>().owner().complete(base, cancelled());
+    auto& self = static_cast<accept_operation&>(base).listener.as<listener_core>();
+    if (self.handing_ == &base) self.handing_ = nullptr;
+    self.owner().complete(base, cancelled());
+    self.hand_over();
   };
   accepts_.push_back(op);
   hand_over();
 }
 
 void listener_core::hand_over() {
-  for (; !accepts_.empty() && !ready_.empty(); ready_.pop_front()) {
-    if (ready_.front().as<session_core>().failed_silently()) continue;
-    accepts_.front().made = std::move(ready_.front());
-    owner().complete(accepts_.front(), {});
-  }
+  if (handing_ || accepts_.empty()) return;
+  while (!ready_.empty() && ready_.front().as<session_core>().failed_silently()) ready_.pop_front();
+  if (ready_.empty()) return;
+  handing_ = &accepts_.front();
+  owner().complete_unclaimed(*handing_, [](operation& base) noexcept {
+    auto& op = static_cast<accept_operation&>(base);
+    auto& self = op.listener.as<listener_core>();
+    op.made = std::move(self.ready_.front());
+    self.ready_.pop_front();
+    self.handing_ = nullptr;
+    self.hand_over();
+  });
 }
 
 listener_core::handshake::handshake(listener_core& from, std::unique_ptr<connection_request>& request,

@@ -60,6 +60,7 @@ class listener_core final : public counted, public disposable, closable, accepto
   std::list<std::unique_ptr<handshake>> handshakes_;
   std::deque<handle> ready_;
   list<accept_operation> accepts_;
+  accept_operation* handing_ = nullptr;  // Its handler is queued, and the first of `ready_` is kept for it.
   list<attach_point> attach_points_;
   std::error_code failure_;
   bool closed_ = false;

@@ -17,14 +17,39 @@ void gather(const send_operation& op, std::byte* into) noexcept {
 
 void outbox::enqueue(send_operation& op) {
   const bool first = queued_.empty();
+  op.follows = writes_started_;
   queued_.push_back(op);
   if (first) pump();
+  if (!idle()) context_.wake();  // So that it is watched.
+}
+
+void outbox::submit_notice(transfer_operation& op) {
+  auto place = queued_.begin();
+  while (place != queued_.end() && (*place).follows <= op.follows) ++place;
+  op.unlink();
+  op.order.unlink();
+  queued_.insert(place, op);
+  pump();
+}
+
+bool outbox::follows_writes(const send_operation& op) noexcept {
+  if (writes_.empty() || writes_.front().number > op.follows || context_.is_for_calls(lane_)) return false;
+  return writes_.front().awaited = true;
+}
+
+bool outbox::awaits_reader() const noexcept {
+  const auto offered = [](const auto& next) { return next->machine.now() == sender_state::offered; };
+  if (std::ranges::any_of(unfinished_, offered)) return true;
+  if (queued_.empty()) return false;
+  const std::size_t size = queued_.front().size;
+  return !window_.admits(size <= protocol::eager_limit(window_.size()) ? size : 0);
 }
 
 void outbox::pump() {
   if (idle()) return;
   bool flowing = stream_all();
-  while (flowing && !queued_.empty()) flowing = begin(queued_.front()) && stream_all();
+  while (flowing && !queued_.empty() && !follows_writes(queued_.front()))
+    flowing = begin(queued_.front()) && stream_all();
   if (!flowing && !stalled_) ++context_.stats.credit_stalls;
   stalled_ = !flowing;
   complete_finished();
@@ -83,6 +108,7 @@ outbox::outgoing* outbox::find_answered(std::uint64_t id) {
   context_.wake();
   if (found == unfinished_.end()) return nullptr;
   context_.progress.feed();
+  moved_ = true;
   return found->get();
 }
 
@@ -115,6 +141,8 @@ void outbox::on_record(const protocol::decline& record) {
 void outbox::on_record(const protocol::window& record) {
   window_.refund(record.number);
   if (record.number != 0) context_.progress.feed();
+  moved_ = true;
+  if (window_.settled()) unconfirmed_ = 0;
   if (!idle()) context_.wake();
 }
 
@@ -147,6 +175,18 @@ bool outbox::cancel(send_operation& op, cancellation type) {
   }
   complete_finished();
   return true;
+}
+
+std::size_t outbox::withdraw_all(std::error_code reason) noexcept {
+  std::size_t count = 0;
+  for (; !queued_.empty(); ++count) context_.complete(queued_.front(), reason);
+  for (std::size_t index = unfinished_.size(); index-- > 0;) {
+    if (unfinished_[index]->held()) continue;
+    withdraw(*unfinished_[index], reason);
+    ++count;
+  }
+  complete_finished();
+  return count;
 }
 
 void outbox::fail(std::error_code reason) noexcept {
@@ -226,6 +266,7 @@ void outbox::outgoing::on_finished(std::error_code result) noexcept {
     box.finish(*this, result ? result : box.failure_);
   } else if (!result) {
     context.send(protocol::landed{machine.id()}, box.lane_);
+    ++box.unconfirmed_;
     ++context.stats.messages_sent;
     context.stats.bytes_sent += op.size;
     box.finish(*this, {});

@@ -20,7 +20,7 @@ class outbox {
                                  protocol::eager_limit(window), context.max_message_size})) {}
 
   [[nodiscard, gnu::always_inline]] bool try_send(std::span<const std::byte> bytes) {
-    return queued_.empty() && copy_whole(bytes);
+    return queued_.empty() && writes_.empty() && copy_whole(bytes);
   }
   /// As a send that succeeds at once.
   [[nodiscard, gnu::always_inline]] bool send_now(std::span<const std::byte> bytes) {
@@ -30,6 +30,14 @@ class outbox {
     if (!op.gathered.empty() || !send_now(op.bytes)) return enqueue(op);
     context_.complete(op);
   }
+  /// Later messages wait until this write has ended, or its notice is submitted. That takes the write's own place.
+  void note_write(transfer_operation& op) noexcept {
+    op.follows = writes_started_;
+    op.order.number = ++writes_started_;
+    writes_.push_back(op.order);
+  }
+  void submit_notice(transfer_operation& op);
+
   /// Returns false if the fabric holds it.
   bool cancel(send_operation& op, cancellation type);
   void pump();
@@ -44,6 +52,17 @@ class outbox {
   /// Ends every send, except those that the fabric holds: they end with their transfer.
   void fail(std::error_code reason) noexcept;
 
+  /// Takes back every unfinished message that no rail holds, and returns how many there were.
+  std::size_t withdraw_all(std::error_code reason) noexcept;
+
+  /// Whether a send cannot go on until the peer's program receives, and whether the peer has made room since it was
+  /// last forgotten.
+  [[nodiscard]] bool awaits_reader() const noexcept;
+  [[nodiscard]] bool has_moved() const noexcept { return moved_; }
+  void forget_moves() noexcept { moved_ = false; }
+
+  /// At most this many messages were sent and are not known to have arrived.
+  [[nodiscard]] std::uint64_t unconfirmed() const noexcept { return unconfirmed_; }
   [[nodiscard]] bool idle() const noexcept { return queued_.empty() && started_.empty(); }
   [[nodiscard]] std::size_t pinned_bytes() const noexcept;
 
@@ -90,6 +109,7 @@ class outbox {
   }
 
   [[gnu::always_inline]] void count_sent(std::size_t size) {
+    ++unconfirmed_;
     ++context_.stats.messages_sent;
     context_.stats.bytes_sent += size;
     context_.frames.note_departure();
@@ -97,6 +117,7 @@ class outbox {
 
   void enqueue(send_operation& op);
   bool begin(send_operation& op);
+  bool follows_writes(const send_operation& op) noexcept;
   bool stream_all();
   outgoing* find_answered(std::uint64_t id);
   void withdraw(outgoing& message, std::error_code result) noexcept;
@@ -107,6 +128,7 @@ class outbox {
   transfers& rma_;
   std::uint8_t lane_;
   bool stalled_ = false;
+  bool moved_ = false;
   std::error_code failure_;  // Once set, the peer is told of no message any more.
 
   protocol::send_window window_;
@@ -115,6 +137,9 @@ class outbox {
   list<send_operation> started_;  // In order, since a send succeeds only after those before it.
   std::vector<std::unique_ptr<outgoing>> unfinished_;
   std::uint64_t next_id_ = 0;
+  std::uint64_t unconfirmed_ = 0;
+  list<write_in_order> writes_;
+  std::uint64_t writes_started_ = 0;
 };
 
 }  // namespace cofab::detail

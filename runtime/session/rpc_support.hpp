@@ -19,7 +19,7 @@ struct loan_transfer : batch_transfer {
 /// The peer has no more reads or writes of the loan, which may never have been recalled.
 void forget_loan(const handle& session, std::uint64_t loan) noexcept;
 
-/// Where the session's one router is noted.
+/// Where the session's one router is noted. From the first call, lanes 0 and 2 count as RPC's.
 [[nodiscard]] counted*& rpc_router_of(const handle& session) noexcept;
 
 [[nodiscard]] std::size_t message_limit(const handle& session) noexcept;

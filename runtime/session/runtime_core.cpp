@@ -60,6 +60,7 @@ void runtime_core::each_open(auto visit) {
 // A visit returns whether the session is to stay in the list.
 void runtime_core::each_reaching(auto visit) {
   const auto keep_alive = shared_from_this();
+  const access_gate::pass touching(loop_->gate);  // Now, since `cut_off` would miss those that are taken aside.
   list<reaching_session> left;
   for (left.splice(reaching_); !left.empty();) {
     reaching_session& next = left.front();
@@ -77,6 +78,16 @@ void runtime_core::shut_down() noexcept {
   transport_.reset();
 }
 
+void runtime_core::wind_down() noexcept {
+  closing_ = true;
+  exposed_.close();
+  for (session_core& session : open_) session.rails().sever();
+  const auto keep_alive = shared_from_this();
+  while (!openers_.empty()) openers_.pop_front().shut_down();
+  when_closed_ = nullptr;
+  each_open([](session_core& session) { session.wind_down(); });
+}
+
 void runtime_core::close_all(std::function<void()> when_closed) {
   closing_ = true;
   while (!openers_.empty()) openers_.pop_front().shut_down();
@@ -88,7 +99,7 @@ void runtime_core::close_all(std::function<void()> when_closed) {
 transport& runtime_core::links() {
   loop_->require_own();
   if (!transport_) raise(errc::closed, "the io_context that this runtime ran on has been destroyed");
-  if (closing_) raise(errc::closed, "this runtime's group has been stopped");
+  if (closing_) raise(errc::closed, "this runtime's group has been stopped, or the program is ending");
   return *transport_;
 }
 
@@ -125,6 +136,18 @@ void runtime_core::settle(const std::shared_ptr<revocation>& pending) {
   each_reaching([&pending](session_core& session) { return session.settle(pending); });
 }
 
+// It may interrupt a session at any point where that takes a pass, so it leaves the closing to the next pump.
+void runtime_core::cut_off(std::uint64_t region, const claim_marks& marks) noexcept {
+  exposed_.forget(region);
+  for (const reaching_session& next : reaching_) {
+    if (next.session->context().rail_traits().revocation_needs_fence) next.session->rails().sever();
+  }
+  for (std::size_t mark = 0; marks.any() && mark < by_mark_.size(); ++mark) {
+    if (!marks[mark]) continue;
+    for (const reaching_session& next : by_mark_[mark]) next.session->rails().sever();
+  }
+}
+
 void runtime_core::expedite(const revocation& pending) {
   each_reaching([&pending](session_core& session) { return session.expedite(pending); });
 }
@@ -142,6 +165,7 @@ void runtime_core::link_opened(session_core& session) noexcept {
   session.context().mark = static_cast<std::uint8_t>(links_opened_++ % by_mark_.size());
   by_mark_[session.context().mark].push_back(session.context().with_mark);
   ++subscriber_->links;
+  ++loop_->open_sessions;
 }
 
 void runtime_core::link_closed(session_core& session, bool lost) noexcept {
@@ -150,6 +174,7 @@ void runtime_core::link_closed(session_core& session, bool lost) noexcept {
   const bool last = open_.empty() && unvisited_.empty();
   if (last) exposed_.clear();  // Revocations pass a runtime by while it has no links.
   --subscriber_->links;
+  --loop_->open_sessions;
   if (last && when_closed_) std::exchange(when_closed_, nullptr)();
 }
 

@@ -56,6 +56,8 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   }
   [[nodiscard]] const std::shared_ptr<session_directory>& directory() const noexcept { return shared_.directory; }
   list<reaching_session>& reaching() noexcept { return reaching_; }
+  /// How many lanes of its sessions wait for their peers to read.
+  std::size_t& stalled_lanes() noexcept { return stalled_lanes_; }
   exposure_cache& exposed() noexcept { return exposed_; }
   budget& received_bytes() noexcept { return received_; }
   /// What the sessions' windows leave of `max_received_bytes`.
@@ -97,8 +99,10 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   void each_open(auto visit);
   void each_reaching(auto visit);
   void shut_down() noexcept override;
+  void wind_down() noexcept override;
   void settle(const std::shared_ptr<revocation>& pending) override;
   void expedite(const revocation& pending) override;
+  void cut_off(std::uint64_t region, const claim_marks& marks) noexcept override;
 
   std::shared_ptr<loop> loop_;
   event_loop_kind event_loop_ = loop_->runner()->kind();
@@ -115,6 +119,7 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   list<reaching_session> reaching_;
   std::array<list<reaching_session>, protocol::claim_marks> by_mark_;
   std::size_t links_opened_ = 0;
+  std::size_t stalled_lanes_ = 0;
   std::map<std::string, std::weak_ptr<acceptor>> for_attachments_;
   exposure_cache exposed_;
   runtime_stats totals_;

@@ -1,4 +1,5 @@
 #include <cofab/runtime_group.hpp>
+#include <cofab/within.hpp>
 
 #include <sched.h>
 #include <asio/bind_cancellation_slot.hpp>
@@ -62,6 +63,48 @@ bool is_system_error(const std::exception_ptr& failure) {
 
 }  // namespace
 
+namespace {
+
+/// Work that a coroutine has given to another thread reports back to its io_context, however late that is. So one that
+/// ends with work outstanding is shut down but never freed.
+class lingering_context {
+ public:
+  lingering_context() = default;
+  lingering_context(const lingering_context&) = delete;
+  lingering_context& operator=(const lingering_context&) = delete;
+  ~lingering_context() {
+    if (!has_work_) return;
+    const std::shared_ptr<detail::loop> hosted = detail::loop_of(*io_).shared_from_this();
+    io_->shutdown();
+    hosted->detach();
+    static std::atomic<context*> newest = nullptr;
+    io_->older = newest.exchange(io_.get());
+    std::ignore = io_.release();
+  }
+
+  [[nodiscard]] asio::io_context& get() const noexcept { return *io_; }
+
+  void run_last(std::chrono::milliseconds limit) {
+    has_work_ = true;
+    io_->restart();
+    io_->run_for(limit);
+    has_work_ = !io_->stopped();
+  }
+
+ private:
+  struct context : asio::io_context {
+    using io_context::io_context;
+    using io_context::shutdown;
+
+    context* older = nullptr;  // So that a leak checker sees them all.
+  };
+
+  std::unique_ptr<context> io_ = std::make_unique<context>(1);
+  bool has_work_ = false;
+};
+
+}  // namespace
+
 class runtime_group::core {
  public:
   using body_type = std::function<asio::awaitable<void>(std::size_t)>;
@@ -74,7 +117,8 @@ class runtime_group::core {
 
     std::size_t index;
     asio::cancellation_signal cancel_body;
-    asio::io_context io{1};
+    lingering_context context;
+    asio::io_context& io = context.get();
     runtime handle;
     bool begun = false;
     bool cancelled = false;
@@ -144,8 +188,7 @@ class runtime_group::core {
     }
     stay.reset();
     all_stopped_.wait(false);
-    self.io.restart();
-    guarded([&self] { self.io.run_for(internals::core(self.handle)->config().cancel_grace); });
+    guarded([&self] { self.context.run_last(internals::core(self.handle)->config().cancel_grace); });
   }
 
   asio::awaitable<void> run_body(member& self, const body_type& body) const {

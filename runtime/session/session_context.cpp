@@ -9,6 +9,7 @@ void session_context::conclude(operation& op, session_part& part, std::error_cod
   if (result && result != errc::closed && result != cancelled() && result != end_of_session()) ++stats.errors;
   --stats.operations_in_flight;
   last_completion_ = owner.complete(op);
+  owner.hurry_if_cancelled(op);
 }
 
 message_buffers& session_context::buffers() {

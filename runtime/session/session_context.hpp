@@ -48,6 +48,12 @@ class session_context {
     --stats.operations_in_flight;
     last_completion_ = owner.complete(op);
   }
+  /// As `complete_unclaimed` in operation.hpp. The claim calls `note_claimed`.
+  void complete_unclaimed(operation& op, void (*claim)(operation&) noexcept) noexcept {
+    last_completion_ = owner.complete_unclaimed(op, claim);
+  }
+  void note_claimed() noexcept { --stats.operations_in_flight; }
+
   /// Whether an awaited operation that can finish at once may do so without the loop's queue.
   [[nodiscard]] bool may_go_on() const noexcept { return owner.may_go_on(last_completion_); }
   template <class Operation>
@@ -103,6 +109,9 @@ class session_context {
 
   [[nodiscard]] const domain_traits& rail_traits() const noexcept { return memory->traits(rail_nic); }
 
+  /// RPC has its own rules for the order and the pace of its lanes' messages.
+  [[nodiscard]] bool is_for_calls(unsigned lane) const noexcept { return carries_calls && lane % 2 == 0; }
+
   message_buffers& buffers();
   void trim_buffers() noexcept;
   void close_buffers() noexcept;
@@ -122,6 +131,7 @@ class session_context {
   std::uint32_t rail_nic = 0;  // Differs where rails are of another kind than the link.
   protocol::hello peer{};
   bool several_paths = false;
+  bool carries_calls = false;
   duration heartbeat{};
   duration probe_interval{};       // How often a path is checked, where there are several.
   unsigned checks_for_resend = 0;  // Silence for that many checks may be only one lost packet.

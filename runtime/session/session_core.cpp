@@ -24,17 +24,20 @@ session_core::~session_core() {
 
 void session_core::on_last_handle() noexcept {
   if (life_.is(state::ended)) return owner().dispose(std::unique_ptr<session_core>(this));
+  unattended_ = true;
   if (!opening_) return close();
   opening_->opener = nullptr;
   end(errc::closed, "the handshake was given up");
 }
 
-session_core::message_lane::message_lane(session_context& context, transfers& rma, std::uint8_t index) noexcept
+session_core::message_lane::message_lane(session_context& context, transfers& rma, std::uint8_t index,
+                                         std::size_t& stalled_lanes) noexcept
     : out(context, rma, index, index == 0 ? context.peer.window : context.peer.side_window),
-      in(context, rma.rails, index, index == 0 ? main_window : side_window) {}
+      in(context, rma.rails, index, index == 0 ? main_window : side_window),
+      stalls(context, out, in, index, stalled_lanes) {}
 
 session_core::message_lane& session_core::make_lane(std::uint8_t index) {
-  lanes_[index] = std::make_unique<message_lane>(context_, transfers_, index);
+  lanes_[index] = std::make_unique<message_lane>(context_, transfers_, index, runtime_->stalled_lanes());
   message_lane& made = *lanes_[index];
   if (life_.is(state::closing)) made.in.discard();
   if (life_.now() >= state::peer_closed) made.in.finish(life_.refusal());
@@ -73,7 +76,7 @@ void session_core::pump_parts() {
   transfers_.maintain(awaits_rail());
   while (!context_.notices.empty()) {
     transfer_operation& op = context_.notices.front();
-    life_.peer_finished() ? context_.complete(op, end_of_session()) : lane(op.lane).out.submit(op);
+    life_.peer_finished() ? context_.complete(op, end_of_session()) : lane(op.lane).out.submit_notice(op);
   }
 
   // Any of these could take every frame there is, so they take turns to go first.
@@ -86,6 +89,7 @@ void session_core::pump_parts() {
       access_server_.pump();
     } else if (lanes_[next]) {
       lanes_[next]->out.pump();
+      if (!lanes_[next]->out.idle()) lanes_[next]->stalls.watch();
     }
   }
   transfers_.pump();
@@ -167,6 +171,39 @@ void session_core::close() noexcept {
   life_.is(state::ended) ? release_quota_if_read() : context_.wake();
 }
 
+// The program's buffers may have gone already, so nothing that is still pending can go on.
+void session_core::wind_down() noexcept {
+  const handle keep_alive(this);
+  unattended_ = true;
+  if (opening_) return close();
+  guarded([this] {
+    std::size_t unsent = 0;
+    each_lane([&](message_lane& next) { unsent += next.out.withdraw_all(errc::closed); });
+    transfers_.halt(cancelled());
+    rails().retire();
+    each_lane([](message_lane& next) { next.in.leave_region(); });
+    access_client_.give_up_all();
+    context_.complete_all(context_.notices, errc::closed);
+    if (unsent != 0) log(log_level::info, "{} sends to {} were still pending at the end", unsent, peer_address_);
+    close();
+    goodbye_.expire_after(context_.config.cancel_grace);
+  });
+}
+
+// A goodbye alone is not worth a wait for a peer that does not answer.
+void session_core::on_goodbye_overdue() {
+  if (unconfirmed_messages(true) == 0) end(errc::closed, "the program or its io_context ended");
+}
+
+std::uint64_t session_core::unconfirmed_messages(bool with_calls) const noexcept {
+  if (life_.delivered() || life_.peer_finished() || (link_->outlives_sender() && context_.frames.all_sent())) return 0;
+  std::uint64_t count = 0;
+  for (unsigned index = 0; index < lanes_.size(); ++index) {
+    if (lanes_[index] && (with_calls || !context_.is_for_calls(index))) count += lanes_[index]->out.unconfirmed();
+  }
+  return count;
+}
+
 void session_core::abort() noexcept {
   end(errc::closed, "aborted on this side");
   close();
@@ -199,6 +236,9 @@ void session_core::set_reason(std::string_view reason) noexcept {
 void session_core::end(std::error_code code, std::string_view reason) noexcept {
   if (life_.is(state::ended)) return;
   const handle keep_alive(this);
+  if (const std::uint64_t count = unattended_ ? unconfirmed_messages(false) : 0)
+    log(log_level::warning, "up to {} messages to {} were lost, with nobody left to tell: {}", count, peer_address_,
+        reason);
   const protocol::lifecycle::ending result = life_.end(code);
   if (!result.orderly) set_reason(reason);
   log(result.lost ? log_level::info : log_level::debug, "session with {} ended: {}", peer_address_, reason_);
@@ -207,8 +247,12 @@ void session_core::end(std::error_code code, std::string_view reason) noexcept {
   link_.reset();
   if (opening_) opening_->other.reset();
   tick_.stop();
+  goodbye_.stop();
 
-  each_lane([&](message_lane& next) { next.out.fail(result.pending); });
+  each_lane([&](message_lane& next) {
+    next.stalls.end();
+    next.out.fail(result.pending);
+  });
   transfers_.halt(result.pending);
   rails().end();
   context_.reach.unlink();

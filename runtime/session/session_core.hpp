@@ -5,10 +5,9 @@
 #include "ring/ring_upgrade.hpp"
 #include "session/access_server.hpp"
 #include "session/attach_point.hpp"
-#include "session/inbox.hpp"
-#include "session/outbox.hpp"
 #include "session/remote_access.hpp"
 #include "session/runtime_core.hpp"
+#include "session/stall_watch.hpp"
 
 namespace cofab::detail {
 
@@ -36,10 +35,11 @@ class session_opener {
 class session_core final : public counted, public list_node, public disposable, link_events, session_directory::target {
  public:
   struct message_lane {
-    message_lane(session_context& context, transfers& rma, std::uint8_t index) noexcept;
+    message_lane(session_context& context, transfers& rma, std::uint8_t index, std::size_t& stalled_lanes) noexcept;
 
     outbox out;
     inbox in;
+    stall_watch stalls;
   };
 
   /// `connection_data` is for the connection manager. Throws cofab::error.
@@ -56,6 +56,8 @@ class session_core final : public counted, public list_node, public disposable, 
   void abort() noexcept;
   void close() noexcept;
   void await_end(close_operation& op) noexcept;
+  /// As the loop's: gives up all that is pending, and closes.
+  void wind_down() noexcept;
 
   message_lane& lane(std::uint8_t index) { return lanes_[index] ? *lanes_[index] : make_lane(index); }
   [[nodiscard]] bool has_message(unsigned on_lane) const noexcept {
@@ -139,6 +141,7 @@ class session_core final : public counted, public list_node, public disposable, 
   void on_closing(const protocol::closing& record);
   void check_backlog(std::size_t before_frame);
   void on_recall(const protocol::recall& record);
+  void on_stalled(std::uint8_t on_lane);
 
   void on_broken(std::error_code code, std::string_view reason) override;
   void on_writable() override { context_.wake(); }
@@ -154,12 +157,15 @@ class session_core final : public counted, public list_node, public disposable, 
   void release_quota_if_read() noexcept;
   void on_tick();
   void schedule_tick();
+  void on_goodbye_overdue();
+  [[nodiscard]] std::uint64_t unconfirmed_messages(bool with_calls) const noexcept;
 
   std::shared_ptr<runtime_core> runtime_;
   runtime_core::quota quota_;
   protocol::lifecycle life_;
   member_work<session_core, &session_core::pump> pump_;
   member_timer<session_core, &session_core::on_tick> tick_;
+  member_timer<session_core, &session_core::on_goodbye_overdue> goodbye_{owner(), *this};
   session_context context_;
 
   transfers transfers_;
@@ -169,6 +175,7 @@ class session_core final : public counted, public list_node, public disposable, 
   std::array<std::unique_ptr<message_lane>, protocol::lane_count> lanes_;
   unsigned lanes_with_arrivals_ = 0;  // A bit for each, in the frame being parsed.
   unsigned first_to_pump_ = 0;
+  bool unattended_ = false;  // Nobody is left to be told how it ends.
   std::size_t owed_in_backlog_ = 0;
   list<close_operation> awaiting_end_;
 

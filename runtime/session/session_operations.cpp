@@ -69,7 +69,20 @@ bool receive_now(const handle& session, unsigned lane, message& into) noexcept {
 bool recall_loan(const handle& session, std::uint64_t loan) noexcept { return session.as<session_core>().recall(loan); }
 void forget_loan(const handle& session, std::uint64_t loan) noexcept { session.as<session_core>().forget(loan); }
 
-counted*& rpc_router_of(const handle& session) noexcept { return session.as<session_core>().rpc_router; }
+counted*& rpc_router_of(const handle& session) noexcept {
+  session.as<session_core>().context().carries_calls = true;
+  return session.as<session_core>().rpc_router;
+}
+
+void wake_session(const handle& session) noexcept { session.as<session_core>().context().wake(); }
+
+void claim_message(operation& op) noexcept {
+  auto& receive = static_cast<receive_operation&>(op);
+  auto& core = receive.session.as<session_core>();
+  inbox& from = core.lane(receive.lane).in;
+  from.claim(receive);
+  core.guarded([&from] { from.deliver(); });
+}
 std::size_t message_limit(const handle& session) noexcept {
   return session.as<session_core>().context().max_message_size;
 }
@@ -126,6 +139,8 @@ void close_operation::start() noexcept {
 void transfer_operation::start() noexcept {
   auto& core = session.as<session_core>();
   core.start<withdraw_transfer>(*this, [&] {
+    const bool orders_messages = way == direction::write && loan == 0 && !core.context().is_for_calls(lane);
+    if (orders_messages) core.lane(lane).out.note_write(*this);
     if (!refused_message(core, *this)) core.access().submit(*this);
   });
 }

@@ -41,6 +41,8 @@ template <class Record>
   } else if constexpr (is_one_of<Record, rail_open, rail_closed, rail_fenced, rails_wanted, rail_port>) {
     if (!rails().allowed()) refuse("it spoke of rails, which the session does not take");
     rails().on_record(record);
+  } else if constexpr (std::same_as<Record, stalled>) {
+    on_stalled(on_lane);
   } else if constexpr (std::same_as<Record, protocol::recall>) {
     on_recall(record);
   } else if constexpr (std::same_as<Record, closing>) {
@@ -79,6 +81,15 @@ void session_core::on_recall(const protocol::recall& record) {
   if (record.in_force == 0) return (void)context_.recalled_by_peer.erase(record.loan);
   if (context_.recalled_by_peer.size() == protocol::max_recalled) refuse("it has recalled too many loans");
   context_.recalled_by_peer.insert(record.loan);
+}
+
+void session_core::on_stalled(std::uint8_t on_lane) {
+  bool mutual = false;
+  each_lane([&](const message_lane& next) { mutual = mutual || next.stalls.waits_for_reader(); });
+  if (lane(on_lane).stalls.relieve(mutual)) return;
+  each_lane([](message_lane& next) {
+    if (next.stalls.stalled()) next.out.withdraw_all(errc::deadlock);
+  });
 }
 
 void session_core::on_closing(const protocol::closing& record) {

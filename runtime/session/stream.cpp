@@ -21,8 +21,8 @@ class stream_state final : public counted {
   void read(stream_operation& op) {
     if (reading_) return complete(owner(), op, asio_code(asio::error::in_progress));
     if (op.buffers.count == 0) return complete(owner(), op, {});
-    if (ended_ || !unread_.empty()) return complete(owner(), op, deliver(op));
     reading_ = true;
+    if (ended_ || !unread_.empty()) return read_what_is_here(op);
     op.cancel = forward;
     peer.async_receive(
         inner_handler(op, op.inner.slot(), [this](stream_operation& waiting, std::error_code result, message next) {
@@ -61,6 +61,20 @@ class stream_state final : public counted {
 
  private:
   void on_last_handle() noexcept override { delete this; }
+
+  void read_what_is_here(stream_operation& op) noexcept {
+    op.cancel = [](operation& base, cancellation /*type*/) {
+      auto& self = static_cast<stream_operation&>(base).stream.as<stream_state>();
+      self.reading_ = false;
+      complete(self.owner(), base, cancelled());
+    };
+    complete_unclaimed(owner(), op, [](operation& base) noexcept {
+      auto& reading = static_cast<stream_operation&>(base);
+      auto& self = reading.stream.as<stream_state>();
+      self.reading_ = false;
+      reading.result = self.deliver(reading);
+    });
+  }
 
   // An abandoned operation's own handler is dropped; the inner one must still run, to leave the stream usable.
   static void forward(operation& base, cancellation type) {

@@ -92,6 +92,9 @@ constexpr std::array meanings{
     meaning{errc::process_changed, std_errc::operation_not_permitted,
             "this process was forked, or changed its user or groups, after the fabric was opened: do that before the "
             "first runtime is made"},
+    meaning{errc::deadlock, std_errc::resource_deadlock_would_occur,
+            "both ends are sending and neither is receiving, and what waits has reached max_message_size or "
+            "max_received_bytes: receive while you send, as with && or a coroutine of its own"},
 };
 
 const meaning* find_meaning(int value) noexcept {

@@ -313,7 +313,7 @@ TEST_CASE("a pool has one registration, and a block comes back from any thread w
     CHECK((first.size() == 100 && second.bytes().data() == first.bytes().data() + 128));
     CHECK((!blocks.try_acquire() && blocks.available() == 0));
     CHECK(co_await error_of(blocks.async_acquire(cofab::within(1ms))) == errc::timed_out);
-    CHECK(co_await error_of(first.async_revoke()) == errc::invalid_argument);
+    CHECK(co_await error_of(first.slice(0, 1).async_revoke()) == errc::invalid_argument);
 
     const region source = s.client.allocate(100);
     fill(source.bytes(), 1);

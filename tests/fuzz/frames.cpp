@@ -139,7 +139,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
       case 3: return begin<send_operation>(held, lane, std::span(payload).first(any_size(payload.size())));
       case 4: return begin<close_operation>(held, lane == 0);
       case 5:
-        return begin<single_transfer>(held, static_cast<direction>(lane), local.slice(0, any_size(local.size())),
+        return begin<single_transfer>(held, 0U, static_cast<direction>(lane), local.slice(0, any_size(local.size())),
                                       remote);
       case 6: return begin<atomic_operation>(held, remote, atomic_kind::fetch_add, 1U, 0U);
       case 7:

@@ -26,6 +26,7 @@ void cluster::ticket::complete(std::error_code result) {
     fail("a cancelled operation outlasted cancel_grace:", what_);
   require(!std::exchange(completed_, true), "an operation completed twice");
   require(cluster_.serving_, "an operation completed inside the call that started or cancelled it");
+  require(!cluster_.nodes_[node_].loop->winding_down(), "a handler ran while its program was ending");
   require(result != cofab::errc::protocol_violation, "an honest peer was accused of breaking the protocol");
   --cluster_.pending_;
   cluster_.world_.note(what_, number_, result ? result : std::make_error_code(std::errc{}));
@@ -59,6 +60,13 @@ void cluster::crash(std::size_t index) {
   world_.after(world_.up_to(duration(peer_timeout)), [this, index] { start(index); });
 }
 
+// It is destroyed once its sessions have closed.
+void cluster::end_program(std::size_t index) {
+  world_.note("end of the program", index);
+  nodes_[index].loop->wind_down();
+  work_->on_ending(index);
+}
+
 void cluster::inject_fault() {
   const std::size_t index = world_.below(node_count);
   const time_point until =
@@ -71,7 +79,7 @@ void cluster::inject_fault() {
     return world_.note("freeze", index);
   }
   switch (world_.survivable ? 3 : world_.below(5)) {
-    case 0: return crash(index);
+    case 0: return world_.one_in(2) ? crash(index) : end_program(index);
     case 1:
       world_.note("freeze", index);
       nodes_[index].host->frozen_until = until;
@@ -110,6 +118,12 @@ void cluster::fail_path(std::size_t path, std::size_t from, time_point until) {
 }
 
 void cluster::serve(node& which) {
+  if (which.loop->winding_down()) {
+    const std::uint64_t sleeps = which.loop->sleeps();
+    for (int turns = 0; which.loop->sleeps() == sleeps; which.loop->turn()) require(++turns < 10'000, "the loop spins");
+    if (which.loop->open_sessions == 0) crash(which.host->index);
+    return;
+  }
   if (const auto due = which.loop->next_deadline(); due && *due <= world_.now) which.loop->request_turn();
   which.io->restart();
   serving_ = true;
@@ -127,7 +141,7 @@ bool cluster::advance(time_point until) {
       if (!each.io) continue;
       const bool frozen = each.host->frozen_until > world_.now;
       if (!frozen) serve(each);
-      consider(frozen ? each.host->frozen_until : each.loop->next_deadline());
+      if (each.io) consider(frozen ? each.host->frozen_until : each.loop->next_deadline());
     }
     consider(world_.next_event());
     if (!next || *next > until) {
@@ -177,6 +191,11 @@ void cluster::run(workload& work) {
   }
 
   world_.flawless = world_.survivable = false;
+  if (const std::size_t index = world_.below(4 * node_count); index < node_count) {
+    work.say_last_words(index);
+    end_program(index);
+    advance(world_.now + 3 * peer_timeout);
+  }
   for (std::size_t index = 0; index < node_count; ++index) work.on_stop(index);
   require(!advance(world_.now + 4 * peer_timeout), "something was still running at the end");
   require(pending_ == 0, "an operation never completed");

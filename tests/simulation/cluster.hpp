@@ -15,6 +15,10 @@ class workload {
   virtual void on_start(std::size_t node) = 0;
   /// Lets go of all that the node holds.
   virtual void on_stop(std::size_t node) = 0;
+  /// The node's program is ending: none of its memory may be touched from now on.
+  virtual void on_ending(std::size_t /*node*/) {}
+  /// After `recovered`, just before the node's program ends with no fault at all.
+  virtual void say_last_words(std::size_t /*node*/) {}
   /// Before any fault, in a run whose sessions must all survive.
   virtual void prepare() {}
   /// Does one thing at random.
@@ -32,7 +36,7 @@ class cluster {
   void run(workload& work);
 
   [[nodiscard]] bool awake(std::size_t node) const {
-    return nodes_[node].runtime && nodes_[node].host->frozen_until <= world_.now;
+    return nodes_[node].runtime && !nodes_[node].loop->winding_down() && nodes_[node].host->frozen_until <= world_.now;
   }
   [[nodiscard]] const cofab::runtime& runtime(std::size_t node) const { return *nodes_[node].runtime; }
   [[nodiscard]] bool crashing() const { return crashing_; }
@@ -76,6 +80,7 @@ class cluster {
 
   void start(std::size_t index);
   void crash(std::size_t index);
+  void end_program(std::size_t index);
   void inject_fault();
   void fail_path(std::size_t path, std::size_t from, time_point until);
   /// Returns whether anything was left to happen.

@@ -70,6 +70,7 @@ connection::~connection() {
               w.now <= std::max(end->last_heard, end->home->frozen_until) + peer_timeout + peer_timeout / 4,
           "a session outlived its silent peer by more than peer_timeout and a heartbeat");
   --w.open_links;
+  end->home->place_writes(end.get());
   end->events = nullptr;
   end->dead = true;  // What has not left is dropped without a word.
   const auto other = end->peer.lock();

@@ -36,8 +36,9 @@ struct endpoint : std::enable_shared_from_this<endpoint> {
 
   void advance_at(time_point when, std::deque<step> endpoint::* queue) {
     current().at(when + current().latency(), [self = shared_from_this(), queue] {
-      if (self->dead) return;
       const world& w = current();
+      if (w.traits.target_moves_data && self->home->frozen_until <= w.now) self->home->let_loop_obey();
+      if (self->dead) return;
       // A cut holds what has already left, so closing the sender's end does not take it back.
       const time_point held = std::max(
           queue == &endpoint::incoming ? w.cut_until[self->path][self->peer_index][self->home->index] : time_point(),

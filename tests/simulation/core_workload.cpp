@@ -5,6 +5,7 @@
 #include <set>
 
 #include "simulation/cluster.hpp"
+#include "simulation/fleeting_memory.hpp"
 #include "simulation/handler.hpp"
 #include "simulation/ledger.hpp"
 
@@ -30,6 +31,7 @@ struct arena {
   std::size_t used = 8;  // The first word is for atomics.
   bool released = false;
   bool closed_to_peers = false;
+  bool program_ended = false;
   std::vector<std::span<std::byte>> targets;  // Of peers' reads and writes.
   std::uint64_t adds_begun = 0;
   std::set<std::uint64_t> adds_seen;
@@ -41,16 +43,30 @@ using span_pairs = std::vector<std::pair<std::span<std::byte>, std::span<std::by
 struct side {
   std::size_t node = 0;
   session handle;
-  bool close_succeeded = false;
+  bool close_succeeded = false;  // Or it must have: its program ended with no fault.
   bool draining = false;
   std::size_t receiving = 0;
   std::array<ledger, checked_lanes> sent;
   side* other = nullptr;
 };
 
+/// Operations of which the first to complete cancels the others, whose results are dropped, as under `||`.
+struct race {
+  bool has_winner = false;
+  std::vector<std::weak_ptr<cluster::ticket>> runners;
+
+  bool wins() {
+    if (std::exchange(has_winner, true)) return false;
+    for (const auto& next : runners) {
+      if (const auto other = next.lock()) other->cancel(asio::cancellation_type::terminal);
+    }
+    return true;
+  }
+};
+
 class core final : public workload {
  public:
-  core(world& w, cluster& nodes) : w_(w), nodes_(nodes), issue_(w, nodes) {}
+  core(world& w, cluster& nodes) : w_(w), nodes_(nodes), issue_(w, nodes), fleeting_(w, nodes, issue_) {}
 
   void on_start(std::size_t node) override {
     listeners_[node] = nodes_.runtime(node).listen(machine::address_of(node));
@@ -59,6 +75,7 @@ class core final : public workload {
 
   void on_stop(std::size_t node) override {
     std::exchange(listeners_[node], {}).close();
+    fleeting_.on_stop(node);
     // Operations keep alive even the sessions whose handles were dropped.
     if (!nodes_.crashing()) issue_.cancel_everything(node);
     for (side* end : held_by(node)) {
@@ -67,6 +84,28 @@ class core final : public workload {
     }
     for (arena& each : arenas_) {
       if (each.node == node) each.handle = each.successor = {};
+    }
+  }
+
+  void on_ending(std::size_t node) override {
+    for (arena& each : arenas_) {
+      if (each.node != node) continue;
+      each.program_ended = true;
+      w_.revoked.add(each.memory);
+      close_to_peers(each);
+    }
+  }
+
+  void say_last_words(std::size_t node) override {
+    must_succeed_.clear();
+    for (side* end : held_by(node)) {
+      if (!end->handle.is_open() || !end->other->handle.is_open()) continue;
+      end->close_succeeded = true;
+      for (std::uint64_t left = w_.up_to(std::uint64_t{60}); left > 0; --left) {
+        const std::span<std::byte> bytes = take_memory(8 + w_.up_to(std::uint64_t{8000}));
+        test::fill(bytes, ++last_seed_);
+        if (end->handle.try_send(bytes)) end->sent[0].add(bytes.size(), last_seed_).result = std::error_code();
+      }
     }
   }
 
@@ -89,9 +128,11 @@ class core final : public workload {
     const auto lane = static_cast<unsigned>(w_.below(checked_lanes));
     const std::uint64_t roll = w_.below(w_.flawless ? 86 : w_.survivable ? 96 : 100);
     if (roll < 28) return send(end, lane, any_size());
+    if (roll < 32 && !w_.flawless) return receive_in_a_race(end, lane);
     if (roll < 52) return receive(end, lane);
     if (roll < 56) return poll(end, lane);
     if (roll < 58 && w_.faulty && w_.paths > 1) return give_up_on_held_write(end);
+    if (roll < 62 && !w_.flawless) return fleeting_.reach(end.handle, node, end.other->node);
     if (roll < 80) return move_memory(end, w_.one_in(3));
     if (roll < 86) return add(end);
     if (roll < 93) return issue_.cancel_something(node);
@@ -116,7 +157,7 @@ class core final : public workload {
         for (const ledger& incoming : end.other->sent) settled = settled && incoming.settled();
       }
     }
-    return settled && moving_ == 0;
+    return settled && moving_ == 0 && fleeting_.idle();
   }
 
   void audit() override {
@@ -238,7 +279,17 @@ class core final : public workload {
     require(!promised.empty() && promised.mapped()(), "a notice arrived twice, or before its bytes");
   }
 
-  void receive(side& end, unsigned lane) {
+  void receive_in_a_race(side& end, unsigned lane) {
+    const auto between = std::make_shared<race>();
+    for (const unsigned each : {lane, static_cast<unsigned>(w_.below(checked_lanes))}) {
+      receive(end, each, between);
+      between->runners.push_back(issue_.newest(end.node));
+    }
+    nodes_.runtime(end.node).async_sleep(w_.up_to(duration(5ms)),
+                                         issue_.plain("tick", end.node, [between](outcome&) { between->wins(); }));
+  }
+
+  void receive(side& end, unsigned lane, const std::shared_ptr<race>& in_race = {}) {
     if (!end.draining && w_.one_in(6)) lane = notice_lane;
     const std::size_t room = w_.flawless || w_.one_in(2) ? 160'000 : any_size();
     const region into = !end.draining && w_.one_in(4) ? as_region(end.node, take_memory(room)) : region();
@@ -247,9 +298,10 @@ class core final : public workload {
       end.handle.lane(lane).async_receive(std::move(token));
     };
     issue_("receive", end.node, start,
-           [this, &end, lane, memory = into.bytes(), count = counted(end.receiving)](outcome& done) {
+           [this, &end, lane, in_race, memory = into.bytes(), count = counted(end.receiving)](outcome& done) {
              w_.completed.add(memory);
              w_.freeze(memory);
+             if (in_race && !in_race->wins()) return require(!!done.code, "the loser of a race took a message");
              if (done.code == errc::message_too_large)
                return require(done.number > memory.size(), "a message that fits was refused");
              if (!done.code) on_message(end, lane, memory.data() ? memory.first(done.number) : done.message.bytes());
@@ -356,17 +408,21 @@ class core final : public workload {
     };
     const std::string* notice = !reading && w_.one_in(3) ? &notice_texts_.emplace_back(std::to_string(seed)) : nullptr;
     if (notice) notices_[*notice] = arrived;
+    // A message that is started behind the write, and may arrive only once that has ended.
+    const auto ended = !reading && !notice && w_.one_in(3) ? std::make_shared<bool>(false) : nullptr;
     const auto start = [&](auto token) {
       if (reading) return end.handle.async_read_batch(std::move(batch), std::move(token));
       if (notice)
         return end.handle.lane(notice_lane).async_write_and_notify(std::move(batch), *notice, std::move(token));
-      end.handle.async_write_batch(std::move(batch), std::move(token));
+      end.handle.lane(ended ? notice_lane : 0).async_write_batch(std::move(batch), std::move(token));
     };
     issue_(reading ? "read" : "write", end.node, start,
-           [this, &end, there, pairs, arrived, reading, count = counted(moving_)](outcome& done) {
+           [this, &end, there, pairs, arrived, reading, ended, count = counted(moving_)](outcome& done) {
+             if (ended) *ended = true;
              check_result(end, done.code);
              require(done.code || arrived(), "a read or write succeeded without its bytes arriving");
-             require(done.code != errc::access_denied || !there->handle || revoking_.contains(there),
+             require(done.code != errc::access_denied || !there->handle || revoking_.contains(there) ||
+                         there->program_ended,
                      "a good access was refused");
              if (!reading) done.code ? follow_up(end, *there, pairs) : settle(pairs);
              for (const auto& pair : pairs) {
@@ -374,6 +430,14 @@ class core final : public workload {
                w_.freeze(pair.first);
              }
            });
+    if (ended) send_notice(end, [ended] { return *ended; });
+  }
+
+  /// `holds` is called when it arrives.
+  void send_notice(side& end, std::function<bool()> holds) {
+    const std::string& notice = notice_texts_.emplace_back(std::to_string(++last_seed_));
+    notices_[notice] = std::move(holds);
+    end.handle.lane(notice_lane).async_send(notice, issue_.plain("notice", end.node, [](outcome&) {}));
   }
 
   // The path is held too briefly for the frames to leave it, so the news of a closed rail may be as late as its bytes.
@@ -394,12 +458,8 @@ class core final : public workload {
   // Nothing of a write that was given up may land after a later message, or on top of a later write.
   void follow_up(side& end, arena& there, const span_pairs& given_up) {
     if (!end.handle.is_open()) return;
+    if (w_.one_in(2)) return send_notice(end, [this, given_up] { return settle(given_up), true; });
     const std::uint64_t seed = ++last_seed_;
-    if (w_.one_in(2)) {
-      const std::string& notice = notice_texts_.emplace_back(std::to_string(seed));
-      notices_[notice] = [this, given_up] { return settle(given_up), true; };
-      return end.handle.lane(notice_lane).async_send(notice, issue_.plain("notice", end.node, [](outcome&) {}));
-    }
     const std::span<std::byte> target = given_up.back().second;
     const region source = as_region(end.node, take_memory(target.size()));
     if (!source) return;
@@ -446,6 +506,7 @@ class core final : public workload {
   world& w_;
   cluster& nodes_;
   issuer issue_;
+  fleeting_memory fleeting_;
   std::vector<std::unique_ptr<std::byte[]>> memory_;
   std::array<cofab::listener, node_count> listeners_;
   std::map<std::size_t, std::array<side, 2>> connections_;

@@ -77,6 +77,8 @@ class issuer {
     candidates[candidates.size() - 1 - age].lock()->cancel(type);
   }
 
+  [[nodiscard]] std::weak_ptr<cluster::ticket> newest(std::size_t node) const { return all_[node].back(); }
+
   void cancel_newest(std::size_t node) {
     if (const auto newest = cancellable_[node].empty() ? nullptr : cancellable_[node].back().lock())
       newest->cancel(asio::cancellation_type::terminal);

@@ -119,6 +119,7 @@ class machine::nic_domain final : public detail::domain {
     const std::uint64_t key = recycled ? machine_->freed_keys_[nic_].back() : number;
     if (recycled) machine_->freed_keys_[nic_].pop_back();
     auto made = std::make_unique<with_cleanup<detail::registration>>([on = machine_, nic = nic_, key, number] {
+      on->place_writes(nullptr);
       on->keys_.erase(key);
       on->descriptors_.erase(number);
       on->freed_keys_[nic].push_back(key);
@@ -195,6 +196,26 @@ void machine::use(std::uint32_t nic, const local_span& memory, bool detail::usag
               memory.data + memory.size <= entry.memory.data() + entry.memory.size() &&
               (!purpose || entry.purpose.*purpose),
           "a post used the wrong registration");
+}
+
+void machine::place_later(const endpoint& through, std::span<std::byte> target, std::vector<std::byte> data) {
+  world& w = current();
+  unplaced_.push_back({++last_write_, &through, target, std::move(data)});
+  w.after(w.one_in(4) ? w.up_to(duration(20ms)) : w.latency(),
+          [self = shared_from_this(), on = &through, number = last_write_] { self->place_writes(on, number); });
+}
+
+void machine::place_writes(const endpoint* through, std::uint64_t up_to) {
+  std::erase_if(unplaced_, [&](const unplaced_write& next) {
+    if ((through && next.through != through) || next.number > up_to) return false;
+    current().touch(next.target, true);
+    std::ranges::copy(next.data, next.target.begin());
+    return true;
+  });
+}
+
+void machine::let_loop_obey() const {
+  if (attached_) const detail::access_gate::pass touching(attached_->owner().gate);
 }
 
 void machine::report(std::function<void()> event) const {

@@ -1,6 +1,8 @@
 // A simulated host's NICs and its side of the network.
 #pragma once
 
+#include <list>
+
 #include <deque>
 
 #include "connected/queue_pair_transport.hpp"
@@ -40,6 +42,14 @@ class machine final : public cofab::detail::network, public std::enable_shared_f
   /// Checks that our own post may use this memory now.
   void use(std::uint32_t nic, const local_span& memory, bool cofab::detail::usage::* purpose) const;
 
+  /// Holds an acknowledged write back from memory for a while.
+  void place_later(const endpoint& through, std::span<std::byte> target, std::vector<std::byte> data);
+  /// A later operation of the same queue pair forces them into memory; with none named, closing a key does.
+  void place_writes(const endpoint* through, std::uint64_t up_to = UINT64_MAX);
+
+  /// For a provider whose bytes the loop moves, which first obeys what other threads have told it.
+  void let_loop_obey() const;
+
   /// Runs in the loop's next turn, as a completion would be reported.
   void report(std::function<void()> event) const;
 
@@ -58,6 +68,15 @@ class machine final : public cofab::detail::network, public std::enable_shared_f
     std::uint64_t base;
   };
 
+  struct unplaced_write {
+    std::uint64_t number;
+    const endpoint* through;
+    std::span<std::byte> target;
+    std::vector<std::byte> data;
+  };
+
+  std::list<unplaced_write> unplaced_;
+  std::uint64_t last_write_ = 0;
   std::map<std::uint64_t, registered> keys_;
   std::map<std::uint64_t, registered> descriptors_;
   std::array<std::vector<std::uint64_t>, most_paths> freed_keys_;

@@ -7,6 +7,7 @@
 // - the fabric touches no byte after its operation's completion, its revocation, or its owner's release;
 // - a cancelled operation ends within cancel_grace, and nothing of a write lands after a later message or write;
 // - messages arrive whole, once and in order, and a transfer that succeeded has landed;
+// - a message follows its lane's writes, the loser of a race takes none, and a program that ends delivers them all;
 // - no frame meets a missing receive, and unread messages stay within their window;
 // - no session outlives a silent peer for too long, and no loop spins;
 // - no session passes its share of a server, no call starts after its deadline, and none runs twice unless it may;

@@ -11,6 +11,7 @@ namespace {
 using detail::rma_post;
 
 void deliver_frame(endpoint& to, const bytes& frame) {
+  to.home->place_writes(&to);
   require(!to.receives.empty(), "credits were not conserved: a frame met no posted receive");
   const auto [buffer, slot] = to.receives.front();
   to.receives.pop_front();
@@ -67,10 +68,14 @@ void write_fragment(endpoint& from, const std::shared_ptr<transfer>& post, std::
   const bool reports = index + 1 == post->parts.size() && post->slot != rma_post::silent;
   const bool falsely = current().traits.write_needs_fence;
   if (reports && falsely) from.complete(&queue_pair_events::on_transferred, post->slot);
-  from.to_peer([=, data = bytes(source.data, source.data + source.size)](endpoint& target) {
+  from.to_peer([=, data = bytes(source.data, source.data + source.size)](endpoint& target) mutable {
     if (!post->admit(target, index, true)) return;
-    current().touch(post->parts[index].target, true);
-    std::memcpy(post->parts[index].target.data(), data.data(), data.size());
+    if (current().traits.write_needs_flush) {
+      target.home->place_later(target, post->parts[index].target, std::move(data));
+    } else {
+      current().touch(post->parts[index].target, true);
+      std::ranges::copy(data, post->parts[index].target.begin());
+    }
     if (!reports || falsely) return;
     target.transmit([post](endpoint& self) {
       self.to_peer([post](endpoint& origin) { origin.complete(&queue_pair_events::on_transferred, post->slot); });
@@ -97,6 +102,7 @@ void start_transfer(endpoint& from, const std::shared_ptr<transfer>& post, bool 
   if (!reading) return each_fragment(from, &write_fragment);
   from.transmit([=](endpoint& self) {
     self.to_peer([=](endpoint& target) {
+      target.home->place_writes(&target);
       if (post->admit(target, 0, false)) each_fragment(target, &reply_fragment);
     });
   });
@@ -104,6 +110,7 @@ void start_transfer(endpoint& from, const std::shared_ptr<transfer>& post, bool 
 
 void apply_atomic(endpoint& target, const detail::atomic_post& post, local_span words,
                   std::array<std::uint64_t, 2> operands) {
+  target.home->place_writes(&target);
   const auto memory = target.home->resolve(target.nic(), post.target, true);
   if (!memory) return target.refuse_access();
   current().touch(*memory, true);
@@ -128,6 +135,7 @@ class simulated_pair final : public detail::queue_pair {
 
   void start(queue_pair_events& events, std::span<const std::byte> data) override { connection_->start(events, data); }
   void close() noexcept override { connection_.reset(); }
+  void sever() noexcept override { end_->dead = true; }
 
   bool post_receive(local_span frame, unsigned slot, bool /*more*/) override {
     if (refuses()) return false;

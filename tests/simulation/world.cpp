@@ -22,8 +22,18 @@ randombytes_implementation seeded_source{[] { return "simulation"; },
                                          seeded_bytes,
                                          nullptr};
 
+// Any change to one word changes it. Runs spend much of their time here, so it is as simple as that allows.
 std::size_t hash_of(std::span<const std::byte> range) {
-  return std::hash<std::string_view>()({reinterpret_cast<const char*>(range.data()), range.size()});
+  std::array<std::uint64_t, 4> sums{};
+  std::array<std::uint64_t, 4> words{};
+  const auto add = [&](std::size_t at, std::size_t size) {
+    std::memcpy(words.data(), range.data() + at, size);
+    for (std::size_t index = 0; index < sums.size(); ++index) sums[index] = (sums[index] * 3) + words[index];
+  };
+  std::size_t at = 0;
+  for (; range.size() - at >= sizeof words; at += sizeof words) add(at, sizeof words);
+  if (at != range.size()) add(at, range.size() - at);
+  return sums[0] + std::rotl(sums[1], 16) + std::rotl(sums[2], 32) + std::rotl(sums[3], 48);
 }
 
 cofab::detail::domain_traits provider_like(std::uint64_t which) {
@@ -42,6 +52,7 @@ cofab::detail::domain_traits provider_like(std::uint64_t which) {
   traits.registers_local_memory = traits.registration_pins = traits.keys_recycle = true;
   traits.max_transfer = 50'000;
   traits.native_atomics = traits.atomics_exclude_all = which == 1;
+  traits.write_needs_flush = which == 1;
   traits.write_needs_fence = traits.read_sink_is_writable = which == 2;
 
   return traits;

@@ -70,11 +70,17 @@ class list {
     last->next_ = &node;
   }
 
+  /// The item is in no list.
+  void insert(iterator before, T& item) noexcept {
+    list_node& node = item;
+    node.next_ = before.node;
+    node.previous_ = std::exchange(before.node->previous_, &node);
+    node.previous_->next_ = &node;
+  }
+
   void push_front(T& item) noexcept {
-    list rest;
-    rest.splice(*this);
-    push_back(item);
-    splice(rest);
+    static_cast<list_node&>(item).unlink();
+    insert(begin(), item);
   }
 
   T& pop_front() noexcept {

@@ -100,7 +100,7 @@ inline bool leave_slot(operation& op) noexcept {
 void complete(loop& owner, operation& op, std::error_code result) noexcept;
 
 /// For an operation that takes something, such as a message. It queues the handler with success, but the result stays
-/// with its holder until `claim` moves it into the operation, just before the handler is called or dropped. Until then
+/// with its holder until `claim` moves it into the operation, just before the handler is called. Until then
 /// `cancel` stays in force: the holder keeps the result and calls `complete`. So the loser of an `||` takes nothing.
 void complete_unclaimed(loop& owner, operation& op, void (*claim)(operation&) noexcept) noexcept;
 

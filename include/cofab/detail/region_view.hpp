@@ -10,6 +10,7 @@
 namespace cofab::detail {
 
 class region_state;
+class block_lease;
 
 /// Another pointer to the same state, with a reference count of its own.
 std::shared_ptr<region_state> counted_apart(const std::shared_ptr<region_state>& state);
@@ -24,17 +25,18 @@ struct region_view {
   region_view(const region_view& other)
       : state(other.thread == &thread_blocks || other.is_block() ? other.state : counted_apart(other.state)),
         bytes(other.bytes),
-        thread(other.is_block() ? nullptr : &thread_blocks) {}
+        block(other.block) {}
   region_view(region_view&&) noexcept = default;
   region_view& operator=(const region_view& other) { return *this = region_view(other); }
   region_view& operator=(region_view&&) noexcept = default;
   ~region_view() = default;
 
-  [[nodiscard]] bool is_block() const noexcept { return thread == nullptr; }
+  [[nodiscard]] bool is_block() const noexcept { return block != nullptr; }
 
   std::shared_ptr<region_state> state;
   std::span<std::byte> bytes;
-  const void* thread = &thread_blocks;  // Whose count it is; null for a pool's block.
+  const void* thread = &thread_blocks;  // Whose count it is.
+  block_lease* block = nullptr;         // For a pool's block, which `state` keeps alive.
 };
 
 }  // namespace cofab::detail

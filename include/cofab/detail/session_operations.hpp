@@ -41,6 +41,7 @@ struct send_operation : operation, session_part {
   std::size_t size;
   std::span<const std::span<const std::byte>> gathered;  // In place of `bytes`.
   const region_view* registered = nullptr;               // The region that `bytes` are, if any.
+  std::uint64_t follows = 0;                             // How many writes had been started on its lane before it.
 };
 
 /// These two do an awaited send or receive without an operation, if it can finish at once and its coroutine may go on.
@@ -105,10 +106,22 @@ struct transfer_position {
   std::size_t offset = 0;
 };
 
+/// A write's place in its lane's order, which it leaves when it is destroyed.
+struct write_in_order : list_node {
+  std::uint64_t number = 0;
+  bool awaited = false;  // By a message.
+};
+
+void wake_session(const handle& session) noexcept;
+
 /// A read or write of one or more entries. With a notice it goes on as a send once they have landed.
 struct transfer_operation : send_operation {
   transfer_operation(handle target, unsigned on_lane, direction which) noexcept
       : send_operation(std::move(target), on_lane, {}), way(which) {}
+  // Not sooner, so that the handler of a write that failed can still cancel the messages behind it.
+  ~transfer_operation() {
+    if (order.awaited) wake_session(session);
+  }
   void start() noexcept;
 
   transfer_entry (*entry)(const transfer_operation&, std::size_t index) = nullptr;
@@ -120,6 +133,7 @@ struct transfer_operation : send_operation {
   transfer_position next;
   std::uint64_t first_record = 0;
   std::uint64_t last_record = 0;
+  write_in_order order;
   direction way;
   bool has_notice = false;
 };
