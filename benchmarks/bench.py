@@ -10,11 +10,12 @@ import shutil
 import sys
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 import chart
-from contenders import Bench, BenchError, Contender, Figures, Ucx, cofab, default_environment, output_of
+from contenders import Bench, BenchError, Contender, Figures, InOtherBuild, Ucx, cofab, default_environment, output_of
 from counts import instructions_table, registrations_line
 from rows import BESIDE_UCX, BOUNDARIES, IN_MANUAL, ROWS, STREAMS, SWEEP_SIZES, Row, sweep_of
 from tables import Outcome, sweep_table, targets_table
@@ -38,11 +39,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--runs", type=int, default=7, help="runs of each contender (default: 7)")
     parser.add_argument("--duration", type=float, default=0.4, help="seconds that a run measures for (default: 0.4)")
     parser.add_argument("--write", action="store_true", help="measure what docs/performance.md shows, and put it there")
+    parser.add_argument("--against", type=Path, metavar="BUILD", help="compare each row with itself in another build")
     given = parser.parse_args()
     if given.runs < 1 or not 0 < given.duration <= 3600:
         parser.error("--runs must be at least 1, and --duration above 0 and at most 3600")
-    if given.write and given.only:
-        parser.error("--write replaces every result, so it cannot go with --only")
+    if given.write and (given.only or given.against):
+        parser.error("--write replaces every result, so it cannot go with --only or --against")
     for choice in given.only or []:
         if not any(selects(choice, name) for name in names):
             parser.error(f"there is no row called {choice!r}; the rows are {', '.join(names)}")
@@ -99,6 +101,13 @@ def compare(bench: Bench, rows: list[Row], runs: int) -> list[Outcome]:
     return [Outcome.of(row, results) for row in rows]
 
 
+def beside_itself(row: Row, build: Path) -> Row:
+    """The same figure from another build, of which it may lose 5%."""
+    least, most = (0.95, None) if row.figure.endswith("per_second") else (None, 1.05)
+    other = InOtherBuild(row.ours, build.resolve())
+    return replace(row, against="the other build", theirs=other, at_least=least, at_most=most)
+
+
 def sweep(bench: Bench, test: str, runs: int) -> dict[str, chart.Curve]:
     programs = sweep_of(test)
     results = alternate(bench, programs.values(), runs)
@@ -141,6 +150,8 @@ def main() -> None:
     given = parse_arguments()
     bench = Bench(given.build.resolve(), given.duration)
     rows = [row for row in ROWS if row.name in given.names]
+    if given.against:
+        rows = [beside_itself(row, given.against) for row in {(row.ours, row.figure): row for row in rows}.values()]
     event_loop = prepare(bench, rows, write=given.write)
     began, taken_before = time.monotonic(), seconds_taken_by_others(bench.cores)
     sections: list[str] = []

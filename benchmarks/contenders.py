@@ -6,7 +6,7 @@ import os
 import socket
 import subprocess
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -142,7 +142,18 @@ def wait_until_listening(server: "subprocess.Popen[bytes]", port: int) -> None:
     raise BenchError(f"ucx_perftest did not listen on port {port}")
 
 
-Contender = Program | Ucx | PythonPeer
+@dataclass(frozen=True)
+class InOtherBuild:
+    """One of ours as another build has it, such as the last release's."""
+
+    same: "Contender"
+    build: Path
+
+    def run(self, bench: Bench) -> list[Figures]:
+        return self.same.run(replace(bench, build=self.build))
+
+
+Contender = Program | Ucx | PythonPeer | InOtherBuild
 
 
 def cofab(arguments: str, duration_scale: float = 1, provider: str = "tcp") -> Program:

@@ -12,6 +12,7 @@ foreach name, parts : {
   'footprint': {'dependencies': [harness_dep, cofab_dep]},
   'calls': {'dependencies': [harness_dep, cofab_dep]},
   'encoding': {'dependencies': [harness_dep, cofab_dep]},
+  'blocks': {'dependencies': [harness_dep, cofab_dep]},
   'paths': {'dependencies': [harness_dep, cofab_dep]},
   'overhead': {'dependencies': [cofab_internal_dep, cli11]},
 }

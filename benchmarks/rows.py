@@ -205,6 +205,18 @@ def rails() -> list[Row]:
     return rows
 
 
+def blocks() -> list[Row]:
+    lent, sliced, exposed, allocated = (
+        Program("benchmarks/blocks", f"{mode} --size {4 * KIB}")
+        for mode in ("lend-block", "lend-slice", "expose-block", "expose-region")
+    )
+    lending, exposing = "A pool's block of 4 KiB, lent to a call", "A pool's block of 4 KiB, exposed and dropped"
+    return [
+        Row("block-lend", lending, "per_second", lent, "a slice of a region", sliced, at_least=0.95),
+        Row("block-expose", exposing, "per_second", exposed, "a region each time", allocated, at_least=3),
+    ]
+
+
 def python(form: str, beside_dask: float) -> list[Row]:
     def row(name: str, work: str, figure: str, test: str, against: str, theirs: Contender, **target: float) -> Row:
         ours = PythonPeer(f"{test} --provider tcp" if form == "tcp" else test)
@@ -231,6 +243,7 @@ ROWS = [
     *costs(),
     *shared_memory(),
     *rails(),
+    *blocks(),
     *python("tcp", beside_dask=1.2),
     *python("shm", beside_dask=2),
 ]
@@ -263,5 +276,6 @@ IN_MANUAL = [
     *("latency", "rate", "rate-try", "small-write", "bulk-write-1m", "bulk-write-16m", "batch"),
     *("rpc-rate", "rpc-grpc", "rpc-shm", "rpc-frozen", "rpc-overload-100us"),
     *("sessions-pinned", "timer-sending-large", "rails-write-4", "rails-down"),
+    *("block-lend", "block-expose", "rpc-encode"),
     *(f"python-tcp-{name}" for name in ("rate", "latency", "arrays", "batch", "dask")),
 ]
