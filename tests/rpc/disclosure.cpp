@@ -81,6 +81,8 @@ TEST_CASE("rpc: values without padding travel as they lie in memory") {
   const std::string bytes = bytes_for(all);
   CHECK((bytes == std::string_view(reinterpret_cast<const char*>(all.data()), all.size() * sizeof(dense))));
   CHECK((bytes_for(decoded<std::vector<dense>>(bytes)) == bytes));
+  const std::string misaligned = ' ' + bytes;
+  CHECK((bytes_for(decoded<std::vector<dense>>(std::string_view(misaligned).substr(1))) == bytes));
 }
 
 /// Changes one byte of a value's encoding.

@@ -113,25 +113,32 @@ class field_reader {
 
 template <class T>
 concept fixed_vector = container<T> && std::ranges::contiguous_range<T> && fixed_size<typename T::value_type> &&
-                       requires(T all) { all.reserve(1), all.resize(1); };
+                       requires(T all) { all.reserve(1), all.resize(1), all.assign(all.begin(), all.end()); };
 
-// It grows in steps, so that what `resize` has cleared is still in the cache when it is filled.
 template <fixed_vector T>
 void load_elements(T& all, std::span<const std::byte> bytes) {
   using element = typename T::value_type;
   constexpr std::size_t size = encoded_size<element>;
   if (bytes.size() % size != 0) throw_wrong_size(bytes.size(), "a multiple of", size);
-  const std::size_t count = bytes.size() / size;
-  all.reserve(count);
-  for (const std::byte* from = bytes.data(); all.size() < count;) {
-    const std::size_t step = std::min(count - all.size(), (16384 / sizeof(element)) + 1);
-    all.resize(all.size() + step);
-    const std::span<element> added = std::span(all).last(step);
-    if constexpr (copied_whole<element>) {
-      std::memcpy(static_cast<void*>(added.data()), std::exchange(from, from + (step * size)), step * size);
-    } else {
-      for (element& next : added) detail::load(next, from);
+  // A result is aligned, but an argument or a field may not be. A stage that stays in the cache then costs less than
+  // clearing the elements first.
+  constexpr std::size_t staged = 2048 / size;
+  if constexpr (copied_whole<element> && staged != 0) {
+    if (reinterpret_cast<std::uintptr_t>(bytes.data()) % alignof(element) == 0) {
+      const auto* const first = reinterpret_cast<const element*>(bytes.data());
+      return all.assign(first, first + (bytes.size() / size));
     }
+    all.reserve(bytes.size() / size);
+    alignas(element) std::array<std::byte, staged * size> stage;
+    for (std::size_t step = 0; !bytes.empty(); bytes = bytes.subspan(step)) {
+      step = std::min(bytes.size(), stage.size());
+      const auto* const first = static_cast<const element*>(std::memmove(stage.data(), bytes.data(), step));
+      all.insert(all.end(), first, first + (step / size));
+    }
+  } else {
+    all.resize(bytes.size() / size);
+    const std::byte* from = bytes.data();
+    for (element& next : all) detail::load(next, from);
   }
 }
 
