@@ -1,5 +1,8 @@
 #include "rpc/gate.hpp"
 
+#include <asio/dispatch.hpp>
+#include <asio/post.hpp>
+
 #include "rpc/connection.hpp"
 
 namespace cofab::rpc::detail {
@@ -27,7 +30,13 @@ class gated_executor {
 
   template <class Function>
   void execute(Function step) const {
-    inner_.execute([way = way_, step = std::move(step)]() mutable { way->pass(step); });
+    auto gated = [way = way_, step = std::move(step)]() mutable { way->pass(step); };
+    // Older versions of Asio keep an io_context's own `execute` private.
+    if (asio::query(inner_, asio::execution::blocking) == asio::execution::blocking_t::never) {
+      asio::post(inner_, std::move(gated));
+    } else {
+      asio::dispatch(inner_, std::move(gated));
+    }
   }
 
  private:
