@@ -24,7 +24,7 @@ class prometheus_exporter {
     exposer_.RegisterCollectable(collector_);
   }
 
-  /// Adds its methods' figures, with `name` as their label "service". The names of each kind must differ.
+  /// Adds its methods' figures, with `name` as their label "service". It replaces one of its kind that had that name.
   void watch(std::string name, const rpc::server& server) {
     watched_->servers.insert_or_assign(std::move(name), server);
   }
