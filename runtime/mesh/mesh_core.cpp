@@ -16,6 +16,7 @@ constexpr std::size_t most_named_missing = 8;
 
 /// Whether it has messages on the application's lanes.
 bool holds_unread(const session& peer) noexcept {
+  if (!peer) return false;
   const auto& core = internals::core(peer).as<session_core>();
   for (unsigned lane = 0; lane < mesh_wire::lane; ++lane) {
     if (core.has_unread(lane)) return true;
@@ -140,7 +141,7 @@ void mesh_core::submit(mesh_peer_operation& op) {
 }
 
 void mesh_core::warn_of_unread(unsigned rank, const session& dropped) const {
-  if (!dropped || !holds_unread(dropped)) return;
+  if (!holds_unread(dropped)) return;
   log(log_level::warning,
       "mesh: rank {} at {} has a new session, and its last one has unread messages, which only a handle to that one "
       "can "
@@ -248,6 +249,8 @@ void mesh_core::on_hello(const contact_ptr& with, const mesh_wire::hello& theirs
   }
 
   member& other = members_[theirs.from];
+  // The greeting on a spare session can be read after its sender has gone.
+  if (other.left && other.incarnation == theirs.incarnation) return end_greeting(with);
   if (other.current && other.incarnation != theirs.incarnation) {
     // Only the process at the listed address may take a rank from a live session. Otherwise two that were given the
     // same rank would take it from each other for ever.
@@ -293,7 +296,9 @@ void mesh_core::adopt(const contact_ptr& with) {
 
   const bool restarted = other.incarnation.value_or(incarnation) != incarnation;
   other.current = with;
-  warn_of_unread(rank, std::exchange(other.previous, {}));
+  // Without a restart, the new session may be a spare that is already dead, so what is unread is kept for that case.
+  warn_of_unread(rank, other.previous);
+  if (restarted || !holds_unread(other.previous)) other.previous = {};
   other.incarnation = incarnation;
   other.up_since = runtime_.now();
   if (std::exchange(other.left, false)) --left_;
@@ -342,7 +347,8 @@ void mesh_core::on_message(unsigned rank, mesh_wire::any message) {
 // The session is not aborted here, which would drop what the application has yet to read from it.
 void mesh_core::lose(unsigned rank, std::error_code reason, std::string why, bool settled) {
   member& other = members_[rank];
-  other.previous = std::exchange(other.current, nullptr)->peer;
+  const session lost = std::exchange(other.current, nullptr)->peer;
+  if (holds_unread(lost) || !holds_unread(other.previous)) other.previous = lost;
   other.read_when_lost = other.previous.stats().messages_received;
   other.given_in_vain = 0;
   ++down_;

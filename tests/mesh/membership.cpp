@@ -336,6 +336,36 @@ TEST_CASE("what a member sent before it left can be read by a collector that ask
   });
 }
 
+TEST_CASE("a spare session whose greeting comes after its member has gone does not hide that member's results") {
+  for (const bool says_goodbye : {true, false}) {
+    cluster all(2);
+    all.listeners[1] = {};
+    all.run([&]() -> task<> {
+      all.start(0);
+      const session first = co_await greet_as(all, 1, 0);
+      co_await all.members[0].async_wait_peer(1);
+      co_await first.lane(0).async_send("result");
+      const wire::bytes goodbye = wire::encode(wire::goodbye{true});
+      if (says_goodbye) co_await first.async_send(goodbye);
+      co_await first.async_close();
+      co_await all.event(0, 1);
+      co_await all.event(0, 1);
+
+      const session spare = co_await greet_as(all, 1, 0);
+      if (says_goodbye) {
+        CHECK_ENDS(error_of(spare.async_receive()), eof);
+      } else {
+        co_await all.event(0, 1);
+        spare.abort();
+        co_await all.event(0, 1);
+      }
+      REQUIRE(all.members[0].peer(1));
+      const cofab::message result = co_await all.members[0].peer(1).async_receive();
+      CHECK(result.text() == "result");
+    });
+  }
+}
+
 TEST_CASE("a program that leaves a member's last words unread waits for its return, and is warned") {
   cluster all(2);
   std::string logged;
