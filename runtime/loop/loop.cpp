@@ -188,10 +188,16 @@ void loop::poll_briefly() {
   found_nothing_ = true;
 }
 
-// For the same reason, a turn goes round again if memory already holds more work.
+// For the same reason, a turn goes round again if memory already holds more work, or is about to: that trip is a system
+// call, which takes as long as a neighbour does to answer.
 bool loop::next_round(time_point began, unsigned rounds) {
   turn_began_ = now();
-  return polls_are_loads_ && rounds < most_rounds && turn_began_ - began < working_slice && poll_awake();
+  const bool expected = std::exchange(answer_expected_, false);
+  if (!polls_are_loads_ || rounds >= most_rounds || turn_began_ - began >= working_slice) return false;
+  if (!expected) return poll_awake();
+  found_nothing_ = true;
+  poll_briefly();
+  return !found_nothing_;
 }
 
 void loop::fire_timers() {

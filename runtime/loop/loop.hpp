@@ -69,6 +69,9 @@ class poller : public list_node {
     wake();
   }
 
+  /// It has replied to something, so the next word may come sooner than a trip through Asio would end.
+  void expect_answer() noexcept;
+
   virtual void on_readable() noexcept { wake(); }
   [[nodiscard]] loop& owner() const noexcept { return owner_; }
 
@@ -270,6 +273,7 @@ class loop : public std::enable_shared_from_this<loop> {
   std::uint64_t rounds_ = 0;
   std::uint64_t sleeps_ = 0;
   bool found_nothing_ = false;    // In the last turn.
+  bool answer_expected_ = false;  // In this round.
   bool polls_are_loads_ = false;  // In the last pass.
   bool turning_ = false;
   bool scheduled_ = false;
@@ -278,6 +282,8 @@ class loop : public std::enable_shared_from_this<loop> {
   bool inherited_ = false;
   std::mutex driver_mutex_;  // Only for other threads, against shutdown.
 };
+
+inline void poller::expect_answer() noexcept { owner_.answer_expected_ = true; }
 
 /// A timer or deferred work that calls a member of the object that holds it. They go on while the loop winds down.
 template <class Owner, void (Owner::*Member)(), bool RunsAtTheEnd = true>

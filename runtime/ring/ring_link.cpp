@@ -76,6 +76,7 @@ void ring_link::send_frame(std::size_t size) {
   records_since_tick_ = true;
   publish(size);
   rings_.stay_awake();
+  if (std::exchange(records_since_send_, false)) rings_.expect_answer();
   // The reader is about to poll the next entry's first line, but those behind it can be ours before they are needed.
   for (const std::size_t line : {1U, 2U}) claim_cache_line(out_.room().data(), line * protocol::ring_control::line);
 }
@@ -136,7 +137,10 @@ bool ring_link::read_frames() {
       events_->on_broken(errc::protocol_violation, cause.reason());
       return false;
     }
-    if (!records.empty()) rings_.stay_awake();
+    if (!records.empty()) {
+      rings_.stay_awake();
+      records_since_send_ = true;
+    }
     events_->on_frame(records);
     if (!events_) return false;
     in_.release();
