@@ -23,7 +23,7 @@ std::shared_ptr<region_state> region_state::create(std::shared_ptr<registry> dom
 void region_state::on_last_handle(const std::shared_ptr<region_state>& last) {
   if (!last->exposed()) return;
   const auto pending = std::make_shared<revocation>(last);
-  const bool memory_is_going = last->owner_.use_count() == 0 && last->described_;
+  const bool memory_is_going = last->cuts_off_ && last->described_;
   memory_is_going ? revocation::cut_off(pending) : revocation::start(pending);
 }
 
@@ -70,12 +70,15 @@ region_state::region_state(std::shared_ptr<registry> domains, std::shared_ptr<lo
     }
   }
   if (rights == access::local) return;
-  if (owner_.use_count() == 0) {
-    for (const auto& subscriber : registry_->subscribers()) subscriber->home->gate.expect_interjections();
-  }
+  if (owner_.use_count() == 0) cut_off_when_dropped();
   descriptor_ = std::make_shared<const protocol::descriptor>(std::move(described));
   const bool atomics = rights == access::remote_read_write && !descriptor_->native_atomics;
   registry_->publish(descriptor_->region, {memory, descriptor_->readable, descriptor_->writable, atomics});
+}
+
+void region_state::cut_off_when_dropped() {
+  cuts_off_ = true;
+  for (const auto& subscriber : registry_->subscribers()) subscriber->home->gate.expect_interjections();
 }
 
 region_state::~region_state() {

@@ -28,6 +28,10 @@ class region_state : public std::enable_shared_from_this<region_state>, public l
   region_state& operator=(const region_state&) = delete;
   ~region_state();
 
+  /// Has the last pointer cut peers off at once even with an owner, for memory that the program may go on using. Call
+  /// it before the region is shared.
+  void cut_off_when_dropped();
+
   /// Some of the memory as a region with the same rights and a key of its own. Revoking this region revokes that too.
   std::shared_ptr<region_state> expose_part(std::span<std::byte> part, std::shared_ptr<void> owner);
   [[nodiscard]] std::vector<std::shared_ptr<region_state>> parts();
@@ -86,6 +90,7 @@ class region_state : public std::enable_shared_from_this<region_state>, public l
   std::vector<binding> bindings_;
   std::optional<claim_table::slot> claim_slot_;
   std::shared_ptr<const protocol::descriptor> descriptor_;
+  bool cuts_off_ = false;
   std::atomic<bool> described_ = false;  // Otherwise no peer knows of it.
   std::atomic<bool> revoking_ = false;
   std::atomic<bool> revoked_ = false;

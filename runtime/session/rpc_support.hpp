@@ -22,6 +22,9 @@ void forget_loan(const handle& session, std::uint64_t loan) noexcept;
 /// Where the session's one router is noted. From the first call, lanes 0 and 2 count as RPC's.
 [[nodiscard]] counted*& rpc_router_of(const handle& session) noexcept;
 
+/// At most this many messages, calls aside, were sent and are not known to have arrived; 0 once the session has ended.
+[[nodiscard]] std::uint64_t unconfirmed_messages(const handle& session) noexcept;
+
 [[nodiscard]] std::size_t message_limit(const handle& session) noexcept;
 /// The largest message that `max_received_bytes` has room for, once those on their way have been taken.
 [[nodiscard]] std::size_t receive_room(const handle& session) noexcept;

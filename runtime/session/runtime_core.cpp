@@ -96,6 +96,10 @@ void runtime_core::close_all(std::function<void()> when_closed) {
   each_open([](session_core& session) { session.close(); });
 }
 
+void runtime_core::abort_all() noexcept {
+  each_open([](session_core& session) { session.abort(); });
+}
+
 transport& runtime_core::links() {
   loop_->require_own();
   if (!transport_) raise(errc::closed, "the io_context that this runtime ran on has been destroyed");

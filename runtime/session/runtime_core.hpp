@@ -82,6 +82,8 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
 
   /// Closes listeners and sessions as their own `close` would, and opens no more. Calls `when_closed` once.
   void close_all(std::function<void()> when_closed);
+  /// Gives up on that: aborts every session.
+  void abort_all() noexcept;
 
   /// Counts and logs a client that was turned away.
   void note_refusal(const socket_address& client, std::string_view reason) noexcept;

@@ -196,6 +196,7 @@ void session_core::on_goodbye_overdue() {
 }
 
 std::uint64_t session_core::unconfirmed_messages(bool with_calls) const noexcept {
+  if (life_.is(state::ended)) return 0;
   if (life_.delivered() || life_.peer_finished() || (link_->outlives_sender() && context_.frames.all_sent())) return 0;
   std::uint64_t count = 0;
   for (unsigned index = 0; index < lanes_.size(); ++index) {

@@ -103,6 +103,7 @@ class session_core final : public counted, public list_node, public disposable, 
   }
 
   counted* rpc_router = nullptr;
+  [[nodiscard]] std::uint64_t unconfirmed_messages(bool with_calls) const noexcept;
 
  private:
   using state = protocol::lifecycle::state;
@@ -158,7 +159,6 @@ class session_core final : public counted, public list_node, public disposable, 
   void on_tick();
   void schedule_tick();
   void on_goodbye_overdue();
-  [[nodiscard]] std::uint64_t unconfirmed_messages(bool with_calls) const noexcept;
 
   std::shared_ptr<runtime_core> runtime_;
   runtime_core::quota quota_;

@@ -83,6 +83,9 @@ void claim_message(operation& op) noexcept {
   from.claim(receive);
   core.guarded([&from] { from.deliver(); });
 }
+std::uint64_t unconfirmed_messages(const handle& session) noexcept {
+  return session.as<session_core>().unconfirmed_messages(false);
+}
 std::size_t message_limit(const handle& session) noexcept {
   return session.as<session_core>().context().max_message_size;
 }
