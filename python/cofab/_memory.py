@@ -69,9 +69,9 @@ class Region(_native.Region):
     """Memory that the fabric can use, from `Runtime.register`, `Runtime.allocate` or a `Pool`.
 
     It is a buffer of bytes, so `memoryview` and `numpy.frombuffer` see it without a copy. `region[a:b]` is a region
-    too, and counts in bytes. When the last region, slice and view are gone, the memory is revoked in the background
-    and then let go. `with` calls `release` at its end, and `async with` awaits `revoke` before that. A slice or a
-    pool's block cannot be revoked, so it takes only `with`.
+    too, and counts in bytes. When the last region, slice and view are gone, no peer reaches the memory any more. `with`
+    calls `release` at its end. `async with` awaits `revoke` before that, which ends access through slices too, and
+    spares the peers' other transfers a reconnection. A slice or a pool's block takes only `with`.
     """
 
     __slots__ = ("_is_part", "_runtime")
@@ -138,8 +138,8 @@ class Region(_native.Region):
 class Pool:
     """`count` blocks of `block_size` bytes under one registration.
 
-    A block is a `Region`. It goes back when it and its slices and views are gone, or released. It is not revoked then,
-    so keep it until the peers that use it have finished.
+    A block is a `Region`. It goes back when it and its slices and views are gone, or released. What its `remote` named
+    is then out of reach, and a pool that peers may read clears it.
     """
 
     def __init__(self, runtime: Runtime, block_size: int, count: int, *, access: Access = "local") -> None:

@@ -238,7 +238,8 @@ void engine::close() {
   std::exchange(objects_, {});
   if (!runtime_) return io_->stop();
   // A session's close gives up by itself, once its peer has made no progress for peer_timeout.
-  detail::internals::core(*runtime_)->close_all([this] {
+  delivering_ = detail::internals::core(*runtime_);
+  delivering_.lock()->close_all([this] {
     if (!hurried_) io_->stop();
   });
   runtime_.reset();
@@ -246,6 +247,7 @@ void engine::close() {
 
 void engine::hurry() {
   hurried_ = true;
+  if (const auto core = delivering_.lock()) core->abort_all();
   if (io_) io_->stop();
 }
 

@@ -122,6 +122,7 @@ class engine : public std::enable_shared_from_this<engine> {
   eventfd_t rings_ = 0;
   std::optional<asio::steady_timer> nap_;
   std::optional<cofab::runtime> runtime_;
+  std::weak_ptr<detail::runtime_core> delivering_;
   std::unordered_map<std::uint64_t, std::any> objects_;
   std::uint64_t last_id_ = 0;
   std::unordered_set<operation_ptr> pending_;

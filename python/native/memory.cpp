@@ -8,6 +8,9 @@
 
 #include <cofab/pool.hpp>
 
+#include "memory/region_state.hpp"
+#include "support/internals.hpp"
+
 namespace cofab::python {
 namespace {
 
@@ -60,7 +63,10 @@ void bind_regions(nb::module_& module) {
   });
   module.def("register", [](const handle& on, nb::handle buffer, std::uint8_t rights, bool readonly) {
     return ask_runtime(on, [kept = borrow(buffer), rights, readonly](const runtime& owner, engine& /*home*/) mutable {
-      return held_region{owner.register_memory(kept.bytes, access{rights}, std::move(kept.owner)), readonly};
+      region made = owner.register_memory(kept.bytes, access{rights}, std::move(kept.owner));
+      // The program still has the array when its region goes, and may reuse it at once.
+      if (access{rights} != access::local) detail::internals::view(made).state->cut_off_when_dropped();
+      return held_region{std::move(made), readonly};
     });
   });
   module.def("revoke", [](const handle& on, python_region& exposed) {

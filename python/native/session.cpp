@@ -89,12 +89,13 @@ struct gathered {
   std::vector<asio::const_buffer> parts;
 };
 
-/// The handler of a send that nobody awaits. It counts as `count` unsent messages until it succeeds.
-auto unawaited(const session_entry& entry, std::size_t count, std::shared_ptr<void> kept = nullptr) {
-  entry.queued->unsent += count;
-  return [state = entry.state, queued = entry.queued, count, kept = std::move(kept)](std::error_code code) {
+/// The handler of a send that nobody awaits.
+auto unawaited(const session_entry& entry, std::shared_ptr<void> kept = nullptr) {
+  ++entry.queued->unsent;
+  return [state = entry.state, queued = entry.queued, kept = std::move(kept)](std::error_code code) {
     if (!code) {
-      queued->unsent -= count;
+      --queued->unsent;
+      if (queued->unconfirmed != 0) ++queued->unconfirmed;
     } else if (!queued->failure) {
       queued->failure = code;
       state->open = false;
@@ -115,7 +116,7 @@ Py_ssize_t queue_small(const session_handle& of, unsigned lane, nb::handle data)
     return -1;
   auto send = [lane, copy = std::string(static_cast<const char*>(view.buf), size)](const session_entry& entry) mutable {
     const session peer = entry.peer.lane(lane);
-    if (!peer.try_send(copy)) peer.async_send(std::move(copy), unawaited(entry, 1));
+    if (!peer.try_send(copy)) peer.async_send(std::move(copy), unawaited(entry));
   };
   return tell(of, std::move(send), engine::urgency::patient) ? view.len : -1;
 }
@@ -142,7 +143,8 @@ void bind_messages(nb::class_<session_handle>& type) {
   // For Dask, which deals with a lost connection by itself.
   type.def("queue", [](const session_handle& self, const nb::list& buffers) {
     tell(self, [whole = gathered(buffers)](const session_entry& entry) mutable {
-      entry.peer.async_send_gather(whole.parts, unawaited(entry, 0, std::move(whole.kept)));
+      entry.queued->told = true;
+      entry.peer.async_send_gather(whole.parts, unawaited(entry, std::move(whole.kept)));
     });
   });
   type.def("send", [](const session_handle& self, unsigned lane, const nb::list& buffers) {
@@ -304,10 +306,14 @@ void bind_connecting(nb::module_& module) {
 }  // namespace
 
 unawaited_sends::~unawaited_sends() {
-  if (unsent == 0 || told) return;
-  home.note_loss(error(failure ? failure : make_error_code(errc::closed),
-                       fmt::format("{} messages for {} were not delivered: {}", unsent, peer.peer_address(),
-                                   failure == asio::error::eof ? "the peer closed first" : peer.close_reason())));
+  if (told || unsent + unconfirmed == 0) return;
+  const std::string address = peer.peer_address();
+  const std::string what =
+      unsent == 0 ? fmt::format("up to {} messages for {} were not delivered", unconfirmed, address)
+                  : fmt::format("{} messages for {} were not delivered{}", unsent, address,
+                                unconfirmed == 0 ? "" : fmt::format(", and {} more may not have been", unconfirmed));
+  const std::string why = failure == asio::error::eof ? "the peer closed first" : peer.close_reason();
+  home.note_loss(error(failure ? failure : make_error_code(errc::closed), fmt::format("{}: {}", what, why)));
 }
 
 session_entry::session_entry(engine& home, session adopted)
@@ -321,6 +327,13 @@ session_entry::~session_entry() {
   state->open = false;
   stop_watching_end_.emit(asio::cancellation_type::terminal);
   for (asio::cancellation_signal& next : stop_watching_lane_) next.emit(asio::cancellation_type::terminal);
+  if (!queued->home.closing() || queued->told) return;
+  queued->unconfirmed = detail::unconfirmed_messages(detail::internals::core(peer));
+  if (queued->unconfirmed == 0) return;
+  peer.async_wait_closed([sends = queued](std::error_code cause) {
+    if (!cause) sends->unconfirmed = 0;
+    if (!sends->failure) sends->failure = cause;
+  });
 }
 
 void session_entry::watch(engine& home, unsigned lane) {

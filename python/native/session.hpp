@@ -10,7 +10,7 @@ struct session_state {
   std::array<std::atomic<bool>, session::lane_count> watched{};
 };
 
-/// The sends of a session that nobody awaits. If some never leave, and no operation has told Python that the session
+/// The sends of a session that nobody awaits. If some are lost, and no operation has told Python that the session
 /// ended, the last owner reports them to the engine. Only for the native thread.
 struct unawaited_sends {
   unawaited_sends(engine& on, session of) noexcept : home(on), peer(std::move(of)) {}
@@ -21,6 +21,7 @@ struct unawaited_sends {
   engine& home;
   session peer;
   std::size_t unsent = 0;
+  std::size_t unconfirmed = 0;  // They have left. Counted only while the engine closes.
   std::error_code failure;
   bool told = false;
 };

@@ -1,7 +1,9 @@
 """What a send has accepted arrives when its runtime or its process ends, or the sender hears of the loss."""
 
 import asyncio
+import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -108,6 +110,26 @@ async def test_closing_a_runtime_raises_if_the_peer_does_not_read(make_runtime: 
         async for _ in b.lane(1):
             arrived += 1
     assert arrived + int(str(caught.value).split()[0]) == COUNT
+
+
+@pytest.mark.parametrize("cancels", [False, True])
+async def test_closing_a_runtime_does_not_pass_over_a_frozen_peer(
+    make_runtime: MakeRuntime, caplog: pytest.LogCaptureFixture, cancels: bool
+) -> None:
+    script = """
+        listener = cofab.Runtime().listen(ANY_PORT)
+        print(listener.address, flush=True)
+        signal.pause()
+    """
+    rt = make_runtime(peer_timeout=300 if cancels else 2, same_host=False)
+    async with process(*python_command(script)) as child:
+        peer = await rt.connect(await line_from(child))
+        child.send_signal(signal.SIGSTOP)
+        os.waitpid(child.pid, os.WUNTRACED)
+        await peer.send(b"within the window")
+        with pytest.raises(TimeoutError if cancels else (cofab.PeerLost, cofab.TimedOut)):
+            await asyncio.wait_for(rt.close(), 0.1 if cancels else None)
+        assert "up to 1 messages" in caplog.text
 
 
 async def test_closing_a_runtime_raises_for_a_loss_that_nobody_has_heard_of(rt: cofab.Runtime, pair: Pair) -> None:

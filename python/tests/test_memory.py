@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pytest
-from support import MIB, Pair, can_resize, pattern, started, until
+from support import EMULATED, MIB, Pair, can_resize, pattern, started, until
 
 import cofab
 
@@ -55,6 +55,24 @@ async def test_batches_scatter_and_gather(rt: cofab.Runtime, far: cofab.Runtime,
     for index in range(128):
         assert np.array_equal(back[2 * index, : index + 1], pages[2 * index, : index + 1])
         assert not back[2 * index, index + 1 :].any()
+
+
+@pytest.mark.rdma
+@pytest.mark.parametrize("lane", [0, 1])
+async def test_a_message_follows_the_writes_started_before_it(
+    rt: cofab.Runtime, far: cofab.Runtime, pair: Pair, lane: int
+) -> None:
+    a, b = (end.lane(lane) for end in pair)
+    there = np.zeros(8 * MIB, np.uint8)
+    source, exposed = rt.register(np.ones_like(there)), far.register(there, access="remote_write")
+
+    async def has_landed() -> bool:
+        await b.receive()
+        return bool(there[::-4096].all())
+
+    for write in (a.write(source, exposed.remote()), a.write_batch(source, [0], exposed.remote(), [0], len(source))):
+        there[:] = 0
+        assert (await asyncio.gather(write, a.send(b"done"), has_landed()))[2]
 
 
 async def test_a_bad_batch_writes_nothing(rt: cofab.Runtime, far: cofab.Runtime, pair: Pair) -> None:
@@ -114,6 +132,26 @@ async def test_registered_memory_lives_and_stays_put_until_it_is_out_of_reach(fa
     assert alive() is not None and not can_resize(data)
     regions.clear()
     await until(lambda: alive() is None and can_resize(data))
+
+
+@pytest.mark.rdma
+async def test_nothing_lands_in_an_array_once_its_region_is_released(
+    rt: cofab.Runtime, far: cofab.Runtime, pair: Pair
+) -> None:
+    array, source = np.zeros(16 * MIB, np.uint8), rt.register(np.ones(16 * MIB, np.uint8))
+
+    async def keep_writing(target: cofab.RemoteRegion) -> None:
+        with pytest.raises(cofab.AccessDenied):
+            while True:
+                await pair[0].write(source, target)
+
+    for _ in range(1 if EMULATED else 10):
+        with far.register(array, access="remote_write") as region:
+            writing = asyncio.gather(*(keep_writing(region.remote()) for _ in range(4)))
+            await until(lambda: array[0])
+        array[::4096] = 0
+        await writing
+        assert not array[::4096].any()
 
 
 async def test_a_transfer_keeps_a_region_that_was_released(rt: cofab.Runtime, pair: Pair) -> None:
@@ -235,3 +273,18 @@ async def test_a_pool_hands_out_blocks_in_turn(rt: cofab.Runtime) -> None:
     assert memoryview(await waiting)[0] == 42
     del second, waiting
     await until(lambda: pool.available() == 2)
+
+
+@pytest.mark.rdma
+async def test_a_block_that_went_back_is_out_of_reach_and_shows_nothing_of_its_last_user(
+    rt: cofab.Runtime, far: cofab.Runtime, pair: Pair
+) -> None:
+    pool, here = cofab.Pool(far, 4096, 1, access="remote_read_write"), rt.register(bytearray(b"x" * 4096))
+    with await pool.acquire() as block:
+        stale = block.remote()
+        await pair[0].write(here, stale)
+    with await pool.acquire() as block:
+        with pytest.raises(cofab.AccessDenied):
+            await pair[0].write(here, stale)
+        await pair[0].read(block.remote(), here)
+    assert not any(bytes(here))

@@ -54,6 +54,15 @@ async def test_what_cannot_be_sent_is_refused_with_its_cause(pair: Pair, size: i
     assert await pair[1].receive() == b"\0"
 
 
+@pytest.mark.rdma
+async def test_both_ends_can_send_a_large_message_before_they_receive(pair: Pair) -> None:
+    async def exchange(peer: cofab.Session) -> bytes:
+        await peer.send(pattern(131_073))
+        return bytes(await peer.receive())
+
+    assert await asyncio.wait_for(asyncio.gather(*map(exchange, pair)), 30) == [pattern(131_073).tobytes()] * 2
+
+
 async def test_a_small_message_is_copied_before_send_returns(pair: Pair) -> None:
     data = bytearray(1)
     for number in range(200):
