@@ -9,7 +9,7 @@ namespace cofab {
 enum class log_level : std::uint8_t { debug, info, warning, off };
 
 /// Receives one line of text, without its newline. Called on runtimes' threads, one call at a time.
-/// It must not throw or call into cofab.
+/// It must not call into cofab. If it throws, the line goes to standard error.
 using log_sink = std::function<void(log_level, std::string_view)>;
 
 /// Replaces the process's sink. An empty one restores the default, which writes to standard error.

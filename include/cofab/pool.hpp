@@ -5,16 +5,18 @@
 
 namespace cofab {
 
-/// Blocks of one size under one registration: a shared, nullable handle that stays on its runtime's thread. A block is
+/// Blocks of one size, cut from one region: a shared, nullable handle that stays on its runtime's thread. A block is
 /// a `region`. It may cross threads and outlive the pool, and goes back when its last handle or slice is dropped.
 ///
-/// Blocks share a key, so one that goes back is not revoked: keep it until the peers that use it have finished.
+/// `remote()` gives a block a key of its own, and it then goes back only once that has been revoked. Lending a block to
+/// a call needs neither.
 class pool {
  public:
   using executor_type = asio::io_context::executor_type;
 
   pool() = default;
-  /// Each block starts on a multiple of 64 bytes. It is zeroed at first, and later holds what its last user left.
+  /// Each block starts on a multiple of 64 bytes. It is zeroed at first, and each time it goes back if peers may
+  /// read it.
   /// Throws cofab::error as `runtime::allocate` does, and errc::invalid_argument for a size or count of 0.
   pool(const runtime& on, std::size_t block_size, std::size_t count, access rights = access::local);
 

@@ -5,8 +5,8 @@
 
 namespace cofab {
 
-/// Registered memory: a shared, nullable handle that may cross threads. Dropping the last handle revokes the region in
-/// the background and then releases the memory.
+/// Registered memory: a shared, nullable handle that may cross threads. Dropping the last handle revokes the region:
+/// at once if its memory has no owner, and otherwise in the background, before the owner is released.
 class region {
  public:
   region() = default;
@@ -20,11 +20,12 @@ class region {
   /// Shares this region's ownership and key. Throws errc::out_of_range.
   [[nodiscard]] region slice(std::size_t offset, std::size_t size) const;
 
-  /// The descriptor that peers use. Throws errc::access_denied for a region with access::local.
+  /// The descriptor that peers use. Throws errc::access_denied for a region with access::local. The first call on a
+  /// pool's block registers it, and can throw as `runtime::allocate` does.
   [[nodiscard]] remote_region remote() const;
 
-  /// Ends all remote access, in flight or later; the region stays usable locally. A slice or a pool's block is refused
-  /// with errc::invalid_argument. A peer that does not confirm within `cancel_grace` loses its rails.
+  /// Ends all remote access, in flight or later; the region stays usable locally. A slice is refused with
+  /// errc::invalid_argument. A peer that does not confirm within `cancel_grace` loses its rails.
   ///
   /// Completes with `(std::error_code)`. Revocation cannot be taken back: terminal cancellation shortens any wait to
   /// `cancel_grace`, and the result is still success.

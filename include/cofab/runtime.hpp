@@ -38,8 +38,9 @@ class runtime {
   /// Zeroed, page-aligned memory, registered with every NIC. Throws cofab::error.
   [[nodiscard]] region allocate(std::size_t size, access rights = access::local) const;
 
-  /// Registers the caller's memory with every NIC. `owner` is released once no peer can touch the memory; without one,
-  /// keep the memory until `async_revoke` has completed. Throws cofab::error.
+  /// Registers the caller's memory with every NIC. `owner` is released once no peer can touch the memory. Without one,
+  /// nothing touches it from the moment the region's last handle has gone, which can cost sessions their rails.
+  /// Throws cofab::error.
   [[nodiscard]] region register_memory(std::span<std::byte> memory, access rights = access::local,
                                        std::shared_ptr<void> owner = {}) const;
 

@@ -37,7 +37,8 @@ class runtime_group {
 
   /// Calls `body(index)` on every thread at once, of which the caller's is number 0, and runs the coroutines. If one
   /// throws, or `stop` is called, the others are cancelled. Once all have returned, listeners close, and sessions
-  /// deliver what was sent and close. Other coroutines then have `cancel_grace` to finish.
+  /// deliver what was sent and close. Other coroutines then have `cancel_grace` to finish. Work that one of them has
+  /// given to another thread may go on, and that coroutine is never resumed.
   ///
   /// Rethrows the first exception to leave a body or a completion handler, other than a std::system_error from a body
   /// after the stop. A group runs once.

@@ -95,7 +95,7 @@ class byte_source {
 }  // namespace detail
 
 /// A connection to one peer: a shared, nullable handle that stays on its runtime's thread. Once the last handle and
-/// operation are gone, the session delivers what was sent and closes by itself.
+/// operation are gone, or the io_context or the program ends, the session delivers what was sent and closes by itself.
 ///
 /// "Bytes" below are a `std::span<const std::byte>`, an `asio::const_buffer` or a `std::string_view`, or anything that
 /// converts to one, such as `{pointer, size}` to `std::byte`s. A `const char` array is sent whole, less a last byte

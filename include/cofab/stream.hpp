@@ -6,7 +6,8 @@
 namespace cofab {
 
 /// One lane of a session as a stream of bytes, for `asio::async_read`, `asio::async_write` and `asio::ssl::stream`.
-/// Both ends must use one. It is a shared, nullable handle that stays on its runtime's thread.
+/// The bytes travel as messages, of which an empty one is the end. It is a shared, nullable handle that stays on its
+/// runtime's thread.
 class stream {
  public:
   using executor_type = asio::io_context::executor_type;

@@ -99,10 +99,6 @@ void loop::post(std::function<void()> job) {
   with_driver([&job](driver& runner) { runner.post(std::move(job)); });
 }
 
-std::optional<time_point> loop::next_deadline() const noexcept {
-  return timers_.empty() ? std::nullopt : std::optional(timers_.first().deadline_);
-}
-
 inline bool loop::poll(poller& next) {
   const bool found = next.poll();
   if (next.busy_) {

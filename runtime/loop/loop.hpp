@@ -214,7 +214,10 @@ class loop : public std::enable_shared_from_this<loop> {
   }
   /// For the loop's own thread; null once the io_context is gone.
   [[nodiscard]] driver* runner() const noexcept { return driver_; }
-  [[nodiscard]] std::optional<time_point> next_deadline() const noexcept;
+  [[nodiscard]] std::optional<time_point> next_deadline() const noexcept {
+    return timers_.empty() ? std::nullopt : std::optional(timers_.first().deadline_);
+  }
+  [[nodiscard]] bool turn_is_due() const noexcept { return scheduled_; }
   [[nodiscard]] std::uint64_t sleeps() const noexcept { return sleeps_; }
 
   access_gate gate;

@@ -53,7 +53,10 @@ bool detail::log_enabled(log_level level) noexcept { return level >= threshold.l
 
 void detail::write_log(log_level level, std::string_view line) noexcept {
   const std::scoped_lock lock(installed().mutex);
-  if (installed().sink) return installed().sink(level, line);
+  try {
+    if (installed().sink) return installed().sink(level, line);
+  } catch (...) {  // The line goes to standard error instead.
+  }
   if (!has_standard_error()) return;
   const char* name = level == log_level::debug ? "debug" : level == log_level::info ? "info" : "warning";
   (void)std::fprintf(stderr, "cofab %s: %.*s\n", name, static_cast<int>(line.size()), line.data());

@@ -229,7 +229,7 @@ TEST_CASE("the handshake keeps its bytes") {
   CHECK(!client.on_accepted(accepted.reply));
 }
 
-TEST_CASE("a version 1 descriptor keeps its bytes") {
+TEST_CASE("a descriptor that 0.1 stored keeps its bytes") {
   const std::vector<std::byte> bytes = unhex(descriptor_v1);
   const descriptor_slice slice = decode_descriptor(bytes);
   CHECK(slice.whole.incarnation == 0x0102030405060708);
@@ -241,6 +241,17 @@ TEST_CASE("a version 1 descriptor keeps its bytes") {
   CHECK(slice.whole.key_for(0)->key == 0x2122232425262728);
   CHECK(slice.whole.key_for(1)->base == 0x700000000002);
   CHECK(cofab::remote_region::decode(bytes).size() == 32);
+  CHECK(hex(cofab::remote_region::decode(bytes).encode()) == hex(bytes));
+}
+
+TEST_CASE("a descriptor that 0.2 stored keeps its bytes, with its claim slot") {
+  const std::vector<std::byte> bytes = unhex(
+      "636672720106000208070605040302011817161514131211001000000000000000000000000000000010000000000000"
+      "00000000341200000000000000100000007f000000000080770000000000000000011000007f0000c9c4a0a054c2dc7b");
+  const descriptor whole = decode_descriptor(bytes).whole;
+  CHECK((!whole.readable && whole.writable && whole.native_atomics));
+  CHECK(whole.key_for(0)->key == 0x1234);
+  CHECK(whole.key_for(claim_bit)->base == 0x7f0000100100);
   CHECK(hex(cofab::remote_region::decode(bytes).encode()) == hex(bytes));
 }
 

@@ -1,6 +1,9 @@
 // Promise 14: programs written without reading the manual.
 #include <sys/mman.h>
 
+#include <cofab/cofab.hpp>
+
+#include <asio/experimental/awaitable_operators.hpp>
 #include <future>
 #include <thread>
 
@@ -82,42 +85,25 @@ const role unheard_sender("unheard_sender", [](const std::vector<std::string>&) 
 // Memory
 
 TEST_CASE("memory without an owner is left alone once its last handle has gone") {
-  for (const dropper on : {dropper::loop_thread, dropper::other_thread}) {
-    for (const std::size_t size : {4 * KiB, scaled(8 * MiB, MiB)}) {
-      for (const bool reading : {false, true}) {
-        CAPTURE(static_cast<int>(on));
-        CAPTURE(size);
-        CAPTURE(reading);
-        stage s;
-        s.run_connected([&](session a, session b) -> task<> {
-          co_await warm_rail(s, a);
-          std::vector<std::byte> memory(size);
-          region exposed = s.server.register_memory(memory, access::remote_read_write);
-          const region theirs = s.client.allocate(size);
-          fill(reading ? std::span(memory) : theirs.bytes(), 1);
-          // Several, so that some are under way and some are still to come.
-          const std::vector<pending> moving(8);
-          for (const pending& next : moving) {
-            reading ? a.async_read(exposed.remote(), theirs, next.token())
-                    : a.async_write(theirs, exposed.remote(), next.token());
-          }
-          co_await until_touched(s.server, reading ? theirs.bytes() : std::span(memory));
-          const pending last;
-          reading ? a.async_read(exposed.remote(), theirs, last.token())
-                  : a.async_write(theirs, exposed.remote(), last.token());
+  remote_peer writer;
+  stage s;
+  s.run([&]() -> task<> {
+    for (std::size_t round = 0; round < scaled(24, 4); ++round) {
+      CAPTURE(round);
+      co_await writer.dial(s.client);
+      const session peer = std::move(writer.link);
+      std::vector<std::byte> memory(round % 4 < 2 ? 16 * KiB : MiB);
+      region exposed = s.client.register_memory(memory, access::remote_write);
+      co_await peer.lane(1).async_send(exposed.remote().encode());
+      co_await until_touched(s.client, memory);
+      co_await check_echo(peer);
 
-          drop(exposed, on);
-          fill(memory, canary);
-          for (const pending& next : moving) (void)co_await next.result();
-          (void)co_await last.result();
-          co_await round_trip(a, b);
-          CHECK(holds(memory, canary));
-          const std::span<const std::byte> end_of_canary = std::span(memory).last(16);
-          CHECK(!std::ranges::equal(theirs.bytes().last(16), end_of_canary));
-        });
-      }
+      drop(exposed, round % 2 == 0 ? dropper::loop_thread : dropper::other_thread);
+      fill(memory, canary);
+      for (int trip = 0; trip < 3; ++trip) co_await check_echo(peer);
+      CHECK(holds(memory, canary));
     }
-  }
+  });
 }
 
 TEST_CASE("half a write stops when memory without an owner goes, even under a revocation") {
@@ -472,4 +458,16 @@ TEST_CASE("a message that is awaited together with a write is not sent if the wr
       CHECK(!b.try_receive());
     }
   });
+}
+
+TEST_CASE("a log sink that throws does not end the program") {
+  stage s({.secret = "one"}, {.secret = "another"});
+  std::size_t lines = 0;
+  cofab::set_log_sink([&lines](cofab::log_level, std::string_view) {
+    ++lines;
+    throw std::runtime_error("the disk is full");
+  });
+  s.run([&]() -> task<> { CHECK(co_await error_of(connect(s.client, s.server)) == errc::not_admitted); });
+  cofab::set_log_sink({});
+  CHECK(lines != 0);
 }

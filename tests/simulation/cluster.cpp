@@ -131,24 +131,28 @@ void cluster::serve(node& which) {
   serving_ = false;
 }
 
+// Most events are the network's own, and give a node nothing to do. Looking into every io_context after each would take
+// much of a run, so that is done only at the start, before time leaps, and now and then.
 bool cluster::advance(time_point until) {
-  for (;;) {
-    std::optional<time_point> next;
-    const auto consider = [&next](std::optional<time_point> when) {
-      if (when && (!next || *when < *next)) next = when;
-    };
+  bool serves_all = true;
+  for (unsigned step = 1;; ++step) {
+    time_point next = time_point::max();
     for (node& each : nodes_) {
       if (!each.io) continue;
       const bool frozen = each.host->frozen_until > world_.now;
-      if (!frozen) serve(each);
-      if (each.io) consider(frozen ? each.host->frozen_until : each.loop->next_deadline());
+      const auto due = [&each] { return each.loop->next_deadline().value_or(time_point::max()); };
+      if (!frozen && (serves_all || each.loop->turn_is_due() || due() <= world_.now)) serve(each);
+      if (each.io) next = std::min(next, frozen ? each.host->frozen_until : due());
     }
-    consider(world_.next_event());
-    if (!next || *next > until) {
+    next = std::min(next, world_.next_event().value_or(time_point::max()));
+    const bool leaps = next > until || next > world_.now + 1ms;
+    if (leaps && !std::exchange(serves_all, true)) continue;
+    serves_all = step % 16 == 0;
+    if (next > until) {
       world_.now = until;
-      return next.has_value();
+      return next != time_point::max();
     }
-    world_.now = std::max(world_.now, *next);
+    world_.now = std::max(world_.now, next);
     if (world_.next_event() == world_.now) world_.run_next_event();
   }
 }

@@ -89,10 +89,20 @@ world::world(std::uint64_t seed, bool tracing) : random_(seed), tracing_(tracing
 }
 
 std::optional<time_point> world::next_event() const {
-  return events_.empty() ? std::nullopt : std::optional(events_.begin()->first);
+  return events_.empty() ? std::nullopt : std::optional(events_.front().order.first);
 }
 
-void world::run_next_event() { events_.extract(events_.begin()).mapped()(); }
+void world::at(time_point when, std::function<void()> event) {
+  events_.push_back({{std::max(when, now), events_made_++}, std::move(event)});
+  std::ranges::push_heap(events_, std::greater(), &scheduled::order);
+}
+
+void world::run_next_event() {
+  std::ranges::pop_heap(events_, std::greater(), &scheduled::order);
+  const std::function<void()> event = std::move(events_.back().event);
+  events_.pop_back();
+  event();
+}
 
 void world::note(std::string_view what, std::uint64_t number, std::error_code result) {
   const auto time = static_cast<std::uint64_t>((now - time_point(1h)).count());

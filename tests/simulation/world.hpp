@@ -60,7 +60,7 @@ class world {
   /// How long one step of the fabric takes.
   duration latency() { return 1us + up_to(faulty && one_in(50) ? duration(20ms) : duration(100us)); }
 
-  void at(time_point when, std::function<void()> event) { events_.emplace(std::max(when, now), std::move(event)); }
+  void at(time_point when, std::function<void()> event);
   void after(duration delay, std::function<void()> event) { at(now + delay, std::move(event)); }
   [[nodiscard]] std::optional<time_point> next_event() const;
   void run_next_event();
@@ -100,8 +100,14 @@ class world {
   std::size_t open_registrations = 0;
 
  private:
+  struct scheduled {
+    std::pair<time_point, std::uint64_t> order;
+    std::function<void()> event;
+  };
+
   std::mt19937_64 random_;
-  std::multimap<time_point, std::function<void()>> events_;
+  std::vector<scheduled> events_;  // A heap.
+  std::uint64_t events_made_ = 0;
   std::vector<std::pair<std::span<const std::byte>, std::size_t>> frozen_;
   std::uint64_t fingerprint_ = 0;
   bool tracing_;
