@@ -117,7 +117,10 @@ async def test_a_receiver_that_does_not_read_stops_its_sender(pair: Pair) -> Non
 
 
 async def test_a_sender_that_never_waits_lets_other_tasks_run(pair: Pair) -> None:
-    other = asyncio.create_task(asyncio.sleep(0))
+    async def one_step() -> None:
+        pass
+
+    other = asyncio.create_task(one_step())
     for _ in range(10_000):
         await pair[0].send(b"")
     assert other.done()
