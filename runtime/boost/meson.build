@@ -1,5 +1,7 @@
 # Lets the project's own sources write <asio/...> and asio:: for Boost's.
-boost_headers = asio.get_variable('includedir', default_value: '/usr/include') / 'boost'
+# Meson finds a Boost by these variables, and does not say where it is.
+boost_headers = run_command('sh', '-c', 'printf %s "${BOOST_INCLUDEDIR:-${BOOST_ROOT:-/usr}/include}"', check: true).stdout()
+boost_headers = boost_headers / 'boost'
 run_command('ln', '-sf', boost_headers / 'asio', boost_headers / 'asio.hpp', meson.current_build_dir(), check: true)
 add_project_arguments(
   '-isystem' + meson.current_build_dir(),

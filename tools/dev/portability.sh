@@ -16,10 +16,13 @@ dev_boost() {
 dev_compilers() {
   (($# == 0)) || misuse "compilers takes no arguments"
   local prefix compiler examples
-  prefix=$(conda_environment latest gxx clangxx asio libboost-headers cli11 fmt libsodium liburing \
-    nlohmann_json rdma-core) || fail "the compilers come from conda-forge, which needs a working micromamba"
+  prefix=$(conda_environment compilers gxx clangxx cli11 fmt libsodium liburing nlohmann_json rdma-core) ||
+    fail "the compilers come from conda-forge, which needs a working micromamba"
   local -x PKG_CONFIG_LIBDIR=$prefix/lib/pkgconfig:$prefix/share/pkgconfig LDFLAGS=-Wl,-rpath,$prefix/lib CXX
-  local -x BOOST_ROOT=$prefix
+  local -x BOOST_ROOT
+  # Each Asio is kept apart, since the compilers search their own prefix first.
+  BOOST_ROOT=$(conda_environment newest-boost libboost-headers)
+  PKG_CONFIG_LIBDIR+=:$(conda_environment newest-asio asio)/share/pkgconfig
   PKG_CONFIG_LIBDIR+=:$(conda_package libfabric 1.22)/lib/pkgconfig # The last to come with its headers.
   for compiler in g++ clang++; do
     CXX=$prefix/bin/$compiler
