@@ -50,6 +50,7 @@ enum class errc {  // NOLINT(performance-enum-size): std::error_code holds an in
   outcome_unknown,
   process_changed,
   deadlock,
+  lane_in_use,
 };
 
 /// The category of every `errc`.

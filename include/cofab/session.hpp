@@ -271,7 +271,8 @@ class session {
 
   /// The same session, with its messages on another of its `lane_count` lanes. Each lane has its own order and its own
   /// back-pressure, so one that is not being read holds up no other. Lane 0 is the default and lane 1 is free for
-  /// applications; RPC uses 0 and 2, and the mesh 3. Lanes other than 0 buffer less. Throws errc::out_of_range.
+  /// applications; the mesh uses 3, and RPC 0 and 2, where a receive then fails with errc::lane_in_use. Lanes other
+  /// than 0 buffer less. Throws errc::out_of_range.
   [[nodiscard]] session lane(unsigned index) const;
 
   /// False once either side has begun to close, or the session has failed.

@@ -116,6 +116,7 @@ CODES: dict[str, type[Error]] = {
     "outcome_unknown": Failure,
     "process_changed": Failure,
     "deadlock": Failure,
+    "lane_in_use": InvalidArgument,
     "operation_aborted": Closed,
     "eof": PeerClosed,
 }

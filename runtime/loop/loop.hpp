@@ -152,6 +152,9 @@ class loop : public std::enable_shared_from_this<loop> {
   [[nodiscard]] bool may_go_on(std::uint64_t after) noexcept {
     return handling_ && handled_ >= after && (cheap_step() || (look_at_clock() && ready_.empty()));
   }
+  /// Whether the handler that is running has just taken something, which is lost if it does not get there first.
+  [[nodiscard]] bool after_claim() const noexcept { return after_claim_; }
+
   [[nodiscard]] bool has_ready() const noexcept { return !ready_.empty(); }
 
   void defer(deferred_work& work) noexcept {

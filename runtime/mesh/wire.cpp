@@ -20,7 +20,7 @@ enum kind : std::uint8_t { hello_kind = 1, keep_kind, contribution_kind, new_epo
 constexpr std::uint8_t octet(unsigned value) noexcept { return static_cast<std::uint8_t>(value); }
 
 void write(writer& out, const hello& m) {
-  out.put(octet(hello_kind), magic, m.newest, m.oldest, m.size, m.from, m.to, m.incarnation).put_bytes(m.list);
+  out.put(octet(hello_kind), magic, m.size, m.from, m.to, m.incarnation).put_bytes(m.list);
 }
 void write(writer& out, const keep& /*m*/) { out.put(octet(keep_kind)); }
 void write(writer& out, const contribution& m) {
@@ -41,9 +41,8 @@ hello read_hello(reader& in) {
   in.get(mark);
   if (mark != magic) throw violation("it is not a mesh's greeting");
   hello m;
-  in.get(m.newest, m.oldest, m.size, m.from, m.to, m.incarnation);
+  in.get(m.size, m.from, m.to, m.incarnation);
   std::ranges::copy(in.take(m.list.size()), m.list.begin());
-  if (m.newest > version) in.take(in.rest().size());  // Later versions may add fields.
   return m;
 }
 
@@ -102,10 +101,6 @@ list_digest digest_of(const std::vector<std::string>& addresses) {
 }
 
 std::string objection(const hello& ours, const hello& theirs) {
-  if (theirs.oldest > ours.newest || theirs.newest < ours.oldest) {
-    return fmt::format("it speaks mesh versions {} to {}, and this member {} to {}: upgrade the older", theirs.oldest,
-                       theirs.newest, ours.oldest, ours.newest);
-  }
   if (theirs.size != ours.size) {
     return fmt::format("its mesh has {} members, and this one {}: give all the same list", theirs.size, ours.size);
   }

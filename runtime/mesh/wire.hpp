@@ -11,7 +11,6 @@
 namespace cofab::detail::mesh_wire {
 
 constexpr unsigned lane = 3;
-constexpr std::uint16_t version = 1;
 constexpr std::size_t max_members = 16'384;
 constexpr std::size_t max_value_size = 8192;
 
@@ -19,8 +18,6 @@ using bytes = std::vector<std::byte>;
 using list_digest = std::array<std::byte, 16>;
 
 struct hello {
-  std::uint16_t newest = version;
-  std::uint16_t oldest = version;
   std::uint32_t size = 0;
   std::uint32_t from = 0;
   std::uint32_t to = 0;

@@ -17,7 +17,7 @@ class gate final : public list_node, public std::enable_shared_from_this<gate> {
 
   template <class Function>
   void pass(Function& step) {
-    if (held_.empty() && is_open()) return step();
+    if ((held_.empty() && is_open()) || carries_claim()) return step();
     hold([kept = std::make_shared<Function>(std::move(step))] { (*kept)(); });
   }
 
@@ -30,6 +30,8 @@ class gate final : public list_node, public std::enable_shared_from_this<gate> {
 
  private:
   [[nodiscard]] bool is_open() const noexcept { return !call || !call->must_pause(); }
+  /// A step that brings a message or an item is never held: under `||`, one that is held ahead of it would drop that.
+  [[nodiscard]] bool carries_claim() const noexcept { return call && call->owner().after_claim(); }
   void hold(std::function<void()> step);
 
   std::deque<std::function<void()>> held_;

@@ -120,7 +120,7 @@ void router::take_messages() {
 }
 
 bool router::take_message(unsigned lane) {
-  std::optional<message> next = (lane == wire::main_lane ? main_ : side_).try_receive();
+  std::optional<message> next = cofab::detail::take_message(core(), lane);
   if (next) route(lane, std::move(*next));
   return next.has_value();
 }

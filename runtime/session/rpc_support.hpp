@@ -28,6 +28,9 @@ void forget_loan(const handle& session, std::uint64_t loan) noexcept;
 [[nodiscard]] std::size_t message_limit(const handle& session) noexcept;
 /// The largest message that `max_received_bytes` has room for, once those on their way have been taken.
 [[nodiscard]] std::size_t receive_room(const handle& session) noexcept;
+/// As `session::try_receive`, which refuses RPC's lanes.
+[[nodiscard]] std::optional<message> take_message(const handle& session, unsigned lane);
+
 /// Whether `try_receive` would give a message, rather than start to fetch one.
 [[nodiscard]] bool has_whole_message(const handle& session, unsigned lane) noexcept;
 /// The message that `try_receive` would give, linked to those behind it. They last until the session is next used.

@@ -2,6 +2,7 @@
 
 #include <cofab/listener.hpp>
 
+#include "session/rpc_support.hpp"
 #include "session/runtime_core.hpp"
 #include "session/session_core.hpp"
 #include "support/internals.hpp"
@@ -60,12 +61,17 @@ bool session::try_send(detail::byte_source bytes) const {
 }
 
 std::optional<message> session::try_receive() const {
-  session_core& core = core_of(core_);
-  const auto lane = static_cast<std::uint8_t>(lane_);
-  if (core.has_message(lane)) return detail::hand_over(core.lane(lane).in.take_whole());
-  detail::message_ptr block;
+  if (core_of(core_).is_read_by_rpc(lane_)) detail::throw_code(errc::lane_in_use);
+  return detail::take_message(core_, lane_);
+}
+
+std::optional<message> detail::take_message(const handle& session, unsigned on_lane) {
+  auto& core = session.as<session_core>();
+  const auto lane = static_cast<std::uint8_t>(on_lane);
+  if (core.has_message(lane)) return hand_over(core.lane(lane).in.take_whole());
+  message_ptr block;
   core.guarded([&] { block = core.lane(lane).in.try_receive(); });
-  return block ? std::optional(detail::hand_over(std::move(block))) : std::nullopt;
+  return block ? std::optional(hand_over(std::move(block))) : std::nullopt;
 }
 
 void session::abort() const noexcept {

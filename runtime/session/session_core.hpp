@@ -69,6 +69,8 @@ class session_core final : public counted, public list_node, public disposable, 
   [[nodiscard]] std::size_t next_message_size(unsigned on_lane) const noexcept {
     return lanes_[on_lane] ? lanes_[on_lane]->in.next_size() : 0;
   }
+  /// The program would take RPC's messages if it received there.
+  [[nodiscard]] bool is_read_by_rpc(unsigned on_lane) const noexcept { return rpc_router && on_lane % 2 == 0; }
   [[nodiscard]] const runtime_core& runtime() const noexcept { return *runtime_; }
   remote_access& access() noexcept { return access_; }
   rail_set& rails() noexcept { return transfers_.rails; }

@@ -61,7 +61,7 @@ bool send_now(const handle& session, unsigned lane, std::span<const std::byte> b
 
 bool receive_now(const handle& session, unsigned lane, message& into) noexcept {
   auto& core = session.as<session_core>();
-  if (!core.has_message(lane) || !core.context().may_go_on()) return false;
+  if (!core.has_message(lane) || core.is_read_by_rpc(lane) || !core.context().may_go_on()) return false;
   internals::block(into) = core.lane(static_cast<std::uint8_t>(lane)).in.take_whole().release();
   return true;
 }
@@ -95,7 +95,8 @@ bool has_whole_message(const handle& session, unsigned lane) noexcept {
 }
 const message_block* unread_messages(const handle& session, unsigned lane) noexcept {
   auto& core = session.as<session_core>();
-  return core.has_message(lane) ? core.lane(static_cast<std::uint8_t>(lane)).in.unread() : nullptr;
+  return core.has_message(lane) && !core.is_read_by_rpc(lane) ? core.lane(static_cast<std::uint8_t>(lane)).in.unread()
+                                                              : nullptr;
 }
 std::size_t next_message_size(const handle& session, unsigned lane) noexcept {
   return session.as<session_core>().next_message_size(lane);
@@ -117,6 +118,7 @@ void send_operation::start() noexcept {
 void receive_operation::start() noexcept {
   auto& core = session.as<session_core>();
   core.start<withdraw_receive>(*this, [&] {
+    if (core.is_read_by_rpc(lane)) return core.context().complete(*this, errc::lane_in_use);
     if (has_region) {
       const region_state* const into = static_cast<receive_into_operation&>(*this).into.state.get();
       if (!into || !into->writable())

@@ -95,6 +95,8 @@ constexpr std::array meanings{
     meaning{errc::deadlock, std_errc::resource_deadlock_would_occur,
             "both ends are sending and neither is receiving, and what waits has reached max_message_size or "
             "max_received_bytes: receive while you send, as with && or a coroutine of its own"},
+    meaning{errc::lane_in_use, std_errc::device_or_resource_busy,
+            "an RPC client or server is reading lanes 0 and 2 of this session: use lane(1) for your own messages"},
 };
 
 const meaning* find_meaning(int value) noexcept {

@@ -141,7 +141,7 @@ TEST_CASE("the innermost launcher gives the ranks, and they meet on a port that 
 
 TEST_CASE("the mesh's messages keep their bytes") {
   const std::initializer_list<std::pair<wire::any, const char*>> golden{
-      {greeting, "016d657368010001000300000001000000020000000807060504030201dd1cc172df82727624c8cd87a8048bc4"},
+      {greeting, "016d6573680300000001000000020000000807060504030201dd1cc172df82727624c8cd87a8048bc4"},
       {wire::keep{}, "02"},
       {wire::contribution{0x0102, false, {}}, "030201000000000000000000000000000000"},
       {wire::contribution{7, true, {std::byte{0xab}, std::byte{0xcd}}, 9}, "030700000000000000090000000000000001abcd"},
@@ -171,19 +171,16 @@ TEST_CASE("a mesh message that is short, long or unknown is refused") {
   CHECK_THROWS_AS(wire::decode(wire::encode(oversized)), violation);
 }
 
-TEST_CASE("a greeting is judged by version, size, list and ranks") {
+TEST_CASE("a greeting is judged by size, list and ranks") {
   wire::hello ours = greeting;
   ours.from = 2;
   const auto judged = [&](auto change) {
     wire::hello theirs = greeting;
     change(theirs);
-    wire::bytes encoded = wire::encode(theirs);
-    if (theirs.newest > wire::version) encoded.emplace_back();
+    const wire::bytes encoded = wire::encode(theirs);
     return wire::objection(ours, std::get<wire::hello>(wire::decode(encoded)));
   };
   CHECK(judged([](wire::hello&) {}).empty());
-  CHECK(judged([](wire::hello& m) { m.newest = 2; }).empty());
-  CHECK(contains(judged([](wire::hello& m) { m.newest = m.oldest = 2; }), "versions"));
   CHECK(contains(judged([](wire::hello& m) { m.size = 4; }), "4 members"));
   CHECK(contains(judged([](wire::hello& m) { m.list = wire::digest_of({"b:2", "a:1", "c:3"}); }), "another list"));
   CHECK(contains(judged([](wire::hello& m) { m.from = 3; }), "rank 3 of 3"));

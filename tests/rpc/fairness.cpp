@@ -1,4 +1,8 @@
 // What one client can take of a server: handlers, memory and time.
+#include <cofab/cofab.hpp>
+
+#include <asio/experimental/awaitable_operators.hpp>
+
 #include "rpc/fixture.hpp"
 #include "rpc/forecasts.hpp"
 #include "rpc/quota.hpp"
@@ -194,6 +198,52 @@ TEST_CASE("rpc: replies far larger than their method's last all arrive, and are 
     co_await eventually(on.client, [&] { return ended == count; });
     CHECK(whole == count);
     CHECK(most <= 17 * size);  // One that has its memory already is counted twice.
+  });
+}
+
+TEST_CASE("rpc: a handler that waits for room loses no message to a race") {
+  const std::size_t size = scaled(MiB, 256 * KiB);
+  constexpr std::size_t count = 40;
+  service on({.max_memory = 4 * size});
+  session_pair feed;
+  std::size_t started = 0;
+  std::size_t taken = 0;
+  on.handlers.add("get", [&](std::size_t wanted) -> task<std::string> {
+    using asio::experimental::awaitable_operators::operator||;
+    started += wanted == size ? 1 : 0;
+    while (wanted == size && feed.accepted.is_open()) {
+      const auto won = co_await (feed.accepted.async_receive() || on.server.async_sleep(50us));
+      taken += won.index() == 0 ? 1 : 0;
+      if (won.index() == 0) break;
+    }
+    co_return std::string(wanted, 'x');
+  });
+  on.run_client([&](rpc::client client) -> task<> {
+    feed = co_await connect(on.client, on.server);
+    for (int small = 0; small < 100; ++small) co_await client.async_call("get", std::size_t{8});
+    std::size_t ended = 0;
+    for (std::size_t index = 0; index < count; ++index)
+      client.async_try_call("get", size, [&ended](const rpc::result<rpc::payload>&) { ++ended; });
+    co_await eventually(on.server, [&] { return started == count; });
+    for (std::size_t index = 0; index < count; ++index) {
+      co_await feed.dialled.async_send("go");
+      co_await on.client.async_sleep(20us);
+    }
+    co_await eventually(on.server, [&] { return feed.accepted.stats().messages_received == count; });
+    co_await std::exchange(feed.dialled, {}).async_close();
+    co_await eventually(on.client, [&] { return ended == count; });
+    CHECK(taken == count);
+    feed = {};
+  });
+}
+
+TEST_CASE("rpc: the program cannot take the messages of its calls") {
+  service on;
+  on.run_client([&](rpc::client client) -> task<> {
+    CHECK(co_await error_of(client.peer().async_receive(cofab::within(1s))) == errc::lane_in_use);
+    CHECK(refusal_of([&] { (void)client.peer().lane(2).try_receive(); }).code == errc::lane_in_use);
+    CHECK(!client.peer().lane(1).try_receive());
+    CHECK((co_await client.async_call("echo", "mine")).text() == "mine");
   });
 }
 

@@ -6,7 +6,7 @@ namespace {
 class simulated_path final : public detail::packet_path, queue_pair_events {
  public:
   explicit simulated_path(std::unique_ptr<connection> over)
-      : connection_(std::move(over)), room_(small_packet + current().up_to(largest_packet - small_packet)) {}
+      : connection_(std::move(over)), room_(small_packet + extra_room()) {}
 
   [[nodiscard]] std::uint32_t nic() const noexcept override { return 0; }
   [[nodiscard]] detail::socket_address peer() const noexcept override { return connection_->peer(); }
@@ -44,6 +44,12 @@ class simulated_path final : public detail::packet_path, queue_pair_events {
   }
 
  private:
+  // The smallest packets cut frames in the most places, and take the longest to simulate.
+  static std::size_t extra_room() {
+    constexpr std::uint64_t most = largest_packet - small_packet;
+    return current().one_in(6) ? current().up_to(most) : current().below(most >> current().below(4));
+  }
+
   static simulated_path& of(queue_pair_events& self) { return static_cast<simulated_path&>(self); }
 
   void on_connected(std::span<const std::byte> data) override { events_->on_connected(data); }

@@ -24,16 +24,16 @@ randombytes_implementation seeded_source{[] { return "simulation"; },
 
 // Any change to one word changes it. Runs spend much of their time here, so it is as simple as that allows.
 std::size_t hash_of(std::span<const std::byte> range) {
-  std::array<std::uint64_t, 4> sums{};
-  std::array<std::uint64_t, 4> words{};
-  const auto add = [&](std::size_t at, std::size_t size) {
-    std::memcpy(words.data(), range.data() + at, size);
-    for (std::size_t index = 0; index < sums.size(); ++index) sums[index] = (sums[index] * 3) + words[index];
-  };
-  std::size_t at = 0;
-  for (; range.size() - at >= sizeof words; at += sizeof words) add(at, sizeof words);
-  if (at != range.size()) add(at, range.size() - at);
-  return sums[0] + std::rotl(sums[1], 16) + std::rotl(sums[2], 32) + std::rotl(sums[3], 48);
+  using four_words [[gnu::vector_size(32)]] = std::uint64_t;
+  four_words sums{};
+  four_words next{};
+  for (; range.size() >= sizeof next; range = range.subspan(sizeof next)) {
+    std::memcpy(&next, range.data(), sizeof next);
+    sums += sums + sums + next;
+  }
+  std::size_t all = sums[0] + std::rotl(sums[1], 16) + std::rotl(sums[2], 32) + std::rotl(sums[3], 48);
+  for (const std::byte each : range) all = (all * 3) + std::to_integer<std::size_t>(each);
+  return all;
 }
 
 cofab::detail::domain_traits provider_like(std::uint64_t which) {
