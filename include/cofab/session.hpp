@@ -37,6 +37,7 @@ template <owns_its_bytes T>
 struct owning_send : send_operation {
   owning_send(handle target, unsigned on_lane, T what) noexcept
       : send_operation(std::move(target), on_lane, {}), kept(std::move(what)) {
+    owns_bytes = true;
     bytes = std::as_bytes(std::span(kept));
     size = bytes.size();
   }

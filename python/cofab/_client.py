@@ -171,7 +171,10 @@ class Caller:
         handler. `timeout` is in seconds and travels with the call, so the server can skip work that would be late.
         Raises HandlerError if the handler raised.
         """
-        return await perform(_native.call(self._handle, _request(method, argument, lend, metadata, timeout)))
+        try:
+            return await perform(_native.call(self._handle, _request(method, argument, lend, metadata, timeout)))
+        finally:
+            del lend  # A failure's traceback keeps this frame, and would keep a block from its pool.
 
     def stream(
         self,

@@ -71,21 +71,21 @@ class Region(_native.Region):
     It is a buffer of bytes, so `memoryview` and `numpy.frombuffer` see it without a copy. `region[a:b]` is a region
     too, and counts in bytes. When the last region, slice and view are gone, no peer reaches the memory any more. `with`
     calls `release` at its end. `async with` awaits `revoke` before that, which ends access through slices too, and
-    spares the peers' other transfers a reconnection. A slice or a pool's block takes only `with`.
+    spares the peers' other transfers a reconnection. A slice takes only `with`.
     """
 
-    __slots__ = ("_is_part", "_runtime")
+    __slots__ = ("_is_slice", "_runtime")
 
-    def __init__(self, native: _native.Region, runtime: _native.Handle, *, is_part: bool = False) -> None:
+    def __init__(self, native: _native.Region, runtime: _native.Handle, *, is_slice: bool = False) -> None:
         super().__init__(native)
-        self._is_part = is_part
+        self._is_slice = is_slice
         self._runtime = runtime
 
     def __len__(self) -> int:
         return self._size()
 
     def __getitem__(self, part: slice) -> Region:
-        return Region(self._slice(*_bounds(part, self._size())), self._runtime, is_part=True)
+        return Region(self._slice(*_bounds(part, self._size())), self._runtime, is_slice=True)
 
     def remote(self) -> RemoteRegion:
         """The name by which peers reach this memory. A region with access "local" has none."""
@@ -115,8 +115,8 @@ class Region(_native.Region):
         self.release()
 
     async def __aenter__(self) -> Region:
-        if self._is_part:
-            raise error("invalid_argument", "a slice or a pool's block cannot be revoked: use `with`, not `async with`")
+        if self._is_slice:
+            raise error("invalid_argument", "a slice cannot be revoked: use `with`, not `async with`")
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -151,7 +151,7 @@ class Pool:
 
     async def acquire(self) -> Region:
         """Takes a block, and waits in turn if all are out. Cancelling loses no block."""
-        return Region(await perform(_native.acquire(self._handle)), self._handle, is_part=True)
+        return Region(await perform(_native.acquire(self._handle)), self._handle)
 
     def available(self) -> int:
         """How many blocks are free."""

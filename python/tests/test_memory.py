@@ -254,10 +254,9 @@ async def test_dlpack_is_registered_where_it_lies(rt: cofab.Runtime, far: cofab.
 
 
 async def test_what_cannot_be_revoked_is_refused_before_an_async_with_begins(rt: cofab.Runtime) -> None:
-    for part in (await cofab.Pool(rt, 4096, 1).acquire(), rt.allocate(4096)[:8]):
-        with pytest.raises(cofab.InvalidArgument, match="use `with`"):
-            async with part:
-                pytest.fail("the block began")
+    with pytest.raises(cofab.InvalidArgument, match="use `with`"):
+        async with rt.allocate(4096)[:8]:
+            pytest.fail("the block began")
     with pytest.raises(TypeError, match="runtime"):
         cofab.Pool(None, 4096, 1)
 

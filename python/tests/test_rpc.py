@@ -459,3 +459,17 @@ async def test_python_and_cpp_use_each_others_memory_and_methods(rt: cofab.Runti
             assert (caught.value.number, caught.value.text) == (17, "bad \ufffd\n text")
             assert await peer.lane(1).receive() == b"all is well"
         assert await asyncio.to_thread(child.wait) == 0
+
+
+async def test_the_error_of_a_call_keeps_no_block_from_its_pool(
+    rt: cofab.Runtime, far: cofab.Runtime, pair: Pair
+) -> None:
+    pool = cofab.Pool(rt, 4096, 1, access="remote_write")
+    async with serving(pair, far) as client:
+
+        async def fail() -> None:
+            async with await pool.acquire() as block:
+                await client.call("unknown", lend=cofab.Loan(block[:100]))
+
+        errors = await asyncio.wait_for(asyncio.gather(fail(), fail(), return_exceptions=True), 30)
+        assert [getattr(error, "code", None) for error in errors] == ["unknown_method"] * 2

@@ -89,7 +89,8 @@ void poller::watch(int fd, readiness awaited) {
 }
 
 void loop::dispose(std::unique_ptr<disposable> object) noexcept {
-  if (!turning_ || !object) return;
+  if (!object || (!turning_ && !gate.held())) return;  // Under a pass, none of the program's destructors may run.
+  request_turn();
   object->next_disposed_ = garbage_;
   garbage_ = object.release();
 }
@@ -158,6 +159,7 @@ duration loop::turn() {
     // A handler's exception leaves through run(); the next run() carries on from here.
     turning_ = handling_ = after_claim_ = false;
     ready_.splice(losers_);
+    put_back_due();
     request_turn();
     throw;
   }
@@ -241,8 +243,15 @@ bool loop::look_at_clock() noexcept {
 
 void loop::run_deferred() {
   step_budget budget;
-  for (one_pass<deferred_work> work(deferred_); !work.left.empty() && !budget.spent(*this);)
-    work.left.pop_front().run();
+  for (due_.splice(deferred_); !due_.empty() && !budget.spent(*this);) due_.pop_front().run();
+  put_back_due();
+}
+
+// Ahead of what has been deferred since.
+void loop::put_back_due() noexcept {
+  if (due_.empty()) return;
+  due_.splice(deferred_);
+  deferred_.splice(due_);
 }
 
 void loop::collect_garbage() noexcept {
@@ -264,6 +273,7 @@ void loop::wind_down() noexcept {
   const bool was_turning = std::exchange(turning_, true);  // So that what is disposed of waits.
   handling_ = after_claim_ = false;
   ready_.splice(losers_);
+  put_back_due();
   for (one_pass<closable> members(closables_); !members.left.empty();) {
     closable& next = members.left.front();
     closables_.push_back(next);
@@ -313,7 +323,8 @@ void loop::shut_down() noexcept {
     }
     while (!ready_.empty()) {
       operation& op = ready_.pop_front();
-      op.claim ? op.cancel(op, cancellation::abandon) : op.finish(op, false);  // Cancelling queues it again.
+      op.cancel ? op.cancel(op, cancellation::abandon)
+                : op.finish(op, false);  // It was unclaimed, and is queued again.
     }
     collect_garbage();
   }

@@ -152,7 +152,7 @@ class loop : public std::enable_shared_from_this<loop> {
   [[nodiscard]] bool may_go_on(std::uint64_t after) noexcept {
     return handling_ && handled_ >= after && (cheap_step() || (look_at_clock() && ready_.empty()));
   }
-  /// Whether the handler that is running has just taken something, which is lost if it does not get there first.
+  /// Whether the handler that is running has a result which must reach an `||` or `&&` before any other does.
   [[nodiscard]] bool after_claim() const noexcept { return after_claim_; }
 
   [[nodiscard]] bool has_ready() const noexcept { return !ready_.empty(); }
@@ -251,6 +251,7 @@ class loop : public std::enable_shared_from_this<loop> {
   void run_handlers();
   void run_claiming(operation& op);
   void run_deferred();
+  void put_back_due() noexcept;
   bool next_round(time_point began, unsigned rounds);
   void collect_garbage() noexcept;
   void end_turn();
@@ -262,6 +263,7 @@ class loop : public std::enable_shared_from_this<loop> {
   list<operation> losers_;  // Cancelled by the handler of a claim, which is running.
   list<poller> awake_;
   list<deferred_work> deferred_;
+  list<deferred_work> due_;  // Taken from `deferred_` for this round. A member, since one of them may call `exit`.
   list<deferred_work> waiting_;
   list<closable> closables_;
   list<poller::awaited_descriptor> awaited_;

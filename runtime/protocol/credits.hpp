@@ -145,6 +145,8 @@ class receive_window {
   }
   [[nodiscard]] std::size_t advanced() const noexcept { return advanced_; }
   [[nodiscard]] bool owes() const noexcept { return owed_ > 0; }
+  /// Whether what it owes would tell the sender that every message has arrived.
+  [[nodiscard]] bool owes_all() const noexcept { return owed_ > 0 && owed_ == used_; }
   [[nodiscard]] bool return_due() const noexcept { return owed_ >= size_ / 4; }
 
   std::size_t take_owed() noexcept {

@@ -123,12 +123,15 @@ using fence = numbered<11>;    // Answer once everything before this has been ha
 using fenced = numbered<12>;   // Answers every fence up to this one.
 using closing = numbered<13>;  // The sender has reached this stage of the close.
 
-/// The lane's sends have been waiting for its receiver to read.
-struct stalled {
-  static constexpr std::uint8_t type = 32;
+template <std::uint8_t Type>
+struct bare {
+  static constexpr std::uint8_t type = Type;
 
   static auto fields() { return std::tie(); }
 };
+
+using stalled = bare<32>;    // The lane's sends have been waiting for its receiver to read.
+using cut_short = bare<33>;  // The sender's program has ended with sends on this lane unfinished.
 
 struct atomic_request {
   static constexpr std::uint8_t type = 14;
@@ -299,8 +302,8 @@ void parse_as(reader in, auto&& visit) {
 [[gnu::noinline]] bool visit_rarer(std::uint8_t type, std::uint8_t lane, reader body, auto& visit) {
   return visit_as<read_bytes, read_reply, written, piece, window, announce, offer, grant, landed, withdraw, decline,
                   closing, atomic_request, atomic_result, hello, move, write_refused, read_refused, borrow, recall,
-                  rail_open, rail_closed, rail_fenced, rails_wanted, rail_port, grant_key, stalled>(type, lane, body,
-                                                                                                    visit);
+                  rail_open, rail_closed, rail_fenced, rails_wanted, rail_port, grant_key, stalled, cut_short>(
+      type, lane, body, visit);
 }
 
 /// Calls `visit(record, lane)` for each record of a frame.

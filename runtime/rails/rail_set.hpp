@@ -25,6 +25,7 @@ class rail_set {
   /// When the hellos have been exchanged.
   void allow(std::size_t most) noexcept { limit_ = most; }
   [[nodiscard]] bool allowed() const noexcept { return limit_ != 0; }
+  [[nodiscard]] bool retired() const noexcept { return retired_; }
 
   /// For the acceptor. A closed rail's successor may come before the notice does.
   [[nodiscard]] bool has_room() const noexcept { return !retired_ && rails_.size() < 2 * limit_; }

@@ -48,6 +48,7 @@ class inbox {
   /// held, or nothing was. Returns false if that is what the limits prevent.
   bool take_ahead(std::size_t allowance);
   [[nodiscard]] std::uint64_t taken() const noexcept { return taken_; }
+  [[nodiscard]] protocol::receive_window& window() noexcept { return window_; }
 
   /// Ends the receive, if any, whose region a message is going into. No rail may be open.
   void leave_region();

@@ -177,15 +177,46 @@ bool outbox::cancel(send_operation& op, cancellation type) {
   return true;
 }
 
-std::size_t outbox::withdraw_all(std::error_code reason) noexcept {
+// With no `first`, all of them.
+std::size_t outbox::withdraw_from(const send_operation* first, std::error_code reason) noexcept {
   std::size_t count = 0;
-  for (; !queued_.empty(); ++count) context_.complete(queued_.front(), reason);
+  for (; !queued_.empty(); ++count) {
+    send_operation& last = queued_.back();
+    context_.complete(last, reason);
+    if (&last == first) return count + 1;
+  }
   for (std::size_t index = unfinished_.size(); index-- > 0;) {
-    if (unfinished_[index]->held()) continue;
-    withdraw(*unfinished_[index], reason);
-    ++count;
+    const bool is_first = &unfinished_[index]->op == first;
+    if (!unfinished_[index]->held()) {
+      withdraw(*unfinished_[index], reason);
+      ++count;
+    }
+    if (is_first) break;
   }
   complete_finished();
+  return count;
+}
+
+std::size_t outbox::keep_only_owned() noexcept {
+  const send_operation* first = nullptr;
+  for (const auto& next : unfinished_) {
+    if (!first && !next->op.owns_bytes) first = &next->op;
+  }
+  for (const send_operation& next : queued_) {
+    if (!first && (!next.owns_bytes || follows_writes(next))) first = &next;
+  }
+  cut_ = first && !context_.is_for_calls(lane_);
+  const std::size_t count = first ? withdraw_from(first, errc::closed) : 0;
+  return cut_ ? count : 0;
+}
+
+void outbox::report_cut() {
+  if (std::exchange(cut_, false)) context_.frames.write(protocol::cut_short{}, lane_);
+}
+
+std::size_t outbox::pending() noexcept {
+  std::size_t count = unfinished_.size();
+  for ([[maybe_unused]] const send_operation& next : queued_) ++count;
   return count;
 }
 
@@ -225,7 +256,7 @@ bool outbox::outgoing::stream() {
 
 bool outbox::outgoing::prepare() {
   session_context& context = box_.context_;
-  if (!box_.rma_.rails.allowed()) return false;
+  if (!box_.rma_.rails.allowed() || box_.rma_.rails.retired()) return false;
   if (!context.rail_traits().registers_local_memory || op.registered) return true;
   try {
     if (op.size > largest_copied_message && op.parts().size() == 1) {

@@ -52,8 +52,17 @@ class outbox {
   /// Ends every send, except those that the fabric holds: they end with their transfer.
   void fail(std::error_code reason) noexcept;
 
-  /// Takes back every unfinished message that no rail holds, and returns how many there were.
-  std::size_t withdraw_all(std::error_code reason) noexcept;
+  /// Takes back every unfinished message that no rail holds.
+  void withdraw_all(std::error_code reason) noexcept { withdraw_from(nullptr, reason); }
+
+  /// For the end of the program, once no rail is left: takes back the first send whose bytes may have gone or that
+  /// waits for a write, and the unfinished ones behind it. Returns how many that was.
+  std::size_t keep_only_owned() noexcept;
+  /// Tells the peer, once, if that took any back.
+  void report_cut();
+
+  /// A reply then carries this window back, so that a peer which ends next need not wait to hear that all has arrived.
+  void confirm_with_replies(protocol::receive_window& theirs) noexcept { confirming_ = &theirs; }
 
   /// Whether a send cannot go on until the peer's program receives, and whether the peer has made room since it was
   /// last forgotten.
@@ -63,6 +72,7 @@ class outbox {
 
   /// At most this many messages were sent and are not known to have arrived.
   [[nodiscard]] std::uint64_t unconfirmed() const noexcept { return unconfirmed_; }
+  [[nodiscard]] std::size_t pending() noexcept;
   [[nodiscard]] bool idle() const noexcept { return queued_.empty() && started_.empty(); }
   [[nodiscard]] std::size_t pinned_bytes() const noexcept;
 
@@ -112,10 +122,12 @@ class outbox {
     ++unconfirmed_;
     ++context_.stats.messages_sent;
     context_.stats.bytes_sent += size;
+    if (confirming_ && confirming_->owes_all()) context_.send(protocol::window{confirming_->take_owed()}, lane_);
     context_.frames.note_departure();
   }
 
   void enqueue(send_operation& op);
+  std::size_t withdraw_from(const send_operation* first, std::error_code reason) noexcept;
   bool begin(send_operation& op);
   bool follows_writes(const send_operation& op) noexcept;
   bool stream_all();
@@ -129,6 +141,8 @@ class outbox {
   std::uint8_t lane_;
   bool stalled_ = false;
   bool moved_ = false;
+  bool cut_ = false;
+  protocol::receive_window* confirming_ = nullptr;
   std::error_code failure_;  // Once set, the peer is told of no message any more.
 
   protocol::send_window window_;

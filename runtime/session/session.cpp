@@ -61,7 +61,8 @@ bool session::try_send(detail::byte_source bytes) const {
 }
 
 std::optional<message> session::try_receive() const {
-  if (core_of(core_).is_read_by_rpc(lane_)) detail::throw_code(errc::lane_in_use);
+  if (core_of(core_).is_read_by_rpc(lane_))
+    detail::raise(errc::lane_in_use, "{}", make_error_code(errc::lane_in_use).message());
   return detail::take_message(core_, lane_);
 }
 

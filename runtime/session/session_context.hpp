@@ -39,6 +39,12 @@ class session_context {
   void complete(Operation& op, std::error_code result) noexcept {
     conclude(op, op, result);
   }
+  /// A failed write is handled as a claim is, so that an `&&` cancels the messages behind it before they can leave.
+  void complete(transfer_operation& op, std::error_code result) noexcept {
+    conclude(op, op, result);
+    if (result && op.order.linked()) op.claim = [](operation& /*failed*/) noexcept {};
+  }
+
   /// With success.
   template <class Operation>
   void complete(Operation& op) noexcept {

@@ -39,6 +39,7 @@ session_core::message_lane::message_lane(session_context& context, transfers& rm
 session_core::message_lane& session_core::make_lane(std::uint8_t index) {
   lanes_[index] = std::make_unique<message_lane>(context_, transfers_, index, runtime_->stalled_lanes());
   message_lane& made = *lanes_[index];
+  if (link_ && !link_->outlives_sender()) made.out.confirm_with_replies(made.in.window());
   if (life_.is(state::closing)) made.in.discard();
   if (life_.now() >= state::peer_closed) made.in.finish(life_.refusal());
   return made;
@@ -97,6 +98,7 @@ void session_core::pump_parts() {
   if (life_.winding_up()) {
     bool drained = transfers_.idle() && access_client_.idle() && context_.notices.empty();
     each_lane([&drained](const message_lane& next) { drained = drained && next.out.idle(); });
+    if (drained) each_lane([](message_lane& next) { next.out.report_cut(); });
     while (const auto stage = life_.next_stage(drained)) context_.frames.write(protocol::closing{*stage});
   }
 }
@@ -171,20 +173,22 @@ void session_core::close() noexcept {
   life_.is(state::ended) ? release_quota_if_read() : context_.wake();
 }
 
-// The program's buffers may have gone already, so nothing that is still pending can go on.
+// The program's buffers may have gone already, so only the sends that own their bytes can go on.
 void session_core::wind_down() noexcept {
   const handle keep_alive(this);
   unattended_ = true;
   if (opening_) return close();
   guarded([this] {
-    std::size_t unsent = 0;
-    each_lane([&](message_lane& next) { unsent += next.out.withdraw_all(errc::closed); });
-    transfers_.halt(cancelled());
+    transfers_.halt(no_rail);  // Messages fall back to frames, and so do the transfers that are given up below.
     rails().retire();
+    std::size_t unsent = 0;
+    each_lane([&](message_lane& next) { unsent += next.out.keep_only_owned(); });
     each_lane([](message_lane& next) { next.in.leave_region(); });
     access_client_.give_up_all();
     context_.complete_all(context_.notices, errc::closed);
-    if (unsent != 0) log(log_level::info, "{} sends to {} were still pending at the end", unsent, peer_address_);
+    if (unsent != 0)
+      log(log_level::warning, "{} messages to {} were not sent: the program ended before their sends completed", unsent,
+          peer_address_);
     close();
     goodbye_.expire_after(context_.config.cancel_grace);
   });
@@ -197,10 +201,13 @@ void session_core::on_goodbye_overdue() {
 
 std::uint64_t session_core::unconfirmed_messages(bool with_calls) const noexcept {
   if (life_.is(state::ended)) return 0;
-  if (life_.delivered() || life_.peer_finished() || (link_->outlives_sender() && context_.frames.all_sent())) return 0;
+  if (life_.delivered() || life_.peer_finished()) return 0;
+  const bool sent_will_arrive = link_->outlives_sender() && context_.frames.all_sent();
   std::uint64_t count = 0;
   for (unsigned index = 0; index < lanes_.size(); ++index) {
-    if (lanes_[index] && (with_calls || !context_.is_for_calls(index))) count += lanes_[index]->out.unconfirmed();
+    if (!lanes_[index] || (!with_calls && context_.is_for_calls(index))) continue;
+    outbox& out = lanes_[index]->out;
+    count += (sent_will_arrive ? 0 : out.unconfirmed()) + (owner().winding_down() ? out.pending() : 0);
   }
   return count;
 }
@@ -238,7 +245,7 @@ void session_core::end(std::error_code code, std::string_view reason) noexcept {
   if (life_.is(state::ended)) return;
   const handle keep_alive(this);
   if (const std::uint64_t count = unattended_ ? unconfirmed_messages(false) : 0)
-    log(log_level::warning, "up to {} messages to {} were lost, with nobody left to tell: {}", count, peer_address_,
+    log(log_level::warning, "up to {} messages to {} may be lost, with nobody left to tell: {}", count, peer_address_,
         reason);
   const protocol::lifecycle::ending result = life_.end(code);
   if (!result.orderly) set_reason(reason);

@@ -178,6 +178,7 @@ class session_core final : public counted, public list_node, public disposable, 
   unsigned lanes_with_arrivals_ = 0;  // A bit for each, in the frame being parsed.
   unsigned first_to_pump_ = 0;
   bool unattended_ = false;  // Nobody is left to be told how it ends.
+  bool peer_cut_short_ = false;
   std::size_t owed_in_backlog_ = 0;
   list<close_operation> awaiting_end_;
 
@@ -218,6 +219,10 @@ template <auto Withdraw, class Operation, class Submit>
     auto& self = static_cast<Operation&>(base);
     auto& session = self.session.template as<session_core>();
     session.guarded([&] {
+      // The result that cancels it could be dropped in the time that a grace would take.
+      const bool hurries =
+          !std::same_as<Operation, close_operation> && type == cancellation::terminal && session.owner().after_claim();
+      if (hurries) type = cancellation::overdue;
       if (!Withdraw(session, self, type)) session.on_held(self, self, type);
     });
   };

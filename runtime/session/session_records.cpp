@@ -41,6 +41,11 @@ template <class Record>
   } else if constexpr (is_one_of<Record, rail_open, rail_closed, rail_fenced, rails_wanted, rail_port>) {
     if (!rails().allowed()) refuse("it spoke of rails, which the session does not take");
     rails().on_record(record);
+  } else if constexpr (std::same_as<Record, cut_short>) {
+    if (lane(on_lane).in.expects_more() && !life_.is(state::closing))
+      refuse("it ended a lane with a message unfinished");
+    lane(on_lane).in.finish(errc::peer_lost);
+    peer_cut_short_ = true;
   } else if constexpr (std::same_as<Record, stalled>) {
     on_stalled(on_lane);
   } else if constexpr (std::same_as<Record, protocol::recall>) {
@@ -93,7 +98,9 @@ void session_core::on_stalled(std::uint8_t on_lane) {
 }
 
 void session_core::on_closing(const protocol::closing& record) {
-  if (life_.heard_stage(record.number)) set_reason("the peer closed the session");
+  if (life_.heard_stage(record.number))
+    set_reason(peer_cut_short_ ? "the peer's program ended before all its sends had completed"
+                               : "the peer closed the session");
   context_.progress.feed();
   if (record.number != 1) return;
   each_lane([this](message_lane& next) {

@@ -39,7 +39,8 @@ bool stall_watch::relieve(bool mutual) {
   const time_point now = owner().now();
   if (std::exchange(taken_at_stall_, in_.taken()) != in_.taken()) unread_since_ = last_relief_ = now;
   if (!mutual) last_relief_ = now;
-  if (context_.is_for_calls(lane_) || (!mutual && stalled_lanes_ == 0)) return true;
+  const bool has_room_to_guess = context_.received_bytes.used() < context_.received_bytes.limit() / 2;
+  if (context_.is_for_calls(lane_) || (!mutual && (stalled_lanes_ == 0 || !has_room_to_guess))) return true;
   const auto idle = static_cast<std::size_t>((now - unread_since_) / std::chrono::milliseconds(1));
   if (in_.take_ahead(mutual ? idle * allowed_per_millisecond : 0)) last_relief_ = now;
   return now - last_relief_ < context_.config.peer_timeout;

@@ -113,6 +113,7 @@ void check_loss(const std::function<void(remote_peer&)>& strike, const std::stri
     victim.link.async_receive(struck[0].token());
     co_await victim.link.lane(1).async_send(lent.remote().encode());
     co_await victim.dial(runtime);
+    victim.link.lane(2).async_send(local.bytes(), asio::detached);  // A peer that is itself stalled takes one in.
     victim.link.lane(2).async_send(local.bytes(), struck[1].token());
     const session closing = victim.link;
     for (int kind = 0; kind < 5; ++kind) {

@@ -122,6 +122,7 @@ TEST_CASE("the other records, the hello's tail and the ring keep their bytes") {
   check_golden(rails_wanted{1}, 0, "1c000800 0100000000000000");
   check_golden(rail_port{1}, 0, "1d000800 0100000000000000");
   check_golden(stalled{}, 1, "20010000");
+  check_golden(cut_short{}, 1, "21010000");
   check_golden(grant_key{1, 2, 3, 4}, 0, "1e001c00 0100000000000000 0200000000000000 0300000000000000 04000000");
 
   const hello_tail tail{feature::ring | feature::ring_only | feature::ring_busy,

@@ -51,7 +51,15 @@ task<> note_error(task<> body, std::error_code& into) { into = co_await error_of
 
 task<> send_and_end(cofab::runtime on, std::vector<std::string> how) {
   const session peer = co_await on.async_connect(how[0]);
-  co_await send_numbered(peer, std::stoul(how[1]), 300);
+  const std::size_t count = std::stoul(how[1]);
+  if (how[2].starts_with("detached")) {
+    for (std::size_t number = 0; number < count; ++number)
+      peer.async_send(pattern(number == 1 ? MiB : KiB, number), asio::detached);
+    const std::vector<std::byte> borrowed(MiB);
+    if (how[2] == "detached, and one that borrows") peer.async_send(borrowed, asio::detached);
+    std::exit(0);  // NOLINT(concurrency-mt-unsafe)
+  }
+  co_await send_numbered(peer, count, 300);
   // NOLINTBEGIN(concurrency-mt-unsafe)
   if (how[2] == "exit") std::exit(0);
   if (how[2] == "exit elsewhere") {
@@ -267,19 +275,25 @@ TEST_CASE("work on a thread pool may outlive its group") {
 // Messages
 
 TEST_CASE("what was sent arrives although the sender's program ends at once") {
-  for (const auto& [count, way] :
-       {std::pair{"1000", "stop"}, {"3", "exit"}, {"1000", "exit"}, {"1000", "exit elsewhere"}}) {
+  for (const auto& [count, way] : {std::pair{"1000", "stop"},
+                                   {"3", "exit"},
+                                   {"1000", "exit"},
+                                   {"1000", "exit elsewhere"},
+                                   {"1000", "detached"},
+                                   {"1000", "detached, and one that borrows"}}) {
     INFO(std::string(way));
     const std::vector<std::string> how{count, way};
+    const bool loses_one = how[1].ends_with("borrows");
     stage s;
     const cofab::listener listener = s.server.listen(any_port());
-    process sender(process::in_role("brief_sender", {listener.address(), count, way}));
+    process sender(process::in_role("brief_sender", {listener.address(), count, way}), true);
     s.run([&]() -> task<> {
       const session peer = co_await listener.async_accept();
       listener.close();
       CHECK(co_await error_of(receive_numbered(peer, std::stoul(how[0]))) == success);
-      CHECK(co_await error_of(peer.async_receive()) == eof);
+      CHECK(co_await error_of(peer.async_receive()) == (loses_one ? errc::peer_lost : eof));
     });
+    CHECK(contains(sender.read_all(), "1 messages to") == loses_one);
     CHECK(sender.wait() == 0);
   }
 }
@@ -316,6 +330,59 @@ TEST_CASE("the loser of a race takes no message") {
       for (const pending& sender : senders) (void)co_await error_of(sender.result());
     });
   }
+}
+
+TEST_CASE("a winner's message is not dropped while a loser that the fabric holds is being cancelled") {
+  SKIP_UNLESS(one_stream(), "only a TCP stream can be held at an exact byte");
+  stage s({.cancel_grace = 60s});
+  s.run([&]() -> task<> {
+    relayed link(s);
+    co_await link.open();
+    const region target = s.server.allocate(past_frames, access::remote_write);
+    link.wire.allow(relay::to_server, past_frames / 2);
+    const auto tell_once_held = [&]() -> task<> {
+      co_await until_touched(s.server, target.bytes());
+      co_await link.b.async_send("first");
+    };
+    const pending telling = spawn(s.server, tell_once_held());
+    const region source = s.client.allocate(past_frames);
+    fill(source.bytes(), 1);
+    const auto won = co_await (link.a.async_receive() || link.a.async_write(source, target.remote()) ||
+                               s.client.async_sleep(patient(3s)));
+    CHECK(won.index() == 0);
+    link.wire.release(relay::to_server);
+    co_await telling.result();
+  });
+}
+
+TEST_CASE("a program whose messages have been answered does not wait at its end for a peer that has stopped") {
+  asio::io_context stopped{1};
+  const cofab::listener listener = cofab::runtime(stopped).listen(any_port());
+  auto io = std::make_unique<asio::io_context>(1);
+  const auto echo_once = [&]() -> task<> {
+    const session peer = co_await listener.async_accept();
+    co_await peer.async_receive();
+    co_await peer.async_send("still there?");
+    co_await peer.async_wait_closed();
+  };
+  bool answered = false;
+  const auto ask = [&]() -> task<> {
+    const session peer = co_await cofab::runtime(*io).async_connect(listener.address());
+    co_await check_echo(peer);
+    answered = true;
+    co_await peer.async_wait_closed();
+  };
+  asio::co_spawn(stopped, echo_once(), asio::detached);
+  asio::co_spawn(*io, ask(), asio::detached);
+  while (!answered) {
+    stopped.run_for(1ms);
+    io->run_for(1ms);
+  }
+  std::string logged;
+  cofab::set_log_sink([&logged](cofab::log_level, std::string_view line) { logged += line; });
+  io.reset();
+  cofab::set_log_sink({});
+  CHECK(logged.empty());
 }
 
 TEST_CASE("two receives that could both finish at once lose nothing to each other") {
@@ -450,9 +517,13 @@ TEST_CASE("a message that is awaited together with a write is not sent if the wr
   s.run_connected([&](session a, session b) -> task<> {
     const region source = s.client.allocate(8);
     const region revoked = s.server.allocate(8, access::remote_write);
+    const region near = s.client.allocate(scaled(32 * MiB, MiB));
+    const region far = s.server.allocate(near.size(), access::remote_read);
     co_await revoked.async_revoke();
     for (const region& target : {revoked, s.server.allocate(8, access::remote_read)}) {
-      const auto both = [&]() -> task<> { co_await (a.async_write(source, target.remote()) && a.async_send("done")); };
+      const auto both = [&]() -> task<> {
+        co_await (a.async_write(source, target.remote()) && a.async_read(far.remote(), near) && a.async_send("done"));
+      };
       CHECK_THROWS(co_await both());
       co_await round_trip(a, b);
       CHECK(!b.try_receive());

@@ -243,6 +243,7 @@ class core final : public workload {
       const session on = end.handle.lane(lane);
       if (const region registered = w_.one_in(6) ? as_region(end.node, bytes) : region())
         return on.async_send(registered, std::move(token));
+      if (w_.one_in(8)) return on.async_send(std::vector(bytes.begin(), bytes.end()), std::move(token));
       if (!w_.one_in(5)) return on.async_send(bytes, std::move(token));
       std::vector<asio::const_buffer> parts;
       for (asio::const_buffer left(bytes.data(), size); left.size() != 0; left += parts.back().size())

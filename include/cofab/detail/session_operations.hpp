@@ -35,8 +35,9 @@ struct send_operation : operation, session_part {
     return gathered.empty() ? std::span(&bytes, 1) : gathered;
   }
 
-  bool done = false;       // Sent, and waiting only for earlier sends to complete.
-  bool committed = false;  // It is the notice of writes that have landed, so withdrawing it is not free of effects.
+  bool done = false;        // Sent, and waiting only for earlier sends to complete.
+  bool committed = false;   // It is the notice of writes that have landed, so withdrawing it is not free of effects.
+  bool owns_bytes = false;  // So it can go on when the program ends.
   std::span<const std::byte> bytes;
   std::size_t size;
   std::span<const std::span<const std::byte>> gathered;  // In place of `bytes`.
