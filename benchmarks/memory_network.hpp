@@ -38,6 +38,7 @@ class memory_link final : public detail::link {
     return detail::protocol::frame_credits::fewest_receives;
   }
   void tick() override {}
+  [[nodiscard]] bool outlives_sender() const noexcept override { return true; }  // As shared memory does.
 
   void start(std::span<const std::byte> data) override {
     if (on_dial) return on_dial(data);

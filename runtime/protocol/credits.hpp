@@ -131,9 +131,12 @@ class receive_window {
   }
 
   void release(std::size_t bytes) noexcept {
+    owed_ += bytes + message_overhead;
+    if (advanced_ == 0) [[likely]]
+      return;
     const std::size_t repaid = std::min(bytes + message_overhead, advanced_);
     advanced_ -= repaid;
-    owed_ += bytes + message_overhead - repaid;
+    owed_ -= repaid;
   }
 
   /// What `advance` would give: nothing while the sender has room for any message.

@@ -63,8 +63,9 @@ class inbox {
 
   /// Completes the operations that can be, and fetches large messages for those that wait.
   void deliver() {
-    if (!handing_ && (first_ || end_)) deliver_to_waiting();
+    if (may_deliver()) deliver_to_waiting();
   }
+  [[nodiscard]] bool may_deliver() const noexcept { return (first_ || end_) && !handing_; }
   /// For each heartbeat. Throws errc::timed_out if the peer is sitting on memory that it was granted.
   void tick();
 

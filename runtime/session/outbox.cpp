@@ -23,6 +23,11 @@ void outbox::enqueue(send_operation& op) {
   if (!idle()) context_.wake();  // So that it is watched.
 }
 
+void outbox::confirm() {
+  if (std::byte* const place = context_.frames.try_reserve(protocol::encoded_size(protocol::window{})))
+    protocol::encode(protocol::window{confirming_->take_owed()}, lane_, place);
+}
+
 void outbox::submit_notice(transfer_operation& op) {
   auto place = queued_.begin();
   while (place != queued_.end() && (*place).follows <= op.follows) ++place;
@@ -142,7 +147,7 @@ void outbox::on_record(const protocol::window& record) {
   window_.refund(record.number);
   if (record.number != 0) context_.progress.feed();
   moved_ = true;
-  if (window_.settled()) unconfirmed_ = 0;
+  if (window_.settled()) sent_when_settled_ = context_.stats.messages_sent;
   if (!idle()) context_.wake();
 }
 
@@ -297,7 +302,6 @@ void outbox::outgoing::on_finished(std::error_code result) noexcept {
     box.finish(*this, result ? result : box.failure_);
   } else if (!result) {
     context.send(protocol::landed{machine.id()}, box.lane_);
-    ++box.unconfirmed_;
     ++context.stats.messages_sent;
     context.stats.bytes_sent += op.size;
     box.finish(*this, {});

@@ -70,8 +70,10 @@ class outbox {
   [[nodiscard]] bool has_moved() const noexcept { return moved_; }
   void forget_moves() noexcept { moved_ = false; }
 
-  /// At most this many messages were sent and are not known to have arrived.
-  [[nodiscard]] std::uint64_t unconfirmed() const noexcept { return unconfirmed_; }
+  /// At most this many of its messages were sent and are not known to have arrived.
+  [[nodiscard]] std::uint64_t unconfirmed() const noexcept {
+    return window_.settled() ? 0 : context_.stats.messages_sent - sent_when_settled_;
+  }
   [[nodiscard]] std::size_t pending() noexcept;
   [[nodiscard]] bool idle() const noexcept { return queued_.empty() && started_.empty(); }
   [[nodiscard]] std::size_t pinned_bytes() const noexcept;
@@ -119,14 +121,14 @@ class outbox {
   }
 
   [[gnu::always_inline]] void count_sent(std::size_t size) {
-    ++unconfirmed_;
     ++context_.stats.messages_sent;
     context_.stats.bytes_sent += size;
-    if (confirming_ && confirming_->owes_all()) context_.send(protocol::window{confirming_->take_owed()}, lane_);
+    if (confirming_ && confirming_->owes_all()) confirm();
     context_.frames.note_departure();
   }
 
   void enqueue(send_operation& op);
+  void confirm();
   std::size_t withdraw_from(const send_operation* first, std::error_code reason) noexcept;
   bool begin(send_operation& op);
   bool follows_writes(const send_operation& op) noexcept;
@@ -151,7 +153,7 @@ class outbox {
   list<send_operation> started_;  // In order, since a send succeeds only after those before it.
   std::vector<std::unique_ptr<outgoing>> unfinished_;
   std::uint64_t next_id_ = 0;
-  std::uint64_t unconfirmed_ = 0;
+  std::uint64_t sent_when_settled_ = context_.stats.messages_sent;  // The session's count.
   list<write_in_order> writes_;
   std::uint64_t writes_started_ = 0;
 };

@@ -18,6 +18,10 @@ static_assert(session::lane_count == detail::protocol::lane_count);
 
 session_core& core_of(const detail::handle& from) { return static_cast<session_core&>(from.checked("session")); }
 
+[[noreturn, gnu::noinline]] void refuse_lane() {
+  throw error(errc::lane_in_use, make_error_code(errc::lane_in_use).message());
+}
+
 detail::transfer_entry entry_of(const transfer& pair) noexcept { return {internals::view(pair.local), pair.remote}; }
 
 }  // namespace
@@ -61,8 +65,9 @@ bool session::try_send(detail::byte_source bytes) const {
 }
 
 std::optional<message> session::try_receive() const {
-  if (core_of(core_).is_read_by_rpc(lane_))
-    detail::raise(errc::lane_in_use, "{}", make_error_code(errc::lane_in_use).message());
+  session_core& core = core_of(core_);
+  if (core.is_read_by_rpc(lane_)) refuse_lane();
+  if (core.has_message(lane_)) return detail::hand_over(core.lane(static_cast<std::uint8_t>(lane_)).in.take_whole());
   return detail::take_message(core_, lane_);
 }
 

@@ -203,13 +203,15 @@ std::uint64_t session_core::unconfirmed_messages(bool with_calls) const noexcept
   if (life_.is(state::ended)) return 0;
   if (life_.delivered() || life_.peer_finished()) return 0;
   const bool sent_will_arrive = link_->outlives_sender() && context_.frames.all_sent();
-  std::uint64_t count = 0;
+  std::uint64_t sent = 0;
+  std::uint64_t pending = 0;
   for (unsigned index = 0; index < lanes_.size(); ++index) {
     if (!lanes_[index] || (!with_calls && context_.is_for_calls(index))) continue;
     outbox& out = lanes_[index]->out;
-    count += (sent_will_arrive ? 0 : out.unconfirmed()) + (owner().winding_down() ? out.pending() : 0);
+    if (!sent_will_arrive) sent = std::max(sent, out.unconfirmed());  // Each counts from the session's total.
+    if (owner().winding_down()) pending += out.pending();
   }
-  return count;
+  return sent + pending;
 }
 
 void session_core::abort() noexcept {

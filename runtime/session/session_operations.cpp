@@ -81,7 +81,7 @@ void claim_message(operation& op) noexcept {
   auto& core = receive.session.as<session_core>();
   inbox& from = core.lane(receive.lane).in;
   from.claim(receive);
-  core.guarded([&from] { from.deliver(); });
+  if (from.may_deliver()) core.guarded([&from] { from.deliver(); });
 }
 std::uint64_t unconfirmed_messages(const handle& session) noexcept {
   return session.as<session_core>().unconfirmed_messages(false);
