@@ -12,6 +12,7 @@ using step = protocol::ring_writer::step;
 
 constexpr std::size_t most_read_in_a_poll = std::size_t{128} << 10U;
 constexpr std::size_t growth = 4;
+constexpr std::size_t largest_exchange = std::size_t{8} << 10U;
 
 const domain_traits& ring_traits() {
   static const auto& traits =
@@ -76,7 +77,9 @@ void ring_link::send_frame(std::size_t size) {
   records_since_tick_ = true;
   publish(size);
   rings_.stay_awake();
-  if (std::exchange(records_since_send_, false)) rings_.expect_answer();
+  // Bulk is left alone, since polling for it at once was measured to halve its speed.
+  const std::size_t answered = std::exchange(bytes_since_send_, 0);
+  if (answered != 0 && answered + size <= largest_exchange) rings_.expect_answer();
   // The reader is about to poll the next entry's first line, but those behind it can be ours before they are needed.
   for (const std::size_t line : {1U, 2U}) claim_cache_line(out_.room().data(), line * protocol::ring_control::line);
 }
@@ -139,7 +142,7 @@ bool ring_link::read_frames() {
     }
     if (!records.empty()) {
       rings_.stay_awake();
-      records_since_send_ = true;
+      bytes_since_send_ += records.size();
     }
     events_->on_frame(records);
     if (!events_) return false;

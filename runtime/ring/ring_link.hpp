@@ -73,7 +73,7 @@ class ring_link final : public link {
   bool peer_gone_ = false;
   bool sent_since_tick_ = false;
   bool records_since_tick_ = false;
-  bool records_since_send_ = false;  // From the peer.
+  std::size_t bytes_since_send_ = 0;  // From the peer.
   ring_poller rings_;
   socket_poller bell_;
 };
