@@ -5,8 +5,6 @@
 #include "memory/block_lease.hpp"
 #include "protocol/descriptor.hpp"
 
-#include <cofab/error.hpp>
-
 namespace cofab::detail {
 namespace {
 

@@ -235,7 +235,7 @@ asio::awaitable<void> server_core::work(asio::cancellation_signal& signal, std::
     co_await asio::this_coro::reset_cancellation_state();
     co_await asio::this_coro::throw_if_cancelled(true);
     if (in_slice_) call = next_call();
-    if (call && call.as<served_call>().may_pause() != (way != nullptr)) passed_on_ = std::move(call);
+    if (call && call.as<served_call>().may_pause() != (way != nullptr)) passed_on_ = std::exchange(call, {});
     if (!call && !connections_.empty())
       call = co_await initiate_with<idle_worker, decltype(token)&>(owner(), token, &idle_[way ? 1 : 0]);
   }

@@ -273,16 +273,17 @@ TEST_CASE("any damage to a descriptor is refused") {
 
 TEST_CASE("a peer of any other version is refused at either end") {
   const std::string no_proof(88, '0');
+  const auto message = [&](const char* step, const char* versions, const char* reason) {
+    return unhex(std::string("636f6662") + step + versions + reason + no_proof);
+  };
   server_handshake server(std::nullopt, 1, 5s);
   // What 0.1 and 0.2 send for their versions, and what the next would.
-  for (const auto& [spoken, newest] : {std::pair<std::string, int>{"0101", 1}, {"0102", 2}, {"0404", 4}}) {
-    const std::vector request = unhex("636f666201" + spoken + "00" + no_proof);
+  for (const auto& [spoken, newest] : {std::pair{"0101", 1}, {"0102", 2}, {"0404", 4}}) {
+    const std::vector request = message("01", spoken, "00");
     CHECK(foreign_version(request) == newest);
-    CHECK(hex(server.judge(request, 0s).reply) == "636f666206030301" + no_proof);
-    const std::vector refusal = unhex("636f666206" + spoken + "01" + no_proof);
-    CHECK(client_handshake(std::nullopt, {}).on_rejected(refusal) == errc::incompatible_peer);
-    CHECK(client_handshake(std::nullopt, {}).on_accepted(unhex("636f666205" + spoken + "00" + no_proof)) ==
-          errc::incompatible_peer);
+    CHECK(hex(server.judge(request, 0s).reply) == hex(message("06", "0303", "01")));
+    CHECK(client_handshake(std::nullopt, {}).on_rejected(message("06", spoken, "01")) == errc::incompatible_peer);
+    CHECK(client_handshake(std::nullopt, {}).on_accepted(message("05", spoken, "00")) == errc::incompatible_peer);
   }
   CHECK(!server.judge(pattern(52, 1), 0s).admitted);
 }

@@ -21,10 +21,17 @@ consteval bool round_trips() {
   return std::bit_cast<bytes>(std::bit_cast<T>(pattern)) == pattern;
 }
 
+/// A std::complex of floats or doubles, whose bytes clang cannot look at in a constant expression.
+template <class T>
+concept complex_like = requires(const T value) {
+  { value.real() } -> std::floating_point;
+  requires sizeof(value.imag()) <= sizeof(double) && sizeof(T) == 2 * sizeof(value.imag());
+};
+
 /// For a class whose fields cannot be reached. A constant expression refuses pointers, unions, padding and bools.
 template <class T>
-concept any_bytes_will_do =
-    std::is_trivially_copyable_v<T> && requires { requires std::bool_constant<round_trips<T>()>::value; };
+concept any_bytes_will_do = std::is_trivially_copyable_v<T> &&
+                            (complex_like<T> || requires { requires std::bool_constant<round_trips<T>()>::value; });
 
 /// An enum without an underlying type has only the values that its enumerators need bits for. g++ tells whether those
 /// fit a byte, and so are few enough to be searched; it treats the other such enums as their integers.
@@ -62,6 +69,7 @@ struct layout {
 
 template <class T>
 consteval layout layout_of() {
+  // NOLINTNEXTLINE(bugprone-branch-clone): the order of the cases matters
   if constexpr (!built_in<T> || !std::is_trivially_copyable_v<T> || std::is_empty_v<T> || view_like<T>) {
     return {};
   } else if constexpr (array_like<T>) {

@@ -66,7 +66,7 @@ std::string describe() {
     return "bytes";
   } else if constexpr ((std::same_as<T, Outer> || ...)) {
     return "...";
-  } else if constexpr (!built_in<T>) {
+  } else if constexpr (!built_in<T>) {  // NOLINT(bugprone-branch-clone): the order of the cases matters
     return typeid(T).name();
   } else if constexpr (std::is_enum_v<T>) {
     return describe<std::underlying_type_t<T>>();
