@@ -1,7 +1,8 @@
 // Runs a loop as a service of an asio::io_context.
 #include "loop/service.hpp"
 
-#include <cofab/detail/deadline.hpp>
+#include <cofab/detail/asio_errors.hpp>
+#include <cofab/detail/block_cache.hpp>
 
 #include <sys/timerfd.h>
 #include <asio/posix/stream_descriptor.hpp>

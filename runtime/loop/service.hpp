@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include <cofab/detail/asio.hpp>
+#include <cofab/detail/loop_service.hpp>
 #include <cofab/detail/timer.hpp>
 #include <cofab/options.hpp>
 

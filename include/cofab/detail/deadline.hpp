@@ -8,10 +8,6 @@
 
 namespace cofab::detail {
 
-/// Throws errc::invalid_argument if the context has no runtime.
-loop& loop_of(asio::execution_context& context);
-bool has_loop(asio::execution_context& context);
-
 /// Cancels the operation beneath it when its time comes, and passes on the handler's own cancellation.
 class deadline : public operation, public timer {
  public:

@@ -12,6 +12,7 @@
 
 #include <cofab/detail/asio_errors.hpp>
 #include <cofab/detail/block_cache.hpp>
+#include <cofab/detail/loop_service.hpp>
 #include <cofab/detail/operation.hpp>
 #include <cofab/detail/timer.hpp>
 
@@ -47,12 +48,6 @@ std::tuple<asio_code, Values...> for_handler(std::tuple<std::error_code, Values.
   return std::apply(convert, results);
 }
 #endif
-
-/// Both throw errc::closed once the loop's io_context has been destroyed.
-const asio::any_io_executor& executor_of(loop& owner);
-asio::io_context::executor_type io_executor_of(loop& owner);
-/// The system executor once the loop's io_context has been destroyed.
-asio::any_io_executor executor_from_any_thread(loop& owner);
 
 /// When `within` will cancel a handler's operation. As an Asio associator, it sees through other tokens' wrappers.
 template <class Handler, class Default = time_point>
