@@ -10,7 +10,7 @@
 
 #include "link/interfaces.hpp"
 #include "support/log.hpp"
-#include "support/process_mark.hpp"
+#include "support/process_origin.hpp"
 
 namespace cofab::detail::fabric {
 namespace {
@@ -95,7 +95,7 @@ void accept_guard::drop_accepted_before(time_point limit) noexcept {
 void accept_guard::stop_listening() const noexcept { ::shutdown(listener_, SHUT_RDWR); }
 
 void accept_guard::leave_to_child() const noexcept {
-  for (const int set : epoll_sets_) blank_descriptor(set);
+  for (const int set : epoll_sets_) blank_fd(set);
 }
 
 bool accept_guard::client_is_queued() const noexcept {

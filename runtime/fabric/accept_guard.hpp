@@ -35,7 +35,7 @@ class accept_guard {
 
   bool find_listener(int epoll_fd, int depth);
 
-  unique_fd listing_;  // Kept open, so that it works when descriptors have run out.
+  unique_fd listing_;  // Kept open, so that it works when fds have run out.
   int listener_ = -1;
   std::vector<int> epoll_sets_;  // That lead to it.
   std::vector<member> permanent_;

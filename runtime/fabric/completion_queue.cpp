@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::size_t batch_size = 64;
 
-// A post that asked for no completion can still fail, with no context or with a marker of all ones.
+// A post that asked for no completion can still fail, with no context or with one of all ones.
 context* context_from(void* given) noexcept {
   return reinterpret_cast<std::uintptr_t>(given) == UINTPTR_MAX ? nullptr : static_cast<context*>(given);
 }
@@ -30,7 +30,7 @@ completion_queue::completion_queue(loop& owner, duration spin, std::shared_ptr<n
   attributes.wait_obj = list_ ? FI_WAIT_POLLFD : FI_WAIT_FD;
   queue_ = open<fid_cq>("fi_cq_open", [&](auto out) { return fi_cq_open(nic_->handle(), &attributes, out, nullptr); });
   taken_.reserve(batch_size);
-  watch(list_ ? list_->descriptor() : wait_fd_of(queue_->fid));
+  watch(list_ ? list_->fd() : wait_fd_of(queue_->fid));
 }
 
 void completion_queue::give_up(const char* call, long status) {
@@ -80,7 +80,7 @@ void completion_queue::close(owned<fid_ep> endpoint, const completion_sink& sink
   }
 }
 
-std::vector<int> completion_queue::descriptors() {
+std::vector<int> completion_queue::fds() {
   std::vector<int> found;
   if (list_) {
     for (const pollfd& next : list_->fetch(queue_->fid)) found.push_back(next.fd);

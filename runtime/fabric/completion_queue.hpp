@@ -42,7 +42,7 @@ class completion_sink : public list_node {
 /// The completions of several links.
 class completion_queue final : public poller {
  public:
-  /// If `events` is given, this queue's descriptor speaks for both.
+  /// If `events` is given, this queue's fd speaks for both.
   completion_queue(loop& owner, duration spin, std::shared_ptr<nic> on, bool first,
                    std::shared_ptr<event_queue> events);
   ~completion_queue() override { unwatch(); }
@@ -65,8 +65,8 @@ class completion_queue final : public poller {
   /// Closes an endpoint and forgets its completions, so that its contexts may be freed on return.
   void close(owned<fid_ep> endpoint, const completion_sink& sink);
 
-  /// The sockets that the provider waits on for this queue, among other descriptors. None if /proc cannot be read.
-  [[nodiscard]] std::vector<int> descriptors();
+  /// The sockets that the provider waits on for this queue, among other fds. None if /proc cannot be read.
+  [[nodiscard]] std::vector<int> fds();
 
   void on_readable() noexcept override;
 

@@ -75,7 +75,7 @@ void connected_endpoint::disconnect_socket() {
     std::size_t size = sizeof storage;
     return fi_getpeer(endpoint_.get(), &storage, &size) == 0;
   };
-  if (const std::vector<int> known = queue_->descriptors(); !known.empty()) {
+  if (const std::vector<int> known = queue_->fds(); !known.empty()) {
     (void)std::ranges::find_if(known, broken);
   } else {
     for (int fd = 0; (fd % 256 != 0 || still_connected()) && !broken(fd);) ++fd;
@@ -97,7 +97,7 @@ void connected_endpoint::start(queue_pair_events& events, std::span<const std::b
   if (status != 0) {
     return fail(classify_errno(-status), fmt::format("connecting failed with {}", describe_failure(status)));
   }
-  if (request_) static_cast<fabric_request&>(*request_).mark_answered();
+  if (request_) static_cast<fabric_request&>(*request_).set_answered();
   request_.reset();
   queue_->wake();
 }

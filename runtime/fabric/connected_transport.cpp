@@ -101,7 +101,7 @@ std::unique_ptr<listening_point> connected_transport::listen(const socket_addres
   const std::vector<planned_listener> plan = plan_listeners(address);
   using enum listening_point::share;
   const auto on_device = [](const planned_listener& next) { return next.on->row().domain_per_device; };
-  const scoped_traffic_class marked(config_.traffic_class);
+  const scoped_traffic_class in_scope(config_.traffic_class);
   // The port that one endpoint picks may be taken for another.
   for (int attempts_left = address.port() == 0 ? 16 : 1;;) {
     try {
@@ -159,7 +159,7 @@ std::function<void()> connected_transport::preparation(const dial_request& wante
 std::unique_ptr<queue_pair> connected_transport::dial_pair(const dial_request& wanted) {
   const socket_address source = source_of(wanted);
   nic_queues& routed = nic_for(source);
-  const scoped_traffic_class marked(config_.traffic_class);
+  const scoped_traffic_class in_scope(config_.traffic_class);
   const info_ptr info =
       with_addresses(routed.on->info(), routed.on->row().domain_per_device ? source : wanted.source, wanted.peer);
   if (!wanted.isolated) return std::make_unique<connected_endpoint>(place_on(routed, true), *info);

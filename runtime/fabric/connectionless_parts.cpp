@@ -31,7 +31,7 @@ waitable_queue::waitable_queue(const nic& on, std::size_t size, bool may_wait) {
   attributes.format = FI_CQ_FORMAT_MSG;
   attributes.wait_obj = FI_WAIT_FD;
   fid_cq* raw = nullptr;
-  if (may_wait && !on.row().descriptor_misleads && fi_cq_open(on.handle(), &attributes, &raw, nullptr) == 0)
+  if (may_wait && !on.row().wait_fd_misleads && fi_cq_open(on.handle(), &attributes, &raw, nullptr) == 0)
     queue.reset(raw);
   if (queue && fi_control(&queue->fid, FI_GETWAIT, &wait_fd) == 0) return;
   wait_fd = -1;

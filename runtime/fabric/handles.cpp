@@ -34,14 +34,14 @@ std::string describe_failure(long code) {
   return fmt::format("{} ({})", -std::abs(code), libfabric().strerror(static_cast<int>(std::abs(code))));
 }
 
-// The kernel refuses commands on an RDMA descriptor once the process's credentials are not those that opened it.
+// The kernel refuses commands on an RDMA fd once the process's credentials are not those that opened it.
 std::error_code classify_refusal(long status) noexcept {
   return status == -FI_EACCES ? errc::process_changed : errc::fabric_failure;
 }
 
 void check(long status, std::string_view call) {
   if (status >= 0) return;
-  // Some providers turn a lack of descriptors into a plain I/O error.
+  // Some providers turn a lack of fds into a plain I/O error.
   const int code = status == -FI_EIO && (errno == EMFILE || errno == ENFILE) ? errno : static_cast<int>(-status);
   const std::error_code ours = classify_errno(code);
   const std::vector<std::string_view> suspects = variables_starting_with("FI_");

@@ -13,7 +13,7 @@
 
 #include "fabric/library.hpp"
 #include "link/address.hpp"
-#include "support/process_mark.hpp"
+#include "support/process_origin.hpp"
 
 namespace cofab::detail::fabric {
 
@@ -22,7 +22,7 @@ struct closer {
     if (!made_in.inherited()) fi_close(&object->fid);
   }
 
-  process_mark made_in;
+  process_origin made_in;
 };
 template <class T>
 using owned = std::unique_ptr<T, closer>;
@@ -54,7 +54,7 @@ std::error_code classify_refusal(long status) noexcept;
 /// Throws cofab::error if `status` is one.
 void check(long status, std::string_view call);
 
-/// Where there is no copy to open them so, makes the descriptors that libfabric opens meanwhile close on exec.
+/// Where there is no copy to open them so, makes the fds that libfabric opens meanwhile close on exec.
 class scoped_close_on_exec {
  public:
   scoped_close_on_exec();
@@ -70,7 +70,7 @@ class scoped_close_on_exec {
 template <class T>
 owned<T> open(std::string_view call, auto open_into) {
   T* raw = nullptr;
-  const scoped_close_on_exec marked;
+  const scoped_close_on_exec in_scope;
   check(open_into(&raw), call);
   return owned<T>(raw);
 }
@@ -87,7 +87,7 @@ socket_address name_of(fid& endpoint) noexcept;
 /// The source address; not valid unless the provider runs over IP.
 socket_address socket_address_of(const fi_info& info) noexcept;
 
-/// The descriptor of a queue that was opened with FI_WAIT_FD.
+/// The fd of a queue that was opened with FI_WAIT_FD.
 int wait_fd_of(fid& queue);
 
 }  // namespace cofab::detail::fabric

@@ -42,7 +42,7 @@ void look_for_new_devices();
 /// Whether libfabric was loaded before a fork, so that the devices that rdma-core has open are the parent's.
 [[nodiscard]] bool devices_are_inherited();
 
-/// Marks the traffic of the endpoints that this thread makes while it lives.
+/// Sets the traffic class of the endpoints that this thread makes while it lives.
 class scoped_traffic_class {
  public:
   explicit scoped_traffic_class(std::optional<std::uint8_t> value) noexcept;

@@ -66,8 +66,8 @@ class network_opening {
 
 void refuse_what_would_be_lost(const settings& config, const candidate& chosen) {
   const std::string_view provider = chosen.info->fabric_attr->prov_name;
-  const bool marks_traffic = config.traffic_class && !config.ring_only();
-  if (marks_traffic && (chosen.connectionless() || !runs_in_a_copy(provider))) {
+  const bool sets_class = config.traffic_class && !config.ring_only();
+  if (sets_class && (chosen.connectionless() || !runs_in_a_copy(provider))) {
     raise(errc::not_supported,
           "traffic_class is set, and only connected endpoints of tcp and verbs can have one: unset it");
   }
@@ -77,7 +77,7 @@ void refuse_what_would_be_lost(const settings& config, const candidate& chosen) 
     raise(errc::not_supported, "{} needs a copy of libfabric, and none can be made, as {}: mend that, or {}", what,
           cause, remedy);
   };
-  if (marks_traffic) refuse("traffic_class", "leave it unset");
+  if (sets_class) refuse("traffic_class", "leave it unset");
   if (chosen.row.opens_sockets_unseen)
     refuse("keeping a connectionless endpoint's sockets from other programs", "use tcp's connected endpoints");
   if (const char* const variable = chosen.row.needed_switch) {
@@ -92,7 +92,7 @@ void refuse_what_would_be_lost(const settings& config, const candidate& chosen) 
 std::shared_ptr<network> open_network(const settings& config, std::size_t members) {
   const network_opening in_progress;
   if (sodium_init() < 0) raise(errc::out_of_resources, "libsodium could not start");
-  fill_standard_descriptors();
+  fill_standard_fds();
   log(log_level::debug, "looking for NICs");
   std::vector<candidate> found = discover(config);
   for (const candidate& next : found) refuse_what_would_be_lost(config, next);

@@ -85,9 +85,9 @@ void shared_path::send_packet(std::size_t size) {
 
 void shared_path::post() {
   const iovec bytes{next_->data, next_->size};
-  const fi_msg message{&bytes, &next_->descriptor, 1, destination_, &next_->context, 0};
+  const fi_msg message{&bytes, &next_->mr_desc, 1, destination_, &next_->context, 0};
   const ssize_t status = fi_sendmsg(port_->contexts_.transmit, &message, FI_COMPLETION);
-  port_->wake();  // A post can leave the provider with work that its descriptor does not announce.
+  port_->wake();  // A post can leave the provider with work that its fd does not announce.
   if (status == -FI_EAGAIN) return wake_fabric();
   if (status != 0) {
     port_->give_back(*std::exchange(next_, nullptr));
@@ -261,21 +261,21 @@ void packet_port::dispatch(std::span<const std::byte> packet) {
 
 bool packet_port::may_sleep() {
   if (paths_.empty() || failed_) return true;
-  const bool has_descriptor = contexts_.wait_fd >= 0;
+  const bool has_fd = contexts_.wait_fd >= 0;
   fid* queue = &contexts_.queue->fid;
   errno = 0;
-  const int status = has_descriptor ? fi_trywait(endpoint_->on().fabric(), &queue, 1) : 0;
+  const int status = has_fd ? fi_trywait(endpoint_->on().fabric(), &queue, 1) : 0;
   if (waits_.lasts(status)) give_up("fi_trywait", status);
   if (status == -FI_EAGAIN || failed_) return failed_;
   for (auto next = stirring_.begin(); next != stirring_.end();) {
     shared_path& path = *next;
     ++next;
-    if (!has_descriptor) path.ask_to_be_woken();
+    if (!has_fd) path.ask_to_be_woken();
     if (!path.next_) path.unlink();
   }
   // An abandoned send matters only while it holds a place or a buffer that another session waits for.
   const bool in_the_way = in_lines_ != 0 || !awaiting_buffers_.empty();
-  const bool awaits_completions = !has_descriptor && in_flight_ > (in_the_way ? 0 : abandoned_);
+  const bool awaits_completions = !has_fd && in_flight_ > (in_the_way ? 0 : abandoned_);
   !stirring_.empty() || !unposted_.empty() || awaits_completions ? backstop_.keep_trying() : backstop_.stop();
   return true;
 }

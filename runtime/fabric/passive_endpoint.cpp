@@ -75,7 +75,7 @@ void passive_endpoint::on_event(std::uint32_t event, info_ptr info, std::span<co
   if (event != FI_CONNREQ) return;
   auto request = std::make_unique<fabric_request>(handles_, std::move(info), data);
   request->on_device = handles_->on->row().domain_per_device;
-  request->took_last_descriptor = !spare_.take_back();
+  request->took_last_fd = !spare_.take_back();
   if (on_request_) on_request_(std::move(request));
   spare_.take_back();
 }
@@ -99,10 +99,10 @@ void passive_endpoint::after_progress() {
     reaper_.expire_after(patience_ / 4);
   }
   if (std::exchange(client_was_queued_, false) && !accepted && watching() && !spare_.give_up()) {
-    // accept() is failing and the descriptor stays readable, so waiting on it would spin.
+    // accept() is failing and the fd stays readable, so waiting on it would spin.
     log(log_level::debug, "the listener on {} cannot accept: out of file descriptors?", address().text());
     unwatch();
-    pause_.expire_after(pause_without_descriptors);
+    pause_.expire_after(pause_without_fds);
   }
 }
 

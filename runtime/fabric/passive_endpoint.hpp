@@ -2,7 +2,7 @@
 
 #include "fabric/accept_guard.hpp"
 #include "fabric/event_queue.hpp"
-#include "link/spare_descriptor.hpp"
+#include "link/spare_fd.hpp"
 #include "link/transport.hpp"
 
 namespace cofab::detail::fabric {
@@ -27,7 +27,7 @@ class fabric_request final : public connection_request {
   [[nodiscard]] fi_info& info() const noexcept { return *info_; }
   [[nodiscard]] const nic& listened_on() const noexcept { return *from_->on; }
   /// fi_accept has freed the provider's handle.
-  void mark_answered() noexcept { answered_ = true; }
+  void set_answered() noexcept { answered_ = true; }
 
  private:
   std::shared_ptr<passive_handles> from_;
@@ -60,7 +60,7 @@ class passive_endpoint final : event_queue, event_sink {
   request_handler on_request_;
   const listening_point& whole_;
   duration patience_;
-  spare_descriptor spare_;
+  spare_fd spare_;
   std::optional<accept_guard> guard_;
   bool client_was_queued_ = false;
   member_timer<passive_endpoint, &passive_endpoint::drop_silent_clients> reaper_;

@@ -10,17 +10,17 @@
 
 namespace cofab::detail::fabric {
 
-/// One descriptor to sleep on, for a queue that was opened with FI_WAIT_POLLFD and so has a list of them.
+/// One fd to sleep on, for a queue that was opened with FI_WAIT_POLLFD and so has a list of them.
 class poll_list {
  public:
   /// Throws cofab::error.
   poll_list();
 
-  [[nodiscard]] int descriptor() const noexcept { return set_.get(); }
+  [[nodiscard]] int fd() const noexcept { return set_.get(); }
 
-  /// The queue's descriptors now; none if it will not tell.
+  /// The queue's fds now; none if it will not tell.
   std::span<const pollfd> fetch(fid& queue);
-  /// Call before each sleep. Returns whether the descriptor now speaks for all of the queue's.
+  /// Call before each sleep. Returns whether the fd now speaks for all of the queue's.
   bool follow(fid& queue);
   /// Call before the provider closes any of them, since its number may come back as another socket's.
   void clear() noexcept;

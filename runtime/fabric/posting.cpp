@@ -46,7 +46,7 @@ bool posting_endpoint::may_post() const noexcept {
 
 bool posting_endpoint::accepted(ssize_t status, const char* call) {
   if (status == -FI_EAGAIN && errno == EACCES) status = -FI_EACCES;
-  // A post can leave the provider with work that its descriptor does not announce.
+  // A post can leave the provider with work that its fd does not announce.
   queue_->wake();
   if (status == 0) return true;
   if (status != -FI_EAGAIN) {
@@ -92,13 +92,13 @@ bool posting_endpoint::post_rma(const rma_post& post) {
 
 bool posting_endpoint::post_atomic(const atomic_post& post, local_span words) {
   if (!may_post()) return false;
-  void* descriptor = words.descriptor;
+  void* mr_desc = words.descriptor;
   const fi_ioc operand{words.data, 1};
   const fi_ioc comparand{words.data + 8, 1};
   fi_ioc result{words.data + 16, 1};
   const fi_rma_ioc target{post.target.address, 1, post.target.key};
   const fi_msg_atomic message{&operand,
-                              &descriptor,
+                              &mr_desc,
                               1,
                               FI_ADDR_UNSPEC,
                               &target,
@@ -109,10 +109,10 @@ bool posting_endpoint::post_atomic(const atomic_post& post, local_span words) {
                               0};
   fid_ep* const on = endpoint_.get();
   if (!post.compare) {
-    return accepted(fi_fetch_atomicmsg(on, &message, &result, &descriptor, 1, FI_COMPLETION), "fi_fetch_atomicmsg");
+    return accepted(fi_fetch_atomicmsg(on, &message, &result, &mr_desc, 1, FI_COMPLETION), "fi_fetch_atomicmsg");
   }
   return accepted(
-      fi_compare_atomicmsg(on, &message, &comparand, &descriptor, 1, &result, &descriptor, 1, FI_COMPLETION),
+      fi_compare_atomicmsg(on, &message, &comparand, &mr_desc, 1, &result, &mr_desc, 1, FI_COMPLETION),
       "fi_compare_atomicmsg");
 }
 

@@ -108,7 +108,7 @@ quirks verbs_connectionless(std::uint32_t library) noexcept {
 // Tests: "a scalable endpoint ...".
 quirks sockets() noexcept {
   quirks row;
-  row.connectionless_only = true;  // It gives a descriptor only with a thread of its own that spins.
+  row.connectionless_only = true;  // It gives an fd only with a thread of its own that spins.
   row.scalable = row.opens_sockets_unseen = true;
   // It peeks for a whole header. If TCP's window closes in the middle of one, the unread part can keep it closed for
   // ever. A send completes once it has been read, so one at a time never fills the window.
@@ -132,7 +132,7 @@ quirks efa(std::uint32_t library) noexcept {
   row.packet_size = std::size_t{8} << 10U;
   row.pinned_per_entry = std::size_t{9} << 10U;
   row.aborts_without_event_queue = row.explains_errors = true;
-  row.descriptor_misleads = true;  // From 2.5.
+  row.wait_fd_misleads = true;  // From 2.5.
   row.refuses_posts_half_way = row.loss_is_final = true;
   row.no_such_endpoint = 9;
   row.closing_blocks = row.closing_may_never_end = before_2_5;

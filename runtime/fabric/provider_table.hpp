@@ -41,7 +41,7 @@ struct quirks {
   bool guard_accepts = false;
   /// An endpoint must not be closed in the middle of a read's reply.
   bool break_socket_before_close = false;
-  /// The event queue's descriptor fires on data, and the completion queue's on events: wait for the latter alone.
+  /// The event queue's fd fires on data, and the completion queue's on events: wait for the latter alone.
   bool events_follow_data = false;
   /// A failed connect names no endpoint, so each needs an event queue to itself.
   bool event_queue_per_dial = false;
@@ -99,8 +99,8 @@ struct quirks {
   bool aborts_without_event_queue = false;
   /// fi_cq_strerror has more to say of an error than its code does.
   bool explains_errors = false;
-  /// A completion queue may give a descriptor that only fi_cq_sread can sleep on.
-  bool descriptor_misleads = false;
+  /// A completion queue may give an fd that only fi_cq_sread can sleep on.
+  bool wait_fd_misleads = false;
   /// It pins a packet of this size for each entry of an endpoint's queues.
   std::size_t pinned_per_entry = 0;
   /// Each span of an RMA takes an entry, and a post that runs out of them is refused after some have gone.

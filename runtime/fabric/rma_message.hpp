@@ -13,14 +13,14 @@ class rma_message {
       : post_(post), peer_(peer), context_(context) {
     for (std::size_t index = 0; index < post.local_count; ++index) {
       local_[index] = {post.local[index].data, post.local[index].size};
-      descriptors_[index] = post.local[index].descriptor;
+      mr_descs_[index] = post.local[index].descriptor;
     }
     for (std::size_t index = 0; index < post.remote_count; ++index)
       remote_[index] = {post.remote[index].address, post.remote[index].size, post.remote[index].key};
   }
 
   ssize_t post_on(fid_ep& endpoint, std::uint64_t flags) noexcept {
-    const fi_msg_rma message{local_.data(),  descriptors_.data(), post_.local_count, peer_,
+    const fi_msg_rma message{local_.data(),  mr_descs_.data(), post_.local_count, peer_,
                              remote_.data(), post_.remote_count,  context_,          0};
     return post_.reading ? fi_readmsg(&endpoint, &message, flags) : fi_writemsg(&endpoint, &message, flags);
   }
@@ -30,7 +30,7 @@ class rma_message {
   fi_addr_t peer_;
   void* context_;
   std::array<iovec, rma_post::max_spans> local_{};
-  std::array<void*, rma_post::max_spans> descriptors_{};
+  std::array<void*, rma_post::max_spans> mr_descs_{};
   std::array<fi_rma_iov, rma_post::max_spans> remote_{};
 };
 

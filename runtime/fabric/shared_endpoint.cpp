@@ -102,7 +102,7 @@ void shared_endpoint::open_scalable(fi_info& info) {
   endpoint_ =
       open<fid_ep>("fi_scalable_ep", [&](auto out) { return fi_scalable_ep(nic_->handle(), &info, out, nullptr); });
   check(fi_scalable_ep_bind(endpoint_.get(), &addresses_->fid, 0), "fi_scalable_ep_bind");
-  // On a shared queue's descriptor, every runtime would wake for each one's packets.
+  // On a shared queue's fd, every runtime would wake for each one's packets.
   const bool shares = shape_.receivers != shape_.senders;
   for (int index = 0; std::cmp_less(index, shape_.senders); ++index) {
     fid_cq* const queue = open_queue(!shares);
@@ -150,7 +150,7 @@ std::span<packet_buffer> shared_endpoint::add_buffers(std::size_t count) {
     packet_buffer& buffer = made.buffers[index];
     buffer.context.of = &buffer;
     buffer.data = memory.data() + (index * buffer_size_);
-    buffer.descriptor = made.region ? fi_mr_desc(made.region.get()) : nullptr;
+    buffer.mr_desc = made.region ? fi_mr_desc(made.region.get()) : nullptr;
   }
   const std::scoped_lock lock(mutex_);
   return slabs_.emplace_back(std::move(made)).buffers;
@@ -158,7 +158,7 @@ std::span<packet_buffer> shared_endpoint::add_buffers(std::size_t count) {
 
 bool shared_endpoint::post_receive(fid_ep* context, packet_buffer& buffer, std::size_t size) noexcept {
   const iovec room{buffer.data, size};
-  const fi_msg message{&room, &buffer.descriptor, 1, FI_ADDR_UNSPEC, &buffer.context, 0};
+  const fi_msg message{&room, &buffer.mr_desc, 1, FI_ADDR_UNSPEC, &buffer.context, 0};
   return fi_recvmsg(context, &message, FI_COMPLETION) == 0;
 }
 

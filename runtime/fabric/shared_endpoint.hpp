@@ -31,7 +31,7 @@ struct packet_buffer : list_node {
   } context;
 
   std::byte* data = nullptr;
-  void* descriptor = nullptr;
+  void* mr_desc = nullptr;
   std::size_t size = 0;
   shared_path* sender = nullptr;  // Null once its session has ended.
   peer_line* line = nullptr;
@@ -130,7 +130,7 @@ class shared_endpoint {
   int context_bits_;
   std::atomic<std::size_t> abandoned_ = 0;
   std::atomic<bool> crowded_ = false;
-  process_mark made_in_;
+  process_origin made_in_;
 
   // Closed from the last to the first.
   budget::ticket providers_packets_;

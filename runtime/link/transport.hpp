@@ -18,14 +18,14 @@ class connection_request {
   [[nodiscard]] virtual socket_address peer() const noexcept = 0;
   virtual void reject(std::span<const std::byte> data) noexcept = 0;
 
-  bool took_last_descriptor = false;  // So it must be rejected at once.
+  bool took_last_fd = false;  // So it must be rejected at once.
   bool on_device = false;             // Its link would be on an RDMA device.
 };
 
 using request_handler = std::function<void(std::unique_ptr<connection_request>)>;
 
 /// How long a listener rests when it cannot accept for lack of descriptors.
-constexpr std::chrono::milliseconds pause_without_descriptors{50};
+constexpr std::chrono::milliseconds pause_without_fds{50};
 
 /// Destroying it stops listening.
 class listening_point {

@@ -14,10 +14,10 @@ class poller;
 
 enum class readiness : std::uint8_t { readable, writable };
 
-/// A one-shot wait for a descriptor that someone else owns. Destroy it before closing the descriptor.
-class descriptor_watch {
+/// A one-shot wait for an fd that someone else owns. Destroy it before closing the fd.
+class fd_watch {
  public:
-  virtual ~descriptor_watch() = default;
+  virtual ~fd_watch() = default;
   /// Does nothing while a wait is outstanding.
   virtual void arm() = 0;
 };
@@ -28,7 +28,7 @@ class driver {
   virtual void schedule_turn() = 0;
   /// Has a turn happen no later than this; nothing cancels that.
   virtual void wake_at(std::optional<time_point> when) = 0;
-  virtual std::unique_ptr<descriptor_watch> watch(int fd, readiness awaited, poller& target) = 0;
+  virtual std::unique_ptr<fd_watch> watch(int fd, readiness awaited, poller& target) = 0;
   /// The one call that may come from any thread.
   virtual void post(std::function<void()> job) = 0;
   [[nodiscard]] virtual event_loop_kind kind() const noexcept { return event_loop_kind::epoll; }

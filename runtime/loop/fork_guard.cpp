@@ -30,8 +30,8 @@ std::atomic<bool>* map_shared_flag() {
   return std::construct_at(static_cast<std::atomic<bool>*>(page), false);
 }
 
-// Asio does not give out its epoll set. It is the one from which a descriptor that Asio holds can be removed, and
-// asking that of any other descriptor changes nothing.
+// Asio does not give out its epoll set. It is the one from which an fd that Asio holds can be removed, and
+// asking that of any other fd changes nothing.
 int find_reactor(asio::io_context& io) {
   unique_fd opened(::eventfd(0, EFD_CLOEXEC));
   if (!opened) throw asio_exception(asio_code(errno, asio::error::get_system_category()));
@@ -97,7 +97,7 @@ void fork_guard::in_child() noexcept {
   if (loop_.inherited()) return;
   loop_.set_inherited(true);
   refuses_run_ = true;
-  if (reactor_ >= 0) blank_descriptor(std::exchange(reactor_, -1));
+  if (reactor_ >= 0) blank_fd(std::exchange(reactor_, -1));
   rest_.leave_to_parent();
 }
 

@@ -10,7 +10,7 @@
 #include <cofab/error.hpp>
 
 #include "loop/loop.hpp"
-#include "support/process_mark.hpp"
+#include "support/process_origin.hpp"
 
 namespace cofab::detail {
 
@@ -65,7 +65,7 @@ class fork_guard final : public list_node {
   loop& loop_;
   kernel_side& rest_;
   int reactor_;  // Asio's epoll set, or -1 in a child that has left it.
-  process_mark made_in_;
+  process_origin made_in_;
   pid_t maker_ = ::getpid();
   std::unique_ptr<std::atomic<bool>, unmap> claimed_;  // Shared with every child.
   std::atomic<std::thread::id> runner_;                // Of the last turn.

@@ -290,22 +290,22 @@ void loop::deliver_and_stop() noexcept {
   try {
     while (open_sessions != 0) {
       turn();
-      if (open_sessions != 0) await_descriptors();
+      if (open_sessions != 0) await_fds();
     }
   } catch (const std::exception& failure) {
     log(log_level::warning, "messages that were sent may be lost, as the loop failed: {}", failure.what());
   }
 }
 
-void loop::await_descriptors() {
+void loop::await_fds() {
   std::vector<pollfd> watched;
-  for (const poller::awaited_descriptor& next : awaited_)
+  for (const poller::awaited_fd& next : awaited_)
     watched.push_back({next.fd, static_cast<short>(next.what == readiness::readable ? POLLIN : POLLOUT), 0});
   const bool has_work = !awake_.empty() || !deferred_.empty();
   const auto left = std::chrono::ceil<std::chrono::milliseconds>(next_deadline().value_or(now()) - now());
   ::poll(watched.data(), watched.size(), has_work ? 0 : static_cast<int>(std::clamp<long>(left.count(), 0, 1000)));
   const pollfd* result = watched.data();
-  for (const poller::awaited_descriptor& next : awaited_) {
+  for (const poller::awaited_fd& next : awaited_) {
     if (result++->revents != 0) next.target->on_readable();
   }
 }

@@ -76,7 +76,7 @@ class poller : public list_node {
   [[nodiscard]] loop& owner() const noexcept { return owner_; }
 
  protected:
-  /// While any poller waits on a descriptor, `io_context::run` does not return.
+  /// While any poller waits on an fd, `io_context::run` does not return.
   void watch(int fd, readiness awaited = readiness::readable);
   void unwatch() noexcept {
     watch_.reset();
@@ -89,7 +89,7 @@ class poller : public list_node {
 
   /// Returns whether it found anything. It must not destroy the poller.
   virtual bool poll() = 0;
-  /// Returns whether the descriptor will announce whatever comes next.
+  /// Returns whether the fd will announce whatever comes next.
   virtual bool may_sleep() = 0;
 
   void join() noexcept;
@@ -99,10 +99,10 @@ class poller : public list_node {
   time_point spin_until_;
   cost cost_;
   bool busy_ = false;
-  std::unique_ptr<descriptor_watch> watch_;
+  std::unique_ptr<fd_watch> watch_;
 
   /// What `watch_` waits for, so that a loop which has lost its io_context can wait for the same.
-  struct awaited_descriptor : list_node {
+  struct awaited_fd : list_node {
     poller* target = nullptr;
     int fd = -1;
     readiness what = readiness::readable;
@@ -255,7 +255,7 @@ class loop : public std::enable_shared_from_this<loop> {
   bool next_round(time_point began, unsigned rounds);
   void collect_garbage() noexcept;
   void end_turn();
-  void await_descriptors();
+  void await_fds();
 
   driver* driver_;
   const time_point* virtual_clock_;
@@ -266,7 +266,7 @@ class loop : public std::enable_shared_from_this<loop> {
   list<deferred_work> due_;  // Taken from `deferred_` for this round. A member, since one of them may call `exit`.
   list<deferred_work> waiting_;
   list<closable> closables_;
-  list<poller::awaited_descriptor> awaited_;
+  list<poller::awaited_fd> awaited_;
   std::uint64_t thread_ = UINT64_MAX;  // The `thread_number` of the last turn.
   timer_heap timers_;
   disposable* garbage_ = nullptr;  // Owned.

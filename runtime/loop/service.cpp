@@ -9,7 +9,7 @@
 #include <asio/system_executor.hpp>
 
 #include "loop/fork_guard.hpp"
-#include "loop/poll_ring.hpp"
+#include "loop/poll_uring.hpp"
 #include "support/log.hpp"
 #include "support/settings.hpp"
 #include "support/standard_streams.hpp"
@@ -34,11 +34,11 @@ cached_handler<Function> from_cache(Function function) {
   return {std::move(function)};
 }
 
-/// A one-shot wait, in Asio's reactor, for a descriptor that someone else owns.
-class reactor_wait final : public descriptor_watch {
+/// A one-shot wait, in Asio's reactor, for an fd that someone else owns.
+class reactor_wait final : public fd_watch {
  public:
   reactor_wait(asio::io_context& io, const loop& owner, int fd, readiness awaited, std::function<void()> on_ready)
-      : descriptor_(io, fd),
+      : file_(io, fd),
         owner_(owner),
         awaited_(awaited == readiness::readable ? asio::posix::descriptor_base::wait_read
                                                 : asio::posix::descriptor_base::wait_write),
@@ -48,13 +48,13 @@ class reactor_wait final : public descriptor_watch {
   ~reactor_wait() override {
     state_->awaited = 0;
     if (!owner_.runner()) return;  // What a forked child inherits outlives the io_context.
-    descriptor_.release();
-    std::destroy_at(&descriptor_);
+    file_.release();
+    std::destroy_at(&file_);
   }
 
   void arm() override {
     if (state_->awaited != 0) return;
-    descriptor_.async_wait(awaited_, from_cache([seen = state_, number = ++waits_](const asio_code& /*result*/) {
+    file_.async_wait(awaited_, from_cache([seen = state_, number = ++waits_](const asio_code& /*result*/) {
                              if (seen->awaited != number) return;
                              seen->awaited = 0;
                              seen->on_ready();
@@ -63,7 +63,7 @@ class reactor_wait final : public descriptor_watch {
   }
 
   void cancel() {
-    if (std::exchange(state_->awaited, 0) != 0) descriptor_.cancel();
+    if (std::exchange(state_->awaited, 0) != 0) file_.cancel();
   }
 
  private:
@@ -73,7 +73,7 @@ class reactor_wait final : public descriptor_watch {
   };
 
   union {
-    asio::posix::basic_stream_descriptor<asio::io_context::executor_type> descriptor_;
+    asio::posix::basic_stream_descriptor<asio::io_context::executor_type> file_;
   };
   const loop& owner_;
   asio::posix::descriptor_base::wait_type awaited_;
@@ -82,10 +82,10 @@ class reactor_wait final : public descriptor_watch {
 };
 
 /// Null for epoll, where Asio's reactor waits for each descriptor.
-std::shared_ptr<poll_ring> open_ring(std::optional<event_loop_kind> wanted) {
+std::shared_ptr<poll_uring> open_uring(std::optional<event_loop_kind> wanted) {
   if (wanted == event_loop_kind::epoll) return nullptr;
   try {
-    return std::make_shared<poll_ring>();
+    return std::make_shared<poll_uring>();
   } catch (const error& refusal) {
     if (wanted || refusal.code() != errc::io_uring_unavailable) throw;
     log(log_level::info, "running on epoll: {}", refusal.what());
@@ -109,8 +109,8 @@ class loop_service final : public asio::execution_context::service, public drive
       armed_for_.reset();
       turn_now();
     });
-    ring_ = open_ring(wanted);
-    if (ring_) wait_for_ring();
+    uring_ = open_uring(wanted);
+    if (uring_) wait_for_uring();
     forks_.emplace(io, *loop_, static_cast<kernel_side&>(*this));
   }
 
@@ -127,7 +127,7 @@ class loop_service final : public asio::execution_context::service, public drive
   [[nodiscard]] asio::io_context& io() const noexcept { return io_; }
   [[nodiscard]] const asio::any_io_executor& executor() const noexcept { return executor_; }
   [[nodiscard]] event_loop_kind kind() const noexcept override {
-    return ring_ ? event_loop_kind::io_uring : event_loop_kind::epoll;
+    return uring_ ? event_loop_kind::io_uring : event_loop_kind::epoll;
   }
 
   void schedule_turn() override {
@@ -145,8 +145,8 @@ class loop_service final : public asio::execution_context::service, public drive
     timer_wait_->arm();
   }
 
-  std::unique_ptr<descriptor_watch> watch(int fd, readiness awaited, poller& target) override {
-    if (ring_) return ring_->watch(fd, awaited, target);
+  std::unique_ptr<fd_watch> watch(int fd, readiness awaited, poller& target) override {
+    if (uring_) return uring_->watch(fd, awaited, target);
     return std::make_unique<reactor_wait>(io_, *loop_, fd, awaited, [&target] { target.on_readable(); });
   }
 
@@ -173,32 +173,32 @@ class loop_service final : public asio::execution_context::service, public drive
   }
 
   void run_turn() {
-    if (ring_ && !loop_->inherited()) ring_->collect();
+    if (uring_ && !loop_->inherited()) uring_->collect();
     turn_is_due_ = false;
     if (loop_->inherited()) return;
     if (forks_) forks_->on_turn();
     if (loop_->turn() > long_turn) yields_owed_ = yields_after_long_turn;
-    if (!ring_wait_ || loop_->inherited()) return;
-    ring_->submit();
-    // While turns follow each other they read the ring themselves.
-    if (!turn_is_due_) ring_->waiting() ? ring_wait_->arm() : ring_wait_->cancel();
+    if (!uring_wait_ || loop_->inherited()) return;
+    uring_->submit();
+    // While turns follow each other they read the uring themselves.
+    if (!turn_is_due_) uring_->waiting() ? uring_wait_->arm() : uring_wait_->cancel();
   }
 
-  void wait_for_ring() {
-    ring_wait_.emplace(io_, *loop_, ring_->descriptor(), readiness::readable, [this] { turn_now(); });
+  void wait_for_uring() {
+    uring_wait_.emplace(io_, *loop_, uring_->fd(), readiness::readable, [this] { turn_now(); });
   }
 
   void leave_to_parent() noexcept override {
-    if (!ring_) return;
-    ring_->leave();
-    blank_descriptor(ring_->descriptor());
+    if (!uring_) return;
+    uring_->leave();
+    blank_fd(uring_->fd());
   }
 
   void renew() override {
-    if (ring_) {
-      ring_wait_.reset();
-      ring_->reopen();
-      wait_for_ring();
+    if (uring_) {
+      uring_wait_.reset();
+      uring_->reopen();
+      wait_for_uring();
     }
     schedule_turn();  // One may have been skipped while the loop was the parent's.
   }
@@ -211,7 +211,7 @@ class loop_service final : public asio::execution_context::service, public drive
     if (forks_) forks_->on_shutdown();
     loop_->shut_down();
     timer_wait_.reset();
-    ring_wait_.reset();
+    uring_wait_.reset();
   }
 
   asio::io_context& io_;
@@ -220,8 +220,8 @@ class loop_service final : public asio::execution_context::service, public drive
   unique_fd timer_;
   std::optional<reactor_wait> timer_wait_;
   std::optional<time_point> armed_for_;
-  std::shared_ptr<poll_ring> ring_;
-  std::optional<reactor_wait> ring_wait_;
+  std::shared_ptr<poll_uring> uring_;
+  std::optional<reactor_wait> uring_wait_;
   std::optional<fork_guard> forks_;
   int yields_owed_ = 0;
   bool turn_is_due_ = false;
@@ -250,7 +250,7 @@ std::shared_ptr<loop> loop_for(asio::io_context& io, const time_point* virtual_c
     }
     return existing.hosted();
   }
-  fill_standard_descriptors();
+  fill_standard_fds();
   try {
     return asio::make_service<loop_service>(context, io, virtual_clock, wanted).hosted();
   } catch (const error&) {

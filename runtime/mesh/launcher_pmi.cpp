@@ -9,7 +9,7 @@
 
 #include "mesh/launcher.hpp"
 #include "support/log.hpp"
-#include "support/process_mark.hpp"
+#include "support/process_origin.hpp"
 #include "support/unique_fd.hpp"
 
 namespace cofab::detail::launcher {
@@ -87,7 +87,7 @@ class pmi_client {
   }
 
   unique_fd socket_;  // Our own, since MPI closes the one that it was given.
-  process_mark made_in_;
+  process_origin made_in_;
   std::mutex mutex_;
   std::chrono::milliseconds patience_{};
   unsigned exchanges_ = 0;

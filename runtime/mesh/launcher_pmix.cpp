@@ -7,7 +7,7 @@
 
 #include "mesh/launcher.hpp"
 #include "support/log.hpp"
-#include "support/process_mark.hpp"
+#include "support/process_origin.hpp"
 #include "support/shared_library.hpp"
 
 namespace cofab::detail::launcher {
@@ -128,7 +128,7 @@ class connection {
     return get(PMIX_RANK_WILDCARD, key, PMIX_UINT32, "read the job's size")->data.uint32;
   }
 
-  process_mark made_in_;
+  process_origin made_in_;
   pmix_proc_t self_{};
   std::mutex mutex_;
   unsigned exchanges_ = 0;

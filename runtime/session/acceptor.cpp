@@ -56,7 +56,7 @@ void acceptor::listen_for_attachments(runtime_core& first, bool every_nic) {
     if (!every_nic || first.memory()->traits(host.nic).provider != provider) return true;
     try {
       points_.push_back(first.links().listen(host.address.with_port(address_.port()), [this](auto request) {
-        if (!request->took_last_descriptor) route_attachment(request);
+        if (!request->took_last_fd) route_attachment(request);
       }));
       return false;
     } catch (const error& failure) {
@@ -106,7 +106,7 @@ bool acceptor::route_attachment(std::unique_ptr<connection_request>& request) {
 }
 
 void acceptor::on_request(std::unique_ptr<connection_request> request) {
-  if (request->took_last_descriptor) {
+  if (request->took_last_fd) {
     note_refusal(*request, "this process has run out of file descriptors (ulimit -n)");
     return request->reject(protocol::server_handshake::refuse(protocol::refusal::busy).reply);
   }

@@ -36,7 +36,7 @@ class side_listener::caller final : public disposable, side_socket::events, time
     if (!said) return;
     auto request = std::make_unique<side_request>(socket.release(), std::move(*said));
     listener_.drop(*this);
-    request->took_last_descriptor = !listener_.spare_.take_back();
+    request->took_last_fd = !listener_.spare_.take_back();
     listener_.on_request_(std::move(request));
     listener_.spare_.take_back();
   }
@@ -102,7 +102,7 @@ bool side_listener::poll() {
     // The descriptor stays readable, so waiting on it would spin.
     log(log_level::debug, "the listener on {} cannot accept: out of file descriptors?", address().text());
     unwatch();
-    pause_.expire_after(pause_without_descriptors);
+    pause_.expire_after(pause_without_fds);
     return false;
   }
   if (callers_.size() == most_callers_)

@@ -2,7 +2,7 @@
 
 #include <list>
 
-#include "link/spare_descriptor.hpp"
+#include "link/spare_fd.hpp"
 #include "link/transport.hpp"
 #include "staging/side_socket.hpp"
 #include "support/settings.hpp"
@@ -46,7 +46,7 @@ class side_listener final : public listening_point, poller {
   void drop(caller& which);
 
   unique_fd socket_;
-  spare_descriptor spare_;
+  spare_fd spare_;
   request_handler on_request_;
   duration patience_;
   std::size_t most_callers_;

@@ -25,7 +25,7 @@ bool leads_to_a_path(int socket) noexcept {
 
 }  // namespace
 
-void fill_standard_descriptors() noexcept {
+void fill_standard_fds() noexcept {
   for (const int standard : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     if (::fcntl(standard, F_GETFD) != -1) continue;
     const int filler = ::open("/dev/null", O_RDWR | O_CLOEXEC);

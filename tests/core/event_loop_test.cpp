@@ -10,7 +10,7 @@
 #include <iostream>
 #include <thread>
 
-#include "loop/poll_ring.hpp"
+#include "loop/poll_uring.hpp"
 #include "loop/service.hpp"
 #include "support/process.hpp"
 #include "support/stage.hpp"
@@ -46,7 +46,7 @@ const role without_io_uring("without-io_uring", [](const std::vector<std::string
 });
 
 std::vector<event_loop_kind> allowed_event_loops() {
-  if (cofab::detail::poll_ring::try_kernel() != 0) return {event_loop_kind::epoll};
+  if (cofab::detail::poll_uring::try_kernel() != 0) return {event_loop_kind::epoll};
   return {event_loop_kind::io_uring, event_loop_kind::epoll};
 }
 

@@ -11,14 +11,14 @@ namespace fuzz {
 
 using namespace cofab::detail;
 
-struct no_watch final : descriptor_watch {
+struct no_watch final : fd_watch {
   void arm() override {}
 };
 
 struct manual_driver final : driver {
   void schedule_turn() override { due = true; }
   void wake_at(std::optional<time_point> /*when*/) override {}
-  std::unique_ptr<descriptor_watch> watch(int /*fd*/, readiness /*awaited*/, poller& /*target*/) override {
+  std::unique_ptr<fd_watch> watch(int /*fd*/, readiness /*awaited*/, poller& /*target*/) override {
     return std::make_unique<no_watch>();
   }
   void post(std::function<void()> job) override { job(); }

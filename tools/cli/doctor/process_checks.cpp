@@ -11,7 +11,7 @@
 #include "cli/doctor/checks.hpp"
 #include "cli/doctor/kernel_files.hpp"
 #include "cli/doctor/remedies.hpp"
-#include "loop/poll_ring.hpp"
+#include "loop/poll_uring.hpp"
 #include "support/settings.hpp"
 
 namespace cofab::cli::doctor {
@@ -92,7 +92,7 @@ void check_files(report& out) {
 
 bool check_event_loop(report& out, const detail::settings& config) {
   json& facts = out.section("event_loop", "Event loop");
-  const int code = detail::poll_ring::try_kernel();
+  const int code = detail::poll_uring::try_kernel();
   // A shortage of descriptors is no denial, and making a runtime reports it with the figures.
   const bool allowed = code == 0 || code == EMFILE || code == ENFILE;
   const event_loop_kind kind = config.event_loop.value_or(allowed ? event_loop_kind::io_uring : event_loop_kind::epoll);

@@ -1,4 +1,4 @@
-#include "support/process_mark.hpp"
+#include "support/process_origin.hpp"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -23,15 +23,15 @@ unsigned this_generation() noexcept {
 
 }  // namespace
 
-process_mark::process_mark() noexcept : generation_(this_generation()) {}
+process_origin::process_origin() noexcept : generation_(this_generation()) {}
 
-bool process_mark::inherited() const noexcept { return generation_ < oldest_own_generation; }
+bool process_origin::inherited() const noexcept { return generation_ < oldest_own_generation; }
 
-void process_mark::take_over() const noexcept {
+void process_origin::take_over() const noexcept {
   oldest_own_generation = std::min(oldest_own_generation.load(), generation_);
 }
 
-void blank_descriptor(int fd) noexcept {
+void blank_fd(int fd) noexcept {
   unique_fd empty(::epoll_create1(EPOLL_CLOEXEC));
   if (!empty) {  // No other number is free.
     ::close(fd);

@@ -10,36 +10,36 @@ namespace cofab::detail {
 
 /// A small io_uring that waits for the pollers' descriptors. All that a turn arms goes to the kernel in one call, and
 /// what has become ready is read from memory.
-class poll_ring : public std::enable_shared_from_this<poll_ring> {
+class poll_uring : public std::enable_shared_from_this<poll_uring> {
  public:
   /// Throws errc::io_uring_unavailable, or errc::out_of_resources.
-  poll_ring() { open(); }
-  poll_ring(const poll_ring&) = delete;
-  poll_ring& operator=(const poll_ring&) = delete;
-  ~poll_ring();
+  poll_uring() { open(); }
+  poll_uring(const poll_uring&) = delete;
+  poll_uring& operator=(const poll_uring&) = delete;
+  ~poll_uring();
 
-  /// Returns 0 if a ring can be made, and otherwise the errno.
+  /// Returns 0 if an io_uring can be made, and otherwise the errno.
   static int try_kernel() noexcept;
 
   /// Readable when `collect` has something to do.
-  [[nodiscard]] int descriptor() const noexcept { return ring_.ring_fd; }
+  [[nodiscard]] int fd() const noexcept { return uring_.ring_fd; }
   /// Whether any watch is armed.
   [[nodiscard]] bool waiting() const noexcept { return armed_ != 0; }
 
-  std::unique_ptr<descriptor_watch> watch(int fd, readiness awaited, poller& target);
+  std::unique_ptr<fd_watch> watch(int fd, readiness awaited, poller& target);
 
   /// Gives the kernel the watches that have been armed. Throws errc::io_uring_unavailable.
   void submit() {
-    if (!unsubmitted_.empty() || ::io_uring_sq_ready(&ring_) != 0) submit_all();
+    if (!unsubmitted_.empty() || ::io_uring_sq_ready(&uring_) != 0) submit_all();
   }
-  /// Tells the pollers whose descriptors are ready.
+  /// Tells the pollers whose fds are ready.
   void collect() noexcept {
-    if (::io_uring_cq_ready(&ring_) != 0 || ::io_uring_cq_has_overflow(&ring_)) collect_all();
+    if (::io_uring_cq_ready(&uring_) != 0 || ::io_uring_cq_has_overflow(&uring_)) collect_all();
   }
 
-  /// In a forked child, which has none of the ring's memory. Watches can still be destroyed.
+  /// In a forked child, which has none of the uring's memory. Watches can still be destroyed.
   void leave() noexcept { open_ = false; }
-  /// After `leave`, if nothing was ever submitted: closes the old descriptor and makes a new ring.
+  /// After `leave`, if nothing was ever submitted: closes the old fd and makes a new uring.
   void reopen();
 
  private:
@@ -52,7 +52,7 @@ class poll_ring : public std::enable_shared_from_this<poll_ring> {
   int enter() noexcept;
   void withdraw(member& leaving) noexcept;
 
-  ::io_uring ring_{};
+  ::io_uring uring_{};
   // A completion names its watch by a number that is never used again, since it may come after the watch has gone.
   std::unordered_map<std::uint64_t, member*> members_;
   std::uint64_t last_number_ = 0;

@@ -6,10 +6,10 @@
 
 namespace cofab::detail {
 
-/// A listener that has run out of descriptors gives this one up, so that it can accept a client and tell it so.
-class spare_descriptor {
+/// A listener that has run out of fds gives this one up, so that it can accept a client and tell it so.
+class spare_fd {
  public:
-  spare_descriptor() noexcept { take_back(); }
+  spare_fd() noexcept { take_back(); }
 
   /// Each returns whether it could.
   bool give_up() noexcept { return static_cast<bool>(std::exchange(held_, {})); }
