@@ -47,14 +47,10 @@ class prometheus_exporter {
   class report {
    public:
     explicit report(const sources& from) {
-      add_runtime(from.fabric.stats());
+      add_listed(from.fabric.stats(), {});
       for (const auto& [name, server] : from.servers) {
         const rpc::server_stats now = server.stats();
-        const labels own{{"service", name}};
-        gauge("rpc_server_handlers", "Handlers running", now.handlers, own);
-        gauge("rpc_server_waiting", "Calls that have arrived and not started", now.waiting, own);
-        gauge("rpc_server_memory_bytes", "Memory counted against max_memory", now.memory, own);
-        counter("rpc_server_expired", "Calls not started since their time was up", now.expired, own);
+        add_listed(now, {{"service", name}});
         for (const rpc::method_stats& method : now.methods) add_method("rpc_server_", name, method);
       }
       for (const auto& [name, caller] : from.callers) {
@@ -65,31 +61,14 @@ class prometheus_exporter {
     std::vector<prometheus::MetricFamily> families;
 
    private:
-    void add_runtime(const runtime_stats& now) {
-      counter("messages_sent", "Messages sent", now.messages_sent);
-      counter("messages_received", "Messages received", now.messages_received);
-      counter("sent_bytes", "Bytes sent in messages", now.bytes_sent);
-      counter("received_bytes", "Bytes received in messages", now.bytes_received);
-      counter("written_bytes", "Bytes written into peers' memory", now.bytes_written);
-      counter("read_bytes", "Bytes read from peers' memory", now.bytes_read);
-      counter("frames_sent", "Frames sent", now.frames_sent);
-      counter("refused_posts", "Posts that the provider had no room for", now.refused_posts);
-      counter("credit_stalls", "Times that sending waited for the peer", now.credit_stalls);
-      counter("errors", "Operations that failed", now.errors);
-      counter("sleeps", "Times that the loop stopped polling", now.sleeps);
-      counter("sessions_opened", "Sessions established", now.sessions_opened);
-      counter("sessions_lost", "Sessions ended by a failure", now.sessions_lost);
-      counter("clients_refused", "Clients that a listener turned away", now.clients_refused);
-      counter("rails_opened", "Rails opened", now.rails_opened);
-      counter("rails_lost", "Rails that broke or fell silent", now.rails_lost);
-      counter("failovers", "Times that a session's frames moved to another link", now.failovers);
-      counter("registrations", "Registrations made for regions", now.registrations);
-      counter("internal_registrations", "Registrations made for messages", now.internal_registrations);
-      gauge("sessions", "Sessions open", now.sessions);
-      gauge("domains", "Fabric domains open", now.domains);
-      gauge("operations_in_flight", "Operations pending", now.operations_in_flight);
-      gauge("pinned_bytes", "Registered memory", now.pinned_bytes);
-      gauge("receive_reserved_bytes", "Memory counted against max_received_bytes", now.receive_memory);
+    void add_listed(const auto& now, const labels& own) {
+      for (const auto& row : detail::statistics_of(now)) {
+        if (row.kind == detail::statistic_kind::counter) {
+          counter(row.metric, row.meaning, now.*row.field, own);
+        } else {
+          sample(row.metric, row.meaning, kind::Gauge, own).gauge.value = static_cast<double>(now.*row.field);
+        }
+      }
     }
 
     void add_method(const std::string& prefix, const std::string& service, const rpc::method_stats& method) {
@@ -106,11 +85,8 @@ class prometheus_exporter {
       latency.bucket.back().upper_bound = std::numeric_limits<double>::infinity();
     }
 
-    void counter(const std::string& name, const char* help, std::uint64_t value, const labels& own = {}) {
+    void counter(const std::string& name, const char* help, std::uint64_t value, const labels& own) {
       sample(name + "_total", help, kind::Counter, own).counter.value = static_cast<double>(value);
-    }
-    void gauge(const std::string& name, const char* help, std::uint64_t value, const labels& own = {}) {
-      sample(name, help, kind::Gauge, own).gauge.value = static_cast<double>(value);
     }
 
     prometheus::ClientMetric& sample(const std::string& name, const char* help, kind type, const labels& own) {

@@ -1,28 +1,56 @@
+// Each statistic is listed once, as X(field, kind, name in Prometheus, meaning). Its field is a std::uint64_t. A counter
+// only grows, and a gauge is the present value.
 #pragma once
 
+#include <array>
+#include <concepts>
 #include <cstdint>
 #include <string>
 #include <string_view>
 
+#define COFAB_SESSION_STATISTICS(X) \
+  X(messages_sent, counter, "messages_sent", "Messages sent") \
+  X(messages_received, counter, "messages_received", "Messages received") \
+  X(bytes_sent, counter, "sent_bytes", "Bytes sent in messages") \
+  X(bytes_received, counter, "received_bytes", "Bytes received in messages") \
+  X(bytes_written, counter, "written_bytes", "Bytes written into peers' memory") \
+  X(bytes_read, counter, "read_bytes", "Bytes read from peers' memory") \
+  X(frames_sent, counter, "frames_sent", "Posts of messages or control traffic; small messages share one") \
+  X(operations_in_flight, gauge, "operations_in_flight", "Operations pending") \
+  X(refused_posts, counter, "refused_posts", "Times that the provider answered EAGAIN") \
+  X(credit_stalls, counter, "credit_stalls", "Times that sending waited for the peer") \
+  X(errors, counter, "errors", "Operations that failed, other than by cancellation or an orderly close") \
+  X(pinned_bytes, gauge, "pinned_bytes", "Memory registered for frames, large messages and a runtime's regions") \
+  X(rails_opened, counter, "rails_opened", "Rails opened") \
+  X(rails_lost, counter, "rails_lost", "Rails that broke or fell silent") \
+  X(failovers, counter, "failovers", "Times that a session's frames moved to another link")
+
+#define COFAB_RUNTIME_STATISTICS(X) \
+  X(sessions, gauge, "sessions", "Sessions open, handshakes included") \
+  X(sessions_opened, counter, "sessions_opened", "Sessions established") \
+  X(sessions_lost, counter, "sessions_lost", "Sessions ended by a failure") \
+  X(domains, gauge, "domains", "libfabric domains in use: one a NIC, or a few in a group") \
+  X(registrations, counter, "registrations", "Registrations made for regions: one a region and domain") \
+  X(internal_registrations, counter, "internal_registrations", "Registrations made for frames and large messages") \
+  X(receive_memory, gauge, "receive_reserved_bytes", "Memory counted against max_received_bytes") \
+  X(sleeps, counter, "sleeps", "Times that the loop stopped polling") \
+  X(clients_refused, counter, "clients_refused", "Clients that a listener refused for a secret, a version or a limit")
+
+#define COFAB_STATISTIC_FIELD(field, kind, metric, meaning) std::uint64_t field = 0;
+#define COFAB_STATISTIC_ROW(field, kind, metric, meaning) \
+  statistic<Stats>{&Stats::field, #field, statistic_kind::kind, metric, meaning},
+
 namespace cofab {
 
-/// What one session has done. All but `operations_in_flight` and `pinned_bytes` only grow.
+/// What one session has done.
 struct session_stats {
-  std::uint64_t messages_sent = 0;
-  std::uint64_t messages_received = 0;
-  std::uint64_t bytes_sent = 0;      ///< In messages.
-  std::uint64_t bytes_received = 0;  ///< In messages.
-  std::uint64_t bytes_written = 0;   ///< By this side's remote writes.
-  std::uint64_t bytes_read = 0;      ///< By this side's remote reads.
-  std::uint64_t frames_sent = 0;     ///< Posts that carried messages or control traffic; small messages share one.
-  std::uint64_t operations_in_flight = 0;
-  std::uint64_t refused_posts = 0;  ///< Times the provider answered EAGAIN.
-  std::uint64_t credit_stalls = 0;  ///< Times sending had to wait for the peer.
-  std::uint64_t errors = 0;         ///< Operations that failed, other than by cancellation or an orderly close.
-  std::uint64_t pinned_bytes = 0;   ///< Held now: a session's frames and large messages; a runtime's regions too.
-  std::uint64_t rails_opened = 0;
-  std::uint64_t rails_lost = 0;  ///< Rails that broke or fell silent; not those closed on purpose.
-  std::uint64_t failovers = 0;   ///< Times the frames moved to another link.
+  COFAB_SESSION_STATISTICS(COFAB_STATISTIC_FIELD)
+};
+
+/// The sums over every session that a runtime has had, and what belongs to the runtime alone.
+struct runtime_stats : session_stats {
+  COFAB_RUNTIME_STATISTICS(COFAB_STATISTIC_FIELD)
+  std::string_view event_loop;  ///< "io_uring" or "epoll".
 };
 
 /// A pair of addresses between which a session has, or could have, a rail.
@@ -43,18 +71,28 @@ struct rail_status {
   std::string reason;  ///< Why it is refused, or last failed.
 };
 
-/// The sums over every session that a runtime has had, and what belongs to the runtime alone.
-struct runtime_stats : session_stats {
-  std::uint64_t sessions = 0;                ///< Open now, handshakes included.
-  std::uint64_t sessions_opened = 0;         ///< Established so far.
-  std::uint64_t sessions_lost = 0;           ///< Ended by a failure so far.
-  std::uint64_t domains = 0;                 ///< libfabric domains in use: one a NIC, or a few in a group.
-  std::uint64_t registrations = 0;           ///< Made so far for regions: one a region and domain.
-  std::uint64_t internal_registrations = 0;  ///< Made so far for frames and large messages.
-  std::uint64_t receive_memory = 0;          ///< Bytes counted against `options::max_received_bytes` now.
-  std::uint64_t sleeps = 0;                  ///< Times the loop stopped polling.
-  std::string_view event_loop;               ///< "io_uring" or "epoll".
-  std::uint64_t clients_refused = 0;         ///< By its listeners so far: for a secret, a version or a limit.
+namespace detail {
+
+enum class statistic_kind : std::uint8_t { counter, gauge };
+
+template <class Stats>
+struct statistic {
+  std::uint64_t Stats::* field;
+  const char* name;
+  statistic_kind kind;
+  const char* metric;
+  const char* meaning;
 };
 
+/// The rows of a struct's list.
+template <std::same_as<session_stats> Stats>
+constexpr auto statistics_of(const Stats& /*any*/) {
+  return std::array{COFAB_SESSION_STATISTICS(COFAB_STATISTIC_ROW)};
+}
+template <std::same_as<runtime_stats> Stats>
+constexpr auto statistics_of(const Stats& /*any*/) {
+  return std::array{COFAB_SESSION_STATISTICS(COFAB_STATISTIC_ROW) COFAB_RUNTIME_STATISTICS(COFAB_STATISTIC_ROW)};
+}
+
+}  // namespace detail
 }  // namespace cofab

@@ -14,6 +14,7 @@
 #include <unordered_set>
 
 #include <cofab/error.hpp>
+#include <cofab/rpc/server.hpp>
 #include <cofab/runtime.hpp>
 
 #include <asio/posix/stream_descriptor.hpp>
@@ -142,6 +143,12 @@ template <class T>
 nb::object to_python(std::vector<T>&& values) {
   nb::list all;
   for (T& next : values) all.append(to_python(std::move(next)));
+  return all;
+}
+
+nb::dict statistics_by_name(const auto& stats) {
+  nb::dict all;
+  for (const auto& row : detail::statistics_of(stats)) all[row.name] = stats.*row.field;
   return all;
 }
 

@@ -85,19 +85,7 @@ void bind_runtime(nb::module_& module) {
   });
   module.def("runtime_stats", [](const handle& on) {
     return ask_runtime(on, [](const runtime& owner, engine& /*home*/) {
-      return converted{[stats = owner.stats()] {
-        nb::dict all = counters_of(stats);
-        all["sessions"] = stats.sessions;
-        all["sessions_opened"] = stats.sessions_opened;
-        all["sessions_lost"] = stats.sessions_lost;
-        all["domains"] = stats.domains;
-        all["registrations"] = stats.registrations;
-        all["internal_registrations"] = stats.internal_registrations;
-        all["receive_memory"] = stats.receive_memory;
-        all["sleeps"] = stats.sleeps;
-        all["clients_refused"] = stats.clients_refused;
-        return all;
-      }};
+      return converted{[stats = owner.stats()] { return statistics_by_name(stats); }};
     });
   });
 }

@@ -363,11 +363,7 @@ void bind_servers(nb::module_& module) {
   module.def("server_stats", [](const handle& server) {
     return ask_of<server_ptr>(server, [](const server_ptr& entry, engine& /*home*/) {
       return converted{[stats = entry->server.stats()] {
-        nb::dict all;
-        all["handlers"] = stats.handlers;
-        all["waiting"] = stats.waiting;
-        all["memory"] = stats.memory;
-        all["expired"] = stats.expired;
+        nb::dict all = statistics_by_name(stats);
         all["methods"] = methods_of(stats.methods);
         return all;
       }};

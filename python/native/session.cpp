@@ -259,7 +259,7 @@ void bind_life(nb::class_<session_handle>& type) {
   });
   type.def("stats", [](const session_handle& self) {
     return ask_of<session_ptr>(self.object, [](const session_ptr& entry, engine& /*home*/) {
-      return converted{[stats = entry->peer.stats()] { return counters_of(stats); }};
+      return converted{[stats = entry->peer.stats()] { return statistics_by_name(stats); }};
     });
   });
   type.def("rails", [](const session_handle& self) {
@@ -349,26 +349,6 @@ session_handle adopt_session(engine& home, session peer) {
   const auto entry = std::make_shared<session_entry>(home, peer);
   const std::size_t limit = detail::message_limit(detail::internals::core(peer));
   return {home.adopt(entry), entry->state, std::min(largest_small, limit), peer.provider(), peer.peer_address()};
-}
-
-nb::dict counters_of(const session_stats& stats) {
-  nb::dict all;
-  all["messages_sent"] = stats.messages_sent;
-  all["messages_received"] = stats.messages_received;
-  all["bytes_sent"] = stats.bytes_sent;
-  all["bytes_received"] = stats.bytes_received;
-  all["bytes_written"] = stats.bytes_written;
-  all["bytes_read"] = stats.bytes_read;
-  all["frames_sent"] = stats.frames_sent;
-  all["operations_in_flight"] = stats.operations_in_flight;
-  all["refused_posts"] = stats.refused_posts;
-  all["credit_stalls"] = stats.credit_stalls;
-  all["errors"] = stats.errors;
-  all["pinned_bytes"] = stats.pinned_bytes;
-  all["rails_opened"] = stats.rails_opened;
-  all["rails_lost"] = stats.rails_lost;
-  all["failovers"] = stats.failovers;
-  return all;
 }
 
 void bind_sessions(nb::module_& module) {

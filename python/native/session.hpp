@@ -63,8 +63,6 @@ struct listener_handle {
   std::string address;
 };
 
-nb::dict counters_of(const session_stats& stats);
-
 void bind_sessions(nb::module_& module);
 
 }  // namespace cofab::python

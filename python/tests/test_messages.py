@@ -290,4 +290,4 @@ def test_python_knows_every_code_option_and_counter_of_cpp(rt: cofab.Runtime) ->
 
     assert found(r"^  (\w+)(?: = 1)?,$", "error.hpp") == list(CODES)[1:-2]
     assert set(found(r"^  std::optional<.*> (\w+)\{\};", "options.hpp")) == set(cofab.Runtime.__init__.__kwdefaults__)
-    assert set(found(r"^  std::uint64_t (\w+) = 0;", "stats.hpp")) - {"bytes", "failures"} == set(rt.stats())
+    assert found(r"^  X\((\w+),", "stats.hpp") == list(rt.stats())

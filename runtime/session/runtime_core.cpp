@@ -9,13 +9,7 @@ namespace cofab::detail {
 namespace {
 
 void add_counts(session_stats& total, const session_stats& part) noexcept {
-  for (const auto field : {&session_stats::messages_sent, &session_stats::messages_received, &session_stats::bytes_sent,
-                           &session_stats::bytes_received, &session_stats::bytes_written, &session_stats::bytes_read,
-                           &session_stats::frames_sent, &session_stats::operations_in_flight,
-                           &session_stats::refused_posts, &session_stats::credit_stalls, &session_stats::errors,
-                           &session_stats::rails_opened, &session_stats::rails_lost, &session_stats::failovers}) {
-    total.*field += part.*field;
-  }
+  for (const auto& row : statistics_of(part)) total.*row.field += part.*row.field;
 }
 
 }  // namespace

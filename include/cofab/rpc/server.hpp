@@ -18,11 +18,15 @@ struct server_options {
   rpc::hook hook{};
 };
 
+// As the lists of <cofab/stats.hpp>.
+#define COFAB_SERVER_STATISTICS(X) \
+  X(handlers, gauge, "rpc_server_handlers", "Handlers running, or kept for a large call that is on its way") \
+  X(waiting, gauge, "rpc_server_waiting", "Calls that have arrived and not started") \
+  X(memory, gauge, "rpc_server_memory_bytes", "Memory counted against max_memory") \
+  X(expired, counter, "rpc_server_expired", "Calls that were not started, since their time was up")
+
 struct server_stats {
-  std::uint64_t handlers = 0;  ///< Running now, or kept for a large call that is on its way.
-  std::uint64_t waiting = 0;   ///< Calls that have arrived and not started.
-  std::uint64_t memory = 0;    ///< Bytes counted against `max_memory` now.
-  std::uint64_t expired = 0;   ///< Calls that were not started, since their time was up.
+  COFAB_SERVER_STATISTICS(COFAB_STATISTIC_FIELD)
   /// One for each handler, by name, and then "(unknown)".
   std::vector<method_stats> methods;
 };
@@ -90,3 +94,12 @@ class server {
 };
 
 }  // namespace cofab::rpc
+
+namespace cofab::detail {
+
+template <std::same_as<rpc::server_stats> Stats>
+constexpr auto statistics_of(const Stats& /*any*/) {
+  return std::array{COFAB_SERVER_STATISTICS(COFAB_STATISTIC_ROW)};
+}
+
+}  // namespace cofab::detail
