@@ -10,6 +10,11 @@ namespace {
 
 constexpr std::size_t most_kept = 64;
 
+// On whole seconds, so that all the sessions of a loop wake it together.
+time_point next_sweep(const loop& on) noexcept {
+  return std::chrono::floor<std::chrono::seconds>(now(on)) + std::chrono::seconds(1);
+}
+
 // Eight sizes for each doubling: similar messages share a size, and little is wasted.
 std::size_t rounded(std::size_t size) noexcept {
   const std::size_t step = std::max<std::size_t>(std::bit_floor(size) / 8, 4096);
@@ -18,8 +23,8 @@ std::size_t rounded(std::size_t size) noexcept {
 
 }  // namespace
 
-message_buffers::message_buffers(std::shared_ptr<registry> memory, std::uint32_t nic)
-    : registry_(std::move(memory)), nic_(nic) {
+message_buffers::message_buffers(loop& on, std::shared_ptr<registry> memory, std::uint32_t nic)
+    : timer(on), registry_(std::move(memory)), nic_(nic) {
   registry_->add(*this);
 }
 
@@ -30,6 +35,7 @@ message_buffers::entry_list::iterator message_buffers::find(const std::byte* dat
 }
 
 message_buffers::buffer message_buffers::take(std::size_t size, purpose use) {
+  if (!pending()) expire_at(next_sweep(owner()));
   buffer taken;
   if (!reuse(taken, rounded(size), use)) {
     taken.memory_ = mapping(rounded(size));
@@ -88,6 +94,7 @@ void message_buffers::give_back(mapping memory) noexcept {
   if (found == entries_.end()) return;
   entry& kept = **found;
   kept.in_use = false;
+  kept.is_recent = true;
   kept.spare = std::move(memory);
   kept.spare_share = registry_->spare_bytes().take(kept.bytes.size());
   std::rotate(found, std::next(found), entries_.end());
@@ -99,11 +106,20 @@ void message_buffers::release_idle() noexcept {
   std::erase_if(entries_, [](const auto& known) { return !known->in_use; });
 }
 
-void message_buffers::trim() noexcept {
-  if (!std::exchange(taken_, false)) release_idle();
+// Each spare buffer has its own age, or a trickle of messages would keep all that a burst had left. One that the
+// program holds costs no more memory, so it stays registered while any messages come.
+void message_buffers::on_expiry() {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(entries_, [this](const auto& known) {
+    return !known->in_use && !(known->spare.bytes().empty() ? taken_ : known->is_recent);
+  });
+  for (const auto& known : entries_) known->is_recent = false;
+  taken_ = false;
+  if (!entries_.empty()) expire_at(next_sweep(owner()));
 }
 
 void message_buffers::close() noexcept {
+  stop();
   const std::scoped_lock lock(mutex_);
   entries_.clear();
 }

@@ -4,14 +4,17 @@
 #include <mutex>
 #include <vector>
 
+#include <cofab/detail/timer.hpp>
+
 #include "memory/mapping.hpp"
 #include "memory/registry.hpp"
 
 namespace cofab::detail {
 
-/// The buffers of one session's large messages. They keep their pages and their registration for its next ones. A
-/// sender could claim to have written what it did not, so buffers never pass from one session to another.
-class message_buffers final : public std::enable_shared_from_this<message_buffers>, pin_cache {
+/// The buffers of one session's large messages. They keep their pages and their registration for its next ones, until
+/// they have been unused for a second or two. A sender could claim to have written what it did not, so buffers never
+/// pass from one session to another.
+class message_buffers final : public std::enable_shared_from_this<message_buffers>, pin_cache, timer {
  public:
   enum class purpose : std::uint8_t {
     plain,    ///< Only the loop touches it.
@@ -48,15 +51,13 @@ class message_buffers final : public std::enable_shared_from_this<message_buffer
     pinned* registered_ = nullptr;
   };
 
-  message_buffers(std::shared_ptr<registry> memory, std::uint32_t nic);
+  message_buffers(loop& on, std::shared_ptr<registry> memory, std::uint32_t nic);
   message_buffers(const message_buffers&) = delete;
   message_buffers& operator=(const message_buffers&) = delete;
-  ~message_buffers();
+  ~message_buffers() override;
 
   /// Throws errc::out_of_resources.
   buffer take(std::size_t size, purpose use);
-  /// Lets go of all that the fabric is not using, unless something was taken since the last call.
-  void trim() noexcept;
   /// Closes every registration, and keeps nothing more. Only once the link is closed.
   void close() noexcept;
   [[nodiscard]] std::size_t pinned_bytes() const noexcept;
@@ -66,12 +67,15 @@ class message_buffers final : public std::enable_shared_from_this<message_buffer
     std::span<std::byte> bytes;
     purpose use;
     bool in_use = true;  // By the fabric.
+    bool is_recent = false;  // Given back since the last sweep.
     mapping spare{};     // Empty while the buffer is out. Declared before `pin`, so that it is unmapped after.
     budget::ticket spare_share{};
     pinned pin{};
   };
   using entry_list = std::vector<std::unique_ptr<entry>>;
 
+  /// The sweep, which frees what has not been used since the last one.
+  void on_expiry() override;
   void release_idle() noexcept override;
   void give_back(mapping memory) noexcept;
   bool reuse(buffer& into, std::size_t size, purpose use);
@@ -82,7 +86,7 @@ class message_buffers final : public std::enable_shared_from_this<message_buffer
   std::uint32_t nic_;
   mutable std::mutex mutex_;
   entry_list entries_;  // Oldest first.
-  bool taken_ = false;
+  bool taken_ = false;  // Since the last sweep.
 };
 
 }  // namespace cofab::detail

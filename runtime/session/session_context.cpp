@@ -13,12 +13,8 @@ void session_context::conclude(operation& op, session_part& part, std::error_cod
 }
 
 message_buffers& session_context::buffers() {
-  if (!buffers_) buffers_ = std::make_shared<message_buffers>(memory, nic);
+  if (!buffers_) buffers_ = std::make_shared<message_buffers>(owner, memory, nic);
   return *buffers_;
-}
-
-void session_context::trim_buffers() noexcept {
-  if (buffers_) buffers_->trim();
 }
 
 void session_context::close_buffers() noexcept {

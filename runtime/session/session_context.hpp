@@ -119,7 +119,6 @@ class session_context {
   [[nodiscard]] bool is_for_calls(unsigned lane) const noexcept { return carries_calls && lane % 2 == 0; }
 
   message_buffers& buffers();
-  void trim_buffers() noexcept;
   void close_buffers() noexcept;
   [[nodiscard]] std::size_t buffer_bytes() const noexcept { return buffers_ ? buffers_->pinned_bytes() : 0; }
 

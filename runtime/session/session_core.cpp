@@ -147,7 +147,6 @@ void session_core::on_tick() {
       next.in.tick();
       next.out.tick();
     });
-    context_.trim_buffers();
     schedule_tick();
   });
 }

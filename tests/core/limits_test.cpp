@@ -237,3 +237,24 @@ TEST_CASE("spare message buffers count as pinned, and make way for a region") {
     CHECK(s.server.stats().pinned_bytes < 16 * MiB);
   });
 }
+
+TEST_CASE("the buffers that a burst has left are freed while a trickle of messages goes on") {
+  stage s({.peer_timeout = 1h}, {.peer_timeout = 1h});
+  s.run_connected([&](session a, session b) -> task<> {
+    const auto bytes = pattern(MiB, 1);
+    const auto pass_one = [&] {
+      a.async_send(bytes, asio::detached);
+      return b.async_receive();
+    };
+    co_await pass_one();
+    const std::uint64_t for_one = b.stats().pinned_bytes;
+    std::vector<cofab::message> burst;
+    while (burst.size() < 16) burst.push_back(co_await pass_one());
+    burst.clear();
+    CHECK(b.stats().pinned_bytes >= for_one + (15 * MiB));
+    while (b.stats().pinned_bytes > for_one + (4 * MiB)) {
+      co_await pass_one();
+      co_await s.server.async_sleep(100ms);
+    }
+  });
+}
