@@ -18,8 +18,9 @@ from ._errors import (
     Refused,
     TimedOut,
 )
-from ._memory import Pool, Region, RemoteRegion
+from ._memory import Region, RemoteRegion
 from ._mesh import Mesh, MeshEvent
+from ._pool import Pool
 from ._runtime import Runtime
 from ._server import Call, Server
 from ._session import Listener, Session

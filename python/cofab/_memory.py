@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import _native
-from ._arguments import Access, expect, rights, unsigned
+from ._arguments import expect
 from ._buffers import Data, view_of
 from ._errors import Closed, error
-from ._operations import finish, perform, perform_now
-
-if TYPE_CHECKING:
-    from ._runtime import Runtime
+from ._operations import finish, perform
 
 
 def _bounds(part: slice, size: int) -> tuple[int, int]:
@@ -133,33 +130,6 @@ class Region(_native.Region):
             return f"<cofab.Region of {len(self)} bytes>"
         except (ValueError, OSError):
             return "<cofab.Region, released>"
-
-
-class Pool:
-    """`count` blocks of `block_size` bytes under one registration.
-
-    A block is a `Region`. It goes back when it and its slices and views are gone, or released. What its `remote` named
-    is then out of reach, and a pool that peers may read clears it.
-    """
-
-    def __init__(self, runtime: Runtime, block_size: int, count: int, *, access: Access = "local") -> None:
-        from ._runtime import Runtime  # It imports this module.
-
-        owner = expect(runtime, Runtime, "runtime")._handle
-        sizes = unsigned(block_size, "block_size"), unsigned(count, "count")
-        self._handle = perform_now(_native.make_pool(owner, *sizes, rights(access)))
-
-    async def acquire(self) -> Region:
-        """Takes a block, and waits in turn if all are out. Cancelling loses no block."""
-        return Region(await perform(_native.acquire(self._handle)), self._handle)
-
-    def available(self) -> int:
-        """How many blocks are free."""
-        return perform_now(_native.available(self._handle))
-
-    def memory(self) -> Region:
-        """The region that the blocks are slices of. Revoking it revokes them all."""
-        return Region(perform_now(_native.pool_memory(self._handle)), self._handle)
 
 
 def local(region: Region, name: str) -> Region:

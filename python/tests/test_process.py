@@ -1,13 +1,16 @@
 """Living in a Python process: the GIL, threads, signals, forks and exit."""
 
+import ast
 import asyncio
 import gc
+import graphlib
 import os
 import re
 import signal
 import subprocess
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
@@ -115,6 +118,24 @@ def test_importing_and_opening_change_no_handler_or_variable() -> None:
         assert state() == before
     """
     subprocess.run([python_command("")[0], "-c", script], check=True, timeout=50)
+
+
+def test_the_packages_modules_import_each_other_in_no_cycle() -> None:
+    """Imports in functions and under TYPE_CHECKING count too."""
+    sources = {path.stem: path for path in Path(cofab.__file__).parent.glob("*.py*")}
+
+    def imported_by(source: Path) -> Iterator[str]:
+        for node in ast.walk(ast.parse(source.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                base = [] if isinstance(node, ast.Import) else ["cofab" if node.level else None, node.module]
+                for alias in node.names:
+                    package, *inside = ".".join(filter(None, [*base, alias.name])).split(".")
+                    if package == "cofab":
+                        yield inside[0] if inside and inside[0] in sources else "__init__"
+
+    graph = {name: set(imported_by(source)) for name, source in sources.items()}
+    assert "_session" in graph["_runtime"]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 async def test_objects_may_be_collected_on_any_thread(rt: cofab.Runtime, far: cofab.Runtime) -> None:
