@@ -2,8 +2,6 @@
 
 #include <nanobind/stl/string.h>
 
-#include <pthread.h>
-
 #include <cofab/error.hpp>
 
 #include "support/log.hpp"
@@ -24,15 +22,21 @@ struct log_line {
 struct process_mail {
   mailbox<std::unique_ptr<Py_buffer>> returned;
   mailbox<log_line> lines;
+  birth born;
 };
 
-std::atomic<unsigned> forks = 0;
-// Made under the GIL before any native thread needs it, and never destroyed. A child makes its own.
-std::atomic<process_mail*> current_mail = nullptr;
+// Made under the GIL before any native thread needs it, and never destroyed.
+std::atomic<process_mail*> latest_mail = nullptr;
+
+/// Null until this process has made its own: a forked child must not take its parent's.
+process_mail* existing_mail() noexcept {
+  process_mail* const latest = latest_mail;
+  return latest && !latest->born.inherited() ? latest : nullptr;
+}
 
 process_mail& mail() {
-  if (!current_mail) current_mail = new process_mail;
-  return *current_mail;
+  if (!existing_mail()) latest_mail = new process_mail;
+  return *latest_mail;
 }
 
 void release_all(process_mail& from) noexcept {
@@ -40,7 +44,7 @@ void release_all(process_mail& from) noexcept {
 }
 
 void queue_line(log_level level, std::string_view text) {
-  process_mail* const to = current_mail;
+  process_mail* const to = existing_mail();
   if (to && to->lines.size() < (level == log_level::warning ? most_warnings : most_lines))
     to->lines.put({level, std::string(text)});
 }
@@ -61,10 +65,6 @@ int export_buffer(PyObject* self, Py_buffer* view, int flags) {
 
 }  // namespace
 
-birth::birth() noexcept : forks_(forks) {}
-
-bool birth::inherited() const noexcept { return forks_ != forks; }
-
 void birth::require_own() const {
   if (inherited()) {
     throw error(errc::process_changed,
@@ -79,7 +79,7 @@ detail::unique_fd open_eventfd(int flags) {
 }
 
 void release_returned() noexcept {
-  if (process_mail* const from = current_mail; from && from->returned.size() != 0) release_all(*from);
+  if (process_mail* const from = existing_mail(); from && from->returned.size() != 0) release_all(*from);
 }
 
 kept_bytes borrow(nb::handle exporter) {
@@ -130,7 +130,7 @@ nb::object to_python(std::string&& text) {
 
 void print_warnings() noexcept {
   set_log_sink({});
-  process_mail* const from = current_mail;
+  process_mail* const from = existing_mail();
   if (!from) return;
   for (const log_line& next : from->lines.take()) {
     if (next.level == log_level::warning) detail::write_log(next.level, next.text);
@@ -138,11 +138,6 @@ void print_warnings() noexcept {
 }
 
 void bind_process(nb::module_& module) {
-  ::pthread_atfork(nullptr, nullptr, [] {
-    ++forks;
-    current_mail = nullptr;
-  });
-
   static const std::array<PyType_Slot, 2> slots{{{Py_bf_getbuffer, reinterpret_cast<void*>(&export_buffer)}, {}}};
   const nb::class_<buffer_owner> owner_type(module, "BufferOwner", nb::type_slots(slots.data()),
                                             nb::is_weak_referenceable());

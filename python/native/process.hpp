@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "support/process_mark.hpp"
 #include "support/unique_fd.hpp"
 
 namespace cofab::python {
@@ -19,15 +20,9 @@ namespace cofab::python {
 namespace nb = nanobind;
 
 /// Tells an object whether this process made it, or inherited it through a fork.
-class birth {
- public:
-  birth() noexcept;
-  [[nodiscard]] bool inherited() const noexcept;
-  /// Throws errc::process_changed.
+struct birth : detail::process_mark {
+  /// Throws errc::process_changed if it was inherited.
   void require_own() const;
-
- private:
-  unsigned forks_;
 };
 
 /// Releases the Python objects that native code has let go of. Needs the GIL.
