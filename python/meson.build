@@ -28,12 +28,13 @@ nanobind = static_library(
 extension = python.extension_module(
   '_native',
   files(
+    'native/caller.cpp',
     'native/engine.cpp',
     'native/memory.cpp',
     'native/mesh.cpp',
     'native/module.cpp',
     'native/process.cpp',
-    'native/rpc.cpp',
+    'native/server.cpp',
     'native/session.cpp',
   ),
   dependencies: [cofab_internal_dep, nanobind_headers],
