@@ -6,7 +6,6 @@ import asyncio
 import itertools
 import logging
 import os
-import select
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator
@@ -216,12 +215,8 @@ async def perform(operation: _native.Operation[T]) -> T:
 
 
 def perform_now(operation: _native.Operation[T]) -> T:
-    """Blocks for an operation that the native thread does at once. Other threads run meanwhile."""
-    mailbox = _native.Mailbox()
-    poller = select.poll()
-    poller.register(mailbox, select.POLLIN)
-    operation.start(mailbox, 0)
-    poller.poll()
+    """Blocks until an operation has ended. Other threads run meanwhile, and Ctrl-C ends the wait."""
+    operation.wait()
     forward_log()
     return operation.result()
 

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <unistd.h>
 #include <asio/executor_work_guard.hpp>
 
 #include <csignal>
@@ -65,6 +66,16 @@ void run_to_the_end(Run run) noexcept {
     } catch (const std::exception& failure) {
       detail::log(log_level::warning, "the runtime's thread goes on after an error: {}", failure.what());
     }
+  }
+}
+
+// Before Python 3.14, a daemon thread that asks for the GIL during finalisation is ended by unwinding its stack, which
+// nanobind's noexcept frames would turn into an abort. So such a thread sleeps for good, as it does from 3.14 on.
+void retake_gil(PyThreadState* own) noexcept {
+  try {
+    PyEval_RestoreThread(own);
+  } catch (...) {
+    for (;;) ::pause();
   }
 }
 
@@ -291,6 +302,33 @@ void operation::start(std::shared_ptr<completions> tell, std::uint64_t token) {
   if (tell_) tell_->put(token);
 }
 
+void operation::wait() {
+  start(nullptr, 0);
+  while (!done_) {
+    PyThreadState* const own = PyEval_SaveThread();
+    ended_.wait_or_be_interrupted();
+    retake_gil(own);
+    if (!done_ && PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
+}
+
+void operation::run_aside(std::function<starter(const runtime&)> work) {
+  auto owner = std::make_shared<const runtime>(home_->runtime());
+  std::thread([self = shared_from_this(), owner = std::move(owner), work = std::move(work)]() mutable {
+    ::pthread_setname_np(::pthread_self(), "cofab set-up");
+    starter rest;
+    try {
+      rest = std::exchange(work, nullptr)(*owner);
+    } catch (...) {
+      rest = [failure = std::current_exception()](const operation_ptr& op) { op->fail(failure); };
+    }
+    // This may be the runtime's last handle by now, which only the native thread may drop while that runs.
+    self->home_->post([self, owner = std::move(owner), rest = std::move(rest)] {
+      self->home_->closing() ? self->fail(runtime_closed()) : rest(self);
+    });
+  }).detach();
+}
+
 void operation::begin() {
   const operation_ptr self = shared_from_this();
   home_->pending_.insert(self);
@@ -330,7 +368,7 @@ void operation::finish() noexcept {
   const auto tell = std::move(tell_);
   const std::uint64_t token = token_;
   lock.unlock();
-  if (tell) tell->put(token);
+  tell ? tell->put(token) : ended_.post();
 }
 
 nb::object operation::take_result() {
@@ -359,6 +397,7 @@ void bind_engine(nb::module_& module) {
       .def("start", [](python_operation& self, python_mailbox& tell,
                        std::uint64_t token) { self.get()->start(tell.get(), token); })
       .def("start", [](python_operation& self) { self.get()->start(nullptr, 0); })
+      .def("wait", [](python_operation& self) { self.get()->wait(); })
       .def("cancel",
            [](python_operation& self) {
              if (!self.inherited()) self.get()->cancel();

@@ -7,6 +7,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <semaphore.h>
+
 #include <any>
 #include <functional>
 #include <thread>
@@ -161,7 +163,23 @@ struct converted {
 template <class Convert>
 converted(Convert) -> converted<Convert>;
 
-/// One piece of work for an engine. Python starts it, may cancel it, and hears of its end through a mailbox.
+/// A semaphore whose wait a signal interrupts, which is not so of the standard library's.
+class semaphore {
+ public:
+  semaphore() noexcept { ::sem_init(&count_, 0, 0); }
+  semaphore(const semaphore&) = delete;
+  semaphore& operator=(const semaphore&) = delete;
+  ~semaphore() { ::sem_destroy(&count_); }
+
+  void post() noexcept { ::sem_post(&count_); }
+  void wait_or_be_interrupted() noexcept { ::sem_wait(&count_); }
+
+ private:
+  sem_t count_{};
+};
+
+/// One piece of work for an engine. Python starts it and may cancel it. An event loop hears of its end through a
+/// mailbox, and plain code blocks in `wait`.
 class operation : public std::enable_shared_from_this<operation> {
  public:
   using starter = std::function<void(const operation_ptr&)>;
@@ -172,6 +190,9 @@ class operation : public std::enable_shared_from_this<operation> {
 
   /// Starts it the first time. Its end is told to the last mailbox given, at once if it has ended.
   void start(std::shared_ptr<completions> tell, std::uint64_t token);
+  /// Starts it, and blocks one thread without the GIL until it has ended. It needs no file descriptor. If a signal's
+  /// handler raises, so does this, and the operation goes on.
+  void wait();
   /// While the flag is set, the native thread looks for commands as soon as this one could end, and need not be woken.
   void rely_on(std::shared_ptr<const std::atomic<bool>> flag) noexcept { noticed_ = std::move(flag); }
   void cancel();
@@ -204,6 +225,17 @@ class operation : public std::enable_shared_from_this<operation> {
     }
     finish();
   }
+  /// For work that takes long, such as registering much memory, and would stop the sessions' heartbeats. It runs
+  /// `work(runtime)` on a thread of its own, and then ends with `then(its result, engine)`. `work` may use only what is
+  /// safe on any thread. It cannot be cancelled.
+  template <class Work, class Then>
+  void succeed_after(Work work, Then then) {
+    run_aside([work = std::move(work), then = std::move(then)](const runtime& owner) mutable -> starter {
+      return [value = work(owner), then = std::move(then)](const operation_ptr& op) mutable {
+        op->succeed_with([&] { return then(std::move(value), op->home()); });
+      };
+    });
+  }
   void fail(std::exception_ptr failure) noexcept;
   void fail(std::error_code code) noexcept;
 
@@ -211,6 +243,8 @@ class operation : public std::enable_shared_from_this<operation> {
   friend class engine;
 
   void begin();
+  /// Runs `work` on a new thread, and what that returns on the native thread.
+  void run_aside(std::function<starter(const runtime&)> work);
   void finish() noexcept;
 
   std::shared_ptr<engine> home_;
@@ -226,6 +260,7 @@ class operation : public std::enable_shared_from_this<operation> {
   std::shared_ptr<completions> tell_;
   std::uint64_t token_ = 0;
   std::atomic<bool> done_ = false;
+  semaphore ended_;
 };
 
 using python_operation = per_process<operation_ptr>;

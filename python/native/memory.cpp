@@ -32,6 +32,17 @@ nb::object view_of_tensor(nb::handle tensor, bool readonly) {
   return to_python({bytes, std::make_shared<decltype(array)>(std::move(array))}, readonly);
 }
 
+/// An operation whose result is `make(runtime)`, which registers `size` bytes. A NIC pins each page, so the native
+/// thread does that itself only where it is about as quick as starting another thread.
+template <class Make>
+python_operation registering(const handle& on, std::size_t size, Make make) {
+  constexpr std::size_t largest_quick = std::size_t{1} << 20U;
+  return on_engine(on, [size, make = std::move(make)](const operation_ptr& op) mutable {
+    if (size <= largest_quick) return op->succeed_with([&] { return make(op->home().runtime()); });
+    op->succeed_after(std::move(make), [](held_region made, engine& /*home*/) { return made; });
+  });
+}
+
 void bind_regions(nb::module_& module) {
   static const std::array<PyType_Slot, 3> slots{{{Py_bf_getbuffer, reinterpret_cast<void*>(&export_region)},
                                                  {Py_bf_releasebuffer, reinterpret_cast<void*>(&end_export)},
@@ -57,12 +68,12 @@ void bind_regions(nb::module_& module) {
   module.def("decode_remote", [](nb::handle data) { return remote_region::decode(borrow_or_copy(data).bytes); });
 
   module.def("allocate", [](const handle& on, std::size_t size, std::uint8_t rights) {
-    return ask_runtime(on, [size, rights](const runtime& owner, engine& /*home*/) {
-      return held_region{owner.allocate(size, access{rights})};
-    });
+    return registering(on, size, [=](const runtime& owner) { return held_region{owner.allocate(size, access{rights})}; });
   });
   module.def("register", [](const handle& on, nb::handle buffer, std::uint8_t rights, bool readonly) {
-    return ask_runtime(on, [kept = borrow(buffer), rights, readonly](const runtime& owner, engine& /*home*/) mutable {
+    kept_bytes kept = borrow(buffer);
+    const std::size_t size = kept.bytes.size();
+    return registering(on, size, [kept = std::move(kept), rights, readonly](const runtime& owner) mutable {
       region made = owner.register_memory(kept.bytes, access{rights}, std::move(kept.owner));
       // The program still has the array when its region goes, and may reuse it at once.
       if (access{rights} != access::local) detail::internals::view(made).state->cut_off_when_dropped();
@@ -79,8 +90,10 @@ void bind_regions(nb::module_& module) {
 
 void bind_pools(nb::module_& module) {
   module.def("make_pool", [](const handle& on, std::size_t block_size, std::size_t count, std::uint8_t rights) {
-    return ask_runtime(on, [=](const runtime& owner, engine& home) {
-      return home.adopt(pool(owner, block_size, count, access{rights}));
+    const auto make = [=](const runtime& owner) { return pool(owner, block_size, count, access{rights}); };
+    // Pools are few, so none is worth sparing the thread.
+    return on_engine(on, [make](const operation_ptr& op) {
+      op->succeed_after(make, [](pool made, engine& home) { return home.adopt(std::move(made)); });
     });
   });
   module.def("acquire", [](const handle& from) {

@@ -2,6 +2,7 @@
 
 #include "bindings.hpp"
 #include "session.hpp"
+#include "support/text.hpp"
 
 namespace cofab::python {
 namespace {
@@ -19,10 +20,17 @@ void bind_joining(nb::module_& module) {
   module.def(
       "make_mesh",
       [](const handle& on, unsigned rank, const std::vector<std::string>& addresses, const listener_handle* own) {
-        if (own) on.require_same_runtime(own->object);
-        return ask_runtime(on, [rank, addresses, id = own ? own->object.id() : 0](const runtime& owner, engine& home) {
-          return adopt_mesh(
-              home, id == 0 ? mesh(owner, rank, addresses) : mesh(owner, rank, addresses, home.find<listener>(id)));
+        const auto join = [rank, addresses](const listener& at, engine& home) {
+          return adopt_mesh(home, mesh(home.runtime(), rank, addresses, at));
+        };
+        if (own) {
+          on.require_same_runtime(own->object);
+          return ask_of<listener>(own->object, join);
+        }
+        if (rank < addresses.size()) return listening(on, detail::trimmed(addresses[rank]), join);
+        // The library refuses this one, in its own words.
+        return ask_runtime(on, [rank, addresses](const runtime& owner, engine& home) {
+          return adopt_mesh(home, mesh(owner, rank, addresses));
         });
       },
       nb::arg(), nb::arg(), nb::arg(), nb::arg().none());

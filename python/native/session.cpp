@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "memory.hpp"
+#include "session/listener_core.hpp"
 #include "session/rpc_support.hpp"
 #include "support/internals.hpp"
 
@@ -282,8 +283,7 @@ void bind_connecting(nb::module_& module) {
     });
   });
   module.def("listen", [](const handle& on, const std::string& address) {
-    return ask_runtime(on, [address](const runtime& owner, engine& home) {
-      const listener made = owner.listen(address);
+    return listening(on, address, [](const listener& made, engine& home) {
       return listener_handle{home.adopt(made), made.address()};
     });
   });
@@ -349,6 +349,13 @@ session_handle adopt_session(engine& home, session peer) {
   const auto entry = std::make_shared<session_entry>(home, peer);
   const std::size_t limit = detail::message_limit(detail::internals::core(peer));
   return {home.adopt(entry), entry->state, std::min(largest_small, limit), peer.provider(), peer.peer_address()};
+}
+
+listener listen_on(const runtime& owner, std::vector<detail::socket_address> choices) {
+  listener made;
+  detail::internals::core(made) =
+      detail::listener_core::open({&detail::internals::core(owner), 1}, std::move(choices)).front();
+  return made;
 }
 
 void bind_sessions(nb::module_& module) {

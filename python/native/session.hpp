@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine.hpp"
+#include "link/address.hpp"
 
 namespace cofab::python {
 
@@ -62,6 +63,23 @@ struct listener_handle {
   handle object;
   std::string address;
 };
+
+/// Listens on the first of the addresses that this host has.
+listener listen_on(const runtime& owner, std::vector<detail::socket_address> choices);
+
+/// An operation that listens on `address`, and whose result is `then(listener, engine)`. The name service may take
+/// seconds, so it is asked on another thread.
+template <class Then>
+python_operation listening(const handle& on, std::string_view address, Then then) {
+  const auto resolve = [split = detail::split_address(address)](const runtime& /*owner*/) {
+    return detail::resolve_address(split);
+  };
+  return on_engine(on, [resolve, then](const operation_ptr& op) {
+    op->succeed_after(resolve, [then](std::vector<detail::socket_address> choices, engine& home) {
+      return then(listen_on(home.runtime(), std::move(choices)), home);
+    });
+  });
+}
 
 void bind_sessions(nb::module_& module);
 

@@ -14,8 +14,12 @@ listener_core::listener_core(std::shared_ptr<runtime_core> runtime, std::shared_
 
 std::vector<handle> listener_core::open(std::span<const std::shared_ptr<runtime_core>> runtimes,
                                         const std::string& address, std::string_view secret) {
-  const auto shared = std::make_shared<acceptor>(*runtimes.front(), resolve_address(split_address(address)),
-                                                 runtimes.front()->key(secret));
+  return open(runtimes, resolve_address(split_address(address)), secret);
+}
+
+std::vector<handle> listener_core::open(std::span<const std::shared_ptr<runtime_core>> runtimes,
+                                        std::vector<socket_address> choices, std::string_view secret) {
+  const auto shared = std::make_shared<acceptor>(*runtimes.front(), std::move(choices), runtimes.front()->key(secret));
   std::vector<handle> made;
   made.reserve(runtimes.size());
   for (const auto& runtime : runtimes) made.emplace_back(new listener_core(runtime, shared));

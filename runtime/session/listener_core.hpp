@@ -16,6 +16,9 @@ class listener_core final : public counted, public disposable, closable, accepto
   /// A listener for each runtime, on one address. A `secret` stands in for theirs. Throws cofab::error.
   static std::vector<handle> open(std::span<const std::shared_ptr<runtime_core>> runtimes, const std::string& address,
                                   std::string_view secret = {});
+  /// The same for an address that has been resolved, so it never blocks.
+  static std::vector<handle> open(std::span<const std::shared_ptr<runtime_core>> runtimes,
+                                  std::vector<socket_address> choices, std::string_view secret = {});
 
   void submit(accept_operation& op);
   void close() noexcept;
