@@ -138,10 +138,16 @@ class _LendingIteration:
 
 
 def _request(
-    method: str, argument: Data, lend: Loan | Region | None, metadata: Mapping[str, str] | None, timeout: float | None
+    through: _native.CallerHandle,
+    method: str,
+    argument: Data,
+    lend: Loan | Region | None,
+    metadata: Mapping[str, str] | None,
+    timeout: float | None,
 ) -> _native.Request:
     loan = Loan(lend) if isinstance(lend, Region) else lend
     return _native.Request(
+        through,
         expect(method, str, "method"),
         view_of(argument),
         None if loan is None else expect(loan, Loan, "lend")._native,
@@ -154,7 +160,7 @@ def _request(
 class Caller:
     """What a `Client` and a `Channel` have in common."""
 
-    _handle: _native.Handle
+    _handle: _native.CallerHandle
 
     async def call(
         self,
@@ -171,8 +177,9 @@ class Caller:
         handler. `timeout` is in seconds and travels with the call, so the server can skip work that would be late.
         Raises HandlerError if the handler raised.
         """
+        through = self._handle
         try:
-            return await perform(_native.call(self._handle, _request(method, argument, lend, metadata, timeout)))
+            return await perform(_native.call(through, _request(through, method, argument, lend, metadata, timeout)))
         finally:
             del lend  # A failure's traceback keeps this frame, and would keep a block from its pool.
 
@@ -186,7 +193,7 @@ class Caller:
         timeout: float | None = None,
     ) -> Reader:
         """Starts a call whose handler yields items; otherwise as `call`. `timeout` is for the whole stream."""
-        opening = _native.open_stream(self._handle, _request(method, argument, lend, metadata, timeout))
+        opening = _native.open_stream(self._handle, _request(self._handle, method, argument, lend, metadata, timeout))
         return Reader(perform_now(opening), lend is not None)
 
     def stats(self) -> dict[str, dict[str, Any]]:

@@ -27,7 +27,12 @@ class Call:
     """
 
     def __init__(
-        self, handle: _native.Handle, metadata: dict[str, str], deadline: float | None, pieces: int, peer_address: str
+        self,
+        handle: _native.CallHandle,
+        metadata: dict[str, str],
+        deadline: float | None,
+        pieces: int,
+        peer_address: str,
     ) -> None:
         self._handle = handle
         self._deadline = deadline

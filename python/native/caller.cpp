@@ -13,24 +13,26 @@ namespace {
 using python_loan = per_process<rpc::loan>;
 using item_reader = rpc::reader<rpc::payload>;
 
-/// A client or a channel. `closer` is a channel's other self, and null for a client.
+/// A client or a channel in its engine's table. `channel` is null for a client.
 struct caller_entry {
   rpc::caller calls;
-  rpc::channel closer;
+  rpc::channel channel;
+};
+
+struct caller_handle : handle {
+  size_limit limit;
 };
 
 struct request {
-  request(std::string name, nb::handle data, python_loan* lent, rpc::metadata entries,
-          std::optional<std::chrono::microseconds> timeout)
-      : method(std::move(name)), argument(snapshot(data)), options(std::move(entries)) {
-    if (lent) options.lent = lent->get();
-    if (timeout) options.deadline = steady_clock::now() + *timeout;
-  }
-
   std::string method;
-  kept_bytes argument;
+  prepared_message argument;
   rpc::call_options options;
 };
+
+request make_request(const caller_handle& through, std::string method, nb::handle argument, rpc::call_options options) {
+  const std::size_t header = rpc::detail::bytes_of(rpc::detail::begin_call(method, options.lent)).size();
+  return {std::move(method), {argument, "the argument", header, through.limit}, std::move(options)};
+}
 
 using python_request = per_process<request>;
 
@@ -50,7 +52,7 @@ void bind_streams(nb::module_& module) {
     return ask_of<caller_entry>(through,
                                 [what = std::move(made.get())](const caller_entry& entry, engine& home) mutable {
                                   return home.adopt(entry.calls.open_stream<rpc::payload>(
-                                      what.method, std::exchange(what.argument, {}), std::move(what.options)));
+                                      what.method, what.argument, std::move(what.options)));
                                 });
   });
   // Gives the bytes, and whether they are an item rather than the result.
@@ -73,19 +75,23 @@ void bind_streams(nb::module_& module) {
 }  // namespace
 
 void bind_callers(nb::module_& module) {
+  const nb::class_<caller_handle, handle> caller_type(module, "CallerHandle");
   bind_loans(module);
   nb::class_<python_request>(module, "Request")
       .def(
           "__init__",
-          [](python_request* self, std::string method, nb::handle argument, python_loan* lent, rpc::metadata entries,
-             std::optional<std::chrono::microseconds> timeout) {
-            new (self) python_request({std::move(method), argument, lent, std::move(entries), timeout});
+          [](python_request* self, const caller_handle& through, std::string method, nb::handle argument,
+             python_loan* lent, rpc::metadata entries, std::optional<std::chrono::microseconds> timeout) {
+            rpc::call_options options(std::move(entries));
+            if (lent) options.lent = lent->get();
+            if (timeout) options.deadline = steady_clock::now() + *timeout;
+            new (self) python_request(make_request(through, std::move(method), argument, std::move(options)));
           },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none());
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none());
 
   module.def("make_client", [](const session_handle& over) {
     return ask_of<session_ptr>(over.object, [](const session_ptr& entry, engine& home) {
-      return home.adopt(caller_entry{rpc::client(home.runtime(), entry->peer), {}});
+      return caller_handle{home.adopt(caller_entry{rpc::client(home.runtime(), entry->peer), {}}), limit_of(entry->peer)};
     });
   });
   module.def(
@@ -95,12 +101,14 @@ void bind_callers(nb::module_& module) {
         const rpc::channel_options settings{max_wait, std::move(safe_to_repeat), max_attempts};
         return ask_runtime(on, [addresses, settings](const runtime& owner, engine& home) {
           const rpc::channel made(owner, addresses, settings);
-          return home.adopt(caller_entry{made, made});
+          // A server's limit may be lower, and is known only once there is a session.
+          const size_limit own{*owner.settings().max_message_size, "max_message_size"};
+          return caller_handle{home.adopt(caller_entry{made, made}), own};
         });
       },
       nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
   module.def("close_channel", [](const handle& channel) {
-    return ask_of<caller_entry>(channel, [](const caller_entry& entry, engine& /*home*/) { entry.closer.close(); });
+    return ask_of<caller_entry>(channel, [](const caller_entry& entry, engine& /*home*/) { entry.channel.close(); });
   });
   module.def("caller_stats", [](const handle& caller) {
     return ask_of<caller_entry>(caller, [](const caller_entry& entry, engine& /*home*/) {

@@ -2,6 +2,7 @@
 
 #include "bindings.hpp"
 #include "session.hpp"
+#include "support/log.hpp"
 #include "support/text.hpp"
 
 namespace cofab::python {
@@ -79,7 +80,12 @@ void bind_mesh(nb::module_& module) {
                           [](const mesh& members, const operation_ptr& op) { members.async_barrier(end(op)); });
   });
   type.def("all_gather", [](const mesh_handle& self, nb::handle value) {
-    return begin_on<mesh>(self.object, [kept = snapshot(value)](const mesh& members, const operation_ptr& op) {
+    const exported_bytes source(value);
+    if (source.bytes().size() > mesh::max_value_size) {
+      detail::raise(errc::message_too_large, "an all-gather takes at most {} bytes, and was given {}: send it to each peer",
+                    mesh::max_value_size, source.bytes().size());
+    }
+    return begin_on<mesh>(self.object, [kept = copy_of(source.bytes())](const mesh& members, const operation_ptr& op) {
       members.async_all_gather(kept.bytes, end(op, [](std::vector<std::vector<std::byte>> values) {
                                  return converted{[values = std::move(values)] {
                                    nb::list all;

@@ -34,16 +34,21 @@ void raise_from(const char* maker, Args&&... args) {
   }
 }
 
+void raise_native(const std::system_error& thrown) {
+  raise_from("native_error", number_of(thrown.code()), errno_of(thrown.code()), to_python(std::string(thrown.what())));
+}
+
 void translate(const std::exception_ptr& failure, void* /*unused*/) {
   try {
     std::rethrow_exception(failure);
   } catch (const rpc::status& thrown) {
+    // A result that is too large raises the same error, whether the library or the handler's binding refused it.
+    if (thrown.code() == errc::message_too_large) return raise_native(thrown);
     const std::error_code cause = thrown.cause();
     const nb::object number = cause.category() == rpc::status_category() ? nb::cast(cause.value()) : nb::none();
     raise_from("handler_error", to_python(std::string(thrown.text())), number, errno_of(thrown.code()));
   } catch (const std::system_error& thrown) {
-    raise_from("native_error", number_of(thrown.code()), errno_of(thrown.code()),
-               to_python(std::string(thrown.what())));
+    raise_native(thrown);
   }
 }
 

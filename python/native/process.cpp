@@ -99,11 +99,8 @@ kept_bytes copy_of(std::span<const std::byte> bytes) {
 namespace {
 
 kept_bytes copy_up_to(std::size_t limit, nb::handle exporter) {
-  Py_buffer view;
-  if (PyObject_GetBuffer(exporter.ptr(), &view, PyBUF_C_CONTIGUOUS) != 0) throw nb::python_error();
-  const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> exported(&view, &PyBuffer_Release);
-  const std::span bytes(static_cast<const std::byte*>(view.buf), static_cast<std::size_t>(view.len));
-  return bytes.size() <= limit ? copy_of(bytes) : borrow(exporter);
+  const exported_bytes source(exporter);
+  return source.bytes().size() <= limit ? copy_of(source.bytes()) : borrow(exporter);
 }
 
 }  // namespace

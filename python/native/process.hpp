@@ -85,6 +85,24 @@ class mailbox {
   std::atomic<std::size_t> size_ = 0;
 };
 
+/// The bytes of a contiguous buffer, for as long as this lives. Needs the GIL throughout.
+class exported_bytes {
+ public:
+  explicit exported_bytes(nb::handle exporter) {
+    if (PyObject_GetBuffer(exporter.ptr(), &view_, PyBUF_C_CONTIGUOUS) != 0) throw nb::python_error();
+  }
+  exported_bytes(const exported_bytes&) = delete;
+  exported_bytes& operator=(const exported_bytes&) = delete;
+  ~exported_bytes() { PyBuffer_Release(&view_); }
+
+  [[nodiscard]] std::span<const std::byte> bytes() const noexcept {
+    return {static_cast<const std::byte*>(view_.buf), static_cast<std::size_t>(view_.len)};
+  }
+
+ private:
+  Py_buffer view_{};
+};
+
 /// Bytes, and whatever keeps them where they are. Any thread may drop it.
 struct kept_bytes {
   std::span<std::byte> bytes;

@@ -2,14 +2,24 @@
 #include "bindings.hpp"
 #include "memory.hpp"
 #include "rpc.hpp"
+#include "rpc/wire.hpp"
 #include "session.hpp"
 
 namespace cofab::python {
 namespace {
 
+namespace wire = rpc::detail::wire;
+
+constexpr std::size_t copy_step = std::size_t{256} << 10U;
+
+struct call_handle : handle {
+  size_limit of_session;
+  size_limit of_server;
+};
+
 /// A call that a Python handler is to answer.
 struct arrival {
-  handle object;
+  call_handle object;
   std::string method;
   kept_bytes argument;
   rpc::metadata metadata;
@@ -72,18 +82,20 @@ class server_news {
 };
 
 struct server_entry {
-  server_entry(const runtime& on, const rpc::server_options& settings) : server(on, settings) {}
+  server_entry(const runtime& on, const rpc::server_options& settings)
+      : server(on, settings), limit(settings.max_memory ? size_limit{*settings.max_memory, "the server's max_memory"} : size_limit{*on.settings().max_received_bytes, "the server's max_received_bytes"}) {}
   server_entry(const server_entry&) = delete;
   server_entry& operator=(const server_entry&) = delete;
   ~server_entry() { news->close(); }
 
   rpc::server server;
+  size_limit limit;
   std::shared_ptr<server_news> news = std::make_shared<server_news>();
 };
 using server_ptr = std::shared_ptr<server_entry>;
 
 struct answer {
-  std::optional<kept_bytes> result;
+  std::optional<prepared_message> result;
   std::exception_ptr failure;
 };
 
@@ -102,18 +114,32 @@ struct call_entry {
 };
 using call_ptr = std::shared_ptr<call_entry>;
 
+// Python gets a copy, since a handler may keep its argument for good, and the original counts against the server's
+// limits. A large one is copied in steps, and the sessions have their turns in between.
+asio::awaitable<kept_bytes> copy_in_steps(std::span<const std::byte> rest) {
+  const auto copy = std::make_shared<std::vector<std::byte>>();
+  copy->reserve(rest.size());
+  for (; rest.size() > copy_step; rest = rest.subspan(copy_step)) {
+    copy->insert(copy->end(), rest.data(), rest.data() + copy_step);
+    co_await asio::post(co_await asio::this_coro::executor, asio::use_awaitable);
+  }
+  copy->insert(copy->end(), rest.begin(), rest.end());
+  co_return kept_bytes{*copy, copy};
+}
+
 // A cancelled call keeps its place among `max_handlers` until its Python handler has really ended.
-asio::awaitable<kept_bytes> pass_to_python(engine* home, std::shared_ptr<server_news> news, std::string method,
-                                           rpc::call call, std::span<const std::byte> argument) {
+asio::awaitable<prepared_message> pass_to_python(engine* home, std::shared_ptr<server_news> news, size_limit limit,
+                                                 std::string method, rpc::call call, std::span<const std::byte> argument) {
+  kept_bytes copy = co_await copy_in_steps(argument);
   const auto reply = std::make_shared<answer>();
   auto hand_over = [&](auto waiter) {
     asio::cancellation_slot slot = asio::get_associated_cancellation_slot(waiter);
     const auto entry = std::make_shared<call_entry>(call, reply);
     entry->resume = [kept = std::make_shared<decltype(waiter)>(std::move(waiter))] { asio::post(std::move(*kept)); };
-    handle object = home->adopt(entry);
+    call_handle object{home->adopt(entry), limit_of(call.peer()), limit};
     if (slot.is_connected())
       slot.assign([news, id = object.id()](asio::cancellation_type /*type*/) { news->add_cancellation(id); });
-    news->add({std::move(object), method, copy_of(argument), call.metadata(), call.deadline(), call.pieces(),
+    news->add({std::move(object), method, std::move(copy), call.metadata(), call.deadline(), call.pieces(),
                call.peer().peer_address()});
   };
   co_await asio::async_initiate<const asio::use_awaitable_t<>&, void()>(hand_over, asio::use_awaitable);
@@ -131,7 +157,18 @@ void conclude(const handle& call, answer given) {
 }
 
 void bind_calls(nb::module_& module) {
-  module.def("answer", [](const handle& call, nb::handle result) { conclude(call, {snapshot(result), {}}); });
+  const nb::class_<call_handle, handle> call_type(module, "CallHandle");
+  module.def("answer", [](const call_handle& call, nb::handle result) {
+    // A small reply is sent however little memory the server may use.
+    const size_limit of_server{std::max(call.of_server.bytes, wire::largest_small), call.of_server.option};
+    answer given;
+    try {
+      given.result.emplace(result, "the result", wire::header_size, call.of_session.or_lower(of_server));
+    } catch (const error& refusal) {
+      given.failure = std::make_exception_ptr(rpc::status(refusal.code(), refusal.what()));
+    }
+    conclude(call, std::move(given));
+  });
   // The caller gets this text.
   module.def(
       "refuse",
@@ -150,7 +187,8 @@ void bind_calls(nb::module_& module) {
         call,
         {{}, code ? std::make_exception_ptr(error(code, text)) : std::make_exception_ptr(std::runtime_error(text))});
   });
-  module.def("yield_item", [](const handle& call, nb::handle item) {
+  module.def("yield_item", [](const call_handle& call, nb::handle item) {
+    call.of_session.or_lower(call.of_server).check("the item", wire::header_size, exported_bytes(item).bytes().size());
     return begin_on<call_ptr>(call, [kept = snapshot(item)](const call_ptr& entry, const operation_ptr& op) mutable {
       op->hold(std::move(kept.owner));
       entry->call.async_yield(std::span<const std::byte>(kept.bytes), end(op));
@@ -193,8 +231,8 @@ void bind_servers(nb::module_& module) {
       nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
   module.def("add_method", [](const handle& server, const std::string& name) {
     return ask_of<server_ptr>(server, [name](const server_ptr& entry, engine& home) {
-      entry->server.add(name, [&home, news = entry->news, name](rpc::call call, std::span<const std::byte> argument) {
-        return pass_to_python(&home, news, name, std::move(call), argument);
+      entry->server.add(name, [&home, news = entry->news, limit = entry->limit, name](rpc::call call, std::span<const std::byte> argument) {
+        return pass_to_python(&home, news, limit, name, std::move(call), argument);
       });
     });
   });

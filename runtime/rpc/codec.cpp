@@ -7,6 +7,7 @@
 #include <cofab/detail/rpc_signature.hpp>
 
 #include "protocol/bytes.hpp"
+#include "rpc/wire.hpp"
 #include "support/log.hpp"
 
 namespace cofab::rpc {
@@ -22,7 +23,7 @@ void output::grow(std::size_t count) {
   constexpr std::size_t least = 256;
   if (count > std::size_t{PTRDIFF_MAX} - size_) throw std::bad_alloc();
   // Room for a call's terms, so that adding them does not copy a large argument again.
-  const std::size_t spare = std::min<std::size_t>(count / 16, 1024);
+  const std::size_t spare = std::min<std::size_t>(count / 16, 2 * detail::wire::max_metadata);
   output larger;
   larger.capacity_ = std::max({size_ + count + spare, 2 * capacity_, least});
   larger.data_ = static_cast<std::byte*>(detail::allocate_block(larger.capacity_));
