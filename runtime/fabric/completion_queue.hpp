@@ -1,6 +1,6 @@
 #pragma once
 
-#include "connected/queue_pair.hpp"
+#include "link/connected/queue_pair.hpp"
 #include "fabric/event_queue.hpp"
 #include "fabric/poll_list.hpp"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "connected/queue_pair_transport.hpp"
+#include "link/connected/queue_pair_transport.hpp"
 #include "fabric/connected_endpoint.hpp"
 
 namespace cofab::detail::fabric {

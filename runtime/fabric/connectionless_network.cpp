@@ -3,7 +3,7 @@
 #include "fabric/direct_link.hpp"
 #include "fabric/packet_port.hpp"
 #include "link/interfaces.hpp"
-#include "staging/staged_link.hpp"
+#include "link/packet/staged_link.hpp"
 #include "support/log.hpp"
 
 namespace cofab::detail::fabric {

@@ -4,7 +4,7 @@
 #include "loop/background_step.hpp"
 #include "loop/backstop.hpp"
 #include "memory/registry.hpp"
-#include "staging/socket_path.hpp"
+#include "link/packet/socket_path.hpp"
 
 namespace cofab::detail::fabric {
 

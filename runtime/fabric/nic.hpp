@@ -1,7 +1,7 @@
 #pragma once
 
 #include "fabric/discovery.hpp"
-#include "link/domain.hpp"
+#include "memory/domain.hpp"
 
 namespace cofab::detail::fabric {
 

@@ -5,7 +5,7 @@
 
 #include "fabric/shared_endpoint.hpp"
 #include "loop/backstop.hpp"
-#include "staging/socket_path.hpp"
+#include "link/packet/socket_path.hpp"
 
 namespace cofab::detail::fabric {
 

@@ -7,7 +7,7 @@
 
 #include "fabric/facts.hpp"
 #include "link/address.hpp"
-#include "link/domain.hpp"
+#include "memory/domain.hpp"
 #include "support/settings.hpp"
 
 namespace cofab::detail::fabric {

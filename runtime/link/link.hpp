@@ -8,7 +8,7 @@
 #include <cofab/stats.hpp>
 
 #include "link/address.hpp"
-#include "link/domain.hpp"
+#include "memory/domain.hpp"
 #include "loop/loop.hpp"
 
 namespace cofab::detail {

@@ -8,7 +8,7 @@
 
 #include <cofab/detail/list.hpp>
 
-#include "link/domain.hpp"
+#include "memory/domain.hpp"
 #include "memory/budget.hpp"
 #include "support/settings.hpp"
 

@@ -1,6 +1,6 @@
 #include "session/acceptor.hpp"
 
-#include "rails/pairing.hpp"
+#include "paths/pairing.hpp"
 #include "support/log.hpp"
 #include "support/random.hpp"
 

@@ -2,7 +2,7 @@
 
 #include "memory/messages.hpp"
 #include "protocol/rendezvous.hpp"
-#include "rails/rail_set.hpp"
+#include "paths/rail_set.hpp"
 
 namespace cofab::detail {
 

@@ -2,7 +2,7 @@
 
 #include "protocol/descriptor.hpp"
 #include "protocol/rendezvous.hpp"
-#include "rails/transfers.hpp"
+#include "transfer/transfers.hpp"
 
 namespace cofab::detail {
 

@@ -7,7 +7,7 @@
 
 #include "memory/message_buffers.hpp"
 #include "protocol/liveness.hpp"
-#include "session/frame_writer.hpp"
+#include "link/frame_writer.hpp"
 
 namespace cofab::detail {
 

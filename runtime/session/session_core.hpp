@@ -1,11 +1,11 @@
 #pragma once
 
 #include "protocol/lifecycle.hpp"
-#include "rails/failover.hpp"
-#include "ring/ring_upgrade.hpp"
-#include "session/access_server.hpp"
+#include "paths/failover.hpp"
+#include "link/ring/ring_upgrade.hpp"
+#include "transfer/access_server.hpp"
 #include "session/attach_point.hpp"
-#include "session/remote_access.hpp"
+#include "transfer/remote_access.hpp"
 #include "session/runtime_core.hpp"
 #include "session/stall_watch.hpp"
 

@@ -7,7 +7,7 @@
 #include "protocol/rail_life.hpp"
 #include "protocol/rendezvous.hpp"
 #include "protocol/ring.hpp"
-#include "rails/pairing.hpp"
+#include "paths/pairing.hpp"
 #include "support/environment.hpp"
 
 using namespace test;

@@ -12,8 +12,8 @@
 #include <random>
 
 #include "protocol/ring.hpp"
-#include "ring/ring_exchange.hpp"
-#include "ring/ring_memory.hpp"
+#include "link/ring/ring_exchange.hpp"
+#include "link/ring/ring_memory.hpp"
 #include "session/runtime_core.hpp"
 #include "support/internals.hpp"
 #include "support/own_network.hpp"

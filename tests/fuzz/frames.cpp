@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "connected/connected_link.hpp"
+#include "link/connected/connected_link.hpp"
 #include "memory/region_state.hpp"
 #include "protocol/descriptor.hpp"
 #include "rig.hpp"

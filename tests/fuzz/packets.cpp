@@ -1,6 +1,6 @@
 // A staged link survives any packets.
 #include "rig.hpp"
-#include "staging/staged_link.hpp"
+#include "link/packet/staged_link.hpp"
 
 using namespace fuzz;
 

@@ -3,7 +3,7 @@
 #include <sys/socket.h>
 
 #include "rig.hpp"
-#include "ring/ring_link.hpp"
+#include "link/ring/ring_link.hpp"
 
 namespace {
 

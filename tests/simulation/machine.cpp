@@ -1,7 +1,7 @@
 #include "simulation/machine.hpp"
 
 #include "simulation/simulated_link.hpp"
-#include "staging/staged_link.hpp"
+#include "link/packet/staged_link.hpp"
 
 namespace simulation {
 namespace {

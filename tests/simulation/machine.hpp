@@ -5,10 +5,10 @@
 
 #include <deque>
 
-#include "connected/queue_pair_transport.hpp"
+#include "link/connected/queue_pair_transport.hpp"
 #include "loop/loop.hpp"
 #include "simulation/world.hpp"
-#include "staging/staged_domain.hpp"
+#include "link/packet/staged_domain.hpp"
 
 namespace simulation {
 

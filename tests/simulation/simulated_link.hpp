@@ -1,7 +1,7 @@
 // Links that move real bytes, late, and behave as badly as real providers do.
 #pragma once
 
-#include "link/packet_path.hpp"
+#include "link/packet/packet_path.hpp"
 #include "simulation/connection.hpp"
 
 namespace simulation {

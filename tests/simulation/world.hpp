@@ -14,7 +14,7 @@
 #include <cofab/detail/timer.hpp>
 #include <cofab/error.hpp>
 
-#include "link/domain.hpp"
+#include "memory/domain.hpp"
 
 namespace simulation {
 

@@ -1,6 +1,6 @@
 #include "support/tampering.hpp"
 
-#include "connected/queue_pair_transport.hpp"
+#include "link/connected/queue_pair_transport.hpp"
 #include "fabric/network.hpp"
 #include "loop/service.hpp"
 #include "protocol/descriptor.hpp"

@@ -1,7 +1,7 @@
 // A runtime on the real provider, with a layer beneath its sessions that a test controls.
 #pragma once
 
-#include "link/domain.hpp"
+#include "memory/domain.hpp"
 #include "support/stage.hpp"
 
 namespace test {

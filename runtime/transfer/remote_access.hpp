@@ -1,0 +1,30 @@
+#pragma once
+
+#include "transfer/transfers.hpp"
+#include "transfer/access_client.hpp"
+
+namespace cofab::detail {
+
+/// The application's reads, writes and atomics. It checks each, and has it go as RMA or as records.
+class remote_access {
+ public:
+  remote_access(session_context& context, transfers& rma, access_client& records) noexcept
+      : context_(context), rma_(rma), records_(records) {}
+
+  void submit(transfer_operation& op);
+  void submit(atomic_operation& op);
+  /// These return false if the operation has yet to end.
+  bool cancel(transfer_operation& op, cancellation type);
+  bool cancel(atomic_operation& op, cancellation type);
+
+ private:
+  [[nodiscard]] std::error_code check(const remote_region& remote, std::size_t size, bool reading,
+                                      bool writing) const noexcept;
+  [[nodiscard]] bool goes_in_frames(const transfer_operation& op) const noexcept;
+
+  session_context& context_;
+  transfers& rma_;
+  access_client& records_;
+};
+
+}  // namespace cofab::detail
