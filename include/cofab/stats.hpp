@@ -1,5 +1,5 @@
-// Each statistic is listed once, as X(field, kind, name in Prometheus, meaning). Its field is a std::uint64_t. A counter
-// only grows, and a gauge is the present value.
+// Each statistic is listed once, as X(field, kind, name in Prometheus, meaning). Its field is a std::uint64_t. A
+// counter only grows, and a gauge is the present value.
 #pragma once
 
 #include <array>
@@ -8,32 +8,32 @@
 #include <string>
 #include <string_view>
 
-#define COFAB_SESSION_STATISTICS(X) \
-  X(messages_sent, counter, "messages_sent", "Messages sent") \
-  X(messages_received, counter, "messages_received", "Messages received") \
-  X(bytes_sent, counter, "sent_bytes", "Bytes sent in messages") \
-  X(bytes_received, counter, "received_bytes", "Bytes received in messages") \
-  X(bytes_written, counter, "written_bytes", "Bytes written into peers' memory") \
-  X(bytes_read, counter, "read_bytes", "Bytes read from peers' memory") \
-  X(frames_sent, counter, "frames_sent", "Posts of messages or control traffic; small messages share one") \
-  X(operations_in_flight, gauge, "operations_in_flight", "Operations pending") \
-  X(refused_posts, counter, "refused_posts", "Times that the provider answered EAGAIN") \
-  X(credit_stalls, counter, "credit_stalls", "Times that sending waited for the peer") \
-  X(errors, counter, "errors", "Operations that failed, other than by cancellation or an orderly close") \
+#define COFAB_SESSION_STATISTICS(X)                                                                              \
+  X(messages_sent, counter, "messages_sent", "Messages sent")                                                    \
+  X(messages_received, counter, "messages_received", "Messages received")                                        \
+  X(bytes_sent, counter, "sent_bytes", "Bytes sent in messages")                                                 \
+  X(bytes_received, counter, "received_bytes", "Bytes received in messages")                                     \
+  X(bytes_written, counter, "written_bytes", "Bytes written into peers' memory")                                 \
+  X(bytes_read, counter, "read_bytes", "Bytes read from peers' memory")                                          \
+  X(frames_sent, counter, "frames_sent", "Posts of messages or control traffic; small messages share one")       \
+  X(operations_in_flight, gauge, "operations_in_flight", "Operations pending")                                   \
+  X(refused_posts, counter, "refused_posts", "Times that the provider answered EAGAIN")                          \
+  X(credit_stalls, counter, "credit_stalls", "Times that sending waited for the peer")                           \
+  X(errors, counter, "errors", "Operations that failed, other than by cancellation or an orderly close")         \
   X(pinned_bytes, gauge, "pinned_bytes", "Memory registered for frames, large messages and a runtime's regions") \
-  X(rails_opened, counter, "rails_opened", "Rails opened") \
-  X(rails_lost, counter, "rails_lost", "Rails that broke or fell silent") \
+  X(rails_opened, counter, "rails_opened", "Rails opened")                                                       \
+  X(rails_lost, counter, "rails_lost", "Rails that broke or fell silent")                                        \
   X(failovers, counter, "failovers", "Times that a session's frames moved to another link")
 
-#define COFAB_RUNTIME_STATISTICS(X) \
-  X(sessions, gauge, "sessions", "Sessions open, handshakes included") \
-  X(sessions_opened, counter, "sessions_opened", "Sessions established") \
-  X(sessions_lost, counter, "sessions_lost", "Sessions ended by a failure") \
-  X(domains, gauge, "domains", "libfabric domains in use: one a NIC, or a few in a group") \
-  X(registrations, counter, "registrations", "Registrations made for regions: one a region and domain") \
+#define COFAB_RUNTIME_STATISTICS(X)                                                                                \
+  X(sessions, gauge, "sessions", "Sessions open, handshakes included")                                             \
+  X(sessions_opened, counter, "sessions_opened", "Sessions established")                                           \
+  X(sessions_lost, counter, "sessions_lost", "Sessions ended by a failure")                                        \
+  X(domains, gauge, "domains", "libfabric domains in use: one a NIC, or a few in a group")                         \
+  X(registrations, counter, "registrations", "Registrations made for regions: one a region and domain")            \
   X(internal_registrations, counter, "internal_registrations", "Registrations made for frames and large messages") \
-  X(receive_memory, gauge, "receive_reserved_bytes", "Memory counted against max_received_bytes") \
-  X(sleeps, counter, "sleeps", "Times that the loop stopped polling") \
+  X(receive_memory, gauge, "receive_reserved_bytes", "Memory counted against max_received_bytes")                  \
+  X(sleeps, counter, "sleeps", "Times that the loop stopped polling")                                              \
   X(clients_refused, counter, "clients_refused", "Clients that a listener refused for a secret, a version or a limit")
 
 #define COFAB_STATISTIC_FIELD(field, kind, metric, meaning) std::uint64_t field = 0;

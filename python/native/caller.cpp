@@ -49,11 +49,10 @@ void bind_loans(nb::module_& module) {
 
 void bind_streams(nb::module_& module) {
   module.def("open_stream", [](const handle& through, python_request& made) {
-    return ask_of<caller_entry>(through,
-                                [what = std::move(made.get())](const caller_entry& entry, engine& home) mutable {
-                                  return home.adopt(entry.calls.open_stream<rpc::payload>(
-                                      what.method, what.argument, std::move(what.options)));
-                                });
+    return ask_of<caller_entry>(
+        through, [what = std::move(made.get())](const caller_entry& entry, engine& home) mutable {
+          return home.adopt(entry.calls.open_stream<rpc::payload>(what.method, what.argument, std::move(what.options)));
+        });
   });
   // Gives the bytes, and whether they are an item rather than the result.
   module.def("next_item", [](const handle& stream) {
@@ -91,7 +90,8 @@ void bind_callers(nb::module_& module) {
 
   module.def("make_client", [](const session_handle& over) {
     return ask_of<session_ptr>(over.object, [](const session_ptr& entry, engine& home) {
-      return caller_handle{home.adopt(caller_entry{rpc::client(home.runtime(), entry->peer), {}}), limit_of(entry->peer)};
+      return caller_handle{home.adopt(caller_entry{rpc::client(home.runtime(), entry->peer), {}}),
+                           limit_of(entry->peer)};
     });
   });
   module.def(

@@ -68,7 +68,8 @@ void bind_regions(nb::module_& module) {
   module.def("decode_remote", [](nb::handle data) { return remote_region::decode(borrow_or_copy(data).bytes); });
 
   module.def("allocate", [](const handle& on, std::size_t size, std::uint8_t rights) {
-    return registering(on, size, [=](const runtime& owner) { return held_region{owner.allocate(size, access{rights})}; });
+    return registering(on, size,
+                       [=](const runtime& owner) { return held_region{owner.allocate(size, access{rights})}; });
   });
   module.def("register", [](const handle& on, nb::handle buffer, std::uint8_t rights, bool readonly) {
     kept_bytes kept = borrow(buffer);

@@ -12,7 +12,7 @@
 #include <string>
 #include <vector>
 
-#include "support/process_mark.hpp"
+#include "support/process_origin.hpp"
 #include "support/unique_fd.hpp"
 
 namespace cofab::python {
@@ -20,7 +20,7 @@ namespace cofab::python {
 namespace nb = nanobind;
 
 /// Tells an object whether this process made it, or inherited it through a fork.
-struct birth : detail::process_mark {
+struct birth : detail::process_origin {
   /// Throws errc::process_changed if it was inherited.
   void require_own() const;
 };

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "link/connected/queue_pair.hpp"
 #include "fabric/event_queue.hpp"
 #include "fabric/poll_list.hpp"
+#include "link/connected/queue_pair.hpp"
 
 namespace cofab::detail::fabric {
 

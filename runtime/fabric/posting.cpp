@@ -111,9 +111,8 @@ bool posting_endpoint::post_atomic(const atomic_post& post, local_span words) {
   if (!post.compare) {
     return accepted(fi_fetch_atomicmsg(on, &message, &result, &mr_desc, 1, FI_COMPLETION), "fi_fetch_atomicmsg");
   }
-  return accepted(
-      fi_compare_atomicmsg(on, &message, &comparand, &mr_desc, 1, &result, &mr_desc, 1, FI_COMPLETION),
-      "fi_compare_atomicmsg");
+  return accepted(fi_compare_atomicmsg(on, &message, &comparand, &mr_desc, 1, &result, &mr_desc, 1, FI_COMPLETION),
+                  "fi_compare_atomicmsg");
 }
 
 void posting_endpoint::on_completion(const completion& done) {

@@ -20,8 +20,8 @@ class rma_message {
   }
 
   ssize_t post_on(fid_ep& endpoint, std::uint64_t flags) noexcept {
-    const fi_msg_rma message{local_.data(),  mr_descs_.data(), post_.local_count, peer_,
-                             remote_.data(), post_.remote_count,  context_,          0};
+    const fi_msg_rma message{local_.data(),  mr_descs_.data(),   post_.local_count, peer_,
+                             remote_.data(), post_.remote_count, context_,          0};
     return post_.reading ? fi_readmsg(&endpoint, &message, flags) : fi_writemsg(&endpoint, &message, flags);
   }
 

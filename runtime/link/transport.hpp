@@ -19,7 +19,7 @@ class connection_request {
   virtual void reject(std::span<const std::byte> data) noexcept = 0;
 
   bool took_last_fd = false;  // So it must be rejected at once.
-  bool on_device = false;             // Its link would be on an RDMA device.
+  bool on_device = false;     // Its link would be on an RDMA device.
 };
 
 using request_handler = std::function<void(std::unique_ptr<connection_request>)>;

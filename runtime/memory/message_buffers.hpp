@@ -66,9 +66,9 @@ class message_buffers final : public std::enable_shared_from_this<message_buffer
   struct entry {
     std::span<std::byte> bytes;
     purpose use;
-    bool in_use = true;  // By the fabric.
+    bool in_use = true;      // By the fabric.
     bool is_recent = false;  // Given back since the last sweep.
-    mapping spare{};     // Empty while the buffer is out. Declared before `pin`, so that it is unmapped after.
+    mapping spare{};         // Empty while the buffer is out. Declared before `pin`, so that it is unmapped after.
     budget::ticket spare_share{};
     pinned pin{};
   };

@@ -5,9 +5,9 @@
 #include <cofab/detail/session_operations.hpp>
 #include <cofab/error.hpp>
 
+#include "link/frame_writer.hpp"
 #include "memory/message_buffers.hpp"
 #include "protocol/liveness.hpp"
-#include "link/frame_writer.hpp"
 
 namespace cofab::detail {
 

@@ -19,10 +19,10 @@ struct server_options {
 };
 
 // As the lists of <cofab/stats.hpp>.
-#define COFAB_SERVER_STATISTICS(X) \
+#define COFAB_SERVER_STATISTICS(X)                                                                           \
   X(handlers, gauge, "rpc_server_handlers", "Handlers running, or kept for a large call that is on its way") \
-  X(waiting, gauge, "rpc_server_waiting", "Calls that have arrived and not started") \
-  X(memory, gauge, "rpc_server_memory_bytes", "Memory counted against max_memory") \
+  X(waiting, gauge, "rpc_server_waiting", "Calls that have arrived and not started")                         \
+  X(memory, gauge, "rpc_server_memory_bytes", "Memory counted against max_memory")                           \
   X(expired, counter, "rpc_server_expired", "Calls that were not started, since their time was up")
 
 struct server_stats {
