@@ -41,6 +41,7 @@ cofab_library = static_library(
     'loop/loop.cpp',
     'loop/poll_uring.cpp',
     'loop/service.cpp',
+    'loop/spin_governor.cpp',
     'memory/block_cache.cpp',
     'memory/claim_table.cpp',
     'memory/mapping.cpp',

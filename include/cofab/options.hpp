@@ -31,7 +31,8 @@ struct options {
   std::optional<std::vector<std::string>> nics{};
   /// Default: connected where cofab can use that, else connectionless.
   std::optional<endpoint_kind> endpoints{};
-  /// How long to poll after activity before sleeping; 0 never spins. Default: 250 us.
+  /// How long to poll after activity before sleeping; 0 never spins. Up to 250 us, which is the default, the loop
+  /// stops spinning for as long as that costs more than it saves. A longer spin is always spun in full.
   std::optional<std::chrono::microseconds> spin{};
   /// Bounds name resolution, connection and handshake together. Default: 5 s.
   std::optional<std::chrono::milliseconds> connect_timeout{};

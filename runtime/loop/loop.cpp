@@ -89,7 +89,9 @@ void poller::watch(int fd, readiness awaited) {
 }
 
 void loop::dispose(std::unique_ptr<disposable> object) noexcept {
-  if (!object || (!turning_ && !gate.held())) return;  // Under a pass, none of the program's destructors may run.
+  // It is destroyed here only if no callback is on the stack, and no pass of the gate, under which the program's
+  // destructors may not run.
+  if (!object || (!turning_ && !gate.held())) return;
   request_turn();
   object->next_disposed_ = garbage_;
   garbage_ = object.release();
@@ -104,7 +106,7 @@ inline bool loop::poll(poller& next) {
   const bool found = next.poll();
   if (next.busy_) {
     next.busy_ = false;
-    next.spin_until_ = turn_began_ + next.spin_;
+    next.spin_until_ = turn_began_ + spins_.allowed(next.spin_, turn_began_);
   }
   if (found || turn_began_ < next.spin_until_ || !next.may_sleep()) return found;
   next.unlink();
@@ -141,6 +143,7 @@ duration loop::turn() {
   scheduled_ = false;
   turning_ = true;
   turn_began_ = now();
+  spins_.on_wake(turn_began_);
   time_point began;
   try {
     deferred_.splice(waiting_);
@@ -167,8 +170,8 @@ duration loop::turn() {
   return turn_began_ - began;
 }
 
-// A trip through Asio takes longer than a poll of memory, so a turn polls several times: once turns find nothing,
-// or, for half as long, whenever polls are cheap.
+// Returning to Asio and being called again takes longer than a poll, so a turn may poll many times. It does so for
+// `polling_slice` if the last turn found nothing, and otherwise for half of that if polls only read memory.
 void loop::poll_briefly() {
   constexpr unsigned loads_per_clock_read = 8;
   const duration slice = found_nothing_ ? polling_slice : polls_are_loads_ ? polling_slice / 2 : duration::zero();
@@ -179,6 +182,7 @@ void loop::poll_briefly() {
       return;
     }
     if (awake_.empty()) break;
+    spins_.on_empty_poll(turn_began_);
     if (polls_are_loads_ && polls % loads_per_clock_read != 0 && !virtual_clock_) continue;
     turn_began_ = now();
     if (turn_began_ >= limit) break;
@@ -190,6 +194,7 @@ void loop::poll_briefly() {
 // call, which takes as long as a neighbour does to answer.
 bool loop::next_round(time_point began, unsigned rounds) {
   turn_began_ = now();
+  if (!virtual_clock_) spins_.on_round(turn_began_, !found_nothing_);
   const bool expected = std::exchange(answer_expected_, false);
   if (!polls_are_loads_ || rounds >= most_rounds || turn_began_ - began >= working_slice) return false;
   if (!expected) return poll_awake();
@@ -265,6 +270,7 @@ void loop::end_turn() {
   if (handlers_wait || !awake_.empty() || !deferred_.empty() || (next && *next <= turn_began_)) return request_turn();
   if (stopped_) return;
   ++sleeps_;
+  if (!virtual_clock_) spins_.on_sleep(turn_began_);
   driver_->wake_at(next);
 }
 
@@ -284,7 +290,8 @@ void loop::wind_down() noexcept {
 }
 
 void loop::deliver_and_stop() noexcept {
-  // A pass is held only if a signal handler or the log sink has called `exit`, in the middle of anything.
+  // The gate is held here only if a signal handler or the log sink has called `exit`. The loop was then interrupted at
+  // an unknown point, and cannot safely turn.
   if (std::exchange(stopped_, true) || inherited_ || virtual_clock_ || gate.held()) return;
   wind_down();
   try {

@@ -1,6 +1,6 @@
 // One loop serves every runtime of an io_context. A turn polls the queues that are awake, fires timers, runs handlers,
 // and then does what was put off until they had run, each under a budget. Turns follow each other while there is work;
-// after that the io_context sleeps on the queues' descriptors and the earliest timer.
+// after that the io_context sleeps on the queues' fds and the earliest timer.
 #pragma once
 
 #include <ctime>
@@ -11,6 +11,7 @@
 
 #include "loop/access_gate.hpp"
 #include "loop/driver.hpp"
+#include "loop/spin_governor.hpp"
 #include "loop/timer_heap.hpp"
 
 namespace cofab::detail {
@@ -269,6 +270,7 @@ class loop : public std::enable_shared_from_this<loop> {
   list<poller::awaited_fd> awaited_;
   std::uint64_t thread_ = UINT64_MAX;  // The `thread_number` of the last turn.
   timer_heap timers_;
+  spin_governor spins_;
   disposable* garbage_ = nullptr;  // Owned.
   time_point turn_began_;
   std::uint64_t completed_ = 0;
