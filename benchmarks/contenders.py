@@ -58,12 +58,18 @@ class Program:
     arguments: str
     duration_scale: float = 1
     link_rates: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()
+    cpu_percent: int | None = None
 
     def report(self, bench: Bench) -> Figures:
         duration = bench.duration * self.duration_scale
         command = [str(bench.build / self.path), *self.arguments.split(), "--duration", f"{duration:g}"]
         if self.link_rates:
             command = [str(TOOLS / "two-hosts"), *self.link_rates, "--", *command]
+        if self.variables:
+            command = ["env", *self.variables, *command]
+        if self.cpu_percent:
+            command = [str(TOOLS / "cpu-quota"), str(self.cpu_percent), *command]
         rounds = self.arguments.count(",") + 1
         report: Figures = json.loads(output_of(command, default_environment(), 120 + 3 * duration * rounds))
         return report

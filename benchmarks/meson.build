@@ -14,6 +14,7 @@ foreach name, parts : {
   'encoding': {'dependencies': [harness_dep, cofab_dep]},
   'blocks': {'dependencies': [harness_dep, cofab_dep]},
   'paths': {'dependencies': [harness_dep, cofab_dep]},
+  'waiting': {'dependencies': [harness_dep, cofab_dep]},
   'overhead': {'dependencies': [cofab_internal_dep, cli11]},
 }
   executable(name, name + '.cpp', kwargs: parts, build_by_default: false)

@@ -1,6 +1,6 @@
 """What is compared with what, and the target for each. Rows that name the same contender share its runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from chart import size_label
 from contenders import (
@@ -217,6 +217,33 @@ def blocks() -> list[Row]:
     ]
 
 
+def waiting() -> list[Row]:
+    rows = []
+    for provider in "tcp", "shm":
+        for name, where, mode, work_us, percent in (
+            ("one", "on one CPU", "together", 1, None),
+            ("two", "on two CPUs", "apart", 1, None),
+            ("crowded", "on two busy CPUs", "crowded", 1, None),
+            ("quota", "under a quota of half a CPU", "apart", 1, 50),
+            ("quota-work", "with 100 us of work, under a quota of half a CPU", "apart", 100, 50),
+        ):
+            # Long enough for many of a quota's periods.
+            ours = Program(
+                "benchmarks/waiting", f"{mode} --size {work_us} --provider {provider}", 5, cpu_percent=percent
+            )
+            work = f"{provider}: a round trip {where}, mean"
+            # A spin of over 250 us is never paused.
+            for way, spin in ("spinning", 251), ("sleeping", 0):
+                fixed = replace(ours, variables=(f"COFAB_SPIN={spin}",))
+                rows.append(Row(f"spin-{provider}-{name}-{way}", work, "mean_us", ours, way, fixed, at_most=1.5))
+    uring, epoll = (
+        Program("benchmarks/waiting", "idle --size 1", 20, variables=(f"COFAB_EVENT_LOOP={kind}",))
+        for kind in ("io_uring", "epoll")
+    )
+    work = "A round trip after an idle second, on io_uring, median"
+    return [*rows, Row("wake", work, "median_us", uring, "on epoll", epoll, at_most=1.05)]
+
+
 def python(form: str, beside_dask: float) -> list[Row]:
     def row(name: str, work: str, figure: str, test: str, against: str, theirs: Contender, **target: float) -> Row:
         ours = PythonPeer(f"{test} --provider tcp" if form == "tcp" else test)
@@ -244,6 +271,7 @@ ROWS = [
     *shared_memory(),
     *rails(),
     *blocks(),
+    *waiting(),
     *python("tcp", beside_dask=1.2),
     *python("shm", beside_dask=2),
 ]
