@@ -116,6 +116,7 @@ class mesh {
   void abort() const noexcept;
 
  private:
+  friend struct detail::internals;
   [[nodiscard]] detail::loop& owner() const { return core_.checked("mesh").owner(); }
   void require_other(unsigned rank) const;
 

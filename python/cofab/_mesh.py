@@ -57,7 +57,9 @@ class Mesh:
         the runtime has no secret, the ranks share a new one, for the mesh's sessions.
         """
         made = cls.__new__(cls)
-        made._join(_native.mesh_from_launcher(expect(runtime, Runtime, "runtime")._handle, expect(host, str, "host")))
+        on = expect(runtime, Runtime, "runtime")._handle
+        listening = perform_now(_native.listen_for_job(on, expect(host, str, "host")))
+        made._join(_native.join_job(listening))
         return made
 
     @staticmethod

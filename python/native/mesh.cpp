@@ -1,6 +1,7 @@
 #include <cofab/mesh.hpp>
 
 #include "bindings.hpp"
+#include "mesh/job_joining.hpp"
 #include "session.hpp"
 #include "support/log.hpp"
 #include "support/text.hpp"
@@ -35,9 +36,22 @@ void bind_joining(nb::module_& module) {
         });
       },
       nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
-  module.def("mesh_from_launcher", [](const handle& on, const std::string& host) {
-    return ask_runtime(
-        on, [host](const runtime& owner, engine& home) { return adopt_mesh(home, mesh::from_launcher(owner, host)); });
+  using detail::job_joining;
+  module.def("listen_for_job", [](const handle& on, const std::string& host) {
+    return on_engine(on, [host](const operation_ptr& op) {
+      op->succeed_after([host](const runtime& /*owner*/) { return job_joining::prepare(host); },
+                        [](const job_joining::preparation& prepared, engine& home) {
+                          return home.adopt(job_joining(home.runtime(), prepared));
+                        });
+    });
+  });
+  module.def("join_job", [](const handle& listening) {
+    return begin_on<job_joining>(listening, [id = listening.id()](const job_joining& joining, const operation_ptr& op) {
+      op->succeed_after([exchange = joining.exchange()](const runtime& /*owner*/) { return exchange(); },
+                        [id](std::vector<std::string> words, engine& home) {
+                          return adopt_mesh(home, home.find<job_joining>(id).finish(std::move(words)));
+                        });
+    });
   });
 }
 
@@ -82,7 +96,8 @@ void bind_mesh(nb::module_& module) {
   type.def("all_gather", [](const mesh_handle& self, nb::handle value) {
     const exported_bytes source(value);
     if (source.bytes().size() > mesh::max_value_size) {
-      detail::raise(errc::message_too_large, "an all-gather takes at most {} bytes, and was given {}: send it to each peer",
+      detail::raise(errc::message_too_large,
+                    "an all-gather takes at most {} bytes, and was given {}: send it to each peer",
                     mesh::max_value_size, source.bytes().size());
     }
     return begin_on<mesh>(self.object, [kept = copy_of(source.bytes())](const mesh& members, const operation_ptr& op) {

@@ -12,6 +12,9 @@
 
 namespace cofab::detail {
 
+/// The addresses without blanks around them. Throws cofab::error unless they make a mesh that has this rank.
+std::vector<std::string> checked_members(unsigned rank, const std::vector<std::string>& addresses);
+
 /// Lives while it has handles or callbacks.
 class mesh_core final : public counted, public std::enable_shared_from_this<mesh_core> {
  public:

@@ -1,6 +1,7 @@
 mesh_sources = files(
   'collectives.cpp',
   'hosts.cpp',
+  'job_joining.cpp',
   'launcher.cpp',
   'launcher_meeting.cpp',
   'launcher_pmi.cpp',

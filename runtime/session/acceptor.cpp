@@ -80,10 +80,18 @@ void acceptor::leave(std::size_t place) noexcept {
 
 void acceptor::shut_down() noexcept {
   unlink();
+  for (auto& request : std::exchange(held_, std::nullopt).value_or(requests())) {
+    if (home_->inherited()) std::ignore = request.release();  // It is the parent's to answer.
+  }
   for (auto& point : points_) {
     if (home_->inherited()) std::ignore = point.release();  // The parent is still listening on it.
   }
   points_.clear();
+}
+
+void acceptor::replace_key(const std::optional<protocol::secret_key>& key) {
+  admission_.replace_key(key);
+  for (auto& request : std::exchange(held_, std::nullopt).value_or(requests())) on_request(std::move(request));
 }
 
 void acceptor::on_failure(std::error_code code, const std::string& reason) {
@@ -110,6 +118,8 @@ void acceptor::on_request(std::unique_ptr<connection_request> request) {
     note_refusal(*request, "this process has run out of file descriptors (ulimit -n)");
     return request->reject(protocol::server_handshake::refuse(protocol::refusal::busy).reply);
   }
+  constexpr std::size_t most_held = 256;  // Any more are refused, and dial again.
+  if (held_ && held_->size() < most_held) return held_->push_back(std::move(request));
   // Before attachments, or a session that was admitted over tcp could bring a link on the device.
   if (request->on_device && refuses_devices_) {
     note_refusal(*request, protocol::lack_of_secret("this side"));

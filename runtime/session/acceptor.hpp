@@ -29,8 +29,9 @@ class acceptor final : public std::enable_shared_from_this<acceptor>, closable {
 
   [[nodiscard]] const socket_address& address() const noexcept { return address_; }
   [[nodiscard]] const std::optional<protocol::secret_key>& key() const noexcept { return admission_.key(); }
-  /// For one that was made with a key, before its loop runs.
-  void replace_key(const std::optional<protocol::secret_key>& key) noexcept { admission_.replace_key(key); }
+  /// Requests wait from `await_key` until `replace_key`.
+  void await_key() noexcept { held_.emplace(); }
+  void replace_key(const std::optional<protocol::secret_key>& key);
   /// Where it takes attachments, on the port of `address`.
   [[nodiscard]] const std::vector<nic_address>& hosts() const noexcept { return hosts_; }
 
@@ -43,6 +44,8 @@ class acceptor final : public std::enable_shared_from_this<acceptor>, closable {
   void leave(std::size_t place) noexcept;
 
  private:
+  using requests = std::vector<std::unique_ptr<connection_request>>;
+
   struct place {
     place(std::shared_ptr<loop> on, target& who) noexcept : home(std::move(on)), listener(&who) {}
 
@@ -64,6 +67,7 @@ class acceptor final : public std::enable_shared_from_this<acceptor>, closable {
   bool refuses_devices_;  // It has no secret, and does not trust the network.
   std::shared_ptr<session_directory> directory_;
   std::vector<std::unique_ptr<listening_point>> points_;
+  std::optional<requests> held_;  // While the key is awaited.
   socket_address address_;
   std::vector<nic_address> hosts_;
   std::deque<place> places_;

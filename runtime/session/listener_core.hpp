@@ -24,7 +24,8 @@ class listener_core final : public counted, public disposable, closable, accepto
   void close() noexcept;
   /// If it is on an RDMA NIC, its sessions may have rails on every other.
   void offer_every_device();
-  /// For one that was opened with a secret, before its loop runs.
+  /// Clients wait from `await_secret` until `replace_secret`. Only for a listener that has one loop.
+  void await_secret() noexcept { acceptor_->await_key(); }
   void replace_secret(std::string_view secret) { acceptor_->replace_key(runtime_->key(secret)); }
   [[nodiscard]] const socket_address& address() const noexcept { return acceptor_->address(); }
 
