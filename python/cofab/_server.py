@@ -36,6 +36,7 @@ class Call:
     ) -> None:
         self._handle = handle
         self._deadline = deadline
+        self._item_refusal: str | None = None
         self.metadata = metadata
         self.pieces = pieces
         self.peer_address = peer_address
@@ -54,7 +55,12 @@ class Call:
 
         The caller gets it after the writes that have completed.
         """
-        await perform(_native.yield_item(self._handle, view_of(item)))
+        try:
+            await perform(_native.yield_item(self._handle, view_of(item)))
+        except Error as failure:
+            if failure.code == "message_too_large":
+                self._item_refusal = str(failure)
+            raise
 
     async def write(self, source: Region, piece: int = 0, offset: int = 0) -> None:
         """Writes all of `source` at `offset` in a lent piece."""
@@ -105,6 +111,9 @@ async def _answer(method: str, handler: Handler, call: Call, argument: memoryvie
     except HandlerError as failure:
         _native.refuse(call._handle, failure.text.encode(errors="replace"), failure.number)
     except Exception as failure:
+        if isinstance(failure, Error) and str(failure) == call._item_refusal:
+            _native.refuse_as_too_large(call._handle, str(failure))
+            return
         if not isinstance(failure, Closed):  # Which is how a transfer ends when the caller has given up.
             logger.exception("the handler of %r failed", method)
         errno, text = getattr(failure, "errno", None), f"{type(failure).__name__}: {failure}"

@@ -32,7 +32,7 @@ struct arrival {
     for (auto& [key, value] : call.metadata) entries[to_python(std::string(key))] = to_python(std::move(value));
     const std::uint64_t id = call.object.id();
     // Python's monotonic clock is the steady one.
-    const auto deadline = call.deadline ? std::optional(in_seconds(call.deadline->time_since_epoch())) : std::nullopt;
+    const nb::object deadline = call.deadline ? nb::cast(in_seconds(call.deadline->time_since_epoch())) : nb::none();
     return nb::make_tuple(id, std::move(call.object), call.method, to_python(std::move(call.argument)), entries,
                           deadline, call.pieces, call.peer_address);
   }
@@ -83,7 +83,9 @@ class server_news {
 
 struct server_entry {
   server_entry(const runtime& on, const rpc::server_options& settings)
-      : server(on, settings), limit(settings.max_memory ? size_limit{*settings.max_memory, "the server's max_memory"} : size_limit{*on.settings().max_received_bytes, "the server's max_received_bytes"}) {}
+      : server(on, settings),
+        limit{settings.max_memory.value_or(*on.settings().max_received_bytes),
+              settings.max_memory ? "the server's max_memory" : "the server's max_received_bytes"} {}
   server_entry(const server_entry&) = delete;
   server_entry& operator=(const server_entry&) = delete;
   ~server_entry() { news->close(); }
@@ -129,7 +131,8 @@ asio::awaitable<kept_bytes> copy_in_steps(std::span<const std::byte> rest) {
 
 // A cancelled call keeps its place among `max_handlers` until its Python handler has really ended.
 asio::awaitable<prepared_message> pass_to_python(engine* home, std::shared_ptr<server_news> news, size_limit limit,
-                                                 std::string method, rpc::call call, std::span<const std::byte> argument) {
+                                                 std::string method, rpc::call call,
+                                                 std::span<const std::byte> argument) {
   kept_bytes copy = co_await copy_in_steps(argument);
   const auto reply = std::make_shared<answer>();
   auto hand_over = [&](auto waiter) {
@@ -168,6 +171,9 @@ void bind_calls(nb::module_& module) {
       given.failure = std::make_exception_ptr(rpc::status(refusal.code(), refusal.what()));
     }
     conclude(call, std::move(given));
+  });
+  module.def("refuse_as_too_large", [](const handle& call, const std::string& text) {
+    conclude(call, {{}, std::make_exception_ptr(rpc::status(errc::message_too_large, text))});
   });
   // The caller gets this text.
   module.def(
@@ -231,7 +237,8 @@ void bind_servers(nb::module_& module) {
       nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
   module.def("add_method", [](const handle& server, const std::string& name) {
     return ask_of<server_ptr>(server, [name](const server_ptr& entry, engine& home) {
-      entry->server.add(name, [&home, news = entry->news, limit = entry->limit, name](rpc::call call, std::span<const std::byte> argument) {
+      entry->server.add(name, [&home, news = entry->news, limit = entry->limit, name](
+                                  rpc::call call, std::span<const std::byte> argument) {
         return pass_to_python(&home, news, limit, name, std::move(call), argument);
       });
     });

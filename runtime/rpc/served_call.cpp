@@ -240,6 +240,8 @@ void served_call::fail() {
     reply = answer_for(stop::by_closing);
     return;
   }
+  if (refused_item_size_ != 0 && outcome_.cause() == errc::message_too_large)
+    return reply_too_large("an item", refused_item_size_);
   // cofab's own words about an argument say nothing of the server().
   const bool is_ours = !decoded && outcome_.cause().category() == error_category();
   const outcome told = is_ours ? outcome_ : disclosed(outcome_, method_->stats.name, peer().peer_address());
@@ -301,16 +303,23 @@ void served_call::settle() {
   from_.on_room_freed();
 }
 
+void served_call::reply_too_large(std::string_view what, std::size_t size) {
+  const std::size_t of_session = message_limit(from_.link().core());
+  const std::size_t of_server = server().shares().max_memory();
+  const std::string text =
+      fmt::format("{} takes {} bytes, and {} is {}: split it, have memory lent, or raise that limit", what, size,
+                  of_server < of_session ? "the server's max_memory" : "the session's max_message_size",
+                  std::min(of_server, of_session));
+  outcome_ = failed(errc::message_too_large, text);
+  reply = wire::failure(id(), wire::status::result_too_large, text.substr(0, of_session - wire::header_size));
+}
+
 void served_call::send_reply() {
   const std::size_t size = bytes_of(reply).size();
   const bool fits = size <= std::min(message_limit(from_.link().core()),
                                      std::max(server().shares().max_memory(), wire::largest_small));
   if (outcome_ && fits) measure(size);
-  if (!fits) {
-    outcome_ = failed(errc::message_too_large);
-    // Without text, which fits wherever the call did.
-    reply = wire::failure(id(), wire::status::result_too_large, {});
-  }
+  if (!fits) reply_too_large("the result", size);
   if (bytes_of(reply).size() <= wire::largest_small) return from_.send(std::move(reply));
   sending_ = from_.send_counted(wire::side_lane, std::move(reply), [this, kept = handle(this)](std::error_code result) {
     sending_ = nullptr;

@@ -114,6 +114,7 @@ class served_call final : public invocation, public list_node, public cached {
   [[nodiscard]] output answer_for(stop why) const;
   void settle();
   void send_reply();
+  void reply_too_large(std::string_view what, std::size_t size);
 
   [[nodiscard]] std::error_code check(const transfer& entry) const noexcept;
   [[nodiscard]] std::vector<cofab::transfer> next_portion(loan_operation& op) const;
@@ -142,6 +143,7 @@ class served_call final : public invocation, public list_node, public cached {
   list<loan_operation> moving_;
   list<yield_operation> items_;
   std::size_t item_bytes_ = 0;
+  std::size_t refused_item_size_ = 0;
   std::int64_t item_room_ = wire::item_window;
   parcel* sending_ = nullptr;  // The first item, or a large reply.
 

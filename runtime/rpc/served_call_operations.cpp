@@ -91,8 +91,10 @@ void served_call::check_item(const description& item) const {
 
 void served_call::submit(yield_operation& op) {
   if (stopped_ != stop::none || stage_ != stage::running) return complete(owner(), op, cancelled());
-  if (size_of(op) > std::min(message_limit(from_.link().core()), server().shares().max_memory()))
+  if (size_of(op) > std::min(message_limit(from_.link().core()), server().shares().max_memory())) {
+    refused_item_size_ = size_of(op);
     return complete(owner(), op, errc::message_too_large);
+  }
   if (op.view.size() <= largest_copied_view) op.message.append(std::exchange(op.view, {}));
   wire::address(op.message, id());
   op.cancel = [](operation& base, cancellation type) {

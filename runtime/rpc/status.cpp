@@ -6,10 +6,10 @@
 #include <cofab/detail/operation.hpp>
 
 #include "rpc/outcomes.hpp"
-#include "support/handler_errno.hpp"
 #include "support/internals.hpp"
 #include "support/log.hpp"
 #include "support/random.hpp"
+#include "support/special_codes.hpp"
 
 namespace cofab::rpc {
 namespace detail {
@@ -144,7 +144,7 @@ outcome decode_failure(wire::status status, std::span<const std::byte> body) {
     case wire::status::invalid_argument: return from_server(errc::invalid_encoding, text);
     case wire::status::draining:
     case wire::status::rest_refused: return from_server(errc::server_draining, text);
-    case wire::status::result_too_large: return from_server(errc::message_too_large, text);
+    case wire::status::result_too_large: return from_server(errc::message_too_large, "the reply is too large", text);
     case wire::status::expired: return from_server(errc::timed_out, "timed out at the server", text);
     case wire::status::stopped: return from_server(end_of_session(), "the server closed while the handler ran", text);
     case wire::status::other_types: return from_server(errc::invalid_encoding, "the handler has other types", text);

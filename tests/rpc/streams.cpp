@@ -57,6 +57,35 @@ TEST_CASE("rpc: items of every size come in order, and before the result, on sev
   });
 }
 
+TEST_CASE("rpc: the caller is told the one limit that a result or an item is over") {
+  const auto check_refusals = [](service& on, const std::string& limit) {
+    on.handlers.add("result", []() -> task<std::string> { co_return std::string(2 * MiB, 'x'); });
+    on.handlers.add("item", [](rpc::call call) -> task<> {
+      const std::string item(2 * MiB, 'x');
+      co_await call.async_yield(item);
+    });
+    on.run_client([&](rpc::client client) -> task<> {
+      const started_call call(client, "result", "");
+      CHECK(co_await call.result() == errc::message_too_large);
+      CHECK_MESSAGE(contains(call.text(), "the result takes 2097168 bytes, and " + limit), call.text());
+      const auto items = client.open_stream<std::string>("item", "");
+      refusal refused;
+      try {
+        co_await items.async_next();
+      } catch (const cofab::error& failure) {
+        refused = {failure.code(), failure.what()};
+      }
+      CHECK(refused.code == errc::message_too_large);
+      CHECK_MESSAGE(contains(refused.text, "an item takes 2097168 bytes, and " + limit), refused.text);
+      co_await check_echo(client);
+    });
+  };
+  service little_memory({.max_memory = MiB});
+  check_refusals(little_memory, "the server's max_memory is 1048576");
+  service small_messages({}, {.max_message_size = MiB});
+  check_refusals(small_messages, "the session's max_message_size is 1048576");
+}
+
 TEST_CASE("rpc: a slow reader holds up its own handler only, and may stop in any way") {
   streaming on;
   on.run_client([&](rpc::client client) -> task<> {
