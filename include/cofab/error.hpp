@@ -57,7 +57,7 @@ enum class errc {  // NOLINT(performance-enum-size): std::error_code holds an in
 const std::error_category& error_category() noexcept;
 std::error_code make_error_code(errc code) noexcept;
 /// As comparing with `make_error_code(right)`, except that an errno which an RPC handler threw equals `call_failed`
-/// too.
+/// too, and the refusal to revoke a slice equals `invalid_argument`.
 bool operator==(const std::error_code& left, errc right) noexcept;
 #if COFAB_BOOST_ASIO
 bool operator==(const detail::asio_code& left, errc right) noexcept;

@@ -15,6 +15,7 @@ enum other_code : std::int8_t { unknown_code = 0, end_of_session = -1, cancelled
 
 int number_of(std::error_code code) {
   if (code.category() == error_category()) return code.value();
+  if (code == errc::invalid_argument) return static_cast<int>(errc::invalid_argument);
   if (code == asio::error::eof) return end_of_session;
   return code == asio::error::operation_aborted ? cancelled : unknown_code;
 }

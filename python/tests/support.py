@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -96,3 +97,18 @@ async def process(*command: str | Path, **options: Any) -> AsyncIterator[subproc
 async def line_from(child: subprocess.Popen[str]) -> str:
     assert child.stdout
     return (await asyncio.to_thread(child.stdout.readline)).strip()
+
+
+def native_threads() -> list[Path]:
+    def is_ours(task: Path) -> bool:
+        try:
+            return (task / "comm").read_text() == "cofab\n"
+        except OSError:
+            return False
+
+    return list(filter(is_ours, Path("/proc/self/task").iterdir()))
+
+
+def native_cpu_seconds() -> float:
+    """What the runtimes' native threads have used. A thread's clock is numbered after the thread."""
+    return sum(time.clock_gettime(~int(task.name) << 3 | 6) for task in native_threads())

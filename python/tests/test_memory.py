@@ -287,3 +287,8 @@ async def test_a_block_that_went_back_is_out_of_reach_and_shows_nothing_of_its_l
             await pair[0].write(here, stale)
         await pair[0].read(block.remote(), here)
     assert not any(bytes(here))
+
+
+async def test_revoking_a_slice_says_what_to_revoke_instead(rt: cofab.Runtime) -> None:
+    with pytest.raises(cofab.InvalidArgument, match="revoke the whole region"):
+        await rt.allocate(64, access="remote_read")[:8].revoke()

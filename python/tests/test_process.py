@@ -14,7 +14,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from support import ANY_PORT, MIB, MakeRuntime, Pair, connect, line_from, process, python_command, run_python, until
+from support import (
+    ANY_PORT,
+    MIB,
+    MakeRuntime,
+    Pair,
+    connect,
+    line_from,
+    native_threads,
+    process,
+    python_command,
+    run_python,
+    until,
+)
 
 import cofab
 
@@ -39,16 +51,6 @@ BUSY = """
             tasks = [asyncio.ensure_future(each) for each in work]
             await began.wait()
 """
-
-
-def native_threads() -> list[Path]:
-    def is_ours(task: Path) -> bool:
-        try:
-            return (task / "comm").read_text() == "cofab\n"
-        except OSError:
-            return False
-
-    return list(filter(is_ours, Path("/proc/self/task").iterdir()))
 
 
 @pytest.mark.once

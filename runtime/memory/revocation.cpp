@@ -4,6 +4,7 @@
 
 #include "memory/block_lease.hpp"
 #include "protocol/descriptor.hpp"
+#include "support/special_codes.hpp"
 
 namespace cofab::detail {
 namespace {
@@ -53,7 +54,7 @@ void revocation::cut_off(const std::shared_ptr<revocation>& self) {
 void start_revocation(const region_view& region, std::shared_ptr<revoke_waiter> waiter,
                       std::weak_ptr<revocation>& started) {
   const std::size_t whole_size = region.is_block() ? region.block->memory.size() : region.state->memory().size();
-  if (region.bytes.size() != whole_size) return waiter->finish(errc::invalid_argument);
+  if (region.bytes.size() != whole_size) return waiter->finish(slice_not_revocable());
   region_state* state = region.state.get();
   try {
     if (region.is_block() && state->exposed()) state = region.block->exposed().get();

@@ -5,8 +5,8 @@
 #include <array>
 #include <new>
 
-#include "support/handler_errno.hpp"
 #include "support/log.hpp"
+#include "support/special_codes.hpp"
 
 namespace cofab {
 namespace {
@@ -137,6 +137,22 @@ class handler_errno final : public std::error_category {
   }
 };
 
+class slice_refusal final : public codes::error_category {  // NOLINT(*-virtual-class-destructor): it is never destroyed
+ public:
+  [[nodiscard]] const char* name() const noexcept override { return "cofab.slice"; }
+
+  using codes::error_category::message;
+  [[nodiscard]] std::string message(int /*value*/) const override {
+    return "a slice cannot be revoked, since it shares its region's key: revoke the whole region, or register that "
+           "part "
+           "by itself";
+  }
+
+  [[nodiscard]] codes::error_condition default_error_condition(int /*value*/) const noexcept override {
+    return {EINVAL, codes::generic_category()};
+  }
+};
+
 // Never destroyed, so that codes stay usable at exit.
 template <class Category>
 const Category& lasting() noexcept {
@@ -150,8 +166,12 @@ const Category& lasting() noexcept {
 const std::error_category& error_category() noexcept { return lasting<category>(); }
 const std::error_category& detail::handler_errno_category() noexcept { return lasting<handler_errno>(); }
 
+std::error_code detail::slice_not_revocable() noexcept {
+  return {static_cast<int>(errc::invalid_argument), lasting<slice_refusal>()};
+}
+
 bool operator==(const std::error_code& left, errc right) noexcept {
-  return left == make_error_code(right) ||
+  return left == make_error_code(right) || (right == errc::invalid_argument && left == detail::slice_not_revocable()) ||
          (right == errc::call_failed && left.category() == detail::handler_errno_category());
 }
 

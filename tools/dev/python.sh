@@ -63,7 +63,7 @@ python_in_guest() {
   need_guest rxe
   "$system_python" -m compileall -q "$site" "$root/python/tests" # The guest would take long over that.
   counted "the Python tests on rxe" env --chdir "$build_dir" "$root/tools/guest/run" rxe \
-    "$system_python" "${pytest[@]}" --assert=plain --timeout=300 -m rdma "$root"/python/tests/test_{messages,memory,rpc}.py
+    "$system_python" "${pytest[@]}" --assert=plain --timeout=300 -m rdma "$root"/python/tests/test_{messages,memory,native_thread,rpc}.py
 }
 
 python_on_this_host() {
