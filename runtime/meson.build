@@ -31,6 +31,7 @@ cofab_library = static_library(
     'fabric/rail_endpoint.cpp',
     'fabric/rdma_ports.cpp',
     'fabric/shared_endpoint.cpp',
+    'fabric/unusable_providers.cpp',
     'link/address.cpp',
     'link/interface_watch.cpp',
     'link/interfaces.cpp',

@@ -69,6 +69,7 @@ host_tests = executable(
   'core/forks_test.cpp',
   'core/host_test.cpp',
   'core/providers_test.cpp',
+  'core/refusals_test.cpp',
   'core/spin_test.cpp',
   'support/own_network.cpp',
   'support/remote_peer.cpp',

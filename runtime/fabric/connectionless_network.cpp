@@ -30,6 +30,15 @@ struct origin {
   [[nodiscard]] std::pair<std::uint32_t, std::string> key() const { return {nic, local.text()}; }
 };
 
+std::shared_ptr<rail_device> try_rail_device(const candidate& chosen, const settings& config) {
+  try {
+    return rail_device::open(chosen, config);
+  } catch (const error& refusal) {
+    log(log_level::info, "{} has no rails, so all data is copied: {}", chosen.info->domain_attr->name, refusal.what());
+    return nullptr;
+  }
+}
+
 /// Domains and endpoints are opened when a session first needs them, since over IP they depend on the local address.
 class connectionless_network final : public network, public std::enable_shared_from_this<connectionless_network> {
  public:
@@ -45,7 +54,7 @@ class connectionless_network final : public network, public std::enable_shared_f
           provider, next.row.domain_per_device ? next.info->domain_attr->name : provider));
     }
     for (const candidate& next : candidates) {
-      if (auto device = shape_.scalable ? nullptr : rail_device::open(next, config)) {
+      if (auto device = shape_.scalable ? nullptr : try_rail_device(next, config)) {
         device->index = static_cast<std::uint32_t>(candidates.size() + for_rails.size());
         for_rails.emplace(static_cast<std::uint32_t>(&next - candidates.data()), std::move(device));
       }

@@ -9,14 +9,15 @@
 #include <utility>
 
 #include "fabric/rdma_ports.hpp"
+#include "fabric/unusable_providers.hpp"
 #include "link/interfaces.hpp"
 #include "support/log.hpp"
 
 namespace cofab::detail::fabric {
 namespace {
 
-// The library writes structures of the size that this version has, so it must not exceed the headers'. A provider may
-// keep features from an older one: efa, its device's RDMA.
+// libfabric writes structures of the size that the requested version has, so that must not be newer than our headers.
+// Nor should it be older than need be: efa hides its device's RDMA from a program that asks for an old version.
 std::uint32_t api_version() {
   return std::min<std::uint32_t>(FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), libfabric().version);
 }
@@ -82,9 +83,10 @@ void warn_of_unused_devices(const std::vector<candidate>& usable) {
   static std::atomic_flag warned;
   if (!usable.empty() || active_rdma_devices().empty() || warned.test_and_set()) return;
   log(log_level::warning,
-      "sessions go over tcp, though the RDMA devices [{}] are active: verbs needs an IP address on one (on InfiniBand, "
-      "IPoIB), and FI_PROVIDER must not hide it. Run cofab doctor, or set COFAB_PROVIDER=tcp",
-      fmt::join(active_rdma_devices(), ", "));
+      "sessions go over tcp, though the RDMA devices [{}] are active. verbs cannot be used, as {}: run cofab doctor, "
+      "or "
+      "set COFAB_PROVIDER=tcp",
+      fmt::join(active_rdma_devices(), ", "), why_unusable("verbs"));
 }
 
 std::vector<candidate> candidates_for(const settings& config) {
@@ -120,16 +122,16 @@ void set_auth_key(fi_domain_attr& domain, std::span<const std::byte> key) {
           "the provider {:?} has no {} endpoints: leave options::endpoints and COFAB_ENDPOINTS unset", provider,
           detail::name_of(*kind));
   }
-  std::set<std::string> usable;
-  for (const info_ptr& all : {query(*connected_hints({})), query(*connectionless_hints({}))}) {
-    for (const fi_info* info = all.get(); info; info = info->next) {
-      if (objection_to(info->fabric_attr->prov_name).empty()) usable.emplace(info->fabric_attr->prov_name);
-    }
-  }
-  raise(errc::provider_unavailable,
-        "the provider {:?} is unknown here, or has no active NIC with an IP address; those available are [{}]. Set "
-        "options::provider or COFAB_PROVIDER to one of them, check FI_PROVIDER, or run cofab doctor",
-        provider, fmt::join(usable, ", "));
+  std::set<std::string> usable = provider_names();
+  std::erase_if(usable, [](const std::string& name) {
+    const std::string carrier = name == "shm" ? "tcp" : name;  // Sessions in shared memory begin on tcp.
+    return candidates_of(carrier, false).empty() && candidates_of(carrier, true).empty();
+  });
+  raise(
+      errc::provider_unavailable,
+      "the provider {:?} cannot be used, as {}. Mend that, set options::provider or COFAB_PROVIDER to one of [{}], or "
+      "run cofab doctor",
+      provider, why_unusable(provider), fmt::join(usable, ", "));
 }
 
 void keep_named(std::vector<candidate>& candidates, const std::vector<std::string>& wanted) {
@@ -173,7 +175,7 @@ bool candidate::serves(const socket_address& local) const {
       std::ranges::any_of(addresses, [&](const socket_address& own) { return own.same_host(local); })) {
     return true;
   }
-  // It may have been added since.
+  // The address may have been given to the device after it was discovered.
   return !local.is_loopback() && !local.is_wildcard() && rdma_device_of(local) == info->domain_attr->name && is_named();
 }
 
@@ -229,7 +231,7 @@ info_ptr connectionless_hints(const std::string& provider) {
   return hints;
 }
 
-// verbs reports a limit and then refuses the call.
+// It opens one to be sure, since verbs reports limits for scalable endpoints and then refuses to open any.
 std::optional<context_limits> scalable_limits(const fi_info& offer) {
   const context_limits limits{std::min(offer.domain_attr->max_ep_tx_ctx, most_contexts),
                               std::min(offer.domain_attr->max_ep_rx_ctx, most_contexts)};

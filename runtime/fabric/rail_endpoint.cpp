@@ -50,24 +50,19 @@ std::shared_ptr<rail_device> rail_device::open(const candidate& chosen, const se
   using enum quirks::checks_keys;
   const quirks& row = chosen.row;
   if (config.max_rails == 0 || row.device_checks_keys == no) return nullptr;
-  try {
-    if (row.device_checks_keys == but_not_rights)
-      raise(errc::not_supported, "before libfabric 2.5, peers could read and write all that is registered");
-    if (row.endpoints_admit_anyone && (!config.secret.empty() || !config.trust_network))
-      raise(errc::not_supported, "its endpoints would ignore a secret, so they need trust_network and no secret");
-    info_ptr info = row.fabric_without_rails == chosen.info->fabric_attr->name ? nullptr : offer_with_rma(chosen);
-    if (!info) raise(errc::not_supported, "it has no RMA that confirms a write");
-    auto made = std::make_shared<rail_device>();
-    made->on = nic::open({std::move(info), row, chosen.addresses, chosen.interfaces});
-    if (const std::string& hazard = made->on->traits().exposure_hazard; !hazard.empty())
-      raise(errc::not_supported, "{}", hazard);
-    if (row.device_checks_keys == unless_efa_emulates && efa_emulates(*made->on))
-      raise(errc::not_supported, "the provider emulates its RMA");
-    return made;
-  } catch (const error& failure) {
-    log(log_level::info, "{} has no rails, so all data is copied: {}", chosen.info->domain_attr->name, failure.what());
-    return nullptr;
-  }
+  if (row.device_checks_keys == but_not_rights)
+    raise(errc::not_supported, "before libfabric 2.5, peers could read and write all that is registered");
+  if (row.endpoints_admit_anyone && (!config.secret.empty() || !config.trust_network))
+    raise(errc::not_supported, "its endpoints would ignore a secret, so they need trust_network and no secret");
+  info_ptr info = row.fabric_without_rails == chosen.info->fabric_attr->name ? nullptr : offer_with_rma(chosen);
+  if (!info) raise(errc::not_supported, "it has no RMA that confirms a write");
+  auto made = std::make_shared<rail_device>();
+  made->on = nic::open({std::move(info), row, chosen.addresses, chosen.interfaces});
+  if (const std::string& hazard = made->on->traits().exposure_hazard; !hazard.empty())
+    raise(errc::not_supported, "{}", hazard);
+  if (row.device_checks_keys == unless_efa_emulates && efa_emulates(*made->on))
+    raise(errc::not_supported, "the provider emulates its RMA");
+  return made;
 }
 
 bool rail_device::serves(const socket_address& local) const {

@@ -8,7 +8,8 @@ namespace cofab::detail::fabric {
 /// A domain of a connectionless provider whose device checks keys. Only rails are on it, so no shared endpoint, which
 /// anyone may reach, ever accepts a key of a user's memory.
 struct rail_device {
-  /// Null where RMA would not be safe.
+  /// Null if rails are turned off, or the provider never has them. Throws cofab::error with the reason why this device
+  /// can have none.
   static std::shared_ptr<rail_device> open(const candidate& chosen, const settings& config);
 
   /// Whether it can have an endpoint at this local address.

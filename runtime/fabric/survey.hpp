@@ -28,6 +28,7 @@ struct nic_survey {
   bool serves_loopback = false;
   std::vector<socket_address> addresses;  // A device's own.
   std::vector<std::string> interfaces;    // Those that a software domain is limited to; empty for all.
+  std::string why_no_rails;               // Only of a connectionless device that might have had them.
 };
 
 /// Every provider that libfabric has, and those that cofab looks for. Throws cofab::error.

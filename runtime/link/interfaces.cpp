@@ -31,7 +31,15 @@ void raise_errno(std::string_view what) {
 
 std::vector<interface_address> interface_addresses() {
   ifaddrs* first = nullptr;
-  if (::getifaddrs(&first) != 0) raise_errno("the network interfaces could not be listed");
+  if (::getifaddrs(&first) != 0) {
+    const int code = errno;
+    if (code != EAFNOSUPPORT && code != EPERM && code != EACCES)
+      raise_errno("the network interfaces could not be listed");
+    raise(errc::not_supported,
+          "the network interfaces cannot be listed, since this process may not use netlink sockets ({}): allow "
+          "AF_NETLINK, as in systemd's RestrictAddressFamilies",
+          std::generic_category().message(code));
+  }
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owned(first, &::freeifaddrs);
   std::vector<interface_address> found;
   for (const ifaddrs* entry = first; entry; entry = entry->ifa_next) {

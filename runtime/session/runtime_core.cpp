@@ -155,6 +155,7 @@ void runtime_core::note_refusal(const socket_address& client, std::string_view r
   const bool warns = loop_->now() >= next_refusal_warning_;
   if (warns) next_refusal_warning_ = loop_->now() + std::chrono::minutes(1);
   ++totals_.clients_refused;
+  last_refusal_ = reason;
   log(warns ? log_level::warning : log_level::info, "refused {}: {}", client, reason);
 }
 

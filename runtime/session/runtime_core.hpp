@@ -87,6 +87,7 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
 
   /// Counts and logs a client that was turned away.
   void note_refusal(const socket_address& client, std::string_view reason) noexcept;
+  [[nodiscard]] const std::string& last_refusal() const noexcept { return last_refusal_; }
   void link_opened(session_core& session) noexcept;
   void session_established() noexcept { ++totals_.sessions_opened; }
   void link_closed(session_core& session, bool lost) noexcept;
@@ -120,6 +121,7 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   list<session_core> ended_;      // Still held by a handle.
   list<reaching_session> reaching_;
   std::array<list<reaching_session>, protocol::claim_marks> by_mark_;
+  std::string last_refusal_;
   std::size_t links_opened_ = 0;
   std::size_t stalled_lanes_ = 0;
   std::map<std::string, std::weak_ptr<acceptor>> for_attachments_;

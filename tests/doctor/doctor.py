@@ -308,6 +308,12 @@ class OnTcp(Case):
         if not DEVICES:
             self.assert_finding(self.examine(COFAB_PROVIDER="verbs")["problems"], "no RDMA device", "rdma link add")
 
+    def test_a_refusal_has_its_reason_though_nothing_is_logged(self) -> None:
+        report = self.examine(COFAB_LOG="off", COFAB_MAX_PINNED_BYTES="48KiB")
+        self.assert_finding(
+            report["problems"], "refused it: 32768 more bytes cannot be pinned", "COFAB_MAX_PINNED_BYTES"
+        )
+
     def test_colour_only_on_a_terminal(self) -> None:
         piped = run("--provider", "nonesuch", TERM="xterm", NO_COLOR="")
         self.assertEqual(piped.returncode, 1)
@@ -439,6 +445,20 @@ class OnDevices(Case):
         self.change("ip link set spare0 addrgenmode none")
         self.change("ip link set spare0 up")
         self.assert_finding(self.examine(COFAB_NICS="spare")["problems"], "no IP address on spare0", "ip address add")
+
+    def test_a_variable_that_hides_devices_is_named(self) -> None:
+        for provider in "verbs", "":
+            report = self.examine(FI_VERBS_IFACE="lo", COFAB_PROVIDER=provider)
+            self.assert_finding(report["problems"], 'FI_VERBS_IFACE="lo"', "unset FI_VERBS_IFACE")
+            self.assertNotIn("FI_EP_RDM", report["providers"]["verbs"]["reason"])
+        report = self.examine(FI_VERBS_IFACE="rdma0")
+        self.assert_finding(report["warnings"], f"{DEVICES[1]} is not in use", "unset FI_VERBS_IFACE")
+
+    def test_a_device_without_rails_is_given_its_reason(self) -> None:
+        if not DEVICES[0].startswith("rxe"):
+            self.skipTest("verbs;ofi_rxm has rails only over RoCE")
+        report = self.examine(COFAB_PROVIDER="verbs;ofi_rxm", COFAB_SECRET="a secret", FI_UNIVERSE_SIZE="16")
+        self.assert_finding(report["notes"], "would ignore a secret", "sessions work without them")
 
     def test_two_nics_on_one_subnet(self) -> None:
         neighbour = f"{HOST}0/24 dev rdma1"

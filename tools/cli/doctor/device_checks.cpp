@@ -12,6 +12,7 @@
 #include "cli/doctor/rdma_devices.hpp"
 #include "cli/doctor/remedies.hpp"
 #include "cli/own_secret.hpp"
+#include "fabric/unusable_providers.hpp"
 #include "link/interfaces.hpp"
 
 namespace cofab::cli::doctor {
@@ -129,6 +130,14 @@ void diagnose_shared_subnets(report& out, const std::set<std::string>& rdma_inte
   }
 }
 
+void name_hiding_variables(report& out, const rdma_device& unused) {
+  for (const auto& [name, value] : detail::fabric::hiding_variables("verbs")) {
+    out.add(severity::warning,
+            fmt::format("{} is not in use, and {}={:?} limits the devices that verbs offers", unused.name, name, value),
+            fmt::format("`unset {}`, and choose NICs with COFAB_NICS", name));
+  }
+}
+
 void diagnose_connection_manager(report& out, severity level) {
   if (::access("/dev/infiniband/rdma_cm", R_OK | W_OK) == 0) return;
   const int code = errno;
@@ -173,11 +182,18 @@ void check_devices(report& out, const detail::settings& config, const nic_list& 
         std::ranges::any_of(in_use, [&](const nic_survey& nic) { return nic.opened->traits().name == device.name; });
     facts.push_back({{"name", device.name}, {"in_use", used}, {"ports", ports}});
     diagnose_device(out, level, device);
+    if (!used && rdma_in_use && config.nics.empty()) name_hiding_variables(out, device);
   }
   diagnose_connection_manager(out, level);
   if (level == severity::problem && out.count(level) == findings_before && !in_use.empty()) {
-    out.add(level, "the RDMA devices look sound, but libfabric's verbs provider offers none, so all traffic takes tcp",
-            "unset FI_PROVIDER and FI_VERBS_*; `FI_LOG_LEVEL=info fi_info -p verbs` gives the provider's own reason");
+    std::vector<std::string> steps;
+    for (const auto& [name, value] : detail::fabric::hiding_variables("verbs"))
+      steps.push_back(fmt::format("`unset {}`", name));
+    if (steps.empty()) steps.emplace_back("`FI_LOG_LEVEL=info fi_info -p verbs` gives the provider's own reason");
+    out.add(level,
+            "the RDMA devices look sound, yet all traffic takes tcp. verbs cannot be used, as " +
+                detail::fabric::why_unusable("verbs"),
+            fmt::format("{}", fmt::join(steps, "; ")));
   }
   diagnose_shared_subnets(out, interfaces);
 }

@@ -1,4 +1,4 @@
-// What this process was given: its environment, its descriptors and io_uring.
+// What this process was given: its environment, its fds and io_uring.
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -35,7 +35,7 @@ struct denial {
 };
 
 denial explain_denial(int code) {
-  if (code == ENOMEM) return {"this kernel counts a ring against memlock", "raise `ulimit -l`"};
+  if (code == ENOMEM) return {"this kernel counts each io_uring against memlock", "raise `ulimit -l`"};
   if (const std::uint64_t disabled = number_in("/proc/sys/kernel/io_uring_disabled"); disabled != 0) {
     return {fmt::format("kernel.io_uring_disabled is {}", disabled), "as root, `sysctl kernel.io_uring_disabled=0`"};
   }
@@ -93,7 +93,7 @@ void check_files(report& out) {
 bool check_event_loop(report& out, const detail::settings& config) {
   json& facts = out.section("event_loop", "Event loop");
   const int code = detail::poll_uring::try_kernel();
-  // A shortage of descriptors is no denial, and making a runtime reports it with the figures.
+  // A shortage of fds is no denial, and making a runtime reports it with the figures.
   const bool allowed = code == 0 || code == EMFILE || code == ENFILE;
   const event_loop_kind kind = config.event_loop.value_or(allowed ? event_loop_kind::io_uring : event_loop_kind::epoll);
   facts = {{"in_use", detail::name_of(kind)}, {"io_uring_allowed", allowed}};

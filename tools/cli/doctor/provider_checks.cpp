@@ -5,6 +5,7 @@
 #include <cofab/error.hpp>
 
 #include "cli/doctor/checks.hpp"
+#include "fabric/unusable_providers.hpp"
 #include "link/interfaces.hpp"
 
 namespace cofab::cli::doctor {
@@ -49,7 +50,9 @@ void describe(report& out, json& facts, const provider_survey& provider, bool ch
 
 std::string remedy_for_choice(const detail::settings& config) {
   std::vector<std::string> steps;
-  if (std::getenv("FI_PROVIDER")) steps.emplace_back("`unset FI_PROVIDER`, which hides providers from cofab");
+  const std::string provider = config.provider.empty() || config.ring_only() ? "tcp" : config.provider;
+  for (const auto& [name, value] : detail::fabric::hiding_variables(provider))
+    steps.push_back(fmt::format("`unset {}`", name));
   if (config.endpoints) steps.emplace_back("`unset COFAB_ENDPOINTS`");
   if (!config.nics.empty()) steps.emplace_back("name only available NICs in COFAB_NICS, or `unset COFAB_NICS`");
   if (!config.provider.empty()) {
@@ -110,6 +113,9 @@ nic_list check_nics(report& out, const detail::settings& config) {
                               : nics.size() > 1     ? "every other address"
                                                     : "every address";
     out.show(traits.name, fmt::format("{}, for {}", traits.provider, reach));
+    if (nic.why_no_rails.empty()) continue;
+    out.add(severity::note, fmt::format("{} has no rails, so all data is copied: {}", traits.name, nic.why_no_rails),
+            "sessions work without them; for faster large transfers, mend that or use another provider");
   }
   return nics;
 }

@@ -10,7 +10,7 @@ std::string remedy_for(std::error_code code) {
   if (code.category() != error_category()) code = detail::classify_errno(code.value());
   switch (static_cast<errc>(code.value())) {
     case errc::out_of_resources: return files_remedy;
-    // A denial is found before any runtime is made, which leaves the ring's locked memory.
+    // A denial is found before any runtime is made, which leaves io_uring's locked memory.
     case errc::io_uring_unavailable:
     case errc::registration_failed: return memlock_remedy;
     case errc::limit_reached: return "unset COFAB_MAX_PINNED_BYTES and COFAB_MAX_RECEIVED_BYTES, or raise them";

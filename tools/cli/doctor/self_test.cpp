@@ -9,7 +9,8 @@
 #include "cli/perf/pattern.hpp"
 #include "cli/run_loop.hpp"
 #include "link/interfaces.hpp"
-#include "support/log.hpp"
+#include "session/runtime_core.hpp"
+#include "support/internals.hpp"
 #include "support/settings.hpp"
 
 namespace cofab::cli::doctor {
@@ -232,27 +233,20 @@ asio::awaitable<void> test_each(runtime fabric, std::vector<test_result>& result
     }
     client tester(fabric, result);
     co_await tester.run();
+    // A client hears only that the server is busy.
+    if (door && result.code == errc::peer_busy)
+      result.failure += "; the server refused it: " + detail::internals::core(fabric)->last_refusal();
     if (door) door.close();
   }
 }
 
-// One runtime is both ends of a local test, since a second ring might not fit the memlock limit.
+// One runtime is both ends of a local test, since a second io_uring might not fit the memlock limit.
 std::vector<test_result> run_tests(const options& settings, const std::vector<std::string>& addresses, bool serve_too) {
   std::vector<test_result> results(addresses.size());
   for (std::size_t index = 0; index < addresses.size(); ++index) results[index].address = addresses[index];
   asio::io_context io{1};
   const runtime fabric{io, with_test_limits(settings)};
-  // A client hears only that the server is busy, and the server's log has the reason.
-  const auto refusal = std::make_shared<std::string>();
-  set_log_sink([refusal](log_level /*level*/, std::string_view line) {
-    if (line.starts_with("refused ")) *refusal = line;
-    fmt::print(stderr, "cofab: {}\n", line);
-  });
   run_loop(io, test_each(fabric, results, serve_too));
-  set_log_sink({});
-  for (test_result& result : results) {
-    if (result.code == errc::peer_busy && !refusal->empty()) result.failure += "; the server " + *refusal;
-  }
   return results;
 }
 
