@@ -88,7 +88,9 @@ dev_install() {
   [[ $# == 1 && -n $1 ]] || misuse "install takes one argument, the prefix"
   local prefix targets
   prefix=$(realpath --canonicalize-missing -- "$1")
+  need_packages "${build_packages[@]}" libpmix-dev # Or the package would depend on whether the tests had been run.
   configure
+  pkg-config --exists pmix || say "PMIx's headers are missing, so this package cannot start a mesh under Open MPI's mpirun"
   mapfile -t targets < <(programs_matching 'tools/cofab|runtime/.*')
   build runtime/libcofab.a "${targets[@]}"
 
