@@ -36,7 +36,7 @@ bool accept_guard::find_listener(int epoll_fd, int depth) {
   if (!listing) {
     const int code = errno;
     throw error(classify_errno(code), fmt::format("/proc/self/fdinfo cannot be read ({}): a tcp listener needs /proc "
-                                                  "mounted and a free descriptor",
+                                                  "mounted and a free file descriptor",
                                                   std::generic_category().message(code)));
   }
   std::vector<member> found = members_of(listing);

@@ -101,7 +101,7 @@ bool completion_queue::poll() {
   const bool found = next_ < taken_.size();
   // Being woken for no completion means that a peer's RMA is moving through us, and more of it is likely.
   if (std::exchange(woken_, false) && !found && nic_->row().target_moves_data) stay_awake();
-  // Reporting one may close a link, which adds to the list and blanks some of it.
+  // By index, since a completion may close a link. That adds entries to `taken_`, and clears that link's own.
   while (next_ < taken_.size()) {
     const completion done = taken_[next_++];
     if (done.of) done.of->sink->on_completion(done);

@@ -51,7 +51,8 @@ void check(long status, std::string_view call) {
   throw error(ours, fmt::format("{} failed with {}; {}", call, describe_failure(code), ours.message()));
 }
 
-// The kernel gives out the lowest numbers that are free.
+// libfabric does not say which fds it opens. The kernel gives out the lowest numbers that are free, so opening and
+// closing some of our own tells which numbers come next.
 scoped_close_on_exec::scoped_close_on_exec() {
   if (why_no_copy().empty()) return;
   std::array<unique_fd, 16> taken;

@@ -54,7 +54,8 @@ std::error_code classify_refusal(long status) noexcept;
 /// Throws cofab::error if `status` is one.
 void check(long status, std::string_view call);
 
-/// Where there is no copy to open them so, makes the fds that libfabric opens meanwhile close on exec.
+/// Sets FD_CLOEXEC on the fds that libfabric opens while this lives. It does nothing if cofab has its private copy of
+/// libfabric, which opens them that way.
 class scoped_close_on_exec {
  public:
   scoped_close_on_exec();

@@ -18,8 +18,8 @@ struct open_registration final : registration {
   owned<fid_mr> region;
 };
 
-// A process has one context for each device, whose offsets are handed out lowest first. So its first queue is made
-// large enough to cover the bad one, and never closed.
+// For `quirks::has_bad_queue_offset`. A process has one context for each device, which hands out the offsets of its
+// queues lowest first. So a first queue is made large enough to cover the bad offset, and is never used or closed.
 void occupy_first_queue_offsets(const candidate& chosen) {
   struct anchor {
     std::unique_ptr<nic> on;

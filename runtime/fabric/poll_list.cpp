@@ -26,7 +26,8 @@ std::span<const pollfd> poll_list::fetch(fid& queue) {
 bool poll_list::follow(fid& queue) {
   const std::span<const pollfd> all = fetch(queue);
   if (all.empty()) return false;
-  // The first tells other threads that the list has changed, and only a blocking read would quieten it.
+  // The first fd is left out. It only tells other threads that the list has changed, and it stays readable until a
+  // blocking read of the queue, which cofab never makes.
   const auto wanted = all.subspan(1);
   const auto same = [](const pollfd& a, const pollfd& b) { return a.fd == b.fd && a.events == b.events; };
   if (std::ranges::equal(members_, wanted, same)) return true;
@@ -39,7 +40,7 @@ bool poll_list::follow(fid& queue) {
   }
   bool complete = true;
   for (const pollfd& next : wanted) {
-    epoll_event events{static_cast<std::uint32_t>(next.events), {}};  // The two calls give each event the same bit.
+    epoll_event events{static_cast<std::uint32_t>(next.events), {}};  // poll and epoll use the same bits.
     if (!holds(members_, next) && ::epoll_ctl(set_.get(), EPOLL_CTL_ADD, next.fd, &events) != 0) complete = false;
   }
   members_.assign(wanted.begin(), wanted.end());

@@ -20,7 +20,7 @@ class poll_list {
 
   /// The queue's fds now; none if it will not tell.
   std::span<const pollfd> fetch(fid& queue);
-  /// Call before each sleep. Returns whether the fd now speaks for all of the queue's.
+  /// Call before each sleep. Returns whether `fd()` now becomes readable whenever one of the queue's fds is ready.
   bool follow(fid& queue);
   /// Call before the provider closes any of them, since its number may come back as another socket's.
   void clear() noexcept;

@@ -180,7 +180,7 @@ bool plug_in_serves_a_copy(std::string_view file) noexcept {
 
 std::string_view objection_to(std::string_view provider) noexcept {
   if (provider == "net" || provider.starts_with("net;"))
-    return "its descriptors stay readable while idle, and it can report one read twice";
+    return "its file descriptors stay readable while idle, and it can report one read twice";
   if (provider == "udp" || provider.ends_with("ofi_rxd"))
     return "it resends lost datagrams only while it is polled, so a runtime could never sleep";
   return {};

@@ -47,8 +47,8 @@ struct blocking_job {
   std::any result{};
 };
 
-/// The host's signals are for its own threads. A new thread inherits its maker's mask, so it never has a moment
-/// without.
+/// The program's signals must go to its own threads. They are blocked before the thread is made, since it inherits the
+/// mask and could otherwise take one before it had blocked them itself.
 std::jthread thread_without_signals(auto body) {
   sigset_t all{};
   sigset_t before{};
@@ -67,7 +67,7 @@ class blocking_jobs {
     static std::atomic<blocking_jobs*> current = nullptr;
     blocking_jobs* found = current;
     if (found && found->process_ == ::getpid()) return *found;
-    stay_loaded();  // Nothing can wait for a thread that is stuck in the name service.
+    stay_loaded();  // A thread may be stuck in the name service, so dlclose must not unmap its code.
     auto fresh = std::make_unique<blocking_jobs>();
     return current.compare_exchange_strong(found, fresh.get()) ? *fresh.release() : *found;
   }

@@ -74,9 +74,10 @@ void fork_guard::watch_forks() noexcept {
       });
 }
 
-// The child cannot post, as a thread that it does not have may hold Asio's lock. So the parent does, and its own copy
-// of the notice does nothing. If another thread runs the io_context, the first notice holds it, outside Asio's locks,
-// until the fork is over, and the second is left for the child.
+// A notice is a handler that throws, or takes the loop over, when a child runs it. In the parent it does nothing. The
+// child cannot post one, since Asio's lock may be held by a thread that the child does not have, so the parent posts it
+// before the fork. It posts two: if another thread is running the io_context, that thread takes the first and waits in
+// it, outside Asio's locks, until the fork is over. So the second is still queued for the child.
 void fork_guard::before_fork() noexcept {
   has_forked_ = true;
   if (loop_.inherited() || notices_ == 2) return;

@@ -8,7 +8,7 @@
 
 namespace cofab::detail {
 
-/// A small io_uring that waits for the pollers' descriptors. All that a turn arms goes to the kernel in one call, and
+/// A small io_uring that waits for the pollers' fds. All that a turn arms goes to the kernel in one call, and
 /// what has become ready is read from memory.
 class poll_uring : public std::enable_shared_from_this<poll_uring> {
  public:

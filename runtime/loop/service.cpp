@@ -55,10 +55,10 @@ class reactor_wait final : public fd_watch {
   void arm() override {
     if (state_->awaited != 0) return;
     file_.async_wait(awaited_, from_cache([seen = state_, number = ++waits_](const asio_code& /*result*/) {
-                             if (seen->awaited != number) return;
-                             seen->awaited = 0;
-                             seen->on_ready();
-                           }));
+                       if (seen->awaited != number) return;
+                       seen->awaited = 0;
+                       seen->on_ready();
+                     }));
     state_->awaited = waits_;
   }
 
@@ -81,7 +81,7 @@ class reactor_wait final : public fd_watch {
   std::uint64_t waits_ = 0;
 };
 
-/// Null for epoll, where Asio's reactor waits for each descriptor.
+/// Null for epoll, where Asio's reactor waits for each fd.
 std::shared_ptr<poll_uring> open_uring(std::optional<event_loop_kind> wanted) {
   if (wanted == event_loop_kind::epoll) return nullptr;
   try {

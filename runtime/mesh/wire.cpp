@@ -37,9 +37,9 @@ bool read_flag(reader& in) {
 }
 
 hello read_hello(reader& in) {
-  std::uint32_t mark = 0;
-  in.get(mark);
-  if (mark != magic) throw violation("it is not a mesh's greeting");
+  std::uint32_t first_word = 0;
+  in.get(first_word);
+  if (first_word != magic) throw violation("it is not a mesh's greeting");
   hello m;
   in.get(m.size, m.from, m.to, m.incarnation);
   std::ranges::copy(in.take(m.list.size()), m.list.begin());

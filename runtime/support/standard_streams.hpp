@@ -1,4 +1,4 @@
-// A process may run with descriptors 0 to 2 closed, and the kernel then gives those numbers to whatever is opened next.
+// A process may run with fds 0 to 2 closed, and the kernel then gives those numbers to whatever is opened next.
 #pragma once
 
 namespace cofab::detail {

@@ -25,8 +25,8 @@ std::string read_text_file(const std::string& path, std::size_t limit) {
 }
 
 std::string_view without_byte_order_mark(std::string_view text) noexcept {
-  constexpr std::string_view mark = "\xef\xbb\xbf";
-  return text.starts_with(mark) ? text.substr(mark.size()) : text;
+  constexpr std::string_view bom = "\xef\xbb\xbf";
+  return text.starts_with(bom) ? text.substr(bom.size()) : text;
 }
 
 }  // namespace cofab::detail
