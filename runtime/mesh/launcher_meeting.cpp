@@ -121,7 +121,9 @@ std::vector<std::string> exchange_by_meeting(const job& ranks, const std::string
   try {
     io.run();
   } catch (const asio_exception& failure) {
-    if (failure.code() == errc::timed_out || failure.code() == errc::peer_lost) refuse_missing_ranks(patience);
+    // If rank 0 runs out of patience first, it closes its sessions.
+    if (failure.code() == errc::timed_out || failure.code() == errc::peer_lost || failure.code() == asio::error::eof)
+      refuse_missing_ranks(patience);
     throw error(failure.code(), fmt::format("the ranks of job {:?} could not meet on port {} of {:?}: {}",
                                             ranks.place.name, ranks.place.port, ranks.place.host, failure.what()));
   }
