@@ -1,6 +1,5 @@
 // The codec of numbers, structs, tuples, optionals, variants and containers. A field is as fixed_codec.hpp has it if
-// its size is fixed, and otherwise a length of 4 bytes and what its own codec writes. <cofab/rpc/codec.hpp> includes
-// this, at its end.
+// its size is fixed, and otherwise a length of 4 bytes and what its own codec writes.
 #pragma once
 
 #include <cofab/detail/fixed_codec.hpp>

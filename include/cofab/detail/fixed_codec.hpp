@@ -1,12 +1,11 @@
 // The encoding of values that always take the same number of bytes: numbers, and arrays and structs of those. It has no
 // padding, and is one copy where that gives the same bytes and every pattern of them is a value.
-// <cofab/rpc/codec.hpp> includes this, at its end.
 #pragma once
 
 #include <algorithm>
 #include <bit>
 
-#include <cofab/rpc/codec.hpp>
+#include <cofab/rpc/basic_codec.hpp>
 
 namespace cofab::rpc::detail {
 
