@@ -102,9 +102,8 @@ class channel_core final : public caller_core, public std::enable_shared_from_th
     explicit alarm(channel_core& of) noexcept : timer(of.owner()), channel_(of) {}
 
    private:
-    void on_expiry() override {
-      if (!owner().winding_down()) channel_.advance();
-    }
+    // At the program's end it stays pending, since only `on_abandoned` will let go of the calls.
+    void on_expiry() override { owner().winding_down() ? expire_after(channel_.peer_timeout_) : channel_.advance(); }
     void on_abandoned() override { channel_.abandon(); }
     channel_core& channel_;
   };
