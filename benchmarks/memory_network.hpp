@@ -23,9 +23,9 @@ class memory_poller final : public detail::poller {
   bool may_sleep() override { return true; }
 };
 
-class memory_link final : public detail::link {
+class memory_link final : public detail::frame_link {
  public:
-  using link::link;
+  using frame_link::frame_link;
 
   void join(memory_link& other) noexcept {
     peer_ = &other;
@@ -127,13 +127,13 @@ class memory_network final : public detail::network {
       on_request = std::move(handler);
       return std::make_unique<point>();
     }
-    detail::link_ptr accept(std::unique_ptr<detail::connection_request>& asked, bool /*for_rail*/) override {
+    detail::link_ptr<detail::frame_link> accept(std::unique_ptr<detail::connection_request>& asked) override {
       auto made = detail::make_link<memory_link>(owner, traits);
       polled.next = made.get();
       made->join(static_cast<request&>(*asked).client);
       return made;
     }
-    detail::link_ptr dial(const detail::dial_request& /*wanted*/) override {
+    detail::link_ptr<detail::frame_link> dial(const detail::dial_request& /*wanted*/) override {
       auto made = detail::make_link<memory_link>(owner, traits);
       made->on_dial = [this, &client = *made](auto data) { on_request(std::make_unique<request>(client, data)); };
       return made;

@@ -81,19 +81,25 @@ host_tests = executable(
 test('host', host_tests, timeout: 300)
 test('protocol', executable('protocol_tests', 'core/machines_test.cpp', 'core/protocol_test.cpp', dependencies: [test_dep, sodium]))
 
-simulate = executable(
-  'simulate',
+simulated_world = static_library(
+  'simulated_world',
   'simulation/cluster.cpp',
   'simulation/connection.cpp',
-  'simulation/core_workload.cpp',
   'simulation/machine.cpp',
-  'simulation/main.cpp',
-  'simulation/overload_workload.cpp',
-  'simulation/services_workload.cpp',
   'simulation/simulated_link.cpp',
   'simulation/simulated_path.cpp',
   'simulation/world.cpp',
+  dependencies: [cofab_internal_dep, sodium],
+)
+test('scripts', executable('script_tests', 'simulation/scripts.cpp', link_with: simulated_world, dependencies: [test_dep, sodium]), timeout: 120)
+simulate = executable(
+  'simulate',
+  'simulation/core_workload.cpp',
+  'simulation/main.cpp',
+  'simulation/overload_workload.cpp',
+  'simulation/services_workload.cpp',
   'support/pattern.cpp',
+  link_with: simulated_world,
   dependencies: [cofab_internal_dep, sodium, cli11],
 )
 test('simulation', simulate, args: ['--seeds', get_option('b_sanitize') == 'none' ? '2000' : '150'], timeout: 300)
@@ -112,16 +118,6 @@ if get_option('fuzz')
   endforeach
   alias_target('fuzzers', fuzzers)
 endif
-
-# This seed restarts a member during an all-gather, whose result must not mix that member's incarnations.
-# A change to the simulation moves it: take the check of the view out of collectives.cpp, and run `simulate --first 5 --step 5 --seeds 9000`.
-test('simulation of seed 840', simulate, args: ['--first', '840', '--seeds', '1'])
-# In this one a rail refuses a heartbeat for ever, and a large message queues behind that.
-test('simulation of seed 143173', simulate, args: ['--first', '143173', '--seeds', '1'])
-# In this one the first path falls silent while the dialler's last word of the handshake is on it.
-test('simulation of seed 524887', simulate, args: ['--first', '524887', '--seeds', '1'])
-# In this one it is reset there.
-test('simulation of seed 678547', simulate, args: ['--first', '678547', '--seeds', '1'])
 
 subdir('mesh')
 subdir('rpc')

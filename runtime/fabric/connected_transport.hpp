@@ -1,7 +1,7 @@
 #pragma once
 
-#include "link/connected/queue_pair_transport.hpp"
 #include "fabric/connected_endpoint.hpp"
+#include "link/connected/queue_pair_transport.hpp"
 
 namespace cofab::detail::fabric {
 

@@ -159,12 +159,7 @@ class connectionless_transport final : public transport {
     return made;
   }
 
-  link_ptr accept(std::unique_ptr<connection_request>& request, bool for_rail) override {
-    if (for_rail) {
-      auto made = open_rail(local_of(*request), request->peer().unmapped());
-      made->answer(std::move(request));
-      return made;
-    }
+  link_ptr<frame_link> accept(std::unique_ptr<connection_request>& request) override {
     const std::shared_ptr<socket_path> path = open_path(local_of(*request), request->peer());
     path->answer(static_cast<side_request&>(*request));
     request.reset();
@@ -173,11 +168,19 @@ class connectionless_transport final : public transport {
 
   bool reaches_by_device(const socket_address& peer) override { return is_on_device(route_source(peer.unmapped())); }
 
-  link_ptr dial(const dial_request& wanted) override {
+  link_ptr<frame_link> dial(const dial_request& wanted) override {
     const socket_address plain = wanted.peer.unmapped();
-    if (wanted.isolated) return link_over(make_isolated_path(owner_, plain));
-    const socket_address local = wanted.source.valid() ? wanted.source : route_source(plain);
-    return wanted.for_rail ? open_rail(local, plain) : link_over(open_path(local, plain));
+    return link_over(wanted.isolated ? make_isolated_path(owner_, plain) : open_path(source_for(wanted), plain));
+  }
+
+  // A rail's records go over its socket, which takes any size.
+  link_ptr<rail_link> accept_rail(std::unique_ptr<connection_request>& request, rail_frames /*size*/) override {
+    auto made = open_rail(local_of(*request), request->peer().unmapped());
+    made->answer(std::move(request));
+    return made;
+  }
+  link_ptr<rail_link> dial_rail(const dial_request& wanted, rail_frames /*size*/) override {
+    return open_rail(source_for(wanted), wanted.peer.unmapped());
   }
 
   // Devices without IP addresses have no paths to choose between.
@@ -208,12 +211,16 @@ class connectionless_transport final : public transport {
     return found != network_->for_rails.end() && found->second->serves(local) ? found->second : nullptr;
   }
 
-  std::unique_ptr<direct_link, link::closer> open_rail(const socket_address& local, const socket_address& peer) {
+  link_ptr<direct_link> open_rail(const socket_address& local, const socket_address& peer) {
     const std::shared_ptr<rail_device> device = device_for(origin_for(local).nic, local);
     ++turn_;
     if (!device) refuse_local_address(local);
     return make_link<direct_link>(owner_, network_->config.spin, device, memory_,
                                   side_route{device->index, local.with_port(0), peer}, rail_opener_);
+  }
+
+  static socket_address source_for(const dial_request& wanted) {
+    return wanted.source.valid() ? wanted.source : route_source(wanted.peer.unmapped());
   }
 
   static socket_address local_of(const connection_request& request) {
@@ -251,7 +258,7 @@ class connectionless_transport final : public transport {
     return std::make_shared<shared_path>(port_at(from), side_route{from.nic, local.with_port(0), peer.unmapped()});
   }
 
-  link_ptr link_over(std::shared_ptr<packet_path> path) {
+  link_ptr<frame_link> link_over(std::shared_ptr<packet_path> path) {
     const std::uint32_t index = path->nic();
     const std::shared_ptr<rail_device> device = device_for(index, path->local());
     return make_link<staged_link>(owner_, std::move(path), network_->staged[index],

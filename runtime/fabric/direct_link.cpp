@@ -9,7 +9,7 @@ namespace cofab::detail::fabric {
 
 direct_link::direct_link(loop& owner, duration spin, std::shared_ptr<rail_device> device,
                          std::shared_ptr<registry> memory, const side_route& route, std::jthread& opener)
-    : link(owner, device->on->traits()),
+    : rail_link(owner, device->on->traits()),
       poller(owner, spin),
       device_(std::move(device)),
       route_(route),
@@ -98,13 +98,11 @@ void direct_link::on_ended(int code) {
   fail(errc::peer_lost, code == 0 ? connection_ended : std::generic_category().message(code));
 }
 
-std::span<std::byte> direct_link::begin_frame(std::size_t wanted) {
-  return peer_ != FI_ADDR_NOTAVAIL && wanted <= frame_.size() ? frame_ : std::span<std::byte>();
-}
-
-void direct_link::send_frame(std::size_t size) {
-  if (socket_) socket_->send_records(std::span(frame_).first(size));
+bool direct_link::send_records(std::span<const std::byte> records) {
+  if (peer_ == FI_ADDR_NOTAVAIL) return false;
+  if (socket_) socket_->send_records(records);
   ++counts_->frames_sent;
+  return true;
 }
 
 // RMA
@@ -146,7 +144,7 @@ bool direct_link::poll() {
   if (count > 0) backstop_.stop();
   while (events_ && reported_ != posted_ && place(reported_).done) {
     stay_awake();
-    if (const unsigned slot = place(reported_++).slot; slot != rma_post::silent) events_->on_transferred(slot, 0);
+    if (const unsigned slot = place(reported_++).slot; slot != rma_post::silent) transfers_->on_transferred(slot, 0);
   }
   if (events_ && failure_) {
     unwatch();
@@ -157,7 +155,7 @@ bool direct_link::poll() {
   return count > 0;
 }
 
-// Without a descriptor, nothing tells of the packets with which the peer's provider introduces itself.
+// Without an fd, nothing tells of the packets with which the peer's provider introduces itself.
 bool direct_link::may_sleep() {
   if (!events_ || !open_) return true;
   fid* queue = &open_->completions.queue->fid;

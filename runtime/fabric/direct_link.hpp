@@ -1,16 +1,17 @@
 #pragma once
 
 #include "fabric/rail_endpoint.hpp"
+#include "link/packet/socket_path.hpp"
+#include "link/rail_link.hpp"
 #include "loop/background_step.hpp"
 #include "loop/backstop.hpp"
 #include "memory/registry.hpp"
-#include "link/packet/socket_path.hpp"
 
 namespace cofab::detail::fabric {
 
 /// A rail on a connectionless provider. Its RMA is on an endpoint that it has to itself, so closing it stops that and
-/// nothing else. Its few frames go over the side socket, and may overtake its writes.
-class direct_link final : public link, side_socket::events, poller {
+/// nothing else. Its few records go over the side socket, and may overtake its writes.
+class direct_link final : public rail_link, side_socket::events, poller {
  public:
   /// The endpoint is opened on `opener`, which must outlast `start`. Throws cofab::error.
   direct_link(loop& owner, duration spin, std::shared_ptr<rail_device> device, std::shared_ptr<registry> memory,
@@ -23,10 +24,8 @@ class direct_link final : public link, side_socket::events, poller {
   [[nodiscard]] socket_address peer() const noexcept override { return route_.peer; }
   [[nodiscard]] socket_address local() const noexcept override { return route_.local; }
   void start(std::span<const std::byte> data) override;
-  [[nodiscard]] std::uint32_t receives() const noexcept override { return 0; }
 
-  std::span<std::byte> begin_frame(std::size_t wanted) override;
-  void send_frame(std::size_t size) override;
+  bool send_records(std::span<const std::byte> records) override;
   void tick() override {}
   bool post_rma(const rma_post& post) override;
 
@@ -67,7 +66,6 @@ class direct_link final : public link, side_socket::events, poller {
   background_step opening_;
   std::optional<side_socket> socket_;
   fi_addr_t peer_ = FI_ADDR_NOTAVAIL;
-  std::array<std::byte, 64> frame_{};
   std::array<posted, max_transfer_posts> posts_;
   std::uint64_t posted_ = 0;
   std::uint64_t reported_ = 0;

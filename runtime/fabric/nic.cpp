@@ -1,12 +1,14 @@
 #include "fabric/nic.hpp"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <array>
 #include <map>
 #include <mutex>
 
 #include "fabric/rdma_ports.hpp"
-#include "link/link.hpp"
+#include "link/rail_link.hpp"
 #include "support/log.hpp"
 #include "support/random.hpp"
 
@@ -79,6 +81,8 @@ nic::nic(const candidate& chosen) : about_{duplicate(*chosen.info), chosen.row, 
   traits_.registers_local_memory = (info.domain_attr->mr_mode & FI_MR_LOCAL) != 0;
   traits_.keys_recycle = (info.domain_attr->mr_mode & FI_MR_PROV_KEY) != 0;
   traits_.registration_pins = traits_.registers_local_memory;
+  if (rlimit limit{}; traits_.registration_pins && ::getrlimit(RLIMIT_MEMLOCK, &limit) == 0)
+    traits_.most_locked = limit.rlim_cur;
   traits_.only_for_rails = about_.connectionless();
   traits_.target_moves_data = row().target_moves_data;
   traits_.posting_copies = row().posting_copies;
@@ -108,7 +112,7 @@ std::unique_ptr<registration> nic::register_memory(std::span<const std::byte> me
   owned<fid_mr> region(raw);
 
   auto made = std::make_unique<open_registration>();
-  made->descriptor = fi_mr_desc(raw);
+  made->local_key = fi_mr_desc(raw);
   made->key = fi_mr_key(raw);
   if ((info().domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0)
     made->base = reinterpret_cast<std::uintptr_t>(memory.data());
@@ -123,7 +127,7 @@ bool nic::cache_is_on() {
   try {
     const auto first = register_memory(*buffer, {});
     const auto second = register_memory(*buffer, {});
-    return second->descriptor == first->descriptor || (first->key != 0 && second->key == first->key);
+    return second->local_key == first->local_key || (first->key != 0 && second->key == first->key);
   } catch (const std::system_error&) {
     return false;  // Not even a page can be registered; the first real registration explains that.
   }

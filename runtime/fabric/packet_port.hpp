@@ -4,8 +4,8 @@
 #include <unordered_map>
 
 #include "fabric/shared_endpoint.hpp"
-#include "loop/backstop.hpp"
 #include "link/packet/socket_path.hpp"
+#include "loop/backstop.hpp"
 
 namespace cofab::detail::fabric {
 

@@ -59,7 +59,7 @@ bool posting_endpoint::accepted(ssize_t status, const char* call) {
 // The *msg calls throughout: tcp 1.17 ignores an endpoint's default flags in some of the others.
 bool posting_endpoint::post_receive(local_span frame, unsigned slot, bool more) {
   const iovec buffer{frame.data, frame.size};
-  const fi_msg message{&buffer, &frame.descriptor, 1, FI_ADDR_UNSPEC, &receives_[slot], 0};
+  const fi_msg message{&buffer, &frame.local_key, 1, FI_ADDR_UNSPEC, &receives_[slot], 0};
   if (!may_post()) return false;
   const ssize_t status = fi_recvmsg(endpoint_.get(), &message, FI_COMPLETION | (more ? FI_MORE : 0));
   // tcp reports a lack of memory as EAGAIN. It reuses what a receive held, so this meets only new sessions.
@@ -69,7 +69,7 @@ bool posting_endpoint::post_receive(local_span frame, unsigned slot, bool more) 
 
 bool posting_endpoint::post_send(local_span frame, unsigned slot) {
   const iovec buffer{frame.data, frame.size};
-  const fi_msg message{&buffer, &frame.descriptor, 1, FI_ADDR_UNSPEC, &sends_[slot], 0};
+  const fi_msg message{&buffer, &frame.local_key, 1, FI_ADDR_UNSPEC, &sends_[slot], 0};
   return may_post() && accepted(fi_sendmsg(endpoint_.get(), &message, FI_COMPLETION), "fi_sendmsg");
 }
 
@@ -92,7 +92,7 @@ bool posting_endpoint::post_rma(const rma_post& post) {
 
 bool posting_endpoint::post_atomic(const atomic_post& post, local_span words) {
   if (!may_post()) return false;
-  void* mr_desc = words.descriptor;
+  void* mr_desc = words.local_key;
   const fi_ioc operand{words.data, 1};
   const fi_ioc comparand{words.data + 8, 1};
   fi_ioc result{words.data + 16, 1};

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "link/link.hpp"
+#include "link/rail_link.hpp"
 #include "support/log.hpp"
 
 namespace cofab::detail::fabric {

@@ -2,7 +2,7 @@
 
 #include <rdma/fi_rma.h>
 
-#include "link/link.hpp"
+#include "link/rail_link.hpp"
 
 namespace cofab::detail::fabric {
 
@@ -13,7 +13,7 @@ class rma_message {
       : post_(post), peer_(peer), context_(context) {
     for (std::size_t index = 0; index < post.local_count; ++index) {
       local_[index] = {post.local[index].data, post.local[index].size};
-      mr_descs_[index] = post.local[index].descriptor;
+      mr_descs_[index] = post.local[index].local_key;
     }
     for (std::size_t index = 0; index < post.remote_count; ++index)
       remote_[index] = {post.remote[index].address, post.remote[index].size, post.remote[index].key};

@@ -2,7 +2,7 @@
 
 namespace cofab::detail {
 
-void frame_writer::attach(link* over) noexcept {
+void frame_writer::attach(frame_link* over) noexcept {
   link_ = over;
   cursor_ = limit_ = nullptr;
   backlog_.clear();

@@ -3,7 +3,7 @@
 #include <cassert>
 #include <vector>
 
-#include "link/link.hpp"
+#include "link/frame_link.hpp"
 #include "protocol/credits.hpp"
 #include "protocol/packing.hpp"
 #include "protocol/records.hpp"
@@ -18,15 +18,9 @@ class frame_writer {
   frame_writer(loop& owner, deferred_work& at_end_of_turn) noexcept : owner_(owner), at_end_of_turn_(at_end_of_turn) {}
 
   /// Frames go to this link from now on; with none, nothing more is written. One that is open is dropped.
-  void attach(link* over) noexcept;
+  void attach(frame_link* over) noexcept;
   void learn_frame_size(std::size_t size) noexcept {
     capacity_ = std::min(size, protocol::medium_frame_size) - protocol::frame_header::size;
-  }
-  /// Frames go to this link, which stands on the last and takes `overhead` bytes of each. None may be open.
-  void wrap(link& over, std::size_t overhead) noexcept {
-    assert(all_sent());
-    link_ = &over;
-    capacity_ -= overhead;
   }
   /// The largest record that every frame holds.
   [[nodiscard]] std::size_t capacity() const noexcept { return capacity_; }
@@ -78,12 +72,20 @@ class frame_writer {
   }
   [[gnu::always_inline]] void note_departure() {
     packing_.enter(owner_.round());
-    packing_.message_written() ? send() : owner_.defer(at_end_of_turn_);
+    packing_.message_written() ? end_frame() : owner_.defer(at_end_of_turn_);
   }
 
   void flush() {
     if (!backlog_.empty()) write_backlog(0);
-    send();
+    end_frame();
+  }
+
+  /// Sends the open frame, if any, and begins no other.
+  void end_frame() {
+    if (!cursor_) return;
+    const auto size = static_cast<std::size_t>(cursor_ - start_);
+    cursor_ = limit_ = nullptr;
+    link_->send_frame(size);
   }
 
   /// Call before posting RMA, which messages should not wait behind. A few control records can.
@@ -128,24 +130,18 @@ class frame_writer {
   bool write_backlog(std::size_t wanted);
 
   bool reopen(std::size_t wanted) {
-    send();
+    end_frame();
     const std::span<std::byte> frame = link_->begin_frame(wanted);
     start_ = cursor_ = frame.data();
+    assert(frame.empty() || frame.size() >= wanted);
     limit_ = frame.data() + frame.size();
     return cursor_ != nullptr;
-  }
-
-  void send() {
-    if (!cursor_) return;
-    const auto size = static_cast<std::size_t>(cursor_ - start_);
-    cursor_ = limit_ = nullptr;
-    link_->send_frame(size);
   }
 
   std::byte* cursor_ = nullptr;  // Both null unless a frame is open, and then the backlog is empty.
   std::byte* limit_ = nullptr;
   std::byte* start_ = nullptr;
-  link* link_ = nullptr;
+  frame_link* link_ = nullptr;
   std::size_t capacity_ = 256 - protocol::frame_header::size;
   std::size_t copied_ = 0;
   protocol::packing packing_;

@@ -4,8 +4,11 @@
 #include <chrono>
 #include <functional>
 
+#include <cofab/error.hpp>
+
+#include "link/frame_link.hpp"
 #include "link/interface_watch.hpp"
-#include "link/link.hpp"
+#include "link/rail_link.hpp"
 
 namespace cofab::detail {
 
@@ -24,7 +27,7 @@ class connection_request {
 
 using request_handler = std::function<void(std::unique_ptr<connection_request>)>;
 
-/// How long a listener rests when it cannot accept for lack of descriptors.
+/// How long a listener rests when it cannot accept for lack of fds.
 constexpr std::chrono::milliseconds pause_without_fds{50};
 
 /// Destroying it stops listening.
@@ -45,7 +48,6 @@ struct dial_request {
   socket_address peer;
   socket_address source{};  // Without one, the route decides.
   bool isolated = false;    // The link is on a domain where nothing is registered, and is good only for being rejected.
-  bool for_rail = false;
 };
 
 /// A local address that a rail could use.
@@ -61,13 +63,21 @@ class transport {
   virtual std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) = 0;
 
   /// Takes the request over on success; from then on it can no longer be given a reason.
-  virtual link_ptr accept(std::unique_ptr<connection_request>& request, bool for_rail) = 0;
+  virtual link_ptr<frame_link> accept(std::unique_ptr<connection_request>& request) = 0;
 
   /// Whether a link to there would be on an RDMA device.
   virtual bool reaches_by_device(const socket_address& /*peer*/) { return false; }
   /// Work that may block, to be done on another thread before `dial`; empty if there is none.
   virtual std::function<void()> preparation(const dial_request& /*wanted*/) { return {}; }
-  virtual link_ptr dial(const dial_request& wanted) = 0;
+  virtual link_ptr<frame_link> dial(const dial_request& wanted) = 0;
+
+  /// As `accept` and `dial`, for a session whose frame link has a `rail_nic`.
+  virtual link_ptr<rail_link> accept_rail(std::unique_ptr<connection_request>& /*request*/, rail_frames /*size*/) {
+    throw error(errc::not_supported, "this provider has no rails");
+  }
+  virtual link_ptr<rail_link> dial_rail(const dial_request& /*wanted*/, rail_frames /*size*/) {
+    throw error(errc::not_supported, "this provider has no rails");
+  }
 
   /// All but loopback and link-local ones.
   virtual std::vector<nic_address> addresses() { return {}; }

@@ -45,11 +45,11 @@ void claim_table::slot::open_for(std::uint64_t region) const noexcept {
   std::atomic_ref(*reinterpret_cast<std::uint64_t*>(data())).store(protocol::claim_word(region));
 }
 
-claim_marks claim_table::slot::close() const noexcept {
+seat_set claim_table::slot::close() const noexcept {
   std::atomic_ref(*reinterpret_cast<std::uint64_t*>(data())).store(0);
-  claim_marks found;
-  for (std::size_t mark = 0; mark < found.size(); ++mark)
-    found[mark] = std::atomic_ref(data()[sizeof(std::uint64_t) + mark]).load() != std::byte{};
+  seat_set found;
+  for (std::size_t seat = 0; seat < found.size(); ++seat)
+    found[seat] = std::atomic_ref(data()[sizeof(std::uint64_t) + seat]).load() != std::byte{};
   return found;
 }
 

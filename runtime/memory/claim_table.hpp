@@ -8,13 +8,14 @@
 
 namespace cofab::detail {
 
-using claim_marks = std::bitset<protocol::claim_marks>;
+using seat_set = std::bitset<protocol::claim_seats>;
 
 /// The slots through which peers claim regions, on NICs that recycle keys. Any thread may use it.
 ///
-/// A peer writes its mark and then reads the slot's word; the owner clears the word and then reads the marks. So either
-/// the peer finds the region gone, or the owner knows to tell it, and neither needs the other's loop. The table's own
-/// registrations are never closed, so their keys mean one thing for ever.
+/// A slot has a byte for each seat, and each session has a seat, which it may share with others.
+/// A peer writes to its seat and then reads the slot's word; the owner clears the word and then reads the seats. So
+/// either the peer finds the region gone, or the owner knows to tell it, and neither needs the other's loop. The
+/// table's own registrations are never closed, so their keys mean one thing for ever.
 class claim_table {
   struct page {
     mapping memory;
@@ -37,12 +38,12 @@ class claim_table {
 
     [[nodiscard]] std::byte* data() const noexcept { return place_.in->memory.bytes().data() + place_.offset; }
     /// For a NIC that recycles keys.
-    [[nodiscard]] void* descriptor(std::uint32_t nic) const noexcept { return place_.in->by_nic[nic]->descriptor; }
+    [[nodiscard]] void* local_key(std::uint32_t nic) const noexcept { return place_.in->by_nic[nic]->local_key; }
     [[nodiscard]] protocol::nic_key key(std::uint32_t nic) const noexcept;
 
     void open_for(std::uint64_t region) const noexcept;
-    /// Returns the marks of all who may have claimed it.
-    [[nodiscard]] claim_marks close() const noexcept;
+    /// Returns the seats of all who may have claimed it.
+    [[nodiscard]] seat_set close() const noexcept;
 
    private:
     claim_table& table_;

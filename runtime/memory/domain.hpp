@@ -14,6 +14,7 @@ struct domain_traits {
   std::string name;
   std::size_t inject_size = 0;
   std::size_t max_transfer = SIZE_MAX;  // Bytes in one post.
+  std::size_t most_locked = SIZE_MAX;   // By the process, where registering locks pages.
   std::size_t local_spans = 1;          // In one post.
   std::size_t remote_spans = 1;
 
@@ -21,7 +22,7 @@ struct domain_traits {
   bool target_moves_data = false;       // The target's loop carries out an RMA, so a record does as well.
   bool posting_copies = false;          // Posting a write takes as long as copying it.
   bool replies_go_first = false;        // Replies to reads overtake the target's own frames.
-  bool registers_local_memory = false;  // Every local buffer needs a descriptor.
+  bool registers_local_memory = false;  // Every local buffer needs a local key.
   bool registration_pins = false;       // Registering locks pages: it is slow, and there is little room for it.
   bool write_needs_fence = false;       // A write's completion does not prove that it landed.
   bool write_needs_flush = false;       // It proves that the NIC has the bytes, which reach memory before a later read.
@@ -52,7 +53,7 @@ struct usage {
 struct registration {
   virtual ~registration() = default;
 
-  void* descriptor = nullptr;
+  void* local_key = nullptr;  // What our own posts name it by.
   std::uint64_t key = 0;
   std::uint64_t base = 0;  // What peers call the first byte.
 };

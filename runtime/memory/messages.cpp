@@ -15,11 +15,12 @@ message_block* copy_message(std::span<const std::byte> bytes) {
   return copy.release();
 }
 
-message_ptr allocate_offer(std::size_t size) {
-  message_ptr block(std::make_unique<large_block>().release());
+message_ptr allocate_offer(std::size_t size, std::uint64_t tag) {
+  auto block = std::make_unique<large_block>();
+  block->tag = tag;
   block->size = size;
   block->large = true;
-  return block;
+  return message_ptr(block.release());
 }
 
 }  // namespace cofab::detail

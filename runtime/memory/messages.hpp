@@ -29,9 +29,11 @@ inline message hand_over(message_ptr block) noexcept { return internals::make<me
 /// A message that was offered. It has no memory until it is granted.
 struct large_block : message_block, cached {
   message_buffers::buffer buffer;
-  budget::ticket share;  // Of the received bytes, until it is handed to the application.
+  budget::ticket share;        // Of the received bytes, until it is handed to the application.
+  budget::ticket spare_share;  // For as long, if its buffer was granted early.
+  std::uint64_t tag = 0;
 };
 
-message_ptr allocate_offer(std::size_t size);
+message_ptr allocate_offer(std::size_t size, std::uint64_t tag);
 
 }  // namespace cofab::detail

@@ -66,7 +66,7 @@ region_state::region_state(std::shared_ptr<registry> domains, std::shared_ptr<lo
     described.keys.resize(needed_keys);
     for (std::uint32_t nic = 0; nic < bindings_.size(); ++nic) {
       if (registry_->traits(nic).only_for_rails) bindings_[nic].published.reset();
-      if (!bindings_[nic].published) bindings_[nic].published_descriptor = nullptr;
+      if (!bindings_[nic].published) bindings_[nic].published_local_key = nullptr;
     }
   }
   if (rights == access::local) return;
@@ -126,7 +126,7 @@ void region_state::bind(protocol::descriptor& described, bool only_for_rails) {
     bound.published = registry_->register_region(
         nic, memory_,
         {.read_sink = bound.published_is_sink, .remote_read = described.readable, .remote_write = described.writable});
-    bound.published_descriptor = bound.published->descriptor;
+    bound.published_local_key = bound.published->local_key;
     described.keys.push_back({nic, bound.published->key, bound.published->base});
     if (!exposed || !traits.keys_recycle) continue;
     if (!claim_slot_) claim_slot_.emplace(*registry_->claims()).open_for(described.region);
@@ -134,18 +134,18 @@ void region_state::bind(protocol::descriptor& described, bool only_for_rails) {
   }
 }
 
-void* region_state::local_descriptor(std::uint32_t nic, bool read_sink) {
+void* region_state::local_key(std::uint32_t nic, bool read_sink) {
   if (bindings_.empty() || !registry_->traits(nic).registers_local_memory) return nullptr;
   binding& bound = bindings_[nic];
-  if (!revoking_ && bound.published_descriptor && (!read_sink || bound.published_is_sink))
-    return bound.published_descriptor;
-  if (void* const ready = bound.unpublished_descriptor) return ready;
+  if (!revoking_ && bound.published_local_key && (!read_sink || bound.published_is_sink))
+    return bound.published_local_key;
+  if (void* const ready = bound.unpublished_local_key) return ready;
   const std::scoped_lock lock(mutex_);
   if (!bound.unpublished) bound.unpublished = registry_->register_region(nic, memory_, {.read_sink = writable_});
-  return bound.unpublished_descriptor = bound.unpublished->descriptor;
+  return bound.unpublished_local_key = bound.unpublished->local_key;
 }
 
-claim_marks region_state::begin_revocation() noexcept {
+seat_set region_state::begin_revocation() noexcept {
   revoking_ = true;
   registry_->withdraw(descriptor_->region);
   const std::scoped_lock lock(mutex_);
@@ -153,7 +153,7 @@ claim_marks region_state::begin_revocation() noexcept {
     // Elsewhere our own posts in flight still need the registration.
     if (!registry_->traits(nic).registers_local_memory) bindings_[nic].published.reset();
   }
-  return claim_slot_ ? claim_slot_->close() : claim_marks();
+  return claim_slot_ ? claim_slot_->close() : seat_set();
 }
 
 // The memory is registered again with no rights, which takes the key that has just been freed if the NIC would have

@@ -52,11 +52,11 @@ class region_state : public std::enable_shared_from_this<region_state>, public l
 
   /// What a post needs to use the memory locally. Where the published registration will not do, this makes a second,
   /// unpublished one, and so may throw cofab::error.
-  void* local_descriptor(std::uint32_t nic, bool read_sink);
+  void* local_key(std::uint32_t nic, bool read_sink);
 
-  /// Stops whatever can be stopped before the sessions have settled, and then the rest. The first returns the marks of
+  /// Stops whatever can be stopped before the sessions have settled, and then the rest. The first returns the seats of
   /// those who may have claimed the region.
-  claim_marks begin_revocation() noexcept;
+  seat_set begin_revocation() noexcept;
   void finish_revocation() noexcept;
 
   /// Between those two, for memory that is going now: closes the keys that the first has left. Returns false if a NIC
@@ -69,9 +69,9 @@ class region_state : public std::enable_shared_from_this<region_state>, public l
   struct binding {
     std::unique_ptr<registration> published;
     std::unique_ptr<registration> unpublished;
-    void* published_descriptor = nullptr;
+    void* published_local_key = nullptr;
     bool published_is_sink = false;
-    std::atomic<void*> unpublished_descriptor = nullptr;
+    std::atomic<void*> unpublished_local_key = nullptr;
   };
 
   void bind(protocol::descriptor& described, bool only_for_rails);

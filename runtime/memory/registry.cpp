@@ -19,6 +19,10 @@ std::string memlock_limit() {
 
 }  // namespace
 
+bool registry::can_spare(std::uint32_t nic, std::size_t size) const noexcept {
+  return pinned_.used() + size <= std::min(pinned_.limit(), traits(nic).most_locked) / 4;
+}
+
 registry::registry(std::vector<std::shared_ptr<domain>> domains, const settings& config)
     : domains_(std::move(domains)),
       incarnation_(random_value<std::uint64_t>()),

@@ -8,8 +8,8 @@
 
 #include <cofab/detail/list.hpp>
 
-#include "memory/domain.hpp"
 #include "memory/budget.hpp"
+#include "memory/domain.hpp"
 #include "support/settings.hpp"
 
 namespace cofab::detail {
@@ -26,7 +26,7 @@ struct pinned {
   usage purpose{};
   std::vector<std::unique_ptr<registration>> elsewhere{};  // By NIC, as `registry::extend` makes them.
 
-  [[nodiscard]] void* descriptor() const noexcept { return registered ? registered->descriptor : nullptr; }
+  [[nodiscard]] void* local_key() const noexcept { return registered ? registered->local_key : nullptr; }
 };
 
 /// What a peer's record may do to a region, which it names by its id.
@@ -87,6 +87,8 @@ class registry {
 
   [[nodiscard]] std::size_t pinned_bytes() const noexcept { return pinned_.used(); }
   [[nodiscard]] std::size_t most_pinned_bytes() const noexcept { return pinned_.limit(); }
+  /// Whether that many more bytes on that NIC would leave most of what may be pinned free.
+  [[nodiscard]] bool can_spare(std::uint32_t nic, std::size_t size) const noexcept;
   [[nodiscard]] std::uint64_t region_registrations() const noexcept { return region_registrations_; }
   [[nodiscard]] std::uint64_t internal_registrations() const noexcept { return internal_registrations_; }
 

@@ -41,12 +41,12 @@ void revocation::start(const std::shared_ptr<revocation>& self) {
 void revocation::cut_off(const std::shared_ptr<revocation>& self) {
   start(self);
   region_state& going = *self->region_;
-  const claim_marks marks = going.close_keys_now() ? claim_marks() : self->claimed_by_;
+  const seat_set seats = going.close_keys_now() ? seat_set() : self->claimed_by_;
   for (const auto& subscriber : going.memory_registry().subscribers()) {
     if (subscriber->links == 0 || subscriber->home->inherited()) continue;
     // The order does not keep the subscriber, which keeps the loop that it waits in.
-    subscriber->home->gate.interject([weak = std::weak_ptr(subscriber), id = going.descriptor()->region, marks] {
-      if (const auto still = weak.lock(); still && still->target) still->target->cut_off(id, marks);
+    subscriber->home->gate.interject([weak = std::weak_ptr(subscriber), id = going.descriptor()->region, seats] {
+      if (const auto still = weak.lock(); still && still->target) still->target->cut_off(id, seats);
     });
   }
 }

@@ -23,13 +23,13 @@ class revocation {
   static void cut_off(const std::shared_ptr<revocation>& self);
 
   [[nodiscard]] const region_state& region() const noexcept { return *region_; }
-  [[nodiscard]] const claim_marks& claimed_by() const noexcept { return claimed_by_; }
+  [[nodiscard]] const seat_set& claimed_by() const noexcept { return claimed_by_; }
 
  private:
   std::shared_ptr<region_state> region_;
   std::shared_ptr<revoke_waiter> waiter_;
   std::shared_ptr<revocation> of_whole_;  // It waits for those of its region's parts.
-  claim_marks claimed_by_;
+  seat_set claimed_by_;
 };
 
 /// A runtime's side of revocations, which reach it through its loop.
@@ -40,8 +40,8 @@ class revocation_subscriber {
     virtual void settle(const std::shared_ptr<revocation>& pending) = 0;
     /// Its caller will wait no longer than the grace.
     virtual void expedite(const revocation& pending) = 0;
-    /// Stops touching the region now. The rails of sessions with these marks may not outlive the turn either.
-    virtual void cut_off(std::uint64_t region, const claim_marks& marks) noexcept = 0;
+    /// Stops touching the region now. The rails of sessions with these seats may not outlive the turn either.
+    virtual void cut_off(std::uint64_t region, const seat_set& seats) noexcept = 0;
 
    protected:
     ~member() = default;

@@ -12,18 +12,20 @@ void dial_attempt::guarded(auto step) {
   }
 }
 
-dial_attempt::dial_attempt(session_context& context, transport& links, const protocol::attach_handshake& handshake,
-                           path& to, protocol::attachment as, duration limit)
-    : timer(context.owner), route(to), which(as), context_(context), handshake_(handshake) {
+dial_attempt::dial_attempt(path_host& host, transport& links, const protocol::attach_handshake& handshake, path& to,
+                           protocol::attachment as, duration limit)
+    : timer(host.owner), route(to), which(as), host_(host), handshake_(handshake) {
   expire_after(limit);
-  const dial_request wanted{.peer = to.remote,
-                            .source = to.routed ? socket_address() : to.local,
-                            .for_rail = as.purpose == protocol::attachment::use::rail};
+  const dial_request wanted{.peer = to.remote, .source = to.routed ? socket_address() : to.local};
   const auto connect = [this, &links, wanted](const std::exception_ptr& unprepared) {
     guarded([&] {
       if (unprepared) std::rethrow_exception(unprepared);
-      link_ = links.dial(wanted);
-      link_->report_to(*this, context_.stats);
+      if (which.purpose == protocol::attachment::use::frames) {
+        link_ = links.dial(wanted);
+      } else {
+        link_ = links.dial_rail(wanted, frames_for(which.purpose));
+      }
+      link_->report_to(*this, host_.stats);
       link_->start(handshake_.request(which));
     });
   };
@@ -38,15 +40,15 @@ void dial_attempt::fail(std::string_view reason) {
   preparation_.disown();
   link_.reset();
   stop();
-  context_.wake();
+  host_.wake();
 }
 
 void dial_attempt::on_connected(std::span<const std::byte> data) {
   if (!handshake_.is_reply(data, which)) return fail("what answered is not the session's peer");
-  link_->learn_peer(context_.peer.receives, context_.peer.frame_size);
+  link_->learn_peer(host_.terms().peer.receives, host_.terms().peer.frame_size);
   route.has_worked = true;
   stop();
-  context_.wake();
+  host_.wake();
 }
 
 void dial_attempt::on_rejected(std::span<const std::byte> data) {

@@ -9,7 +9,7 @@ namespace cofab::detail {
 /// breaks, loses its carrier or stops answering, and keeps the old until the new is up. The acceptor only waits.
 class failover final : timer {
  public:
-  failover(session_context& context, rail_set& rails, resumable_link& frames, protocol::role side) noexcept;
+  failover(path_host& host, rail_set& rails, resumable_link& frames, protocol::role side) noexcept;
 
   void on_broken(std::error_code code, std::string_view reason);
   /// Throws cofab::error once it is clear that the peer has gone.
@@ -18,7 +18,7 @@ class failover final : timer {
   void tick();
   /// Call when records move, so that their path is watched.
   void keep_watch() {
-    if (!pending() && current_) expire_after(context_.probe_interval);
+    if (!pending() && current_) expire_after(host_.probe_interval());
   }
 
   resumable_link& link;
@@ -27,12 +27,14 @@ class failover final : timer {
   void on_expiry() override;
   void finish_attempt();
 
-  session_context& context_;
+  path_host& host_;
   rail_set& rails_;
   path* current_ = nullptr;  // Null for the acceptor.
   std::unique_ptr<dial_attempt> attempt_;
   std::string why_broken_;
   unsigned quiet_checks_ = 0;
+  unsigned unanswered_checks_ = 0;  // The peer may be heard, and yet not hear us.
+  std::uint64_t confirmed_at_check_ = 0;
   unsigned idle_checks_ = 0;
   bool may_repeat_ = false;  // A path that has been tried is tried again only once a check.
 };

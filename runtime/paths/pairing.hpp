@@ -18,8 +18,10 @@ struct path {
   unsigned recent_failures = 0;
   time_point not_before{};  // For the next rail.
   bool has_worked = false;
-  unsigned tries_for_frames = 0;
-  bool refused_frames = false;  // At the last of those.
+  bool needs_proof = false;       // It has failed since it last showed that it carries full packets.
+  unsigned tries_for_frames = 0;  // Since the frame link last answered.
+  bool refused_frames = false;    // At the last of those.
+  bool had_turn = false;          // At being the frame link's path, in this round of them all.
   std::uint64_t bytes = 0;
   std::uint64_t failures = 0;
 };

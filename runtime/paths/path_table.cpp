@@ -4,7 +4,7 @@
 
 namespace cofab::detail {
 
-void path_table::learn(transport& links, const link& first, const socket_address& dialled,
+void path_table::learn(transport& links, const frame_link& first, const socket_address& dialled,
                        const protocol::hello_tail& theirs, const std::optional<protocol::secret_key>& key) {
   links_ = &links;
   handshake_.emplace(theirs.token, key);
@@ -15,9 +15,9 @@ void path_table::learn(transport& links, const link& first, const socket_address
   for (const protocol::host_bytes& host : theirs.hosts)
     offered.push_back(socket_address::from_bytes(host).with_port(theirs.port));
   std::vector<nic_address> all = links.addresses();
-  std::erase_if(all, [this](const nic_address& next) { return !context_.could_use(next.nic); });
+  std::erase_if(all, [this](const nic_address& next) { return !host_.could_use(next.nic); });
   const std::vector<path> others =
-      pair_up(paths_.front(), one_for_each_interface(all, first.local()), offered, !context_.config.nics.empty());
+      pair_up(paths_.front(), one_for_each_interface(all, first.local()), offered, !host_.config.nics.empty());
   paths_.insert(paths_.end(), others.begin(), others.end());
 }
 
@@ -48,7 +48,7 @@ void path_table::on_interfaces(std::span<const interface_address> now) noexcept 
         now, [&next](const interface_address& own) { return own.has_carrier && own.address.same_host(next.local); });
     if (next.has_carrier == had_carrier) continue;
     next.not_before = {};
-    context_.wake();
+    host_.wake();
   }
 }
 
@@ -78,7 +78,7 @@ path* path_table::next_for_rail(time_point& later) noexcept {
           paths_, [&](const path& other) { return other.rails != 0 && (other.*end).same_host(next.*end); });
     };
     const int gained = int{unused(&path::local)} + int{unused(&path::remote)};
-    if (gained != 0 && next.not_before > context_.owner.recently()) {
+    if (gained != 0 && next.not_before > host_.owner.recently()) {
       later = std::min(later, next.not_before);
     } else if (gained > most_gained ||
                (best && gained == most_gained && next.recent_failures < best->recent_failures)) {
@@ -89,13 +89,17 @@ path* path_table::next_for_rail(time_point& later) noexcept {
   return best;
 }
 
-path* path_table::next_for_frames(const path& current) noexcept {
+path* path_table::next_for_frames(path& current) noexcept {
+  const auto unusable = [](const path& next) { return next.refused || !next.has_carrier; };
+  current.had_turn = true;
+  if (std::ranges::all_of(paths_, [&](const path& next) { return unusable(next) || next.had_turn; })) {
+    for (path& next : paths_) next.had_turn = false;
+  }
   const auto rank = [&](const path& next) {
-    return std::tuple(next.refused || !next.has_carrier, next.tries_for_frames, &next == &current,
-                      next.recent_failures);
+    return std::tuple(unusable(next), next.tries_for_frames, next.had_turn, &next == &current, next.recent_failures);
   };
   path& best = *std::ranges::min_element(paths_, {}, rank);
-  return std::get<0>(rank(best)) ? nullptr : &best;
+  return unusable(best) ? nullptr : &best;
 }
 
 void path_table::forget_tries_for_frames() noexcept {
@@ -115,8 +119,8 @@ bool path_table::peer_refuses_frames() const noexcept {
 
 std::unique_ptr<dial_attempt> path_table::dial(path& over, protocol::attachment::use purpose, duration limit) {
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only the dialler dials
-  return std::make_unique<dial_attempt>(context_, *links_, *handshake_, over,
-                                        protocol::attachment{++last_epoch_, purpose}, limit);
+  return std::make_unique<dial_attempt>(host_, *links_, *handshake_, over, protocol::attachment{++last_epoch_, purpose},
+                                        limit);
 }
 
 void path_table::note_failure(path& failed, std::string_view reason, duration longest_pause) const {
@@ -124,14 +128,16 @@ void path_table::note_failure(path& failed, std::string_view reason, duration lo
   log(log_level::debug, "the path from {} to {} failed: {}", failed.local.host(), failed.remote, reason);
   ++failed.failures;
   failed.reason = reason;
+  failed.needs_proof = host_.terms().several_paths;  // With one path, nothing is gained by keeping off it.
   failed.recent_failures = std::min(failed.recent_failures + 1, most_doublings);
   const duration pause = std::chrono::milliseconds((1U << failed.recent_failures) - 2);
-  failed.not_before = context_.owner.now() + std::min(pause, longest_pause);
+  failed.not_before = host_.owner.now() + std::min(pause, longest_pause);
 }
 
 void path_table::tick() noexcept {
   for (path& next : paths_) {
-    if (next.rails != 0 && next.not_before + context_.heartbeat < context_.owner.recently()) next.recent_failures /= 2;
+    if (next.rails != 0 && next.not_before + host_.terms().heartbeat < host_.owner.recently())
+      next.recent_failures /= 2;
   }
 }
 

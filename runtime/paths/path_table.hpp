@@ -10,11 +10,11 @@ namespace cofab::detail {
 /// link comes over it.
 class path_table final : interface_watch::observer {
  public:
-  explicit path_table(session_context& context) noexcept : context_(context) {}
+  explicit path_table(path_host& host) noexcept : host_(host) {}
 
   /// For the dialler, with its first link and the acceptor's hello.
-  void learn(transport& links, const link& first, const socket_address& dialled, const protocol::hello_tail& theirs,
-             const std::optional<protocol::secret_key>& key);
+  void learn(transport& links, const frame_link& first, const socket_address& dialled,
+             const protocol::hello_tail& theirs, const std::optional<protocol::secret_key>& key);
   /// For the acceptor.
   path& of(const link& attached);
   /// From now on, each path knows whether its local interface has a carrier.
@@ -27,14 +27,15 @@ class path_table final : interface_watch::observer {
   /// The next path to open a rail on, if one would bring a NIC into use at either end. `later` is brought forward to
   /// when there may be another.
   [[nodiscard]] path* next_for_rail(time_point& later) noexcept;
-  /// Each path gets its turn, those that look well first and `current` last.
-  [[nodiscard]] path* next_for_frames(const path& current) noexcept;
+  /// Every path gets its turn before one is tried again, since one may connect and yet carry no frame. Those that look
+  /// well come first, and `current` last.
+  [[nodiscard]] path* next_for_frames(path& current) noexcept;
   void forget_tries_for_frames() noexcept;
   /// Every path has been tried, and each that ever worked was refused: so it is the peer that has gone.
   [[nodiscard]] bool peer_refuses_frames() const noexcept;
   [[nodiscard]] std::unique_ptr<dial_attempt> dial(path& over, protocol::attachment::use purpose, duration limit);
 
-  /// Holds the next rail back, by at most `longest_pause`, and the more the oftener it has failed of late.
+  /// Holds the next rail back, by at most `longest_pause`, and for longer the more often the path has failed lately.
   void note_failure(path& failed, std::string_view reason, duration longest_pause) const;
   /// Call once a heartbeat.
   void tick() noexcept;
@@ -44,7 +45,7 @@ class path_table final : interface_watch::observer {
  private:
   void on_interfaces(std::span<const interface_address> now) noexcept override;
 
-  session_context& context_;
+  path_host& host_;
   std::list<path> paths_;
   transport* links_ = nullptr;
   std::optional<protocol::attach_handshake> handshake_;

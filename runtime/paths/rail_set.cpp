@@ -1,6 +1,7 @@
 #include "paths/rail_set.hpp"
 
 #include "support/log.hpp"
+#include "support/marks.hpp"
 
 namespace cofab::detail {
 namespace {
@@ -13,18 +14,19 @@ constexpr duration longest_pause_after_use = 20ms;
 constexpr duration longest_pause = 30s;
 
 bool must_close(rail& next) {
-  if (!next.route->has_carrier) {
+  if (!next.route.has_carrier) {
     next.life.broke();
     next.why_broken = "the interface is down";
   }
-  return next.severed() || next.life.now() == protocol::rail_life::state::broken || next.revocations.overdue();
+  return next.severed() || next.life.now() == protocol::rail_life::state::broken || !next.pump();
 }
 
 }  // namespace
 
-void rail_set::adopt(link_ptr accepted, std::uint64_t epoch, std::span<const std::byte> reply) {
+void rail_set::adopt(link_ptr<rail_link> accepted, protocol::attachment which, std::span<const std::byte> reply) {
+  assert(side_ == role::acceptor && has_room());
   path& over = paths.of(*accepted);
-  rails_.emplace_back(std::make_unique<rail>(context_, user_, std::move(accepted), side_, over, epoch))->accept(reply);
+  rails_.emplace_back(maker_.make_rail({std::move(accepted), over, side_, which}))->accept(reply);
 }
 
 rail* rail_set::find(std::uint64_t epoch) const noexcept {
@@ -40,26 +42,25 @@ bool rail_set::any_open() const noexcept {
 
 void rail_set::on_record(const protocol::rail_open& record) {
   rail* const opened = find(record.epoch);
-  if (!opened) return;
+  if (!opened) return mark<"a rail is announced after it has closed">();
   opened->life.heard_announcement();
-  if (record.mark >= protocol::claim_marks) protocol::refuse("it named a mark that does not exist");
   opened->nics.theirs = record.nic;
-  opened->window.claimed.mark = record.mark;
-  opened->window.flush_word = {record.address, sizeof(std::uint64_t), record.key};
-  if (side_ == role::dialler) ++context_.stats.rails_opened;
-  context_.wake();
+  opened->on_announced(record);
+  opened->route.needs_proof = opened->route.needs_proof && !opened->proves_path;
+  if (side_ == role::dialler) ++host_.stats.rails_opened;
+  host_.wake();
 }
 
 void rail_set::on_record(const protocol::rail_closed& record) {
   const auto ours = std::ranges::find(unconfirmed_, record.epoch, &closed_rail::epoch);
+  if (ours != unconfirmed_.end()) mark<"both ends close a rail at once">();
   if (ours != unconfirmed_.end() && record.failed == 0) ours->why_broken.clear();
   if (rail* const closed = find(record.epoch)) {
-    if (record.failed != 0 && !closed->severed())
-      note_loss(*closed->route, "the peer lost it", longest_pause_after_use);
+    if (record.failed != 0 && !closed->severed()) note_loss(closed->route, "the peer lost it", longest_pause_after_use);
     remove(*closed);
   }
-  context_.frames.write(protocol::rail_fenced{record.epoch});
-  context_.wake();
+  host_.frames.write(protocol::rail_fenced{record.epoch});
+  host_.wake();
 }
 
 void rail_set::on_record(const protocol::rail_fenced& record) {
@@ -67,17 +68,17 @@ void rail_set::on_record(const protocol::rail_fenced& record) {
   if (ours == unconfirmed_.end()) protocol::refuse("it confirmed the end of a rail out of turn");
   if (!ours->why_broken.empty()) note_loss(*ours->route, ours->why_broken, longest_pause_after_use);
   unconfirmed_.erase(ours);
-  context_.wake();
+  host_.wake();
 }
 
 void rail_set::on_record(const protocol::rails_wanted& record) {
   theirs_wanted_ = record.number != 0;
-  context_.wake();
+  host_.wake();
 }
 
 void rail_set::on_record(const protocol::rail_port& record) {
   paths.move_to_port(static_cast<std::uint16_t>(record.number));
-  context_.wake();
+  host_.wake();
 }
 
 // Closing
@@ -90,26 +91,23 @@ std::unique_ptr<rail> rail_set::remove(rail& which) noexcept {
 }
 
 // Every link is closed, and every notice written, before any job hears of it.
-void rail_set::close_where(auto doomed) {
-  const access_gate::pass touching(context_.owner.gate);  // Now, since `sever` would miss those that are taken aside.
+void rail_set::close_where(const std::function<bool(rail&)>& doomed) {
+  if (rails_.empty()) return;
+  const access_gate::pass touching(host_.owner.gate);  // Now, since `sever` would miss those that are taken aside.
   rail_list closed;
   for (std::size_t index = rails_.size(); index-- > 0;) {
     if (!doomed(*rails_[index])) continue;
     rail& next = *closed.emplace_back(remove(*rails_[index]));
     next.close_link();
-    unconfirmed_.push_back({next.epoch, next.route, next.why_broken});
+    unconfirmed_.push_back({next.epoch, &next.route, next.why_broken});
     const bool failed = next.life.now() == protocol::rail_life::state::broken;
-    context_.frames.write(protocol::rail_closed{next.epoch, failed ? std::uint8_t{1} : std::uint8_t{0}});
+    host_.frames.write(protocol::rail_closed{next.epoch, failed ? std::uint8_t{1} : std::uint8_t{0}});
   }
-  if (!closed.empty()) context_.wake();
+  if (!closed.empty()) host_.wake();
 }
 
 void rail_set::close_all() {
   close_where([](const rail&) { return true; });
-}
-
-void rail_set::close_holders_of(const transfer_job& job) {
-  close_where([&job](const rail& next) { return next.window.holds(job); });
 }
 
 void rail_set::sever() noexcept {
@@ -126,7 +124,7 @@ void rail_set::retire() {
 }
 
 void rail_set::end() noexcept {
-  const access_gate::pass touching(context_.owner.gate);
+  const access_gate::pass touching(host_.owner.gate);
   limit_ = 0;
   attempts_.clear();
   for (timer* const next : std::initializer_list<timer*>{&check_, &patience_, &redial_}) next->stop();
@@ -136,7 +134,7 @@ void rail_set::end() noexcept {
 }
 
 void rail_set::note_loss(path& route, std::string_view reason, duration most_pause) {
-  ++context_.stats.rails_lost;
+  ++host_.stats.rails_lost;
   paths.note_failure(route, reason, most_pause);
 }
 
@@ -144,41 +142,42 @@ void rail_set::note_loss(path& route, std::string_view reason, duration most_pau
 void rail_set::close_stalled(unsigned most_quiet_checks) {
   close_where([&](rail& next) {
     if (next.count_quiet_check() <= most_quiet_checks) return false;
-    // No job has lost a part with a rail that takes none, so they would wait for the next one too.
-    if (next.is_open() && !next.window.holds_any()) waited_ = std::max(waited_, wait::too_long);
-    note_loss(*next.route, "it fell silent", longest_pause);
+    // Jobs fall back to frames after losing parts. This rail took none, and its successor might take none either.
+    if (next.is_open() && !next.holds_transfers()) {
+      mark<"an open rail refuses every post">();
+      waited_ = std::max(waited_, wait::too_long);
+    }
+    if (next.is_open()) ++recent_stalls_;
+    note_loss(next.route, "it fell silent", longest_pause);
     next.life.broke();
-    ++recent_stalls_;
     return true;
   });
 }
 
-// A path that is only slow gets longer each time.
+// The patience grows with each stall, so that a path which is only slow is not given up for ever.
 void rail_set::on_check() {
-  context_.attempt(
-      [this] { close_stalled(std::max(4U, context_.checks_for_resend) << std::min(recent_stalls_ / 2, 4U)); });
-  if (in_use() && !rails_.empty()) check_.expire_after(context_.probe_interval);
+  host_.attempt([this] { close_stalled(std::max(4U, host_.checks_for_resend()) << std::min(recent_stalls_ / 2, 4U)); });
+  if (in_use() && !rails_.empty()) check_.expire_after(host_.probe_interval());
 }
 
 // Opening
 
 void rail_set::pump(bool waiting) {
   if (!allowed() || retired_) return;
-  for (const auto& next : rails_) next->pump();
   close_where(must_close);
   waiting_ = waiting;
   if (waiting) want(used_since_tick_ = true);
   if (side_ == role::dialler) dial();
   for (const auto& next : rails_) {
     if (!next->life.take_announcement()) continue;
-    context_.may_reach_memory();
     try {
-      context_.frames.write(next->announcement());
+      host_.frames.write(next->announcement());
     } catch (const error& failure) {
+      mark<"a rail cannot be announced">();
       next->lose(failure.what());
       continue;
     }
-    if (side_ == role::acceptor) ++context_.stats.rails_opened;
+    if (side_ == role::acceptor) ++host_.stats.rails_opened;
   }
 
   // While a confirmation is awaited, frames would be no quicker.
@@ -186,33 +185,34 @@ void rail_set::pump(bool waiting) {
   if (any_open() || !unconfirmed_.empty()) {
     patience_.stop();
   } else if (waiting && waited_ != wait::hopeless && !patience_.pending()) {
-    patience_.expire_after(waited_ == wait::brief ? duration(context_.config.connect_timeout) / 20
-                                                  : duration(context_.config.peer_timeout));
+    patience_.expire_after(waited_ == wait::brief ? duration(host_.config.connect_timeout) / 20
+                                                  : duration(host_.config.peer_timeout));
   }
-  if (context_.several_paths && in_use() && !rails_.empty() && !check_.pending())
-    check_.expire_after(context_.probe_interval);
+  if (host_.terms().several_paths && in_use() && !rails_.empty() && !check_.pending())
+    check_.expire_after(host_.probe_interval());
 }
 
 void rail_set::on_patience_over() {
   waited_ = waited_ == wait::brief ? wait::too_long : wait::hopeless;
-  context_.wake();
+  host_.wake();
 }
 
 void rail_set::want(bool wanted) {
   if (std::exchange(ours_wanted_, wanted) != wanted && side_ == role::acceptor)
-    context_.frames.write(protocol::rails_wanted{wanted ? 1U : 0U});
+    host_.frames.write(protocol::rails_wanted{wanted ? 1U : 0U});
 }
 
-// Where RMA is one-sided there are always rails, as it must work while the peer's loop does not. A peer that has yet to
-// confirm may be frozen, and would only collect our requests.
+// Where RMA is one-sided there are always rails, as it must work while the peer's loop is stopped. None is dialled
+// while a close is unconfirmed: the peer may be frozen, and our requests would only pile up there.
 void rail_set::dial() {
-  if ((in_use() || !context_.traits->target_moves_data) && unconfirmed_.empty()) {
+  if ((in_use() || !host_.terms().traits->target_moves_data) && unconfirmed_.empty()) {
     time_point later = time_point::max();
     while (path* const next = rails_.size() + attempts_.size() < limit_ ? paths.next_for_rail(later) : nullptr) {
-      duration limit = context_.config.connect_timeout;
+      using enum protocol::attachment::use;
+      duration limit = host_.config.connect_timeout;
       // Another path may be waiting for this one's place.
-      if (context_.several_paths) limit = std::min(limit, context_.probe_interval * (5 + next->recent_failures));
-      attempts_.push_back(paths.dial(*next, protocol::attachment::use::rail, limit));
+      if (host_.terms().several_paths) limit = std::min(limit, host_.probe_interval() * (5 + next->recent_failures));
+      attempts_.push_back(paths.dial(*next, next->needs_proof ? proving_rail : rail, limit));
       ++next->rails;
     }
     if (later != time_point::max()) redial_.expire_at(later);
@@ -224,10 +224,8 @@ void rail_set::finish_attempts() {
   std::erase_if(attempts_, [this](const std::unique_ptr<dial_attempt>& next) {
     if (!next->over()) return false;
     --next->route.rails;
-    if (link_ptr made = next->take()) {
-      rails_
-          .emplace_back(std::make_unique<rail>(context_, user_, std::move(made), side_, next->route, next->which.epoch))
-          ->pump();
+    if (link_ptr<rail_link> made = next->take<rail_link>()) {
+      rails_.emplace_back(maker_.make_rail({std::move(made), next->route, side_, next->which}))->pump();
     } else {
       paths.note_failure(next->route, next->failure(), longest_pause);
       redial_.expire_after({});
@@ -242,26 +240,9 @@ void rail_set::tick() {
   paths.tick();
   recent_stalls_ /= 2;
   // Later than the session would end if the peer itself were silent.
-  if (!check_.pending()) close_stalled(static_cast<unsigned>(context_.config.peer_timeout / context_.heartbeat) + 2);
+  if (!check_.pending()) close_stalled(static_cast<unsigned>(host_.config.peer_timeout / host_.terms().heartbeat) + 2);
   if (!std::exchange(used_since_tick_, waiting_)) want(false);
-  if (side_ == role::dialler && !in_use() && context_.traits->target_moves_data) close_all();
-}
-
-// Revocations
-
-bool rail_set::settle(const std::shared_ptr<revocation>& pending) {
-  bool concerned = false;
-  for (const auto& next : rails_) {
-    if (!next->life.announced()) continue;
-    next->settle(pending);
-    concerned =
-        concerned || context_.rail_traits().revocation_needs_fence || next->window.busy() || !next->revocations.empty();
-  }
-  return concerned;
-}
-
-void rail_set::expedite(const revocation& pending) {
-  for (const auto& next : rails_) next->revocations.expedite(pending);
+  if (side_ == role::dialler && !in_use() && host_.terms().traits->target_moves_data) close_all();
 }
 
 std::vector<rail_status> rail_set::status() const {
@@ -277,8 +258,8 @@ std::vector<rail_status> rail_set::status() const {
                           : idle,
         next.bytes, next.failures, next.has_carrier || next.refused ? next.reason : "the interface is down"});
     for (const auto& on_it : rails_) {
-      if (on_it->route != &next) continue;
-      entry.bytes += on_it->window.bytes_moved();
+      if (&on_it->route != &next) continue;
+      entry.bytes += on_it->bytes_moved();
       if (on_it->is_open()) entry.state = open;
     }
   }

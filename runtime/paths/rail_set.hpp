@@ -5,6 +5,15 @@
 
 namespace cofab::detail {
 
+/// Makes the rails that a `rail_set` looks after.
+class rail_maker {
+ public:
+  virtual std::unique_ptr<rail> make_rail(rail::origin from) = 0;
+
+ protected:
+  ~rail_maker() = default;
+};
+
 /// A session's rails: it opens them when they are wanted, and closes those that fail.
 ///
 /// Whoever closes a rail says so on the frame link, and the peer closes its end and confirms. Until then bytes may
@@ -13,14 +22,14 @@ class rail_set {
  public:
   using rail_list = std::vector<std::unique_ptr<rail>>;
 
-  rail_set(session_context& context, rail_user& user, protocol::role side) noexcept
-      : paths(context),
-        context_(context),
-        user_(user),
+  rail_set(path_host& host, rail_maker& maker, protocol::role side) noexcept
+      : paths(host),
+        host_(host),
+        maker_(maker),
         side_(side),
-        check_(context.owner, *this),
-        patience_(context.owner, *this),
-        redial_(context.owner, *this) {}
+        check_(host.owner, *this),
+        patience_(host.owner, *this),
+        redial_(host.owner, *this) {}
 
   /// When the hellos have been exchanged.
   void allow(std::size_t most) noexcept { limit_ = most; }
@@ -29,7 +38,7 @@ class rail_set {
 
   /// For the acceptor. A closed rail's successor may come before the notice does.
   [[nodiscard]] bool has_room() const noexcept { return !retired_ && rails_.size() < 2 * limit_; }
-  void adopt(link_ptr accepted, std::uint64_t epoch, std::span<const std::byte> reply);
+  void adopt(link_ptr<rail_link> accepted, protocol::attachment which, std::span<const std::byte> reply);
 
   void on_record(const protocol::rail_open& record);
   void on_record(const protocol::rail_closed& record);
@@ -42,28 +51,24 @@ class rail_set {
   /// Call once a heartbeat.
   void tick();
 
-  /// Severs those on which the peer may be posting. It may be called at any point where a pass is taken.
+  /// Severs those on which the peer may be posting. It is safe wherever a pass of the loop's gate is taken.
   void sever() noexcept;
   /// Closes them all, and has no more.
   void retire();
 
   void close_all();
-  void close_holders_of(const transfer_job& job);
+  void close_where(const std::function<bool(rail&)>& doomed);
   /// For the session's end. Nothing is said to the peer.
   void end() noexcept;
 
   [[nodiscard]] const rail_list& all() const noexcept { return rails_; }
-  [[nodiscard]] bool may_post() const noexcept { return unconfirmed_.empty() && !context_.writes_in_doubt; }
+  [[nodiscard]] bool may_post() const noexcept { return unconfirmed_.empty(); }
   [[nodiscard]] bool any_open() const noexcept;
-  /// Whether either side has had work for rails of late.
+  /// Whether either side has had work for rails since the last heartbeat.
   [[nodiscard]] bool in_use() const noexcept { return ours_wanted_ || theirs_wanted_; }
   /// How long it has been without an open rail, since something began to wait for one.
   enum class wait : std::uint8_t { brief, too_long, hopeless };
   [[nodiscard]] wait waited() const noexcept { return waited_; }
-
-  /// Returns whether a later revocation could concern these rails without their joining the runtime's list again.
-  bool settle(const std::shared_ptr<revocation>& pending);
-  void expedite(const revocation& pending);
 
   [[nodiscard]] std::vector<rail_status> status() const;
 
@@ -78,7 +83,6 @@ class rail_set {
 
   rail* find(std::uint64_t epoch) const noexcept;
   std::unique_ptr<rail> remove(rail& which) noexcept;
-  void close_where(auto doomed);
   void note_loss(path& route, std::string_view reason, duration most_pause);
   void want(bool wanted);
   void finish_attempts();
@@ -86,10 +90,10 @@ class rail_set {
   void close_stalled(unsigned most_quiet_checks);
   void on_check();
   void on_patience_over();
-  void on_redial_due() { context_.wake(); }
+  void on_redial_due() { host_.wake(); }
 
-  session_context& context_;
-  rail_user& user_;
+  path_host& host_;
+  rail_maker& maker_;
   protocol::role side_;
   std::size_t limit_ = 0;
   rail_list rails_;

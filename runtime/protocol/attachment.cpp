@@ -28,7 +28,7 @@ handshake attach_handshake::sign(handshake::step kind, attachment which) const n
 std::optional<attachment> attach_handshake::verify(std::span<const std::byte> data,
                                                    handshake::step kind) const noexcept {
   const auto found = handshake::decode(data);
-  if (!found || found->kind != kind || !found->proved(key_) || found->client[0] > std::byte{1}) return std::nullopt;
+  if (!found || found->kind != kind || !found->proved(key_) || found->client[0] > std::byte{2}) return std::nullopt;
   return attachment{found->issued, static_cast<attachment::use>(found->client[0])};
 }
 

@@ -12,7 +12,8 @@ struct session_token {
 };
 
 struct attachment {
-  enum class use : std::uint8_t { rail, frames };
+  /// A proving rail is on a path that has failed, and opens only once large frames have crossed it both ways.
+  enum class use : std::uint8_t { rail, frames, proving_rail };
 
   std::uint64_t epoch = 0;  // The dialler counts its links from 1.
   use purpose = use::rail;

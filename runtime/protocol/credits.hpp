@@ -3,6 +3,9 @@
 // and comes back as the application reads.
 #pragma once
 
+#include <algorithm>
+#include <bit>
+#include <cassert>
 #include <utility>
 
 #include "protocol/bytes.hpp"
@@ -28,15 +31,16 @@ struct frame_header {
 
   returned_credits returned;
   bool continues = false;  // The frame was cut to fit its receive, and more of it follows.
+  bool probes = false;     // Its credit is to be returned at once.
 
   void encode(std::byte* into) const noexcept {
-    writer(into).put(returned.count | (continues ? 0x80U : 0U) | (returned.sizes << 8U));
+    writer(into).put(returned.count | (probes ? 0x40U : 0U) | (continues ? 0x80U : 0U) | (returned.sizes << 8U));
   }
 
   static frame_header decode(reader& in) {
     std::uint32_t word = 0;
     in.get(word);
-    return {{static_cast<std::uint16_t>(word & 0x7fU), word >> 8U}, (word & 0x80U) != 0};
+    return {{static_cast<std::uint16_t>(word & 0x3fU), word >> 8U}, (word & 0x80U) != 0, (word & 0x40U) != 0};
   }
 };
 
@@ -56,7 +60,10 @@ class frame_credits {
 
   [[nodiscard]] bool may_send_records() const noexcept { return available_ >= 2; }
   [[nodiscard]] bool may_send_empty() const noexcept { return available_ >= 2 || (available_ == 1 && owed_.count > 0); }
-  [[nodiscard]] bool return_due() const noexcept { return owed_.count >= own_ / 2; }
+  [[nodiscard]] bool return_due() const noexcept { return owed_.count >= (probed_ != 0 ? 1 : own_ / 2); }
+  /// How many credits have ever been spent, and how many of those have come back.
+  [[nodiscard]] std::uint64_t spent() const noexcept { return spent_; }
+  [[nodiscard]] std::uint64_t confirmed() const noexcept { return spent_ - (capacity_ - available_); }
 
   /// Receives are used in the order they were posted, so the sender knows which its next frame will meet.
   [[nodiscard]] receive_size next_size() const noexcept { return static_cast<receive_size>(available_sizes_ & 3U); }
@@ -64,18 +71,22 @@ class frame_credits {
 
   /// Pays for one frame, and gives the credits that its header returns.
   returned_credits spend() noexcept {
+    assert(available_ != 0);
     --available_;
+    ++spent_;
+    probed_ -= std::min<std::uint32_t>(probed_, owed_.count);
     available_sizes_ >>= 2U;
     lent_ += owed_.count;
     return std::exchange(owed_, {});
   }
 
-  void frame_arrived(returned_credits returned) {
+  void frame_arrived(returned_credits returned, bool probes = false) {
     if (lent_ == 0) refuse("it sent a frame without a credit");
     if (returned.count > capacity_ - available_ || std::cmp_greater(std::bit_width(returned.sizes), 2 * returned.count))
       refuse("it returned credits that it never had");
     if ((returned.sizes & (returned.sizes >> 1U) & 0x5555'5555U) != 0) refuse("it named no size of receive");
     --lent_;
+    if (probes) probed_ = own_ - lent_;
     if (available_ < 32) available_sizes_ |= std::uint64_t{returned.sizes} << (2 * available_);
     available_ += returned.count;
   }
@@ -89,6 +100,8 @@ class frame_credits {
   std::uint32_t own_;
   std::uint32_t lent_;
   returned_credits owed_;
+  std::uint32_t probed_ = 0;  // The next this many are returned without waiting for more.
+  std::uint64_t spent_ = 0;
   std::uint32_t capacity_ = fewest_receives;
   std::uint32_t available_ = fewest_receives;
   std::uint64_t available_sizes_ = 0;

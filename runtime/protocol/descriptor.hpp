@@ -10,10 +10,10 @@ namespace cofab::detail::protocol {
 constexpr std::size_t max_keys = UINT8_MAX;
 
 /// Where a NIC recycles keys, a region has a slot through which it is claimed: a word that is set while the region is
-/// exposed, and then a byte for each mark. Its key is under the NIC's number with this bit.
+/// exposed, and then a byte for each seat. Its key is under the NIC's number with this bit.
 constexpr std::uint32_t claim_bit = 1U << 31U;
 constexpr std::size_t claim_slot_size = 256;
-constexpr std::size_t claim_marks = claim_slot_size - sizeof(std::uint64_t);
+constexpr std::size_t claim_seats = claim_slot_size - sizeof(std::uint64_t);
 
 /// Peers can read other regions' slots, so the word must not give the id away.
 std::uint64_t claim_word(std::uint64_t region) noexcept;

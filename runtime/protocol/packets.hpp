@@ -6,24 +6,11 @@
 
 #include <cofab/detail/block_cache.hpp>
 
-#include "protocol/records.hpp"
+#include "protocol/bytes.hpp"
 
 namespace cofab::detail::protocol {
 
-constexpr std::size_t packet_header_size = 4;  // Its number.
-
-struct frame_part {
-  static constexpr std::uint8_t type = 1;
-  std::uint8_t last;
-  std::span<const std::byte> payload;
-  auto fields() { return std::tie(last); }
-};
-
-/// Calls `visit(record, lane)` for each record after a packet's header.
-template <class Visitor>
-void parse_packet(reader in, Visitor&& visit) {
-  parse_as<frame_part>(in, visit);
-}
+constexpr std::size_t packet_header_size = 4;  // Its number. A frame follows, or part of one.
 
 /// Puts packets back in the order in which they were numbered.
 class resequencer {

@@ -12,7 +12,12 @@
 namespace cofab::detail::protocol {
 
 constexpr std::size_t record_header_size = 4;  // Type, lane, length.
-constexpr unsigned lane_count = 4;
+constexpr unsigned lane_count = 5;
+/// RPC orders its large replies with lane 0 by when it fetches them, so this lane makes no early grants.
+constexpr std::uint8_t reply_lane = 2;
+/// The last lane is not the program's. It carries only offers of large calls, so its window is small and fixed.
+constexpr std::uint8_t call_lane = 4;
+constexpr std::uint32_t call_lane_window = 1024;
 
 /// Messages of one lane that may be announced and not yet finished, and requests of each kind that may await answers.
 constexpr std::size_t max_unfinished = 64;
@@ -83,7 +88,8 @@ struct announce {
 struct offer {
   static constexpr std::uint8_t type = 4;
   std::uint64_t id, size;
-  auto fields() { return std::tie(id, size); }
+  std::uint64_t tag = 0;  // Tells the receiver what the message is, before it decides to fetch it.
+  auto fields() { return std::tie(id, size, tag); }
 };
 
 struct grant {
@@ -93,7 +99,18 @@ struct grant {
   auto fields() { return std::tie(id, key, address, writable); }
 };
 
-/// Comes before a grant, for each NIC other than the hello's that a rail may lead to.
+/// A grant from a waiting receiver for the lane's next id, ahead of its offer. It holds if that id is an offer that
+/// fits.
+struct early_grant {
+  static constexpr std::uint8_t type = 35;
+  std::uint64_t id, key, address, size;
+  auto fields() { return std::tie(id, key, address, size); }
+
+  /// A much smaller message would keep too much memory for as long as the program holds it.
+  [[nodiscard]] bool fits(std::uint64_t offered) const noexcept { return offered <= size && offered >= size / 2; }
+};
+
+/// Comes before either grant, for each NIC other than the hello's that a rail may lead to.
 struct grant_key {
   static constexpr std::uint8_t type = 30;
   std::uint64_t id, key, address;
@@ -189,16 +206,16 @@ struct recall {
   auto fields() { return std::tie(loan, in_force); }
 };
 
-/// The peer may post on this rail, with the keys of this NIC, and claims regions with this mark. Where writes need
+/// The peer may post on this rail, with the keys of this NIC, and claims regions in this seat. Where writes need
 /// flushing, it does that by reading the word that `key` and `address` name.
 struct rail_open {
   static constexpr std::uint8_t type = 25;
   std::uint64_t epoch;
   std::uint32_t nic;
-  std::uint8_t mark;
+  std::uint8_t seat;
   std::uint64_t key = 0, address = 0;
 
-  auto fields() { return std::tie(epoch, nic, mark, key, address); }
+  auto fields() { return std::tie(epoch, nic, seat, key, address); }
 };
 
 /// The sender's end of that rail is closed: close yours, and say so.
@@ -214,6 +231,13 @@ using rails_wanted = numbered<28>;  // Whether the acceptor has work for rails.
 using rail_port = numbered<29>;     // The acceptor takes attachments on this port from now on.
 
 using region_revoked = numbered<31>;  // On a rail: post nothing more to it, and answer fences after what was posted.
+
+/// On a rail: it means nothing, and fills packets.
+struct padding {
+  static constexpr std::uint8_t type = 34;
+  std::span<const std::byte> payload;
+  static auto fields() { return std::tie(); }
+};
 
 template <class Record>
 concept with_payload = requires(Record record) { record.payload; };
@@ -302,8 +326,8 @@ void parse_as(reader in, auto&& visit) {
 [[gnu::noinline]] bool visit_rarer(std::uint8_t type, std::uint8_t lane, reader body, auto& visit) {
   return visit_as<read_bytes, read_reply, written, piece, window, announce, offer, grant, landed, withdraw, decline,
                   closing, atomic_request, atomic_result, hello, move, write_refused, read_refused, borrow, recall,
-                  rail_open, rail_closed, rail_fenced, rails_wanted, rail_port, grant_key, stalled, cut_short>(
-      type, lane, body, visit);
+                  rail_open, rail_closed, rail_fenced, rails_wanted, rail_port, grant_key, stalled, cut_short,
+                  early_grant>(type, lane, body, visit);
 }
 
 /// Calls `visit(record, lane)` for each record of a frame.

@@ -4,6 +4,8 @@
 //                   `--------`---------`--> streaming      either end may fall back to it
 //   receiver   offered -> exposed -> whole
 //                   `--------`-----> streaming -> whole
+//
+// An early grant takes both ends past `offered` as soon as each has seen both it and the offer.
 #pragma once
 
 #include <cassert>
@@ -23,6 +25,9 @@ class message_sender {
 
   [[nodiscard]] state now() const noexcept { return now_; }
   [[nodiscard]] std::uint64_t id() const noexcept { return id_; }
+  [[nodiscard]] bool is_granted_by(const early_grant& record) const noexcept {
+    return now_ == state::offered && record.fits(size_);
+  }
   /// Bytes not yet sent as pieces.
   [[nodiscard]] std::size_t left() const noexcept { return size_ - streamed_; }
 

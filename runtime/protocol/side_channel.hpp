@@ -36,18 +36,18 @@ struct carrying {
 using introduce = carrying<0xc0>;
 using reject = carrying<0xc1>;
 using asleep = numbered<0xc2>;  // I have had this many packets, and will not notice the next by myself.
-using ring = carrying<0xc3>;    // Answers `asleep`, once there is more.
+using wake = carrying<0xc3>;    // Answers `asleep`, once there is more.
 
 /// Calls `visit(record, lane)` for each.
 template <class Visitor>
 void parse_side_records(reader in, Visitor&& visit) {
-  parse_as<asleep, ring, introduce, reject>(in, visit);
+  parse_as<asleep, wake, introduce, reject>(in, visit);
 }
 
-/// Wakes a peer that has no descriptor to sleep on. Each side asks once, and again only after it has been rung.
+/// Wakes a peer that has no fd to sleep on. Each side asks once, and again only after it has been woken.
 class doorbell {
  public:
-  /// These two return whether to ring now.
+  /// These two return whether to wake the peer now.
   [[nodiscard]] bool packet_sent() noexcept {
     ++sent_;
     return std::exchange(peer_asleep_, false);
@@ -58,7 +58,7 @@ class doorbell {
   }
 
   void packet_received() noexcept { ++received_; }
-  void rung() noexcept { asked_ = false; }
+  void woken() noexcept { asked_ = false; }
 
   /// What to send before sleeping, if anything.
   [[nodiscard]] std::optional<asleep> before_sleep() noexcept {

@@ -18,8 +18,8 @@ class call_table {
     ++live_;
   }
 
-  [[nodiscard]] Call* find(std::uint64_t id) noexcept {
-    const auto found = from(id);
+  [[nodiscard]] Call* find(std::uint64_t id) const noexcept {
+    const auto found = const_cast<call_table*>(this)->from(id);
     return found != entries_.end() && found->id == id ? found->call : nullptr;
   }
 

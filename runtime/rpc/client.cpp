@@ -8,18 +8,28 @@ namespace cofab::rpc {
 namespace detail {
 namespace {
 
-// Asks that wait for memory take room at the server, and must leave most of it to small calls.
+// The asks of large calls that wait for memory take room at the server, and must leave most of it to small calls.
 constexpr std::size_t most_asks = 16;
 
 bool is_large(const call_operation& op) noexcept { return bytes_of(op.message).size() > wire::largest_small; }
 
 std::size_t cost_of(const call_operation& op) noexcept {
   if (!is_large(op)) return wire::call_cost(bytes_of(op.message).size());
-  return wire::call_cost(wire::header_size + wire::method_of(op.message).size() + sizeof(std::uint64_t));
+  return wire::call_cost(wire::size_of_ask(op.message, (op.flags & wire::flag::timing) != 0));
 }
 
 std::size_t window_of(const call_operation& op) noexcept {
   return op.extras && !is_large(op) && (lends(op) || stream_of(op)) ? 1 : 0;
+}
+
+// Whether it is a large call that has not reached its server whole, and now never will.
+bool was_held_back(const call_operation& op) noexcept {
+  return op.unsent && (!op.sending || (op.sending->result && !op.sending->done));
+}
+
+// Withdraws a large call that has not left, which fails only while a rail holds part of it.
+void take_back(const call_operation& op) {
+  if (op.unsent && op.sending && !op.sending->withdrawn) op.sending->withdraw(cancellation::partial);
 }
 
 std::uint64_t nanoseconds_in(duration length) noexcept {
@@ -76,34 +86,39 @@ void client_core::send(call_operation& op) {
   sent_.add(op.id = ++last_id_, op);
   room_[window_of(op)] -= cost_of(op);
   ++unanswered_;
-  if (!is_large(op)) return send_message(op, wire::main_lane);
-  op.awaits_invitation = true;
-  ++asks_;
-  output ask = wire::ask(op.message);
-  wire::address(ask, op.id, op.flags & wire::flag::stream);
-  link().send(wire::main_lane, std::move(ask));
-}
-
-void client_core::send_message(call_operation& op, unsigned lane) {
-  const std::span<const std::byte> bytes = bytes_of(op.message);
   wire::address(op.message, op.id, op.flags);
-  if (op.flags & wire::flag::timing) {
+  const bool timed = (op.flags & wire::flag::timing) != 0;
+  if (timed) {
     const time_point now = owner().now();
     wire::set_timing(op.message, {nanoseconds_in(now.time_since_epoch()), nanoseconds_in(now - op.began),
                                   nanoseconds_in(op.due - now)});
   }
-  if (link().try_send(lane, bytes)) return;
-  op.sending = &link().send(lane, bytes, {}, [&over = link(), id = op.id](const parcel& /*sent*/) {
+  const std::span<const std::byte> bytes = bytes_of(op.message);
+  op.unsent = is_large(op);
+  if (op.unsent) {
+    ++asks_;
+    output ask = wire::ask(op.message, timed);
+    wire::address(ask, op.id, op.flags & (wire::flag::stream | wire::flag::timing));
+    link().send(wire::main_lane, std::move(ask));
+  } else if (link().try_send(wire::main_lane, bytes)) {
+    return;
+  }
+  const auto then = [&over = link(), id = op.id](const parcel& sent) {
     const handle client(over.client());
-    if (client) client.as<client_core>().on_sent(id);
-  });
+    if (client) client.as<client_core>().on_sent(id, sent.done);
+  };
+  op.sending = &link().send(op.unsent ? wire::call_lane : wire::main_lane, bytes, {}, then, op.id);
 }
 
 // A failure other than cancellation is the session's, and the router hears of it too.
-void client_core::on_sent(std::uint64_t id) {
+void client_core::on_sent(std::uint64_t id, bool whole) {
   call_operation* const op = sent_.find(id);
-  if (op) op->sending = nullptr;
-  if (op && op->caller == op->client) op->message = {};  // Only a channel sends one again.
+  if (!op) return;
+  op->sending = nullptr;
+  if (op->caller == op->client) op->message = {};  // Only a channel sends one again.
+  if (!whole || !std::exchange(op->unsent, false)) return;
+  --asks_;
+  send_queued();
 }
 
 void client_core::cancel(call_operation& op, cancellation type) {
@@ -114,10 +129,10 @@ void client_core::cancel(call_operation& op, cancellation type) {
   }
   if (!std::exchange(op.given_up, true)) {
     // A small call has been paid for, and so goes all the same.
-    if (op.sending && is_large(op)) op.sending->withdraw(cancellation::terminal);
+    if (op.sending && op.unsent) op.sending->withdraw(cancellation::terminal);
     link().send(wire::main_lane, wire::notice(wire::kind::cancel, op.id));
   }
-  if (!lends(op) || op.awaits_invitation) return conclude(op, failed(cancelled()));
+  if (!lends(op) || was_held_back(op)) return conclude(op, failed(cancelled()));
   if (!is_final(type)) {
     if (is_terminal(type) && !op.extras->grace.pending()) op.extras->grace.expire_after(grace_);
   } else if (recall_loan(link().core(), op.id)) {
@@ -151,14 +166,9 @@ void client_core::on_message(const wire::header& fields, message received) {
   if (fields.what == wire::kind::released) {
     if (!op->given_up) protocol::refuse("it released a call that was not cancelled");
     conclude(*op, failed(cancelled()));
-  } else if (fields.what == wire::kind::item) {
+  } else {
     if (!stream_of(*op)) protocol::refuse("it sent an item for a call that is not a stream");
     stream_of(*op)->on_item(internals::make<payload>(std::move(received), wire::header_size));
-  } else {
-    if (!std::exchange(op->awaits_invitation, false)) protocol::refuse("it invited a call that had not asked");
-    --asks_;
-    send_message(*op, wire::side_lane);
-    send_queued();
   }
 }
 
@@ -193,7 +203,8 @@ void client_core::fail(std::error_code code, const std::string& text) {
   sent_.each(0, [&](call_operation& op) {
     // A session that is only closing still lets the server's reads and writes through.
     if (lends(op)) peer().abort();
-    end_unanswered(op, how, op.awaits_invitation ? fate::not_run : fate::unknown);
+    take_back(op);
+    end_unanswered(op, how, was_held_back(op) ? fate::not_run : fate::unknown);
   });
   end_queued(how);
 }
@@ -213,17 +224,17 @@ void client_core::end_unanswered(call_operation& op, const outcome& how, fate kn
 
 void client_core::let_go(call_operation& op, bool needs_message) {
   sent_.erase(std::exchange(op.id, 0));
-  if (std::exchange(op.awaits_invitation, false)) --asks_;
+  take_back(op);
+  if (std::exchange(op.unsent, false)) --asks_;
   parcel* const sending = std::exchange(op.sending, nullptr);
-  if (!sending) return;
-  // The server has answered a large call that it will now drop, or the session is ending.
-  if (!sending->withdrawn && is_large(op)) sending->withdraw(cancellation::partial);
+  // A send that is still pending can be cancelled, and it then needs the bytes after the call has ended.
+  if (!sending || !sending->cancel) return;
   sending->kept = std::move(op.message);
   if (needs_message) op.message.append(bytes_of(sending->kept));
 }
 
 void client_core::conclude(call_operation& op, const outcome& how) {
-  const bool asked = op.awaits_invitation;
+  const bool asked = op.unsent;
   let_go(op);
   end_call(op, how);
   if (asked && !refusal_.code()) send_queued();

@@ -38,8 +38,7 @@ class client_core final : public caller_core, public list_node {
   [[nodiscard]] bool may_send(const call_operation& op) const noexcept;
   void send_queued();
   void send(call_operation& op);
-  void send_message(call_operation& op, unsigned lane);
-  void on_sent(std::uint64_t id);
+  void on_sent(std::uint64_t id, bool whole);
 
   void cancel(call_operation& op, cancellation type);
 

@@ -20,18 +20,28 @@ void connection::on_message(const wire::header& fields, message received) {
 
 void connection::on_call(const wire::header& fields, message received) {
   if (received.size() > wire::largest_small) {
-    if (fields.what == wire::kind::ask || fields.id > last_id_) protocol::refuse("it sent a large call without asking");
-    served_call* const invited = calls_.find(fields.id);
-    if (!invited) return;  // It was cancelled or refused meanwhile.
-    invited->on_body(fields, std::move(received));
-    waiting_.push_front(*invited);
+    if (fields.what == wire::kind::ask) protocol::refuse("it sent an ask that is too long");
+    served_call* const admitted = calls_.find(fields.id);
+    // It may have been cancelled or refused meanwhile, or the session's end has let it through the gate.
+    if (!admitted || admitted->now() != served_call::stage::admitted) return;
+    admitted->on_body(fields, std::move(received));
+    waiting_.push_front(*admitted);
     return server_->on_room_freed();
   }
   if (fields.id <= last_id_) protocol::refuse("its calls' numbers do not rise");
   last_id_ = fields.id;
   served_call& call = *new served_call(*this, fields, std::move(received));
+  if (fields.what == wire::kind::ask) link_.look_at_large_calls();
   if (server_ && server_->draining()) return call.refuse(wire::status::draining);
   waiting_.push_back(call);
+}
+
+// The offer of a call that has ended waits for its client to withdraw it. A whole call waits while its ask is in line,
+// or has yet to come; otherwise it is read, if only to be dropped.
+bool connection::holds_back(std::uint64_t tag, std::size_t size, bool whole) const noexcept {
+  const served_call* const call = calls_.find(tag);
+  if (!whole) return !call || call->now() != served_call::stage::admitted || call->request_size() != size;
+  return call ? call->now() == served_call::stage::asked : tag > last_id_ && !closed_;
 }
 
 void connection::add(served_call& call, served_call::window_cost cost) {
@@ -79,7 +89,7 @@ handle connection::start_call() {
       if (aside) {
         aside->push_back(call);
       } else if (call.now() == served_call::stage::asked) {
-        call.invite();
+        call.admit();
       } else {
         return call.start();
       }

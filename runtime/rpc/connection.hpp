@@ -7,7 +7,7 @@ namespace cofab::rpc::detail {
 
 /// The serving side of one session: the calls that have come, and the answers that have not left. Calls wait in it
 /// until it has a server. As a node, it is in line for one of them to start.
-class connection final : public list_node {
+class connection final : public list_node, public message_gate {
  public:
   explicit connection(router& link) noexcept : link_(link) {}
 
@@ -20,6 +20,9 @@ class connection final : public list_node {
 
   /// Throws a violation.
   void on_message(const wire::header& fields, message received);
+  /// A large call is fetched once it has been admitted.
+  [[nodiscard]] bool holds_back(std::uint64_t tag, std::size_t size, bool whole) const noexcept override;
+  [[nodiscard]] bool has_room_to_spare() const noexcept override { return server_ && server_->shares().is_ample(); }
   void run_calls();
   /// Cancels the calls, and closes the session unless a client is using it: within `cancel_grace` if `hurried`.
   void close(bool hurried);
@@ -29,7 +32,7 @@ class connection final : public list_node {
 
   void join(server_core& server);
   [[nodiscard]] bool has_waiting() const noexcept;
-  /// Starts the next call that may start, if any. It ends or invites those on the way that it should.
+  /// Starts the next call that may start, if any. It ends or admits those on the way that it should.
   handle start_call();
   void refuse_waiting();
   bool in_turn = false;  // In the server's line, and not set aside.

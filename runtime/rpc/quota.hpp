@@ -38,6 +38,9 @@ class quota {
   [[nodiscard]] std::size_t running() const noexcept { return running_; }
   [[nodiscard]] std::size_t memory() const noexcept { return used_[0] + used_[1]; }
   [[nodiscard]] std::size_t max_memory() const noexcept { return limits_.memory; }
+  /// A tight limit was set to be kept, so nothing is then staked on a guess.
+  [[nodiscard]] bool is_tight() const noexcept { return limits_.memory < std::size_t{1} << 30U; }
+  [[nodiscard]] bool is_ample() const noexcept { return !is_tight() && memory() < limits_.memory / 2; }
   [[nodiscard]] bool is_full() const noexcept { return running_ == limits_.handlers; }
 
   [[nodiscard]] bool has_place(const share& mine, std::size_t sessions) const noexcept {

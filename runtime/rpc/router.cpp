@@ -25,7 +25,10 @@ router::router(const runtime& on, const session& peer)
   rpc_router_of(core()) = this;
 }
 
-router::~router() { rpc_router_of(core()) = nullptr; }
+router::~router() {
+  rpc_router_of(core()) = nullptr;
+  if (reads_call_lane_) gate_large_calls(core(), nullptr);
+}
 
 handle router::of(const runtime& on, const session& peer) {
   (void)peer.get_executor();  // Throws for a null one, and once the io_context is gone.
@@ -69,18 +72,24 @@ void router::send(unsigned lane, output message) {
 }
 
 void router::listen() {
-  watch(wire::main_lane, watching_main_);
-  watch(wire::side_lane, watching_side_);
+  watch(wire::main_lane);
+  watch(wire::side_lane);
+  if (reads_call_lane_) watch(wire::call_lane);
 }
 
-void router::watch(unsigned lane, bool& watching) {
-  if (watching || ended_) return;
-  const auto readable = [this, &watching](wait_readable_operation& op) {
-    watching = false;
+void router::look_at_large_calls() {
+  reads_call_lane_ = true;
+  gate_large_calls(core(), connection_.get());
+}
+
+void router::watch(unsigned lane) {
+  if (watching_[lane] || ended_) return;
+  const auto readable = [this](wait_readable_operation& op) {
+    watching_[op.lane] = false;
     on_readable(op.lane, op.result);
   };
   start<wait_readable_operation>(readable, core(), lane);
-  watching = true;
+  watching_[lane] = true;
 }
 
 void router::on_readable(unsigned lane, std::error_code result) {
@@ -93,16 +102,16 @@ void router::on_readable(unsigned lane, std::error_code result) {
   }
   const std::size_t refused = result == errc::limit_reached ? next_message_size(core(), lane) : 0;
   if (refused != 0 && refused <= receive_room(core())) {
-    bool& watching = lane == wire::main_lane ? watching_main_ : watching_side_;
-    after(memory_retry, [this, &watching] {
-      watching = false;
+    after(memory_retry, [this, lane] {
+      watching_[lane] = false;
       listen();
     });
-    watching = true;
+    watching_[lane] = true;
   } else if (result && (result != errc::limit_reached || refused != 0)) {
     if (main_.is_open() || refused != 0) return give_up(result, "a message could not be received: " + result.message());
     return end(result, "the session has ended: " + main_.close_reason());
   }
+  if (lane == wire::call_lane) watch(lane);  // So that an early grant for the next call goes ahead of the reply.
   if (connection_) connection_->run_calls();
   listen();
 }
@@ -117,6 +126,8 @@ void router::take_messages() {
   }
   while (next_message_size(core(), wire::side_lane) != 0 && take_message(wire::side_lane)) {
   }
+  while (reads_call_lane_ && take_message(wire::call_lane)) {
+  }
 }
 
 bool router::take_message(unsigned lane) {
@@ -127,7 +138,8 @@ bool router::take_message(unsigned lane) {
 
 void router::route(unsigned lane, message received) {
   const wire::header fields = wire::parse_header(received.bytes());
-  if ((received.size() > wire::largest_small) != (lane == wire::side_lane))
+  const unsigned lane_if_large = is_for_server(fields.what) ? wire::call_lane : wire::side_lane;
+  if (lane != (received.size() > wire::largest_small ? lane_if_large : wire::main_lane))
     protocol::refuse("it sent a message on the wrong lane");
   if (is_for_server(fields.what)) {
     if (!connection_) connection_ = std::make_unique<connection>(*this);

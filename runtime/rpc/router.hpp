@@ -13,9 +13,11 @@ class connection;
 
 /// A message that its session could not take at once.
 struct parcel : send_operation {
-  parcel(handle over, unsigned on_lane, std::span<const std::byte> first, std::span<const std::byte> second) noexcept
+  parcel(handle over, unsigned on_lane, std::span<const std::byte> first, std::span<const std::byte> second,
+         std::uint64_t of_call) noexcept
       : send_operation(std::move(over), on_lane, first), both{first, second} {
     size += second.size();
+    tag = of_call;
     if (!second.empty()) gathered = both;
   }
 
@@ -29,7 +31,7 @@ struct parcel : send_operation {
   bool withdrawn = false;
 };
 
-/// RPC's end of one session. It reads both lanes, and hands each message to the session's client or to its connection,
+/// RPC's end of one session. It reads its lanes, and hands each message to the session's client or to its connection,
 /// which is the serving side. Those two, their calls and its own operations hold handles to it.
 class router final : public counted {
  public:
@@ -48,6 +50,8 @@ class router final : public counted {
 
   /// Waits for the lanes that it is not waiting for already.
   void listen();
+  /// The connection has heard of a large call, or has made up its mind about one.
+  void look_at_large_calls();
   /// Aborts the session, and fails everything on it.
   void give_up(std::error_code code, const std::string& text);
 
@@ -56,8 +60,9 @@ class router final : public counted {
   }
   /// `then(parcel&)` runs once the send is over.
   template <class Then>
-  parcel& send(unsigned lane, std::span<const std::byte> first, std::span<const std::byte> second, Then then) {
-    return start<parcel>(std::move(then), core(), lane, first, second);
+  parcel& send(unsigned lane, std::span<const std::byte> first, std::span<const std::byte> second, Then then,
+               std::uint64_t tag = 0) {
+    return start<parcel>(std::move(then), core(), lane, first, second, tag);
   }
   /// For a message whose fate does not matter.
   void send(unsigned lane, output message);
@@ -99,7 +104,7 @@ class router final : public counted {
     return op;
   }
 
-  void watch(unsigned lane, bool& watching);
+  void watch(unsigned lane);
   void on_readable(unsigned lane, std::error_code result);
   void take_messages();
   bool take_message(unsigned lane);
@@ -115,9 +120,9 @@ class router final : public counted {
   std::unique_ptr<connection> connection_;
   bool had_client_ = false;
   bool had_server_ = false;
-  bool refused_ = false;  // The peer's server has closed.
-  bool watching_main_ = false;
-  bool watching_side_ = false;
+  bool refused_ = false;          // The peer's server has closed.
+  bool reads_call_lane_ = false;  // Only from the first large call on, as most sessions have none.
+  std::array<bool, protocol::lane_count> watching_{};
   bool ended_ = false;
 };
 

@@ -36,7 +36,7 @@ void served_call::parse(const wire::header& fields, message request) {
   request_ = std::move(request);
   request_size_ = fields.what == wire::kind::ask ? parsed_.asked_size : request_.size();
   argument = parsed_.argument;
-  if (!(parsed_.flags & wire::flag::timing)) return;
+  if (!(parsed_.flags & wire::flag::timing) || stage_ == stage::admitted) return;  // Its ask had the timing.
   const time_point now = owner().now();
   due_ = now + duration_from(parsed_.timing.left) - from_.clock().delay_of(parsed_.timing.sent_at, now);
 }
@@ -95,8 +95,9 @@ void served_call::end_unstarted(output answer) {
   from_.forget(id());
   from_.send(std::move(answer));
   from_.on_left_queues(window_cost_);
+  if (stage_ < stage::waiting) from_.link().look_at_large_calls();
   if (charged_ == 0) return;
-  if (stage_ == stage::invited) server().shares().leave_place(from_.share(), true);
+  if (stage_ == stage::admitted) server().shares().leave_place(from_.share(), true);
   recharge(0);
   from_.on_room_freed();
 }
@@ -170,7 +171,7 @@ bool served_call::reserve_memory() {
     group().revise();
   }
   const std::size_t needed = memory_needed();
-  if (charged_ != 0) {  // It was let in when it was invited.
+  if (charged_ != 0) {  // It was let in when it was admitted.
     revise();
     return true;
   }
@@ -184,16 +185,17 @@ bool served_call::reserve_memory() {
   return false;
 }
 
-void served_call::invite() {
-  stage_ = stage::invited;
+void served_call::admit() {
+  stage_ = stage::admitted;
   server().shares().take_place(from_.share(), true);
   unlink();
-  timer_.expire_after(server().invitation_time());
-  from_.send(wire::notice(wire::kind::invite, id()));
+  timer_.expire_after(server().time_to_send());
+  from_.link().look_at_large_calls();
 }
 
 void served_call::on_body(const wire::header& fields, message request) {
-  if (stage_ != stage::invited || request.size() != request_size_) protocol::refuse("it sent a large call uninvited");
+  assert(stage_ == stage::admitted);
+  if (request.size() != request_size_) protocol::refuse("it sent a call of another size than it had asked to");
   parse(fields, std::move(request));
   if (parsed_.method != method_->stats.name) protocol::refuse("it sent another call than it had asked to");
   timer_.stop();
@@ -202,11 +204,10 @@ void served_call::on_body(const wire::header& fields, message request) {
 }
 
 void served_call::on_timer() {
-  if (stage_ != stage::invited) return cancel(stop::by_deadline);
-  // Its turn may be behind other large messages, whose own progress the session watches.
-  if (next_message_size(from_.link().core(), wire::side_lane) != 0)
-    return timer_.expire_after(server().invitation_time());
-  refuse(wire::status::expired, "the call was not sent when it was invited");
+  if (stage_ != stage::admitted) return cancel(stop::by_deadline);
+  // Its turn may be behind other large calls, whose own progress the session watches.
+  if (is_fetching_call(from_.link().core())) return timer_.expire_after(server().time_to_send());
+  refuse(wire::status::expired, "the call was not sent when it was admitted");
 }
 
 handle served_call::start() {

@@ -33,8 +33,8 @@ struct served_method {
 class served_call final : public invocation, public list_node, public cached {
  public:
   enum class stage : std::uint8_t {
-    asked,    // A large call that has yet to be sent,
-    invited,  // and one that has been given memory and a handler's place.
+    asked,     // A large call that has only been offered,
+    admitted,  // and one that has been given memory and a handler's place.
     waiting,
     running,
     returned,  // It is over once its reads, writes and items are.
@@ -53,6 +53,7 @@ class served_call final : public invocation, public list_node, public cached {
 
   [[nodiscard]] std::uint64_t id() const noexcept { return parsed_.id; }
   [[nodiscard]] stage now() const noexcept { return stage_; }
+  [[nodiscard]] std::size_t request_size() const noexcept { return request_size_; }
   [[nodiscard]] server_core& server() const noexcept;
   [[nodiscard]] const session& peer() const noexcept { return router_.as<router>().peer(); }
   [[nodiscard]] const std::vector<remote_region>& pieces() const noexcept { return parsed_.pieces; }
@@ -69,7 +70,8 @@ class served_call final : public invocation, public list_node, public cached {
   void refuse(wire::status status, std::string_view text = {});
   /// Charges its memory to its session, if that has room.
   bool reserve_memory();
-  void invite();
+  /// Lets the session fetch it.
+  void admit();
   /// Throws a violation.
   void on_body(const wire::header& fields, message request);
   /// Takes a handler's place, and gives up its own handle.

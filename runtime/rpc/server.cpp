@@ -31,9 +31,9 @@ quota::limits limits_from(const options& runtime, const server_options& given) {
           given.max_memory.value_or(std::min(*runtime.max_received_bytes, std::max(2048 * mebibyte, 2 * largest)))};
 }
 
-// A tight limit was set to be kept, so the guess is then more cautious.
-reply_forecast::rules rules_for(std::size_t max_memory) {
-  if (max_memory < 1024 * mebibyte) return {max_memory / 16, max_memory / 2, std::chrono::seconds(1)};
+reply_forecast::rules rules_for(const quota& shares) {
+  const std::size_t max_memory = shares.max_memory();
+  if (shares.is_tight()) return {max_memory / 16, max_memory / 2, std::chrono::seconds(1)};
   return {mebibyte, max_memory / 2, std::chrono::milliseconds(200)};
 }
 
@@ -52,8 +52,8 @@ server_core::server_core(const runtime& on, const server_options& settings)
       runtime_(on),
       quota_(limits_from(on.settings(), settings)),
       hook_(settings.hook),
-      forecasting_(rules_for(quota_.max_memory())),
-      invitation_time_(2 * *on.settings().peer_timeout),
+      forecasting_(rules_for(quota_)),
+      time_to_send_(2 * *on.settings().peer_timeout),
       second_look_(owner(), *this),
       next_slice_(*this) {
   unknown_.stats.name = "(unknown)";

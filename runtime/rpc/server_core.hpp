@@ -46,7 +46,7 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   [[nodiscard]] quota& shares() noexcept { return quota_; }
   [[nodiscard]] const rpc::hook& hook() const noexcept { return hook_; }
   [[nodiscard]] const reply_forecast::rules& forecasting() const noexcept { return forecasting_; }
-  [[nodiscard]] duration invitation_time() const noexcept { return invitation_time_; }
+  [[nodiscard]] duration time_to_send() const noexcept { return time_to_send_; }
   time_point read_clock() noexcept { return clock_ = owner().now(); }
   void count_waiting(std::size_t left, std::size_t came) noexcept { waiting_ += came - left; }
   void count_expired() noexcept { ++expired_; }
@@ -72,7 +72,7 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   quota quota_;
   rpc::hook hook_;
   reply_forecast::rules forecasting_;
-  duration invitation_time_;
+  duration time_to_send_;
   std::shared_ptr<server_core> self_;  // Stands for the handles.
   std::map<std::string, served_method, std::less<>> methods_;
   served_method unknown_;

@@ -154,11 +154,16 @@ void set_timing(output& call, const timing& now) noexcept {
   protocol::writer(bytes_of(call).last(timing_size).data()).put(now.sent_at, now.waited, now.left);
 }
 
-output ask(const output& call) {
+std::size_t size_of_ask(const output& call, bool timed) noexcept {
+  return header_size + method_of(call).size() + sizeof(std::uint64_t) + (timed ? timing_size : 0);
+}
+
+output ask(const output& call, bool timed) {
   const std::string_view method = method_of(call);
   output message = begin({.what = kind::ask, .word = static_cast<std::uint16_t>(method.size())});
   message.append(bytes_in(method));
   put(message, std::uint64_t{bytes_of(call).size()});
+  if (timed) message.append(bytes_of(call).last(timing_size));
   return message;
 }
 
@@ -219,6 +224,7 @@ call parse_call(const header& fields, std::span<const std::byte> bytes) {
   parsed.method = text_in(in.take(fields.word));
   if (fields.what == kind::ask) {
     in.get(parsed.asked_size);
+    if (parsed.flags & flag::timing) in.get(parsed.timing.sent_at, parsed.timing.waited, parsed.timing.left);
     if (parsed.asked_size <= largest_small || !in.rest().empty()) protocol::refuse("it asked to send a small call");
     return parsed;
   }

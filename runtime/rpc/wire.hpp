@@ -5,21 +5,23 @@
 #include <cofab/remote_region.hpp>
 #include <cofab/rpc/call_options.hpp>
 
-#include "protocol/bytes.hpp"
+#include "protocol/records.hpp"
 
 namespace cofab::rpc::detail::wire {
 
 using protocol::violation;
 
 constexpr unsigned main_lane = 0;
-constexpr unsigned side_lane = 2;
+constexpr unsigned side_lane = protocol::reply_lane;
+constexpr unsigned call_lane = protocol::call_lane;
 constexpr std::size_t header_size = 16;
 constexpr std::size_t max_name = 255;
 constexpr std::size_t max_error_text = 4096;
 constexpr std::size_t max_pieces = std::size_t{1} << 20U;
 constexpr std::size_t max_metadata = 8192;
 
-/// Anything larger goes on the side lane, and a larger call waits to be invited.
+/// A larger reply or item goes on the side lane. A larger call is offered on the call lane, and an ask takes its place
+/// on the main one.
 constexpr std::size_t largest_small = std::size_t{128} << 10U;
 /// What a client may have waiting at its server, and a handler may have unread at its caller. Calls that lend or stream
 /// have a second window, since they may wait for long.
@@ -28,7 +30,7 @@ constexpr std::size_t item_window = std::size_t{1} << 20U;
 constexpr std::size_t call_cost(std::size_t size) noexcept { return size + 512; }
 constexpr std::size_t item_cost(std::size_t size) noexcept { return std::min(size + 256, item_window); }
 
-enum class kind : std::uint8_t { call = 1, reply, cancel, released, ask, invite, item, room, more };
+enum class kind : std::uint8_t { call = 1, reply, cancel, released, ask, item, room, more };
 enum class status : std::uint8_t {
   ok,
   failed,
@@ -110,7 +112,9 @@ std::uint8_t append_terms(output& call, const rpc::metadata* entries, const sign
 /// These two are left until a message is sent, since a call may wait, and a channel may send it twice.
 void address(output& message, std::uint64_t id, std::uint8_t flags = 0) noexcept;
 void set_timing(output& call, const timing& now) noexcept;
-output ask(const output& call);
+/// With `timed`, it repeats the timing that the call has been given.
+output ask(const output& call, bool timed = false);
+[[nodiscard]] std::size_t size_of_ask(const output& call, bool timed) noexcept;
 
 /// The result, or the item, follows.
 output begin_reply(std::uint64_t id);

@@ -103,7 +103,7 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
     const protocol::handshake_bytes request = handshake().request();
     runtime_core::quota quota = runtime_.take_quota();
     if (handshake().probing()) return send_probe(request);
-    link_ptr over = runtime_.links().dial({.peer = peer_});
+    link_ptr<frame_link> over = runtime_.links().dial({.peer = peer_});
     session_ =
         session_core::open(op_.runtime, std::move(quota), std::move(over), protocol::role::dialler, request, *this);
   }
@@ -190,7 +190,7 @@ class dialer final : public disposable, closable, timer, session_opener, link_ev
   socket_address peer_;
   std::optional<protocol::client_handshake> handshake_;
   session_stats probe_counts_;
-  link_ptr probe_;
+  link_ptr<frame_link> probe_;
   handle session_;
   std::error_code failure_;
   bool complained_ = false;  // The probe is only telling the server that the secrets differ.

@@ -5,7 +5,9 @@
 namespace cofab::detail {
 
 void inbox::release_large(message_block& block) noexcept {
-  in_large_messages_ -= std::exchange(static_cast<large_block&>(block).share, {}).amount();
+  auto& large = static_cast<large_block&>(block);
+  in_large_messages_ -= std::exchange(large.share, {}).amount();
+  large.spare_share = {};
 }
 
 void inbox::drop_from(message_block*& link) noexcept {
@@ -22,6 +24,7 @@ message_ptr inbox::try_receive() {
   if (!receivers_.empty() || filling_ || handing_ || discarding_) return nullptr;
   while (first_ && first_->state == progress::dropped) pop();
   refused_to_poller_ = false;
+  if (first_is_held()) return nullptr;
   if (has_whole()) return take_whole();
   arrival* const offer = offer_in_front();
   refused_to_poller_ = offer && grant(*offer);
@@ -31,6 +34,13 @@ message_ptr inbox::try_receive() {
 void inbox::submit(wait_readable_operation& op) {
   waiters_.push_back(op);
   deliver();
+  if (expected_size_ != 0) grant_early();
+}
+
+// Once the lane has ended, its reader must get to the end of it.
+bool inbox::first_is_held() const noexcept {
+  return gate_ && first_ && first_->large && !end_ &&
+         gate_->holds_back(static_cast<large_block*>(first_)->tag, first_->size, first_->state == progress::whole);
 }
 
 void inbox::conclude(receive_operation& op, std::error_code result) noexcept {
@@ -118,8 +128,9 @@ void inbox::deliver_to_waiting() {
   }
 
   // Otherwise a loop of try_receive and async_wait_readable would spin on a message that cannot be granted.
-  if (arrival* const offer =
-          !waiters_.empty() && std::exchange(refused_to_poller_, false) ? offer_in_front() : nullptr) {
+  if (arrival* const offer = !waiters_.empty() && std::exchange(refused_to_poller_, false) && !first_is_held()
+                                 ? offer_in_front()
+                                 : nullptr) {
     if (const std::error_code refusal = grant(*offer)) context_.complete_all(waiters_, refusal);
   }
 
@@ -127,7 +138,8 @@ void inbox::deliver_to_waiting() {
   if (end_ && (!first_ || discarding_) && !filling_) {
     context_.complete_all(waiters_, end_);
     while (!receivers_.empty()) conclude(receivers_.front(), end_);
-  } else if (first_ && receivers_.empty() && (first_->state == progress::whole || offer_in_front())) {
+  } else if (first_ && receivers_.empty() && (first_->state == progress::whole || offer_in_front()) &&
+             !first_is_held()) {
     context_.complete_all(waiters_, {});
   }
 }
@@ -139,6 +151,7 @@ void inbox::finish(std::error_code reason) {
 
 void inbox::cut(std::error_code reason) {
   if (filling_) stop_filling();
+  early_.reset();
   arrivals_.clear();
   message_block** link = &first_;
   while (*link && (*link)->state != progress::unfinished) link = &(*link)->next;

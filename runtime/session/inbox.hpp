@@ -1,8 +1,11 @@
 #pragma once
 
 #include "memory/messages.hpp"
-#include "protocol/rendezvous.hpp"
 #include "paths/rail_set.hpp"
+#include "protocol/rendezvous.hpp"
+
+#include "session/message_gate.hpp"
+#include "session/session_context.hpp"
 
 namespace cofab::detail {
 
@@ -36,6 +39,7 @@ class inbox {
     if (has_whole() && !op.has_region) return hand_to(op);
     add_receiver(op, false);
     deliver();
+    if (expected_size_ != 0) grant_early();
   }
   void submit(wait_readable_operation& op);
   /// Returns false if the peer may be writing into its region.
@@ -49,6 +53,11 @@ class inbox {
   bool take_ahead(std::size_t allowance);
   [[nodiscard]] std::uint64_t taken() const noexcept { return taken_; }
   [[nodiscard]] protocol::receive_window& window() noexcept { return window_; }
+
+  /// From now on `try_receive` and waits for readability do not see a message that this holds back. Null for none.
+  void use_gate(const message_gate* gate) noexcept { gate_ = gate; }
+  /// Whether a message is on its way, or waits for nothing but memory or its reader.
+  [[nodiscard]] bool is_fetching() const noexcept;
 
   /// Ends the receive, if any, whose region a message is going into. No rail may be open.
   void leave_region();
@@ -78,7 +87,7 @@ class inbox {
 
   [[nodiscard]] const message_block* unread() const noexcept { return first_; }
   [[nodiscard]] bool empty() const noexcept { return first_ == nullptr; }
-  [[nodiscard]] std::size_t next_size() const noexcept { return first_ ? first_->size : 0; }
+  [[nodiscard]] std::size_t next_size() const noexcept { return first_ && !first_is_held() ? first_->size : 0; }
   [[nodiscard]] bool expects_more() const noexcept { return !arrivals_.empty(); }
   [[nodiscard]] std::size_t pinned_bytes() const noexcept { return filling_exposure_.share.amount(); }
 
@@ -92,6 +101,14 @@ class inbox {
     std::uint64_t place;  // How many messages that can be received have come before it.
   };
   using arrival_list = std::vector<arrival>;
+
+  /// The memory of an early grant. The peer may write into it until its id has been used.
+  struct early_place {
+    protocol::early_grant terms;
+    message_buffers::buffer buffer;
+    budget::ticket share;
+    budget::ticket spare_share;
+  };
 
   void append(message_ptr block) noexcept {
     *last_ = block.release();
@@ -111,7 +128,7 @@ class inbox {
     if (window_.return_due()) return_window();
   }
   void check_size(std::uint64_t size) const {
-    if (size > context_.max_message_size) protocol::refuse("it sent a message larger than agreed");
+    if (size > context_.max_message_size()) protocol::refuse("it sent a message larger than agreed");
   }
 
   void deliver_to_waiting();
@@ -144,6 +161,9 @@ class inbox {
   std::error_code grant(arrival& offer);
   bool grant_into(arrival& offer, receive_into_operation& op);
   void accept(arrival& offer, pinned* exposed);
+  void grant_other_nics(std::uint64_t id, pinned& exposed);
+  void grant_early();
+  [[nodiscard]] bool first_is_held() const noexcept;
   void stop_filling() noexcept;
 
   session_context& context_;
@@ -160,6 +180,9 @@ class inbox {
   std::uint64_t taken_ = 0;
   arrival_list arrivals_;  // The unfinished messages, in order.
   std::uint64_t next_id_ = 0;
+  std::size_t expected_size_ = 0;  // Of the last message that landed in a buffer of ours, if another may follow.
+  std::unique_ptr<early_place> early_;
+  const message_gate* gate_ = nullptr;
   duration stalled_{};  // Since a granted message last showed progress.
 
   list<receive_operation> receivers_;

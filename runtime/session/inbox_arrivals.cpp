@@ -2,6 +2,7 @@
 #include "session/inbox.hpp"
 
 #include "support/log.hpp"
+#include "support/marks.hpp"
 
 namespace cofab::detail {
 
@@ -19,13 +20,25 @@ void inbox::begin_arrival(protocol::message_receiver machine, message_ptr block)
 void inbox::on_record(const protocol::announce& record) {
   check_size(record.size);
   window_.admit(record.size);
+  early_.reset();
+  expected_size_ = 0;
   begin_arrival(protocol::message_receiver(record), allocate_message(record.size));
 }
 
 void inbox::on_record(const protocol::offer& record) {
   check_size(record.size);
   window_.admit(0);
-  begin_arrival(protocol::message_receiver(record), allocate_offer(record.size));
+  begin_arrival(protocol::message_receiver(record), allocate_offer(record.size, record.tag));
+  if (const auto early = std::move(early_); early && early->terms.fits(record.size)) {
+    mark<"a message uses an early grant">();
+    auto& block = static_cast<large_block&>(*arrivals_.back().block);
+    in_large_messages_ += early->share.amount();
+    block.share = std::move(early->share);
+    block.spare_share = std::move(early->spare_share);
+    block.buffer = std::move(early->buffer);
+    block.data = block.buffer.data();
+    (void)arrivals_.back().machine.accept({{early->terms.key, early->terms.address}});
+  }
   if (discarding_) discard();
 }
 
@@ -65,7 +78,8 @@ bool inbox::grant_into(arrival& offer, receive_into_operation& op) {
   if (rails_.allowed() && context_.rail_traits().registration_pins && memory.size() <= largest_copied_message)
     return false;
   try {
-    if (rails_.allowed()) filling_exposure_ = context_.memory->pin(context_.nic, memory, {.remote_write = true});
+    if (rails_.allowed())
+      filling_exposure_ = context_.memory->pin(context_.terms().nic, memory, {.remote_write = true});
   } catch (const error& failure) {
     log(log_level::debug, "a message comes through frames: {}", failure.what());
   }
@@ -78,21 +92,56 @@ bool inbox::grant_into(arrival& offer, receive_into_operation& op) {
 
 void inbox::accept(arrival& offer, pinned* exposed) {
   if (!exposed) return context_.frames.write(offer.machine.accept(std::nullopt), lane_);
+  grant_other_nics(offer.machine.id(), *exposed);
+  const registration& first = *exposed->registered;
+  context_.frames.write(offer.machine.accept({{first.key, first.base}}), lane_);
+}
+
+void inbox::grant_other_nics(std::uint64_t id, pinned& exposed) {
+  const agreed_terms& terms = context_.terms();
   const auto grant_on = [&](std::uint32_t nic) {
-    if (nic == context_.nic) return;
-    const registration& other = context_.memory->extend(*exposed, nic);
-    context_.frames.write(protocol::grant_key{offer.machine.id(), other.key, other.base, nic}, lane_);
+    if (nic == terms.nic) return;
+    const registration& other = context_.memory->extend(exposed, nic);
+    context_.frames.write(protocol::grant_key{id, other.key, other.base, nic}, lane_);
   };
   try {
-    grant_on(context_.rail_nic);
+    grant_on(terms.rail_nic);
     for (const auto& next : rails_.all()) {
-      if (next->nics.ours != context_.rail_nic) grant_on(next->nics.ours);
+      if (next->nics.ours != terms.rail_nic) grant_on(next->nics.ours);
     }
   } catch (const error& failure) {
     log(log_level::debug, "a message may come through frames: {}", failure.what());
   }
-  const registration& first = *exposed->registered;
-  context_.frames.write(offer.machine.accept({{first.key, first.base}}), lane_);
+}
+
+// A program that waits again after a large message is likely to get another of that size, whose sender then need not
+// wait for a round trip. It is only a guess, so it takes no memory that something else could need.
+void inbox::grant_early() {
+  if (early_ || first_ || end_ || with_regions_ != 0 || rails_.retired()) return;
+  const std::size_t size = std::exchange(expected_size_, 0);
+  if (gate_ && !gate_->has_room_to_spare()) return;
+  budget& received = context_.received_bytes;
+  if (received.used() + size + context_.config.max_message_size > received.limit()) return;
+  if (!context_.memory->can_spare(context_.terms().rail_nic, size)) return;
+  auto made = std::make_unique<early_place>(
+      early_place{{}, {}, received.take(size), context_.memory->spare_bytes().take(size)});
+  if (!made->share || !made->spare_share) return;
+  try {
+    made->buffer = context_.buffers().take(size, message_buffers::purpose::exposed);
+  } catch (const error& failure) {
+    log(log_level::debug, "no early grant is made: {}", failure.what());
+  }
+  pinned* const exposed = made->buffer.registered();
+  if (!exposed) return;
+  made->terms = {next_id_, exposed->registered->key, exposed->registered->base, size};
+  early_ = std::move(made);
+  grant_other_nics(next_id_, *exposed);
+  context_.frames.write(early_->terms, lane_);
+}
+
+bool inbox::is_fetching() const noexcept {
+  const auto granted = [](const arrival& next) { return next.machine.now() != receiver_state::offered; };
+  return next_size() != 0 || std::ranges::any_of(arrivals_, granted);
 }
 
 // The receive is first in line again.
@@ -122,10 +171,19 @@ void inbox::on_record(const protocol::piece& record) {
 void inbox::on_record(const protocol::landed& record) {
   const auto coming = require_arrival(record.number);
   coming->machine.heard(record);
+  const message_block& block = *coming->block;
+  const bool in_own_buffer = static_cast<const large_block&>(block).buffer.data() != nullptr;
+  const bool may_guess = in_own_buffer && block.size <= largest_copied_message && lane_ != protocol::reply_lane;
+  expected_size_ = may_guess ? block.size : 0;
   end_arrival(coming, progress::whole);
 }
 
 void inbox::on_record(const protocol::withdraw& record) {
+  if (early_ && record.number == next_id_) {
+    ++next_id_;
+    expected_size_ = 0;
+    return early_.reset();
+  }
   if (record.number >= next_id_) throw violation("it withdrew a message that it never began");
   // One that is gone crossed our decline.
   if (const auto found = find_arrival(record.number); found != arrivals_.end()) end_arrival(found, progress::dropped);
@@ -161,7 +219,7 @@ bool inbox::take_ahead(std::size_t allowance) {
   bool within_limits = true;
   const auto may_hold = [&](std::size_t more) {
     const std::size_t held = in_large_messages_ + window_.advanced();
-    within_limits = held == 0 || held + more <= context_.max_message_size;
+    within_limits = held == 0 || held + more <= context_.max_message_size();
     return within_limits && (held == 0 || held + more <= allowance);
   };
   for (arrival& coming : arrivals_) {
@@ -186,7 +244,7 @@ void inbox::tick() {
   for (const arrival& coming : arrivals_) {
     if (coming.block->large && coming.machine.now() != receiver_state::offered) granted += coming.block->size;
   }
-  stalled_ = granted == 0 ? duration() : stalled_ + context_.heartbeat;
+  stalled_ = granted == 0 ? duration() : stalled_ + context_.terms().heartbeat;
   const auto limit = 2 * context_.config.peer_timeout;
   if (stalled_ > limit)
     raise(errc::timed_out, "the peer was granted {} bytes for its messages, and sent none for {} ms", granted,

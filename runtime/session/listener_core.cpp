@@ -119,7 +119,7 @@ listener_core::handshake::handshake(listener_core& from, std::unique_ptr<connect
     : timer(from.owner()), listener_(from) {
   runtime_core& runtime = *from.runtime_;
   runtime_core::quota quota = runtime.take_quota();
-  link_ptr over = runtime.links().accept(request, false);
+  link_ptr<frame_link> over = runtime.links().accept(request);
   session_ =
       session_core::open(from.runtime_, std::move(quota), std::move(over), protocol::role::acceptor, reply, *this);
   expire_after(runtime.config().connect_timeout);

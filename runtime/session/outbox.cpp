@@ -2,6 +2,7 @@
 
 #include "memory/region_state.hpp"
 #include "support/log.hpp"
+#include "support/marks.hpp"
 
 namespace cofab::detail {
 namespace {
@@ -85,10 +86,25 @@ bool outbox::begin(send_operation& op) {
     started_.push_back(op);
     // Behind other large messages, an offer can wait to share the frame that ends one of them.
     if (charged == 0 && rma_.idle()) context_.frames.note_departure();
+    use_early_grant(*unfinished_.back());
     return true;
   };
   return op.size <= protocol::eager_limit(window_.size()) ? open(protocol::announce{next_id_, op.size}, op.size)
-                                                          : open(protocol::offer{next_id_, op.size}, 0);
+                                                          : open(protocol::offer{next_id_, op.size, op.tag}, 0);
+}
+
+// Whether it fits or not, an early grant ends with the message that takes its id.
+void outbox::use_early_grant(outgoing& message) {
+  const std::optional<protocol::early_grant> granted = std::exchange(early_grant_, std::nullopt);
+  message.places = std::exchange(early_places_, {});
+  if (granted) on_record(*granted);
+}
+
+void outbox::return_early_grant() {
+  if (!std::exchange(early_grant_, std::nullopt)) return;
+  mark<"an early grant is returned unused">();
+  early_places_.clear();
+  context_.frames.write(protocol::withdraw{next_id_++}, lane_);
 }
 
 bool outbox::stream_all() {
@@ -112,7 +128,7 @@ outbox::outgoing* outbox::find_answered(std::uint64_t id) {
   const auto found = std::ranges::find_if(unfinished_, [id](const auto& next) { return next->machine.id() == id; });
   context_.wake();
   if (found == unfinished_.end()) return nullptr;
-  context_.progress.feed();
+  context_.note_progress();
   moved_ = true;
   return found->get();
 }
@@ -121,19 +137,31 @@ void outbox::on_record(const protocol::grant& record) {
   outgoing* const message = find_answered(record.id);
   if (!message) return;
   if (!message->machine.heard(record)) {
+    mark<"a receiver takes back the place that it granted">();
     if (message->machine.now() == sender_state::writing) message->stop(no_rail);
     return;
   }
-  message->places.push_back({context_.peer.nic, record.key, record.address});
+  message->places.push_back({context_.terms().peer.nic, record.key, record.address});
   if (message->machine.now() == sender_state::granted) message->machine.begin(message->prepare());
   if (message->machine.now() == sender_state::writing) rma_.submit(*message, transfers::queue::messages);
 }
 
-void outbox::on_record(const protocol::grant_key& record) {
+void outbox::on_record(const protocol::early_grant& record) {
+  if (record.id == next_id_) return (void)(early_grant_ = record);
   outgoing* const message = find_answered(record.id);
   if (!message) return;
-  if (message->places.size() > 2 * protocol::most_rails) throw protocol::violation("it granted too many keys");
-  message->places.push_back({record.nic, record.key, record.address});
+  if (message->machine.is_granted_by(record))
+    return on_record(protocol::grant{record.id, record.key, record.address, 1});
+  mark<"an early grant does not fit its message">();
+  message->places.clear();
+}
+
+void outbox::on_record(const protocol::grant_key& record) {
+  outgoing* const message = record.id == next_id_ ? nullptr : find_answered(record.id);
+  if (!message && record.id != next_id_) return;
+  place_list& places = message ? message->places : early_places_;
+  if (places.size() > 2 * protocol::most_rails) throw protocol::violation("it granted too many keys");
+  places.push_back({record.nic, record.key, record.address});
 }
 
 void outbox::on_record(const protocol::decline& record) {
@@ -145,7 +173,7 @@ void outbox::on_record(const protocol::decline& record) {
 
 void outbox::on_record(const protocol::window& record) {
   window_.refund(record.number);
-  if (record.number != 0) context_.progress.feed();
+  if (record.number != 0) context_.note_progress();
   moved_ = true;
   if (window_.settled()) sent_when_settled_ = context_.stats.messages_sent;
   if (!idle()) context_.wake();
@@ -241,7 +269,9 @@ void outbox::fail(std::error_code reason) noexcept {
 
 std::size_t outbox::pinned_bytes() const noexcept {
   std::size_t total = 0;
-  for (const auto& message : unfinished_) total += message->in_place.share.amount();
+  for (const auto& message : unfinished_) {
+    for (const pinned& part : message->in_place) total += part.share.amount();
+  }
   return total;
 }
 
@@ -254,7 +284,7 @@ bool outbox::outgoing::stream() {
     const std::size_t taken = context.frames.write_part(rest, box_.lane_);
     if (taken == 0) return false;
     machine.streamed(taken);
-    context.progress.feed();
+    context.note_progress();
   }
   return true;
 }
@@ -263,11 +293,13 @@ bool outbox::outgoing::prepare() {
   session_context& context = box_.context_;
   if (!box_.rma_.rails.allowed() || box_.rma_.rails.retired()) return false;
   if (!context.rail_traits().registers_local_memory || op.registered) return true;
+  if (op.size > largest_copied_message) {
+    // Registering many small parts takes longer than copying them into frames.
+    constexpr std::size_t smallest_mean_part = std::size_t{64} << 10U;
+    if (op.size / op.parts().size() >= smallest_mean_part) in_place.resize(op.parts().size());
+    return !in_place.empty();
+  }
   try {
-    if (op.size > largest_copied_message && op.parts().size() == 1) {
-      in_place = context.memory->pin(context.rail_nic, op.parts().front(), {});
-      return true;
-    }
     message_buffers::buffer taken = context.buffers().take(op.size, message_buffers::purpose::source);
     if (!taken.registered()) return false;
     copy_ = std::move(taken);
@@ -284,14 +316,17 @@ transfer_job::segment outbox::outgoing::at(std::size_t index, nic_pair nics) {
   const auto place = std::ranges::find(places, nics.theirs, &protocol::nic_key::nic);
   if (place == places.end()) raise(no_rail, "a rail was opened after the message was granted");
   if (copy_.data())
-    return {{copy_.data(), op.size, memory.extend(*copy_.registered(), nics.ours).descriptor}, place->base, place->key};
+    return {{copy_.data(), op.size, memory.extend(*copy_.registered(), nics.ours).local_key}, place->base, place->key};
   // A refused or lost post is built again, from a part that we have passed.
   while (part_ < index) before_ += op.parts()[part_++].size();
   while (part_ > index) before_ -= op.parts()[--part_].size();
   const std::span<const std::byte> part = op.parts()[index];
-  void* descriptor = op.registered ? op.registered->state->local_descriptor(nics.ours, false) : nullptr;
-  if (in_place.registered) descriptor = memory.extend(in_place, nics.ours).descriptor;
-  return {{const_cast<std::byte*>(part.data()), part.size(), descriptor}, place->base + before_, place->key};
+  void* local_key = op.registered ? op.registered->state->local_key(nics.ours, false) : nullptr;
+  if (!in_place.empty() && !part.empty()) {
+    if (!in_place[index].registered) in_place[index] = memory.pin(box_.context_.terms().rail_nic, part, {});
+    local_key = memory.extend(in_place[index], nics.ours).local_key;
+  }
+  return {{const_cast<std::byte*>(part.data()), part.size(), local_key}, place->base + before_, place->key};
 }
 
 // The peer is told only now, since writes on different rails land in any order.
@@ -308,6 +343,7 @@ void outbox::outgoing::on_finished(std::error_code result) noexcept {
   } else if (result == cancelled()) {
     box.withdraw(*this, result);
   } else {
+    mark<"a large message falls back to pieces">();
     machine.fall_back();
     part_ = before_ = 0;
   }

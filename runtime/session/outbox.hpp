@@ -7,7 +7,7 @@
 namespace cofab::detail {
 
 /// One lane's sends. A small message is copied into a frame, and a medium one into several. A large one is offered;
-/// when the peer's application receives it, the peer grants a buffer and we write into it. Our own memory is never
+/// when the peer's program receives, the peer grants a buffer and we write into it. Our own memory is never
 /// exposed, so a message can be taken back at any time that no rail holds a part of it.
 class outbox {
  public:
@@ -17,7 +17,7 @@ class outbox {
         lane_(lane),
         window_(window),
         largest_whole_(std::min({context.frames.capacity() - protocol::record_header_size,
-                                 protocol::eager_limit(window), context.max_message_size})) {}
+                                 protocol::eager_limit(window), context.max_message_size()})) {}
 
   [[nodiscard, gnu::always_inline]] bool try_send(std::span<const std::byte> bytes) {
     return queued_.empty() && writes_.empty() && copy_whole(bytes);
@@ -43,8 +43,11 @@ class outbox {
   void pump();
   /// For each heartbeat: keeps the peer's grants from expiring, as it cannot see our writes.
   void tick();
+  /// For each heartbeat of an open session: lets the peer free the memory of an early grant that has not been used.
+  void return_early_grant();
 
   void on_record(const protocol::grant& record);
+  void on_record(const protocol::early_grant& record);
   void on_record(const protocol::grant_key& record);
   void on_record(const protocol::decline& record);
   void on_record(const protocol::window& record);
@@ -79,6 +82,9 @@ class outbox {
   [[nodiscard]] std::size_t pinned_bytes() const noexcept;
 
  private:
+  /// Where a message goes, by the peer's NIC.
+  using place_list = std::vector<protocol::nic_key, cached_allocator<protocol::nic_key>>;
+
   /// A message that has been announced or offered, and is not yet all sent.
   class outgoing final : public transfer_job, public cached {
    public:
@@ -92,8 +98,8 @@ class outbox {
 
     send_operation& op;
     protocol::message_sender machine;
-    pinned in_place;
-    std::vector<protocol::nic_key, cached_allocator<protocol::nic_key>> places;  // Where it goes, by the peer's NIC.
+    std::vector<pinned> in_place;  // For each part, where it is registered as it is reached.
+    place_list places;
 
    private:
     segment at(std::size_t index, nic_pair nics) override;
@@ -134,6 +140,7 @@ class outbox {
   bool follows_writes(const send_operation& op) noexcept;
   bool stream_all();
   outgoing* find_answered(std::uint64_t id);
+  void use_early_grant(outgoing& message);
   void withdraw(outgoing& message, std::error_code result) noexcept;
   void finish(outgoing& message, std::error_code result) noexcept;
   void complete_finished() noexcept;
@@ -153,6 +160,8 @@ class outbox {
   list<send_operation> started_;  // In order, since a send succeeds only after those before it.
   std::vector<std::unique_ptr<outgoing>> unfinished_;
   std::uint64_t next_id_ = 0;
+  std::optional<protocol::early_grant> early_grant_;  // These two are for the next id.
+  place_list early_places_;
   std::uint64_t sent_when_settled_ = context_.stats.messages_sent;  // The session's count.
   list<write_in_order> writes_;
   std::uint64_t writes_started_ = 0;

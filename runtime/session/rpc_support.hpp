@@ -3,6 +3,8 @@
 
 #include <cofab/session.hpp>
 
+#include "session/message_gate.hpp"
+
 namespace cofab::detail {
 
 /// A read or write of lent memory.
@@ -19,8 +21,13 @@ struct loan_transfer : batch_transfer {
 /// The peer has no more reads or writes of the loan, which may never have been recalled.
 void forget_loan(const handle& session, std::uint64_t loan) noexcept;
 
-/// Where the session's one router is noted. From the first call, lanes 0 and 2 count as RPC's.
+/// Where the session's one router is noted. From the first call, the even lanes count as RPC's.
 [[nodiscard]] counted*& rpc_router_of(const handle& session) noexcept;
+
+/// Puts a gate before the lane for large calls, or takes it away. Call it again when the gate may have opened.
+void gate_large_calls(const handle& session, const message_gate* gate) noexcept;
+/// Whether a large call has passed the gate, and has yet to be read.
+[[nodiscard]] bool is_fetching_call(const handle& session) noexcept;
 
 /// At most this many messages, calls aside, were sent and are not known to have arrived; 0 once the session has ended.
 [[nodiscard]] std::uint64_t unconfirmed_messages(const handle& session) noexcept;

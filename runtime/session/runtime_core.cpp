@@ -127,22 +127,22 @@ std::shared_ptr<region_state> runtime_core::register_region(std::span<std::byte>
 
 void runtime_core::settle(const std::shared_ptr<revocation>& pending) {
   exposed_.forget(pending->region().descriptor()->region);
-  for (std::size_t mark = 0; pending->claimed_by().any() && mark < by_mark_.size(); ++mark) {
-    if (!pending->claimed_by()[mark]) continue;
-    for (const reaching_session& next : by_mark_[mark]) next.session->context().may_reach_memory();
+  for (std::size_t seat = 0; pending->claimed_by().any() && seat < by_seat_.size(); ++seat) {
+    if (!pending->claimed_by()[seat]) continue;
+    for (const reaching_session& next : by_seat_[seat]) next.session->context().may_reach_memory();
   }
   each_reaching([&pending](session_core& session) { return session.settle(pending); });
 }
 
 // It may interrupt a session at any point where that takes a pass, so it leaves the closing to the next pump.
-void runtime_core::cut_off(std::uint64_t region, const claim_marks& marks) noexcept {
+void runtime_core::cut_off(std::uint64_t region, const seat_set& seats) noexcept {
   exposed_.forget(region);
   for (const reaching_session& next : reaching_) {
     if (next.session->context().rail_traits().revocation_needs_fence) next.session->rails().sever();
   }
-  for (std::size_t mark = 0; marks.any() && mark < by_mark_.size(); ++mark) {
-    if (!marks[mark]) continue;
-    for (const reaching_session& next : by_mark_[mark]) next.session->rails().sever();
+  for (std::size_t seat = 0; seats.any() && seat < by_seat_.size(); ++seat) {
+    if (!seats[seat]) continue;
+    for (const reaching_session& next : by_seat_[seat]) next.session->rails().sever();
   }
 }
 
@@ -161,8 +161,8 @@ void runtime_core::note_refusal(const socket_address& client, std::string_view r
 
 void runtime_core::link_opened(session_core& session) noexcept {
   open_.push_back(session);
-  session.context().mark = static_cast<std::uint8_t>(links_opened_++ % by_mark_.size());
-  by_mark_[session.context().mark].push_back(session.context().with_mark);
+  const auto seat = static_cast<std::uint8_t>(links_opened_++ % by_seat_.size());
+  session.take_seat(seat, by_seat_[seat]);
   ++subscriber_->links;
   ++loop_->open_sessions;
 }

@@ -16,10 +16,10 @@ namespace cofab::detail {
 
 class acceptor;
 
-/// Unread bytes that a session may hold on lane 0, and on each other lane.
+/// Unread bytes that a session may hold on lane 0, and on each of the program's other lanes.
 constexpr std::uint32_t main_window = std::uint32_t{512} << 10U;
 constexpr std::uint32_t side_window = std::uint32_t{32} << 10U;
-constexpr std::size_t all_windows = main_window + ((protocol::lane_count - 1) * side_window);
+constexpr std::size_t all_windows = main_window + ((protocol::call_lane - 1) * side_window);
 
 /// What the runtimes of a group have in common; a lone runtime is a group of one.
 struct shared_resources {
@@ -105,7 +105,7 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   void wind_down() noexcept override;
   void settle(const std::shared_ptr<revocation>& pending) override;
   void expedite(const revocation& pending) override;
-  void cut_off(std::uint64_t region, const claim_marks& marks) noexcept override;
+  void cut_off(std::uint64_t region, const seat_set& seats) noexcept override;
 
   std::shared_ptr<loop> loop_;
   event_loop_kind event_loop_ = loop_->runner()->kind();
@@ -120,7 +120,7 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   list<session_core> unvisited_;  // Open, and taken aside by `each_open`.
   list<session_core> ended_;      // Still held by a handle.
   list<reaching_session> reaching_;
-  std::array<list<reaching_session>, protocol::claim_marks> by_mark_;
+  std::array<list<reaching_session>, protocol::claim_seats> by_seat_;
   std::string last_refusal_;
   std::size_t links_opened_ = 0;
   std::size_t stalled_lanes_ = 0;

@@ -14,7 +14,7 @@ namespace {
 using detail::internals;
 using detail::session_core;
 
-static_assert(session::lane_count == detail::protocol::lane_count);
+static_assert(session::lane_count == detail::protocol::call_lane);
 
 session_core& core_of(const detail::handle& from) { return static_cast<session_core&>(from.checked("session")); }
 
@@ -74,7 +74,7 @@ std::optional<message> session::try_receive() const {
 std::optional<message> detail::take_message(const handle& session, unsigned on_lane) {
   auto& core = session.as<session_core>();
   const auto lane = static_cast<std::uint8_t>(on_lane);
-  if (core.has_message(lane)) return hand_over(core.lane(lane).in.take_whole());
+  if (lane != protocol::call_lane && core.has_message(lane)) return hand_over(core.lane(lane).in.take_whole());
   message_ptr block;
   core.guarded([&] { block = core.lane(lane).in.try_receive(); });
   return block ? std::optional(hand_over(std::move(block))) : std::nullopt;
@@ -98,7 +98,7 @@ bool session::is_open() const noexcept {
   return core_ && core_.as<session_core>().life().is(detail::protocol::lifecycle::state::open);
 }
 std::string session::close_reason() const { return core_of(core_).close_reason(); }
-std::string session::provider() const { return core_of(core_).context().traits->provider; }
+std::string session::provider() const { return core_of(core_).context().terms().traits->provider; }
 std::string session::peer_address() const { return core_of(core_).peer_address().text(); }
 std::vector<rail_status> session::rails() const { return core_of(core_).rails().status(); }
 session_stats session::stats() const { return core_of(core_).snapshot(); }

@@ -4,6 +4,13 @@
 #include "support/log.hpp"
 
 namespace cofab::detail {
+namespace {
+
+std::size_t window_of(std::uint8_t lane, std::size_t of_first, std::size_t of_others) noexcept {
+  return lane == 0 ? of_first : lane == protocol::call_lane ? protocol::call_lane_window : of_others;
+}
+
+}  // namespace
 
 class session_core::grace_timer final : public timer {
  public:
@@ -32,8 +39,8 @@ void session_core::on_last_handle() noexcept {
 
 session_core::message_lane::message_lane(session_context& context, transfers& rma, std::uint8_t index,
                                          std::size_t& stalled_lanes) noexcept
-    : out(context, rma, index, index == 0 ? context.peer.window : context.peer.side_window),
-      in(context, rma.rails, index, index == 0 ? main_window : side_window),
+    : out(context, rma, index, window_of(index, context.terms().peer.window, context.terms().peer.side_window)),
+      in(context, rma.rails, index, window_of(index, main_window, side_window)),
       stalls(context, out, in, index, stalled_lanes) {}
 
 session_core::message_lane& session_core::make_lane(std::uint8_t index) {
@@ -60,12 +67,12 @@ void session_core::pump() {
   guarded([this] {
     bool more = false;
     access_server_.acknowledge();
-    if ((context_.woken || life_.winding_up()) && !life_.opening()) {
+    if ((context_.woken_ || life_.winding_up()) && !life_.opening()) {
       pump_parts();
       more = transfers_.end_turn();
     }
-    if (context_.failure) return end(context_.failure, context_.failure.message());
-    context_.woken = false;
+    if (context_.failure_) return end(context_.failure_, context_.failure_.message());
+    context_.woken_ = false;
     if (context_.frames.end_turn() || more) context_.wake();
     if (failover_) failover_->keep_watch();
     if (opening_) finish_opening();
@@ -75,8 +82,8 @@ void session_core::pump() {
 void session_core::pump_parts() {
   if (failover_) failover_->pump();
   transfers_.maintain(awaits_rail());
-  while (!context_.notices.empty()) {
-    transfer_operation& op = context_.notices.front();
+  while (!context_.notices_.empty()) {
+    transfer_operation& op = context_.notices_.front();
     life_.peer_finished() ? context_.complete(op, end_of_session()) : lane(op.lane).out.submit_notice(op);
   }
 
@@ -96,7 +103,7 @@ void session_core::pump_parts() {
   transfers_.pump();
 
   if (life_.winding_up()) {
-    bool drained = transfers_.idle() && access_client_.idle() && context_.notices.empty();
+    bool drained = transfers_.idle() && access_client_.idle() && context_.notices_.empty();
     each_lane([&drained](const message_lane& next) { drained = drained && next.out.idle(); });
     if (drained) each_lane([](message_lane& next) { next.out.report_cut(); });
     while (const auto stage = life_.next_stage(drained)) context_.frames.write(protocol::closing{*stage});
@@ -105,12 +112,12 @@ void session_core::pump_parts() {
 
 bool session_core::settle(const std::shared_ptr<revocation>& pending) noexcept {
   bool concerned = false;
-  guarded([&] { concerned = rails().settle(pending); });
+  guarded([&] { concerned = transfers_.settle(pending); });
   return concerned;
 }
 
 bool session_core::expedite(const revocation& pending) noexcept {
-  guarded([&] { rails().expedite(pending); });
+  guarded([&] { transfers_.expedite(pending); });
   return true;
 }
 
@@ -131,21 +138,23 @@ void session_core::forget(std::uint64_t loan) noexcept {
 
 // On multiples of the interval, so that one wake-up serves all of a runtime's sessions.
 void session_core::schedule_tick() {
-  tick_.expire_at(time_point((owner().now().time_since_epoch() / context_.heartbeat + 1) * context_.heartbeat));
+  tick_.expire_at(
+      time_point((owner().now().time_since_epoch() / context_.terms().heartbeat + 1) * context_.terms().heartbeat));
 }
 
 void session_core::on_tick() {
   guarded([this] {
     const auto timeout = context_.config.peer_timeout.count();
     if (silence_.tick_and_expired()) raise(errc::peer_lost, "the peer was silent for {} ms", timeout);
-    if (life_.winding_up() && context_.progress.tick_and_expired())
+    if (life_.winding_up() && context_.progress_.tick_and_expired())
       raise(errc::timed_out, "closing made no progress for {} ms: the peer is not receiving", timeout);
     link_->tick();
     rails().tick();
     if (failover_) failover_->tick();
-    each_lane([](message_lane& next) {
+    each_lane([this](message_lane& next) {
       next.in.tick();
       next.out.tick();
+      if (life_.is(state::open)) next.out.return_early_grant();
     });
     schedule_tick();
   });
@@ -166,7 +175,7 @@ void session_core::await_end(close_operation& op) noexcept {
 void session_core::close() noexcept {
   if (opening_) return end(errc::closed, "the handshake was given up");
   if (life_.is(state::closing)) return;
-  if (!life_.winding_up()) context_.progress.feed();
+  if (!life_.winding_up()) context_.note_progress();
   if (life_.close()) set_reason("closed on this side");
   guarded([this] { each_lane([](message_lane& next) { next.in.discard(); }); });
   life_.is(state::ended) ? release_quota_if_read() : context_.wake();
@@ -184,7 +193,7 @@ void session_core::wind_down() noexcept {
     each_lane([&](message_lane& next) { unsent += next.out.keep_only_owned(); });
     each_lane([](message_lane& next) { next.in.leave_region(); });
     access_client_.give_up_all();
-    context_.complete_all(context_.notices, errc::closed);
+    context_.complete_all(context_.notices_, errc::closed);
     if (unsent != 0)
       log(log_level::warning, "{} messages to {} were not sent: the program ended before their sends completed", unsent,
           peer_address_);
@@ -227,7 +236,7 @@ void session_core::end_by_exception() noexcept {
     } catch (const error& failure) {
       end(failure.code(), failure.what());
     } catch (const asio_exception& failure) {
-      end(errc::out_of_resources, failure.what());  // Asio's, from waiting on a descriptor.
+      end(errc::out_of_resources, failure.what());  // Asio's, from waiting on an fd.
     }
   } catch (const std::bad_alloc&) {
     end(errc::out_of_resources, "out of memory");
@@ -264,11 +273,11 @@ void session_core::end(std::error_code code, std::string_view reason) noexcept {
   });
   transfers_.halt(result.pending);
   rails().end();
-  context_.reach.unlink();
-  context_.with_mark.unlink();
+  context_.reach_.unlink();
+  seated_.unlink();
   leave_directory();
   access_client_.abandon(result.pending);
-  context_.complete_all(context_.notices, result.pending);
+  context_.complete_all(context_.notices_, result.pending);
   context_.close_buffers();
   each_lane([&](message_lane& next) { next.in.cut(result.pending); });
   context_.complete_all(awaiting_end_, life_.close_result());
@@ -295,7 +304,7 @@ bool session_core::failed_silently() const noexcept {
 
 session_stats session_core::snapshot() const noexcept {
   session_stats now = context_.stats;
-  now.pinned_bytes = (link_ ? link_->bytes_held() : 0) + context_.buffer_bytes();
+  now.pinned_bytes = (link_ ? link_->bytes_held() : 0) + (context_.buffers_ ? context_.buffers_->pinned_bytes() : 0);
   for (const auto& next : transfers_.rails.all()) now.pinned_bytes += next->bytes_held();
   each_lane([&now](const message_lane& next) { now.pinned_bytes += next.out.pinned_bytes() + next.in.pinned_bytes(); });
   return now;

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "protocol/lifecycle.hpp"
-#include "paths/failover.hpp"
 #include "link/ring/ring_upgrade.hpp"
-#include "transfer/access_server.hpp"
+#include "paths/failover.hpp"
+#include "protocol/lifecycle.hpp"
 #include "session/attach_point.hpp"
-#include "transfer/remote_access.hpp"
 #include "session/runtime_core.hpp"
 #include "session/stall_watch.hpp"
+#include "transfer/access_server.hpp"
+#include "transfer/remote_access.hpp"
 
 namespace cofab::detail {
 
@@ -43,7 +43,7 @@ class session_core final : public counted, public list_node, public disposable, 
   };
 
   /// `connection_data` is for the connection manager. Throws cofab::error.
-  static handle open(std::shared_ptr<runtime_core> runtime, runtime_core::quota share, link_ptr over,
+  static handle open(std::shared_ptr<runtime_core> runtime, runtime_core::quota share, link_ptr<frame_link> over,
                      protocol::role side, std::span<const std::byte> connection_data, session_opener& opener);
   ~session_core() override;
 
@@ -82,6 +82,11 @@ class session_core final : public counted, public list_node, public disposable, 
   [[nodiscard]] const socket_address& peer_address() const noexcept { return peer_address_; }
   [[nodiscard]] session_stats snapshot() const noexcept;
 
+  /// The peer is to claim our regions in this seat, and the session joins those that share it.
+  void take_seat(std::uint8_t seat, list<reaching_session>& sharers) noexcept {
+    transfers_.seat = seat;
+    sharers.push_back(seated_);
+  }
   /// These two return whether later revocations may concern the session.
   bool settle(const std::shared_ptr<revocation>& pending) noexcept;
   bool expedite(const revocation& pending) noexcept;
@@ -112,8 +117,8 @@ class session_core final : public counted, public list_node, public disposable, 
   struct opening;
   class grace_timer;
 
-  session_core(std::shared_ptr<runtime_core> runtime, runtime_core::quota share, link_ptr over, protocol::role side,
-               session_opener& opener);
+  session_core(std::shared_ptr<runtime_core> runtime, runtime_core::quota share, link_ptr<frame_link> over,
+               protocol::role side, session_opener& opener);
   void on_last_handle() noexcept override;
   [[gnu::cold]] void end_by_exception() noexcept;
   void set_reason(std::string_view reason) noexcept;
@@ -133,7 +138,7 @@ class session_core final : public counted, public list_node, public disposable, 
   void attach(std::unique_ptr<connection_request> request) noexcept override;
   void leave_directory() noexcept;
   [[nodiscard]] bool awaits_rail() noexcept;
-  void use(link_ptr over);
+  void use(link_ptr<frame_link> over);
   void enter_open();
   void finish_opening();
 
@@ -143,7 +148,6 @@ class session_core final : public counted, public list_node, public disposable, 
   void on_record(const Record& record, std::uint8_t on_lane);
   void on_closing(const protocol::closing& record);
   void check_backlog(std::size_t before_frame);
-  void on_recall(const protocol::recall& record);
   void on_stalled(std::uint8_t on_lane);
 
   void on_broken(std::error_code code, std::string_view reason) override;
@@ -170,6 +174,8 @@ class session_core final : public counted, public list_node, public disposable, 
   member_timer<session_core, &session_core::on_goodbye_overdue> goodbye_{owner(), *this};
   session_context context_;
 
+  reaching_session seated_;
+
   transfers transfers_;
   access_client access_client_;
   access_server access_server_;
@@ -188,7 +194,7 @@ class session_core final : public counted, public list_node, public disposable, 
   std::unique_ptr<attach_point> attach_point_;
   std::unique_ptr<failover> failover_;
   std::unique_ptr<opening> opening_;  // Until the opener has heard.
-  link_ptr link_;                     // After all that holds memory for it, so that it would be closed first.
+  link_ptr<frame_link> link_;         // After all that holds memory for it, so that it would be closed first.
 };
 
 /// What only the handshake needs.
@@ -207,7 +213,7 @@ struct session_core::opening final : disposable, link_events {
   session_opener* opener;  // Null once it has dropped its handle.
   protocol::hello_tail ours;
   ring_upgrade upgrade;
-  link_ptr other;  // While moving: the acceptor's ring, or the dialler's first link.
+  link_ptr<frame_link> other;  // While moving: the acceptor's ring, or the dialler's first link.
   std::uint64_t acceptor_moves = protocol::destination::stay;  // Once the frame in hand has been parsed.
   std::span<const std::byte> rejection;
 };

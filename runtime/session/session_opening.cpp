@@ -6,6 +6,7 @@
 #include "session/session_core.hpp"
 
 #include "support/log.hpp"
+#include "support/marks.hpp"
 
 namespace cofab::detail {
 
@@ -13,15 +14,15 @@ using protocol::role;
 namespace destination = protocol::destination;
 namespace feature = protocol::feature;
 
-handle session_core::open(std::shared_ptr<runtime_core> runtime, runtime_core::quota share, link_ptr over, role side,
-                          std::span<const std::byte> connection_data, session_opener& opener) {
+handle session_core::open(std::shared_ptr<runtime_core> runtime, runtime_core::quota share, link_ptr<frame_link> over,
+                          role side, std::span<const std::byte> connection_data, session_opener& opener) {
   handle made(new session_core(std::move(runtime), std::move(share), std::move(over), side, opener));
   made.as<session_core>().link_->start(connection_data);
   return made;
 }
 
-session_core::session_core(std::shared_ptr<runtime_core> runtime, runtime_core::quota share, link_ptr over, role side,
-                           session_opener& opener)
+session_core::session_core(std::shared_ptr<runtime_core> runtime, runtime_core::quota share, link_ptr<frame_link> over,
+                           role side, session_opener& opener)
     : counted(runtime->owner()),
       runtime_(std::move(runtime)),
       quota_(std::move(share)),
@@ -31,24 +32,24 @@ session_core::session_core(std::shared_ptr<runtime_core> runtime, runtime_core::
       context_(owner(), runtime_->config(), runtime_->memory(), runtime_->received_bytes(), runtime_->reaching(),
                pump_),
       transfers_(context_, side),
-      access_client_(context_),
+      access_client_(context_, transfers_),
       access_server_(context_, runtime_->exposed()),
       access_(context_, transfers_, access_client_),
       peer_address_(over->peer()),
       opening_(std::make_unique<opening>(*this, side, opener)) {
   const settings& config = context_.config;
-  context_.max_message_size = std::min(config.max_message_size, config.max_received_bytes - all_windows);
-  context_.nic = over->nic();
-  context_.rail_nic = over->rail_nic().value_or(context_.nic);
-  context_.reach.session = context_.with_mark.session = this;
+  context_.max_message_size_ = std::min(config.max_message_size, config.max_received_bytes - all_windows);
+  context_.terms_.nic = over->nic();
+  context_.terms_.rail_nic = over->rail_nic().value_or(context_.terms_.nic);
+  context_.reach_.session = seated_.session = this;
   use(std::move(over));
   runtime_->link_opened(*this);
 }
 
-void session_core::use(link_ptr over) {
+void session_core::use(link_ptr<frame_link> over) {
   link_ = std::move(over);
   link_->report_to(*this, context_.stats);
-  context_.traits = &link_->traits();
+  context_.terms_.traits = &link_->traits();
   context_.frames.attach(link_.get());
 }
 
@@ -73,8 +74,8 @@ void session_core::greet() {
   ours.max_rails = static_cast<std::uint8_t>(link_->rail_nic() ? config.max_rails : 0);
   const std::vector<std::byte> tail = ours.encode();
   context_.frames.write(protocol::hello{.incarnation = context_.memory->incarnation(),
-                                        .max_message_size = context_.max_message_size,
-                                        .nic = context_.nic,
+                                        .max_message_size = context_.max_message_size_,
+                                        .nic = context_.terms_.nic,
                                         .frame_size = protocol::medium_frame_size,
                                         .receives = link_->receives(),
                                         .window = main_window,
@@ -85,15 +86,15 @@ void session_core::greet() {
 
 void session_core::on_hello(const protocol::hello& record) {
   protocol::check(record);
-  context_.peer = record;
-  context_.peer.payload = {};
-  context_.max_message_size = std::min<std::size_t>(context_.max_message_size, record.max_message_size);
+  context_.terms_.peer = record;
+  context_.terms_.peer.payload = {};
+  context_.max_message_size_ = std::min<std::size_t>(context_.max_message_size_, record.max_message_size);
   context_.frames.learn_frame_size(record.frame_size);
   link_->learn_peer(record.receives, record.frame_size);
 
   const auto theirs = protocol::hello_tail::decode(record.payload);
   if (link_->rail_nic()) rails().allow(std::min<std::size_t>(theirs.max_rails, context_.config.max_rails));
-  if (!rails().allowed()) context_.rail_nic = context_.nic;
+  if (!rails().allowed()) context_.terms_.rail_nic = context_.terms_.nic;
   if (opening_->side == role::dialler) return answer_hello(theirs);
 
   opening_->other = opening_->upgrade.answer(theirs);
@@ -118,7 +119,7 @@ void session_core::offer_rails() {
 }
 
 void session_core::answer_hello(const protocol::hello_tail& theirs) {
-  link_ptr ring = opening_->upgrade.collect(theirs);
+  link_ptr<frame_link> ring = opening_->upgrade.collect(theirs);
   if (!ring && rails().allowed())
     rails().paths.learn(runtime_->links(), *link_, opening_->opener->dialled(), theirs, opening_->opener->key());
   const bool several_paths = rails().paths.usable() > 1;
@@ -150,12 +151,12 @@ void session_core::on_move(const protocol::move& record) {
 
 void session_core::number_frames() {
   if (context_.frames.backlog() != 0) throw protocol::violation("it takes no frames");
-  auto made = make_link<resumable_link>(owner(), std::move(link_), context_.frames.capacity());
+  auto made = make_link<resumable_link>(owner(), std::move(link_), context_.frames);
   resumable_link& numbered = *made;
   link_ = std::move(made);
   link_->report_to(*this, context_.stats);
-  context_.frames.wrap(numbered, resumable_link::header_size);
-  context_.several_paths = true;
+  context_.frames.attach(&numbered);
+  context_.terms_.several_paths = true;
   failover_ = std::make_unique<failover>(context_, rails(), numbered, opening_->side);
   rails().paths.watch_carriers(runtime_->links());
 }
@@ -165,9 +166,10 @@ bool session_core::awaits_move() const noexcept {
          opening_->acceptor_moves != destination::ring;
 }
 
-// The first path failed with the dialler's move still on it. Only a dialler that numbers its frames asks for another
-// link, so that would say the same. The first link goes now, since the move could yet arrive there, unnumbered.
+// The first path failed with the dialler's move still on it. We take the move to be for numbered frames, since no other
+// dialler can come back. The first link is closed now, or the move could yet arrive there and be counted as a frame.
 void session_core::move_without_word(std::error_code code, std::string_view reason) {
+  mark<"the first path fails under the handshake's last word">();
   opening_->acceptor_moves = destination::stay;
   number_frames();
   enter_open();
@@ -182,11 +184,14 @@ void session_core::attach(std::unique_ptr<connection_request> request) noexcept 
   try {
     if (for_frames && awaits_move()) move_without_word(errc::unreachable, "its path failed in the handshake");
     if (for_frames ? !failover_ : !rails().has_room()) raise(errc::limit_reached, "the session has no room for it");
-    link_ptr made = runtime_->links().accept(request, !for_frames);
-    made->learn_peer(context_.peer.receives, context_.peer.frame_size);
     const protocol::handshake_bytes reply = attach_point_->handshake.reply(*asked);
-    for_frames ? failover_->link.await(std::move(made), asked->epoch, reply)
-               : rails().adopt(std::move(made), asked->epoch, reply);
+    const auto briefed = [&peer = context_.terms_.peer](auto made) {
+      made->learn_peer(peer.receives, peer.frame_size);
+      return made;
+    };
+    transport& links = runtime_->links();
+    for_frames ? failover_->link.await(briefed(links.accept(request)), asked->epoch, reply)
+               : rails().adopt(briefed(links.accept_rail(request, frames_for(asked->purpose))), *asked, reply);
   } catch (const std::exception& failure) {
     log(log_level::debug, "refused a link from {}: {}", peer_address_, failure.what());
     if (request) request->reject(server_handshake::refuse(protocol::refusal::busy).reply);
@@ -201,11 +206,9 @@ void session_core::leave_directory() noexcept {
 void session_core::enter_open() {
   life_.advance(state::open);
   const auto timeout = context_.config.peer_timeout;
-  context_.heartbeat = protocol::heartbeat_interval(timeout, std::chrono::milliseconds(context_.peer.timeout_ms));
-  silence_ = context_.progress = protocol::watchdog(timeout, context_.heartbeat);
-  context_.probe_interval = protocol::probe_interval(context_.heartbeat);
-  context_.checks_for_resend = protocol::checks_for_resend(context_.rail_traits().resend_delay, context_.heartbeat);
-  context_.longest_queue = protocol::longest_queue(context_.config.cancel_grace);
+  context_.terms_.heartbeat =
+      protocol::heartbeat_interval(timeout, std::chrono::milliseconds(context_.terms_.peer.timeout_ms));
+  silence_ = context_.progress_ = protocol::watchdog(timeout, context_.terms_.heartbeat);
   if (!failover_ && !link_->rail_nic()) {
     rails().end();
     leave_directory();
@@ -216,7 +219,7 @@ void session_core::enter_open() {
 
 // Where RMA is one-sided, a program may stop its loop as soon as it has the session.
 bool session_core::awaits_rail() noexcept {
-  return opening_ && life_.is(state::open) && rails().allowed() && !context_.traits->target_moves_data &&
+  return opening_ && life_.is(state::open) && rails().allowed() && !context_.terms_.traits->target_moves_data &&
          !rails().any_open() && rails().waited() == rail_set::wait::brief;
 }
 
@@ -233,7 +236,7 @@ void session_core::finish_opening() {
   opening_->other.reset();
   if (awaits_rail() || (failover_ && !failover_->link.connected())) return;
   runtime_->session_established();
-  log(log_level::debug, "session with {} is open, on {}", peer_address_, context_.traits->name);
+  log(log_level::debug, "session with {} is open, on {}", peer_address_, context_.terms_.traits->name);
   session_opener& opener = *opening_->opener;
   owner().dispose(std::move(opening_));
   opener.on_opened();

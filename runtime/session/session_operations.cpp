@@ -16,7 +16,7 @@ bool refused(session_core& session, Operation& op) noexcept {
 
 bool refused_message(session_core& session, send_operation& op) noexcept {
   if (refused(session, op)) return true;
-  if (op.size <= session.context().max_message_size) return false;
+  if (op.size <= session.context().max_message_size()) return false;
   session.context().complete(op, errc::message_too_large);
   return true;
 }
@@ -70,8 +70,22 @@ bool recall_loan(const handle& session, std::uint64_t loan) noexcept { return se
 void forget_loan(const handle& session, std::uint64_t loan) noexcept { session.as<session_core>().forget(loan); }
 
 counted*& rpc_router_of(const handle& session) noexcept {
-  session.as<session_core>().context().carries_calls = true;
+  session.as<session_core>().context().carry_calls();
   return session.as<session_core>().rpc_router;
+}
+
+void gate_large_calls(const handle& session, const message_gate* gate) noexcept {
+  auto& core = session.as<session_core>();
+  core.guarded([&] {
+    inbox& calls = core.lane(protocol::call_lane).in;
+    calls.use_gate(gate);
+    calls.deliver();
+  });
+}
+
+bool is_fetching_call(const handle& session) noexcept {
+  auto& core = session.as<session_core>();
+  return core.has_unread(protocol::call_lane) && core.lane(protocol::call_lane).in.is_fetching();
 }
 
 void wake_session(const handle& session) noexcept { session.as<session_core>().context().wake(); }
@@ -87,7 +101,7 @@ std::uint64_t unconfirmed_messages(const handle& session) noexcept {
   return session.as<session_core>().unconfirmed_messages(false);
 }
 std::size_t message_limit(const handle& session) noexcept {
-  return session.as<session_core>().context().max_message_size;
+  return session.as<session_core>().context().max_message_size();
 }
 std::size_t receive_room(const handle& session) noexcept { return session.as<session_core>().runtime().receive_room(); }
 bool has_whole_message(const handle& session, unsigned lane) noexcept {

@@ -31,7 +31,7 @@ template <class Record>
       lane(on_lane).in.on_record(record);
     }
     lanes_with_arrivals_ |= 1U << on_lane;
-  } else if constexpr (is_one_of<Record, grant, grant_key, decline, window>) {
+  } else if constexpr (is_one_of<Record, grant, early_grant, grant_key, decline, window>) {
     lane(on_lane).out.on_record(record);
     if (std::same_as<Record, decline> && life_.peer_declined()) set_reason("the peer closed the session");
   } else if constexpr (is_one_of<Record, write_bytes, read_bytes, atomic_request, borrow>) {
@@ -49,7 +49,7 @@ template <class Record>
   } else if constexpr (std::same_as<Record, stalled>) {
     on_stalled(on_lane);
   } else if constexpr (std::same_as<Record, protocol::recall>) {
-    on_recall(record);
+    transfers_.on_record(record);
   } else if constexpr (std::same_as<Record, closing>) {
     on_closing(record);
   } else if constexpr (std::same_as<Record, protocol::move>) {
@@ -82,12 +82,6 @@ void session_core::check_backlog(std::size_t before_frame) {
   if (owed_in_backlog_ > longest_backlog) refuse("it asks for answers and gives no credits for them");
 }
 
-void session_core::on_recall(const protocol::recall& record) {
-  if (record.in_force == 0) return (void)context_.recalled_by_peer.erase(record.loan);
-  if (context_.recalled_by_peer.size() == protocol::max_recalled) refuse("it has recalled too many loans");
-  context_.recalled_by_peer.insert(record.loan);
-}
-
 void session_core::on_stalled(std::uint8_t on_lane) {
   bool mutual = false;
   each_lane([&](const message_lane& next) { mutual = mutual || next.stalls.waits_for_reader(); });
@@ -101,7 +95,7 @@ void session_core::on_closing(const protocol::closing& record) {
   if (life_.heard_stage(record.number))
     set_reason(peer_cut_short_ ? "the peer's program ended before all its sends had completed"
                                : "the peer closed the session");
-  context_.progress.feed();
+  context_.note_progress();
   if (record.number != 1) return;
   each_lane([this](message_lane& next) {
     if (!life_.is(state::closing) && next.in.expects_more()) refuse("it closed with a message unfinished");

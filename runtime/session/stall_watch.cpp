@@ -29,7 +29,7 @@ void stall_watch::on_expiry() {
   set_stalled(!moved && out_.awaits_reader());
   if (out_.idle()) return;
   if (stalled_) context_.send(protocol::stalled{}, lane_);
-  interval_ = moved ? duration(first_interval) : std::min(2 * interval_, context_.heartbeat);
+  interval_ = moved ? duration(first_interval) : std::min(2 * interval_, context_.terms().heartbeat);
   context_.attempt([this] { expire_after(interval_); });
 }
 

@@ -27,7 +27,7 @@ void access_client::submit(transfer_operation& op) {
   transfer_queue& queue = reading ? reads_ : writes_;
   if (!queue.waiting.empty() || !(reading ? send_read(op) : send_write(op))) return queue.waiting.push_back(op);
   queue.asked.push_back(op);
-  context_.frames.note_departure();
+  host_.frames.note_departure();
 }
 
 void access_client::submit(atomic_operation& op) {
@@ -45,12 +45,12 @@ void access_client::pump() {
 void access_client::send_all(transfer_queue& queue, bool (access_client::*send)(transfer_operation&)) {
   while (!queue.waiting.empty() && (this->*send)(queue.waiting.front())) {
     queue.asked.push_back(queue.waiting.front());
-    context_.frames.note_departure();
+    host_.frames.note_departure();
   }
 }
 
 inline bool access_client::name_loan(const transfer_operation& op) {
-  if (op.loan != borrowing_ && !context_.frames.try_write(protocol::borrow{op.loan})) return false;
+  if (op.loan != borrowing_ && !host_.frames.try_write(protocol::borrow{op.loan})) return false;
   borrowing_ = op.loan;
   return true;
 }
@@ -63,9 +63,9 @@ bool access_client::send_write(transfer_operation& op) {
     const auto [local, remote] = op.entry(op, next.entry);
     while (next.offset < local.bytes.size()) {
       if (writes_.unanswered() == protocol::max_writes) return false;
-      const std::size_t taken = context_.frames.write_part(
-          protocol::write_bytes{internals::descriptor(remote)->region, internals::offset(remote) + next.offset,
-                                local.bytes.subspan(next.offset)});
+      const std::size_t taken = host_.frames.write_part(protocol::write_bytes{internals::descriptor(remote)->region,
+                                                                              internals::offset(remote) + next.offset,
+                                                                              local.bytes.subspan(next.offset)});
       if (taken == 0) return false;
       note_record(op, ++writes_.records, taken);
     }
@@ -82,7 +82,7 @@ bool access_client::send_read(transfer_operation& op) {
       const protocol::read_bytes record{internals::descriptor(remote)->region, internals::offset(remote) + next.offset,
                                         size};
       if (reads_.unanswered() == protocol::max_reads || bytes_awaited_ >= most_bytes_awaited) return false;
-      if (!context_.frames.try_write(record)) return false;
+      if (!host_.frames.try_write(record)) return false;
       replies_.push_back({&op, local.bytes.subspan(next.offset, size)});
       bytes_awaited_ += size;
       note_record(op, ++reads_.records, size);
@@ -96,10 +96,10 @@ void access_client::send_atomics() {
     atomic_operation& op = atomics_.waiting.front();
     const protocol::atomic_request record{internals::descriptor(op.target)->region, internals::offset(op.target),
                                           op.operand, op.expected, static_cast<std::uint8_t>(op.kind)};
-    if (!context_.frames.try_write(record)) return;
+    if (!host_.frames.try_write(record)) return;
     op.record = ++atomics_.records;
     atomics_.asked.push_back(op);
-    context_.frames.note_departure();
+    host_.frames.note_departure();
   }
 }
 
@@ -125,13 +125,13 @@ void access_client::on_record(const protocol::write_refused& record) {
 
 void access_client::confirm_writes(std::uint64_t count) {
   writes_.answered = count;
-  context_.progress.feed();
+  host_.note_progress();
   while (!writes_.asked.empty() && writes_.asked.front().last_record <= count) {
-    context_.frames.note_arrival();
-    context_.complete_transfer(writes_.asked.front());
+    host_.frames.note_arrival();
+    host_.complete_transfer(writes_.asked.front());
   }
-  if (!writes_.waiting.empty()) context_.wake();
-  if (context_.writes_in_doubt) review_doubt();
+  if (!writes_.waiting.empty()) host_.wake();
+  if (in_doubt_) review_doubt();
 }
 
 void access_client::on_record(const protocol::read_reply& record) {
@@ -141,7 +141,7 @@ void access_client::on_record(const protocol::read_reply& record) {
   if (op) protocol::writer(into.data()).put_bytes(record.payload);
   into = into.subspan(record.payload.size());
   bytes_awaited_ -= record.payload.size();
-  context_.progress.feed();
+  host_.note_progress();
   if (into.empty()) end_reply();
 }
 
@@ -156,22 +156,22 @@ void access_client::on_record(const protocol::read_refused& record) {
 void access_client::end_reply() {
   replies_.pop_front();
   ++reads_.answered;
-  if (!reads_.waiting.empty()) context_.wake();
+  if (!reads_.waiting.empty()) host_.wake();
   if (reads_.asked.empty() || reads_.asked.front().last_record != reads_.answered) return;
-  context_.frames.note_arrival();
-  context_.complete_transfer(reads_.asked.front());
+  host_.frames.note_arrival();
+  host_.complete_transfer(reads_.asked.front());
 }
 
 void access_client::on_record(const protocol::atomic_result& record) {
   if (atomics_.unanswered() == 0) refuse("it answered an atomic that was never asked");
   ++atomics_.answered;
-  context_.progress.feed();
-  if (!atomics_.waiting.empty()) context_.wake();
-  if (context_.writes_in_doubt) review_doubt();
+  host_.note_progress();
+  if (!atomics_.waiting.empty()) host_.wake();
+  if (in_doubt_) review_doubt();
   if (atomics_.asked.empty() || atomics_.asked.front().record != atomics_.answered) return;
   atomic_operation& op = atomics_.asked.front();
   op.value = record.before;
-  context_.complete(op, record.applied != 0 ? std::error_code() : errc::access_denied);
+  host_.complete(op, record.applied != 0 ? std::error_code() : errc::access_denied);
 }
 
 // Giving up
@@ -180,12 +180,12 @@ bool access_client::stop(transfer_queue& queue, transfer_operation& op, std::err
   if (op.next.entry == op.entries) return false;
   op.next.entry = op.entries;
   op.result = reason;
-  context_.wake();
+  host_.wake();
   if (op.last_record > queue.answered) {
     queue.asked.push_back(op);
     return false;
   }
-  context_.complete(op, reason);
+  host_.complete(op, reason);
   return true;
 }
 
@@ -199,7 +199,7 @@ bool access_client::cancel(transfer_operation& op, cancellation type) noexcept {
   for (awaited_reply& next : replies_) {
     if (next.op == &op) next.op = nullptr;
   }
-  context_.complete(op, cancelled());
+  host_.complete(op, cancelled());
   review_doubt();
   return true;
 }
@@ -207,18 +207,19 @@ bool access_client::cancel(transfer_operation& op, cancellation type) noexcept {
 bool access_client::cancel(atomic_operation& op, cancellation type) noexcept {
   if (op.record != 0 && !is_final(type)) return false;
   atomics_.given_up = std::max(atomics_.given_up, op.record);
-  context_.complete(op, cancelled());
+  host_.complete(op, cancelled());
   review_doubt();
   return true;
 }
 
 void access_client::review_doubt() noexcept {
-  context_.writes_in_doubt = writes_.answered < writes_.given_up || atomics_.answered < atomics_.given_up;
-  context_.wake();
+  in_doubt_ = writes_.answered < writes_.given_up || atomics_.answered < atomics_.given_up;
+  rma_.wait_for_records(in_doubt_);
+  host_.wake();
 }
 
 void access_client::halt(std::error_code reason) noexcept {
-  context_.complete_all(atomics_.waiting, reason);
+  host_.complete_all(atomics_.waiting, reason);
   for (transfer_queue* const queue : {&writes_, &reads_}) {
     while (!queue->waiting.empty()) stop(*queue, queue->waiting.front(), reason);
   }
@@ -236,8 +237,8 @@ void access_client::give_up_all() noexcept {
 void access_client::abandon(std::error_code reason) noexcept {
   replies_.clear();
   const auto end_all = [&](auto& queue) {
-    context_.complete_all(queue.asked, reason);
-    context_.complete_all(queue.waiting, reason);
+    host_.complete_all(queue.asked, reason);
+    host_.complete_all(queue.waiting, reason);
   };
   end_all(writes_);
   end_all(reads_);

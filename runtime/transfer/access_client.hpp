@@ -2,7 +2,7 @@
 
 #include <list>
 
-#include "session/session_context.hpp"
+#include "transfer/transfers.hpp"
 
 namespace cofab::detail {
 
@@ -10,7 +10,7 @@ namespace cofab::detail {
 /// share a frame, and many writes one acknowledgement. The fabric holds only copies, so any of them can be given up.
 class access_client {
  public:
-  explicit access_client(session_context& context) noexcept : context_(context) {}
+  access_client(transfer_host& host, transfers& rma) noexcept : host_(host), rma_(rma) {}
 
   /// A transfer has at least one byte to move, from its `next`.
   void submit(transfer_operation& op);
@@ -18,7 +18,7 @@ class access_client {
   /// As `submit`, at the end of the turn.
   void enqueue(transfer_operation& op) noexcept {
     (op.way == direction::read ? reads_ : writes_).waiting.push_back(op);
-    context_.wake();
+    host_.wake();
   }
   /// These return false if the operation waits on for its answer.
   bool cancel(transfer_operation& op, cancellation type) noexcept;
@@ -71,7 +71,9 @@ class access_client {
   void end_reply();
   void review_doubt() noexcept;
 
-  session_context& context_;
+  transfer_host& host_;
+  transfers& rma_;
+  bool in_doubt_ = false;  // Records that were given up may yet be applied.
   transfer_queue writes_;
   transfer_queue reads_;
   request_queue<atomic_operation> atomics_;

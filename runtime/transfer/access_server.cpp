@@ -7,9 +7,9 @@ using protocol::violation;
 void access_server::on_record(const protocol::write_bytes& record) {
   std::byte* const memory = exposed_.resolve(record.region, record.offset, record.payload.size(), &exposure::writable);
   ++written_;
-  if (!memory || is_recalled(loan_)) return context_.frames.write(protocol::write_refused{acknowledged_ = written_});
+  if (!memory || is_recalled(loan_)) return host_.frames.write(protocol::write_refused{acknowledged_ = written_});
   protocol::writer(memory).put_bytes(record.payload);
-  context_.acknowledge_soon();
+  host_.acknowledge_soon();
 }
 
 void access_server::on_record(const protocol::read_bytes& record) {
@@ -21,7 +21,7 @@ void access_server::on_record(const protocol::read_bytes& record) {
 
 void access_server::pump() {
   if (reads_.empty()) return;
-  const access_gate::pass touching(context_.owner.gate);
+  const access_gate::pass touching(host_.owner.gate);
   while (!reads_.empty() && reply(reads_.front())) reads_.pop_front();
 }
 
@@ -29,10 +29,10 @@ bool access_server::reply(unanswered_read& request) {
   while (request.size != 0) {
     const std::byte* const memory = exposed_.resolve(request.region, request.offset, request.size, &exposure::readable);
     if (!memory || is_recalled(request.loan)) {
-      if (!context_.frames.try_write(protocol::read_refused{replied_ + 1})) return false;
+      if (!host_.frames.try_write(protocol::read_refused{replied_ + 1})) return false;
       break;
     }
-    const std::size_t taken = context_.frames.write_part(protocol::read_reply{{memory, request.size}});
+    const std::size_t taken = host_.frames.write_part(protocol::read_reply{{memory, request.size}});
     if (taken == 0) return false;
     request.offset += taken;
     request.size -= taken;
@@ -42,18 +42,17 @@ bool access_server::reply(unanswered_read& request) {
 }
 
 void access_server::recall(std::uint64_t loan) {
-  if (recalled_.insert(loan).second) context_.frames.write(protocol::recall{loan, 1});
+  if (recalled_.insert(loan).second) host_.frames.write(protocol::recall{loan, 1});
 }
 
 void access_server::forget(std::uint64_t loan) {
-  if (recalled_.erase(loan) != 0) context_.frames.write(protocol::recall{loan, 0});
+  if (recalled_.erase(loan) != 0) host_.frames.write(protocol::recall{loan, 0});
 }
 
 void access_server::on_record(const protocol::atomic_request& record) {
   if (record.kind > 1) throw violation("it asked for an atomic of an unknown kind");
   std::byte* const place = exposed_.resolve(record.region, record.offset, 8, &exposure::atomics);
-  if (!place || reinterpret_cast<std::uintptr_t>(place) % 8 != 0)
-    return context_.frames.write(protocol::atomic_result{});
+  if (!place || reinterpret_cast<std::uintptr_t>(place) % 8 != 0) return host_.frames.write(protocol::atomic_result{});
 
   const std::atomic_ref word(*reinterpret_cast<std::uint64_t*>(place));
   std::uint64_t before = record.expected;
@@ -62,7 +61,7 @@ void access_server::on_record(const protocol::atomic_request& record) {
   } else {
     word.compare_exchange_strong(before, record.operand);
   }
-  context_.frames.write(protocol::atomic_result{before, 1});
+  host_.frames.write(protocol::atomic_result{before, 1});
 }
 
 }  // namespace cofab::detail

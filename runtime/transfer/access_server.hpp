@@ -1,9 +1,10 @@
 #pragma once
 
 #include <list>
+#include <unordered_set>
 
 #include "memory/exposure_cache.hpp"
-#include "session/session_context.hpp"
+#include "transfer/transfer_host.hpp"
 
 namespace cofab::detail {
 
@@ -11,7 +12,7 @@ namespace cofab::detail {
 /// and again for each part of a reply.
 class access_server {
  public:
-  access_server(session_context& context, exposure_cache& exposed) noexcept : context_(context), exposed_(exposed) {}
+  access_server(transfer_host& host, exposure_cache& exposed) noexcept : host_(host), exposed_(exposed) {}
 
   void on_record(const protocol::write_bytes& record);
   void on_record(const protocol::read_bytes& record);
@@ -24,7 +25,7 @@ class access_server {
   [[nodiscard]] std::size_t recalled() const noexcept { return recalled_.size(); }
 
   void acknowledge() {
-    if (acknowledged_ != written_ && context_.frames.try_write(protocol::written{written_})) acknowledged_ = written_;
+    if (acknowledged_ != written_ && host_.frames.try_write(protocol::written{written_})) acknowledged_ = written_;
   }
   void pump();
 
@@ -37,7 +38,7 @@ class access_server {
   /// Shortens the request by what it sends, and returns whether that was all.
   bool reply(unanswered_read& request);
 
-  session_context& context_;
+  transfer_host& host_;
   exposure_cache& exposed_;
   std::uint64_t written_ = 0;
   std::uint64_t acknowledged_ = 0;

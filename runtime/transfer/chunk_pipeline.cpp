@@ -20,7 +20,7 @@ bool chunk_pipeline::has_room(const transfer_job& job) const noexcept {
       posts_in_flight_ + posts_of_a_claim + kept_for_flush > max_transfer_posts)
     return false;
   const bool pause = job.what == kind::read && read_without_pause_ >= chunks_between_pauses * pacing_.chunk() &&
-                     context_.owner.recently() - last_pause_ >= time_between_pauses;
+                     host_.owner.recently() - last_pause_ >= time_between_pauses;
   return pacing_.has_room() && !pause;
 }
 
@@ -50,9 +50,9 @@ bool chunk_pipeline::take(list<transfer_job>& queue, nic_pair nics, protocol::tu
   return post_plan(share);
 }
 
-// A chunk with no parts.
+// A claim takes a slot as a chunk does, and has no parts.
 bool chunk_pipeline::claim(const protocol::descriptor& region, nic_pair nics, protocol::turn_share& share) {
-  const auto posts = claimed.posts_for(region, nics, *context_.memory);
+  const auto posts = claimed.posts_for(region, nics, *host_.memory);
   plan_.posts.assign(posts.begin(), posts.end());
   plan_.parts.clear();
   plan_.bytes = 0;
@@ -68,7 +68,7 @@ bool chunk_pipeline::claim(const protocol::descriptor& region, nic_pair nics, pr
 // Any read would do, so there is no need for one if a job's has followed the writes.
 bool chunk_pipeline::flush(nic_pair nics, protocol::turn_share& share) {
   if (last_write_ <= last_read_ || unposted_ != 0) return true;
-  plan_.posts.assign(1, claimed.flush_from(flush_word, nics, *context_.memory));
+  plan_.posts.assign(1, claimed.flush_from(flush_word, nics, *host_.memory));
   plan_.parts.clear();
   plan_.bytes = 0;
   return post_plan(share);
@@ -81,7 +81,7 @@ bool chunk_pipeline::post_plan(protocol::turn_share& share) {
   unposted_ = plan_.posts.size();
   note_posted(share);
   if (plan_.posts.front().reading && traits_.replies_go_first) {
-    if (read_without_pause_ == 0) last_pause_ = context_.owner.recently();
+    if (read_without_pause_ == 0) last_pause_ = host_.owner.recently();
     read_without_pause_ += plan_.bytes;
   }
   commit(plan_.posts.size());
@@ -93,7 +93,7 @@ bool chunk_pipeline::post_plan(protocol::turn_share& share) {
 void chunk_pipeline::commit(std::size_t posts) {
   const bool writes = !plan_.parts.empty() && plan_.parts.front().job->what == kind::write;
   const std::uint64_t number = ++taken_;
-  slots_[number % transfer_slots] = {number, plan_.bytes, posts, plan_.parts.size(), context_.owner.recently(), writes};
+  slots_[number % transfer_slots] = {number, plan_.bytes, posts, plan_.parts.size(), host_.owner.recently(), writes};
   if (writes && traits_.write_needs_flush) last_write_ = number;
   posts_in_flight_ += posts;
   pacing_.posted(plan_.bytes);
@@ -116,10 +116,11 @@ void chunk_pipeline::note_posted(protocol::turn_share& share) noexcept {
   --unposted_;
   if (post.reading || !traits_.posting_copies) return;
   for (const local_span& copied : std::span(post.local).first(post.local_count)) share.use(copied.size);
-  context_.wake();
+  host_.wake();
 }
 
 void chunk_pipeline::on_transferred(unsigned slot, std::uint64_t fetched) noexcept {
+  assert(slot < slots_.size());
   chunk& done = slots_[slot];
   assert(done.posts != 0 && !done.reported);
   done.reported = true;
@@ -130,7 +131,7 @@ void chunk_pipeline::on_transferred(unsigned slot, std::uint64_t fetched) noexce
 }
 
 void chunk_pipeline::retire() noexcept {
-  context_.wake();
+  host_.wake();
   while (busy()) {
     const chunk& done = slots_[(retired_ + 1) % transfer_slots];
     if (!done.reported || done.fence > fences_.answered()) return;
@@ -138,13 +139,13 @@ void chunk_pipeline::retire() noexcept {
     if (++retired_ == taken_) read_without_pause_ = 0;
     posts_in_flight_ -= done.posts;
     bytes_moved_ += done.bytes;
-    const time_point now = context_.owner.recently();
+    const time_point now = host_.owner.recently();
     if (done.parts != 0)
       pacing_.completed(done.bytes, now - done.began, now - std::max(done.began, last_retired_),
-                        context_.longest_queue);
+                        protocol::longest_queue(host_.config.cancel_grace));
     last_retired_ = now;
-    context_.progress.feed();
-    if (done.is_claim) context_.attempt([this] { claimed.on_completed(); });
+    host_.note_progress();
+    if (done.is_claim) host_.attempt([this] { claimed.on_completed(); });
     for (std::size_t left = done.parts; left > 0; --left, parts_.pop_front())
       parts_.front().job->on_landed(done.fetched);
   }
@@ -155,10 +156,10 @@ void chunk_pipeline::lose() noexcept {
   for (; !parts_.empty(); parts_.pop_back()) parts_.back().job->on_lost(parts_.back().from);
 }
 
-bool chunk_pipeline::reported(std::uint64_t mark) const noexcept {
+bool chunk_pipeline::reported(std::uint64_t chunk_number) const noexcept {
   std::uint64_t through = retired_;
-  while (through < mark && slots_[(through + 1) % transfer_slots].reported) ++through;
-  return through >= mark;
+  while (through < chunk_number && slots_[(through + 1) % transfer_slots].reported) ++through;
+  return through >= chunk_number;
 }
 
 bool chunk_pipeline::holds(const transfer_job& job) const noexcept {

@@ -5,7 +5,7 @@
 #include "protocol/fences.hpp"
 #include "protocol/pacing.hpp"
 #include "transfer/chunk_plan.hpp"
-#include "session/session_context.hpp"
+#include "transfer/transfer_host.hpp"
 
 namespace cofab::detail {
 
@@ -13,8 +13,8 @@ namespace cofab::detail {
 /// chunk only the last reports, which speaks for the others. Chunks are numbered from 1, and retired in that order.
 class chunk_pipeline {
  public:
-  chunk_pipeline(session_context& context, link& over, protocol::fences& fences) noexcept
-      : context_(context), link_(over), traits_(over.traits()), fences_(fences), plan_(traits_, claimed) {}
+  chunk_pipeline(transfer_host& host, rail_link& over, protocol::fences& fences) noexcept
+      : host_(host), link_(over), traits_(over.traits()), fences_(fences), plan_(traits_, claimed) {}
 
   [[nodiscard]] bool has_room(const transfer_job& job) const noexcept;
   /// Returns false, and takes nothing, if the link refuses; it then says when to try again. Throws what the first job's
@@ -36,12 +36,13 @@ class chunk_pipeline {
   [[nodiscard]] bool holds(const transfer_job& job) const noexcept;
   [[nodiscard]] bool holds_any() const noexcept { return !parts_.empty(); }
   [[nodiscard]] bool busy() const noexcept { return retired_ != taken_; }
-  /// Names the chunks taken so far, for `passed` to say when they are all complete.
-  [[nodiscard]] std::uint64_t mark() const noexcept { return taken_; }
-  [[nodiscard]] bool passed(std::uint64_t mark) const noexcept { return mark <= retired_; }
+  /// The number of the newest chunk, and whether all up to such a number are complete.
+  [[nodiscard]] std::uint64_t last_taken() const noexcept { return taken_; }
+  [[nodiscard]] bool passed(std::uint64_t chunk_number) const noexcept { return chunk_number <= retired_; }
+  [[nodiscard]] std::uint64_t last_retired() const noexcept { return retired_; }
   [[nodiscard]] std::uint64_t bytes_moved() const noexcept { return bytes_moved_; }
   /// Whether the link has reported all of those chunks, though they may await a fence.
-  [[nodiscard]] bool reported(std::uint64_t mark) const noexcept;
+  [[nodiscard]] bool reported(std::uint64_t chunk_number) const noexcept;
   protocol::pacing& pace() noexcept { return pacing_; }
 
   claims claimed;
@@ -68,8 +69,8 @@ class chunk_pipeline {
   void commit(std::size_t posts);
   [[nodiscard]] unsigned next_slot() const noexcept { return (taken_ + 1) % transfer_slots; }
 
-  session_context& context_;
-  link& link_;
+  transfer_host& host_;
+  rail_link& link_;
   const domain_traits& traits_;
   protocol::fences& fences_;
   chunk_plan plan_;
@@ -81,8 +82,7 @@ class chunk_pipeline {
   std::uint64_t retired_ = 0;
   std::uint64_t last_write_ = 0;  // Of the chunks that need flushing.
   std::uint64_t last_read_ = 0;
-  std::uint64_t flushed_ =
-      0;  // The newest read or atomic that has been reported, and so the writes before it have landed.
+  std::uint64_t flushed_ = 0;  // The newest read or atomic to be reported. The writes before it have landed.
   std::uint64_t bytes_moved_ = 0;
   time_point last_retired_;
   std::size_t read_without_pause_ = 0;

@@ -35,7 +35,7 @@ bool chunk_plan::add(transfer_job& job, nic_pair nics, const limits& most) {
     while (at.offset < next.local.size && bytes < most.bytes) {
       const std::size_t size =
           std::min({next.local.size - at.offset, most.bytes - bytes, most.bytes_in_a_post - in_last_post_});
-      if (size != 0 && append({next.local.data + at.offset, size, next.local.descriptor},
+      if (size != 0 && append({next.local.data + at.offset, size, next.local.local_key},
                               {next.address + at.offset, size, next.key})) {
         for (std::size_t* const count : {&at.offset, &at.passed, &bytes, &in_last_post_}) *count += size;
       } else if (posts.size() < most.posts) {
@@ -58,7 +58,7 @@ bool chunk_plan::append(const local_span& here, const remote_span& there) noexce
   rma_post& post = posts.back();
   local_span* const local = post.local_count != 0 ? &post.local[post.local_count - 1] : nullptr;
   remote_span* const remote = post.remote_count != 0 ? &post.remote[post.remote_count - 1] : nullptr;
-  const bool joins_local = local && local->descriptor == here.descriptor && local->data + local->size == here.data;
+  const bool joins_local = local && local->local_key == here.local_key && local->data + local->size == here.data;
   const bool joins_remote = remote && remote->key == there.key && remote->address + remote->size == there.address;
   // iWARP reads into one span only.
   const std::size_t local_limit = post.reading && traits_.read_sink_is_writable ? 1 : traits_.local_spans;

@@ -15,7 +15,7 @@ class claims {
   [[nodiscard]] bool admit(const protocol::descriptor* whole, nic_pair nics) const;
 
   [[nodiscard]] bool pending() const noexcept { return pending_.has_value(); }
-  /// The write of the mark, and the read of the word. Throws cofab::error.
+  /// The write to our seat, and the read of the word. Throws cofab::error.
   std::array<rma_post, 2> posts_for(const protocol::descriptor& whole, nic_pair nics, registry& memory);
   /// The read of a word of the peer's, behind which that has our writes in its memory. Throws cofab::error.
   rma_post flush_from(const remote_span& word, nic_pair nics, registry& memory);
@@ -26,7 +26,7 @@ class claims {
   void on_completed();
   void on_revoked(std::uint64_t region) noexcept;
 
-  std::uint8_t mark = 0;  // As the peer has told us.
+  std::uint8_t seat = 0;  // As the peer has told us.
 
  private:
   claim_table::slot& scratch(registry& memory);

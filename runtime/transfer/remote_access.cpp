@@ -23,9 +23,9 @@ transfer_job::segment segment_of(local_span local, const remote_region& remote, 
 
 class read_or_write final : public transfer_job, public cached {
  public:
-  read_or_write(session_context& context, access_client& records, transfer_operation& op) noexcept
+  read_or_write(transfer_host& host, access_client& records, transfer_operation& op) noexcept
       : transfer_job(op.way == direction::read ? kind::read : kind::write, op.total, op.loan),
-        context_(context),
+        host_(host),
         records_(records),
         op_(op) {
     op.job = this;
@@ -36,28 +36,28 @@ class read_or_write final : public transfer_job, public cached {
     const transfer_entry entry = op_.entry(op_, index);
     const std::span<std::byte> bytes = entry.local.bytes;
     if (bytes.empty()) return {};
-    void* const descriptor = entry.local.state->local_descriptor(nics.ours, op_.way == direction::read);
-    return segment_of({bytes.data(), bytes.size(), descriptor}, entry.remote, nics);
+    void* const local_key = entry.local.state->local_key(nics.ours, op_.way == direction::read);
+    return segment_of({bytes.data(), bytes.size(), local_key}, entry.remote, nics);
   }
 
   void on_finished(std::error_code result) noexcept override {
     const std::unique_ptr<read_or_write> self(this);
     op_.job = nullptr;
-    if (result != no_rail) return result ? context_.complete(op_, result) : context_.complete_transfer(op_);
+    if (result != no_rail) return result ? host_.complete(op_, result) : host_.complete_transfer(op_);
     op_.next = next();
     records_.enqueue(op_);
   }
 
-  session_context& context_;
+  transfer_host& host_;
   access_client& records_;
   transfer_operation& op_;
 };
 
 class native_atomic final : public transfer_job, public cached {
  public:
-  native_atomic(session_context& context, atomic_operation& op) noexcept
+  native_atomic(transfer_host& host, atomic_operation& op) noexcept
       : transfer_job(op.kind == atomic_kind::fetch_add ? kind::fetch_add : kind::compare_swap, sizeof op.operand),
-        context_(context),
+        host_(host),
         op_(op) {
     op.job = this;
     operand = op.operand;
@@ -70,10 +70,10 @@ class native_atomic final : public transfer_job, public cached {
   void on_finished(std::error_code result) noexcept override {
     const std::unique_ptr<native_atomic> self(this);
     if (!result) op_.value = operand;
-    context_.complete(op_, result);
+    host_.complete(op_, result);
   }
 
-  session_context& context_;
+  transfer_host& host_;
   atomic_operation& op_;
 };
 
@@ -84,43 +84,42 @@ std::error_code remote_access::check(const remote_region& remote, std::size_t si
                                      bool writing) const noexcept {
   const protocol::descriptor* const whole = internals::descriptor(remote);
   if (!whole) return errc::null_handle;
-  if (whole->incarnation != context_.peer.incarnation) return errc::foreign_region;
+  if (whole->incarnation != host_.terms().peer.incarnation) return errc::foreign_region;
   if (size > remote.size()) return errc::out_of_range;
   if ((reading && !whole->readable) || (writing && !whole->writable)) return errc::access_denied;
-  if (size != 0 && !whole->key_for(context_.peer.nic)) return errc::foreign_region;
+  if (size != 0 && !whole->key_for(host_.terms().peer.nic)) return errc::foreign_region;
   return {};
 }
 
 bool remote_access::goes_in_frames(const transfer_operation& op) const noexcept {
   if (!rma_.rails.allowed()) return true;
-  if (context_.several_paths && op.total > largest_unstriped_batch) return false;
-  return context_.traits->target_moves_data && op.total <= op.entries * largest_framed_entry;
+  if (host_.terms().several_paths && op.total > largest_unstriped_batch) return false;
+  return host_.terms().traits->target_moves_data && op.total <= op.entries * largest_framed_entry;
 }
 
 void remote_access::submit(transfer_operation& op) {
   const bool reading = op.way == direction::read;
   for (std::size_t index = 0; index < op.entries; ++index) {
     const transfer_entry entry = op.entry(op, index);
-    if (!entry.local.state) return context_.complete(op, errc::null_handle);
-    if (&entry.local.state->memory_registry() != context_.memory.get())
-      return context_.complete(op, errc::foreign_region);
-    if (reading && !entry.local.state->writable()) return context_.complete(op, errc::access_denied);
+    if (!entry.local.state) return host_.complete(op, errc::null_handle);
+    if (&entry.local.state->memory_registry() != host_.memory.get()) return host_.complete(op, errc::foreign_region);
+    if (reading && !entry.local.state->writable()) return host_.complete(op, errc::access_denied);
     if (const std::error_code refusal = check(entry.remote, entry.local.bytes.size(), reading, !reading))
-      return context_.complete(op, refusal);
+      return host_.complete(op, refusal);
     op.total += entry.local.bytes.size();
   }
-  if (op.total == 0) return context_.complete_transfer(op);
+  if (op.total == 0) return host_.complete_transfer(op);
   if (goes_in_frames(op)) return records_.submit(op);
-  rma_.submit(*std::make_unique<read_or_write>(context_, records_, op).release(), transfers::queue::application);
+  rma_.submit(*std::make_unique<read_or_write>(host_, records_, op).release(), transfers::queue::application);
 }
 
 void remote_access::submit(atomic_operation& op) {
-  if (const std::error_code refusal = check(op.target, 8, true, true)) return context_.complete(op, refusal);
+  if (const std::error_code refusal = check(op.target, 8, true, true)) return host_.complete(op, refusal);
   const protocol::descriptor& whole = *internals::descriptor(op.target);
-  if ((whole.misalignment + internals::offset(op.target)) % 8 != 0) return context_.complete(op, errc::misaligned);
+  if ((whole.misalignment + internals::offset(op.target)) % 8 != 0) return host_.complete(op, errc::misaligned);
   if (!whole.native_atomics) return records_.submit(op);
-  if (!context_.traits->native_atomics || !rma_.rails.allowed()) return context_.complete(op, errc::not_supported);
-  rma_.submit(*std::make_unique<native_atomic>(context_, op).release(), transfers::queue::application);
+  if (!host_.terms().traits->native_atomics || !rma_.rails.allowed()) return host_.complete(op, errc::not_supported);
+  rma_.submit(*std::make_unique<native_atomic>(host_, op).release(), transfers::queue::application);
 }
 
 bool remote_access::cancel(transfer_operation& op, cancellation type) {

@@ -1,15 +1,15 @@
 #pragma once
 
-#include "transfer/transfers.hpp"
 #include "transfer/access_client.hpp"
+#include "transfer/transfers.hpp"
 
 namespace cofab::detail {
 
 /// The application's reads, writes and atomics. It checks each, and has it go as RMA or as records.
 class remote_access {
  public:
-  remote_access(session_context& context, transfers& rma, access_client& records) noexcept
-      : context_(context), rma_(rma), records_(records) {}
+  remote_access(transfer_host& host, transfers& rma, access_client& records) noexcept
+      : host_(host), rma_(rma), records_(records) {}
 
   void submit(transfer_operation& op);
   void submit(atomic_operation& op);
@@ -22,7 +22,7 @@ class remote_access {
                                       bool writing) const noexcept;
   [[nodiscard]] bool goes_in_frames(const transfer_operation& op) const noexcept;
 
-  session_context& context_;
+  transfer_host& host_;
   transfers& rma_;
   access_client& records_;
 };

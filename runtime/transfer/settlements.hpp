@@ -15,8 +15,8 @@ namespace cofab::detail {
 /// registration, it takes their completion. A peer that has claimed the region is told, and then fenced.
 class settlements final : timer {
  public:
-  settlements(session_context& context, const chunk_pipeline& rma, protocol::fences& fences) noexcept
-      : timer(context.owner), context_(context), rma_(rma), fences_(fences) {}
+  settlements(transfer_host& host, const chunk_pipeline& rma, protocol::fences& fences) noexcept
+      : timer(host.owner), host_(host), rma_(rma), fences_(fences) {}
   /// Only once the link is closed.
   ~settlements() override {
     while (!waiting_.empty()) release_first();
@@ -33,15 +33,15 @@ class settlements final : timer {
   struct entry final : disposable {
     std::shared_ptr<revocation> pending;
     std::uint64_t fence = 0;
-    std::uint64_t mark = 0;
+    std::uint64_t last_chunk = 0;
     time_point deadline;  // Never before that of the entry in front.
   };
   using entry_list = std::list<std::unique_ptr<entry>>;
 
-  void on_expiry() override { context_.wake(); }
+  void on_expiry() override { host_.wake(); }
   void release_first() noexcept;
 
-  session_context& context_;
+  transfer_host& host_;
   const chunk_pipeline& rma_;
   protocol::fences& fences_;
   entry_list waiting_;

@@ -5,15 +5,11 @@
 #include <cofab/detail/session_operations.hpp>
 #include <cofab/error.hpp>
 
-#include "link/link.hpp"
+#include "paths/rail.hpp"
+#include "protocol/descriptor.hpp"
+#include "support/marks.hpp"
 
 namespace cofab::detail {
-
-/// The domains at the two ends of a rail.
-struct nic_pair {
-  std::uint32_t ours = 0;
-  std::uint32_t theirs = 0;
-};
 
 /// What a job ends with when rails cannot carry it. Its owner has the rest go in frames.
 constexpr errc no_rail = errc::unreachable;
@@ -76,6 +72,7 @@ class transfer_job : public list_node {
 
   void on_landed(std::uint64_t fetched) noexcept {
     operand = fetched;
+    assert(held());
     --parts_held_;
     if (left() == 0 || ending_) finish_unless_held();
   }
@@ -83,13 +80,21 @@ class transfer_job : public list_node {
   /// The rail that held the part which began at `from` has closed. A part that is lost twice may be what breaks rails,
   /// as one with a stale key does, and only a record can be refused without harm.
   void on_lost(const position& from) noexcept {
+    assert(held());
     --parts_held_;
     if (from.passed < next_.passed) next_ = from;
     if (std::exchange(taken_since_loss_, false)) lost_before_ = lost_at_;
     lost_at_ = next_.passed;
     if (ending_) return finish_unless_held();
-    if (is_atomic()) return stop(errc::outcome_unknown);
-    if (lost_at_ == lost_before_) return stop(no_rail);
+    if (is_atomic()) {
+      mark<"an atomic is lost with its rail">();
+      return stop(errc::outcome_unknown);
+    }
+    if (lost_at_ == lost_before_) {
+      mark<"a chunk is lost twice, and goes in frames">();
+      return stop(no_rail);
+    }
+    mark<"a lost chunk waits for another rail">();
     waiting_->push_front(*this);
   }
 

@@ -6,18 +6,22 @@ namespace cofab::detail {
 
 // A job that finds others in flight waits for the end of the turn, in case more follow that can share its report.
 void transfers::submit(transfer_job& job, queue into) {
+  assert(rails.allowed() && job.left() != 0 && !job.held());
   const bool alone = idle();
   job.enqueue(queues_[static_cast<unsigned>(into)], rest_);
-  context_.wake();
-  if (alone || !context_.traits->target_moves_data) post_chunks();
+  host_.wake();
+  if (alone || !host_.terms().traits->target_moves_data) post_chunks();
 }
 
 bool transfers::cancel(transfer_job& job, cancellation type) {
   if (job.started() && !is_terminal(type)) return false;
   const bool held = job.held();
-  context_.wake();
+  host_.wake();
   job.stop(cancelled());
-  if (held && is_final(type)) rails.close_holders_of(job);
+  if (held && is_final(type)) {
+    mark<"a cancelled transfer closes its rails">();
+    rails.close_where([&job](rail& next) { return ours(next).chunks.holds(job); });
+  }
   return !held || is_final(type);
 }
 
@@ -39,30 +43,33 @@ bool transfers::pump() {
   if (idle()) return true;
   post_chunks();
   for (const auto& next : rails.all()) {
-    if (next->is_open() && !next->refusing) next->refusing = !next->window.flush(next->nics, share_);
+    if (next->is_open() && !next->refusing) next->refusing = !ours(*next).chunks.flush(next->nics, share_);
   }
   return std::ranges::none_of(rails.all(), [](const auto& next) { return next->refusing; });
 }
 
 void transfers::post_chunks() {
   const rail_set::rail_list& all = rails.all();
-  context_.frames.flush_unless_short();
-  for (const auto& next : all) next->refusing = next->is_open() && !next->window.post_rest(share_);
-  // Each in turn, until all have passed.
-  for (std::size_t passes = 0; passes < all.size() && waiting() && rails.may_post() && !share_.used_up();)
-    passes = offer_chunk(*all[next_rail_++ % all.size()]) ? 0 : passes + 1;
+  host_.frames.flush_unless_short();
+  for (const auto& next : all) next->refusing = next->is_open() && !ours(*next).chunks.post_rest(share_);
+  if (records_in_doubt_ || !rails.may_post()) {
+    if (records_in_doubt_ && waiting()) mark<"a transfer waits for records that were given up">();
+    return;
+  }
+  // Each rail is offered a chunk in turn, until all have turned one down.
+  for (std::size_t passes = 0; passes < all.size() && waiting() && !share_.used_up();)
+    passes = offer_chunk(ours(*all[next_rail_++ % all.size()])) ? 0 : passes + 1;
 }
 
-bool transfers::offer_chunk(rail& to) {
+bool transfers::offer_chunk(transfer_rail& to) {
   if (queues_[turn_].empty()) turn_ ^= 1U;
   transfer_job& job = queues_[turn_].front();
-  if (!to.is_open() || to.refusing || !to.window.has_room(job) || would_delay(to, job)) return false;
-  std::error_code refusal =
-      job.loan != 0 && context_.recalled_by_peer.contains(job.loan) ? cancelled() : std::error_code();
+  if (!to.is_open() || to.refusing || !to.chunks.has_room(job) || would_delay(to, job)) return false;
+  std::error_code refusal = job.loan != 0 && recalled_loans_.contains(job.loan) ? cancelled() : std::error_code();
   try {
     if (!refusal) {
-      context_.may_reach_memory();
-      to.refusing = !to.window.take(queues_[turn_], to.nics, share_);
+      host_.may_reach_memory();
+      to.refusing = !to.chunks.take(queues_[turn_], to.nics, share_);
       turn_ ^= 1U;
       return !to.refusing;
     }
@@ -70,32 +77,58 @@ bool transfers::offer_chunk(rail& to) {
     log(log_level::debug, "a transfer cannot go on: {}", failure.what());
     // Records need neither a key nor a registration.
     const bool lacks_key = failure.code() == errc::foreign_region || failure.code() == errc::registration_failed;
-    refusal = lacks_key && context_.memory->traits(to.nics.ours).only_for_rails ? no_rail : failure.code();
+    refusal = lacks_key && host_.memory->traits(to.nics.ours).only_for_rails ? no_rail : failure.code();
   }
+  if (refusal == cancelled()) mark<"a transfer meets its loan's recall">();
   job.stop(refusal);
   return stopped_any_ = true;
 }
 
 // Keeps a slow rail off a job's tail: another would be through with all of it before this one was with its chunk.
-bool transfers::would_delay(rail& candidate, const transfer_job& job) const noexcept {
+bool transfers::would_delay(transfer_rail& candidate, const transfer_job& job) const noexcept {
   if (rails.all().size() == 1) return false;
-  const protocol::pacing& pace = candidate.window.pace();
-  const double ours = pace.time_for(std::min(pace.chunk(), job.left()));
+  const protocol::pacing& pace = candidate.chunks.pace();
+  const double own = pace.time_for(std::min(pace.chunk(), job.left()));
   return std::ranges::any_of(rails.all(), [&](const auto& other) {
-    const double theirs = other->window.pace().time_for(job.left());
-    return other->is_open() && !other->refusing && theirs != 0 && theirs < ours;
+    const double theirs = ours(*other).chunks.pace().time_for(job.left());
+    return other->is_open() && !other->refusing && theirs != 0 && theirs < own;
   });
 }
 
 void transfers::on_room() noexcept {
-  context_.attempt([this] {
-    if (pump()) context_.wake();
+  host_.attempt([this] {
+    if (pump()) host_.wake();
   });
 }
 
 bool transfers::end_turn() noexcept {
-  const bool used_up = share_.end_turn([&owner = context_.owner] { return owner.now() - owner.recently(); });
+  const bool used_up = share_.end_turn([&owner = host_.owner] { return owner.now() - owner.recently(); });
   return std::exchange(stopped_any_, false) || used_up;
+}
+
+std::unique_ptr<rail> transfers::make_rail(rail::origin from) {
+  return std::make_unique<transfer_rail>(host_, static_cast<rail_user&>(*this), seat, std::move(from));
+}
+
+void transfers::on_record(const protocol::recall& record) {
+  if (record.in_force == 0) return (void)recalled_loans_.erase(record.loan);
+  if (recalled_loans_.size() == protocol::max_recalled) protocol::refuse("it has recalled too many loans");
+  recalled_loans_.insert(record.loan);
+}
+
+bool transfers::settle(const std::shared_ptr<revocation>& pending) {
+  bool concerned = false;
+  for (const auto& each : rails.all()) {
+    transfer_rail& next = ours(*each);
+    if (!next.life.announced()) continue;
+    next.settle(pending);
+    concerned = concerned || host_.rail_traits().revocation_needs_fence || next.busy() || !next.revocations.empty();
+  }
+  return concerned;
+}
+
+void transfers::expedite(const revocation& pending) {
+  for (const auto& next : rails.all()) ours(*next).revocations.expedite(pending);
 }
 
 void transfers::halt(std::error_code reason) noexcept {

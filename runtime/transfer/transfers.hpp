@@ -1,16 +1,19 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "paths/rail_set.hpp"
+#include "transfer/transfer_rail.hpp"
 
 namespace cofab::detail {
 
 /// The RMA of one session. Its rails take chunks from the same queues, each as fast as it goes.
-class transfers final : rail_user {
+class transfers final : rail_maker, rail_user {
  public:
   /// The two take turns, so that a long write does not hold up messages.
   enum class queue : std::uint8_t { application, messages };
 
-  transfers(session_context& context, protocol::role side) noexcept : rails(context, *this, side), context_(context) {}
+  transfers(transfer_host& host, protocol::role side) noexcept : rails(host, *this, side), host_(host) {}
 
   void submit(transfer_job& job, queue into);
   /// Returns whether the job has finished, which it may do at once. If not, it may still succeed.
@@ -28,22 +31,37 @@ class transfers final : rail_user {
 
   [[nodiscard]] bool idle() const noexcept { return !waiting() && rest_.empty(); }
 
+  /// While records that were given up may yet be applied, no rail may overtake them.
+  void wait_for_records(bool in_doubt) noexcept { records_in_doubt_ = in_doubt; }
+  /// The peer has taken a loan back, or forgets that it has. Throws a violation.
+  void on_record(const protocol::recall& record);
+
+  /// Has the revocation wait for each rail that could be touching its region. Returns whether a later one could concern
+  /// these rails without another call of `may_reach_memory`.
+  bool settle(const std::shared_ptr<revocation>& pending);
+  void expedite(const revocation& pending);
+
   rail_set rails;
+  std::uint8_t seat = 0;  // In which the peer claims our regions.
 
  private:
   [[nodiscard]] bool waiting() const noexcept { return !queues_[0].empty() || !queues_[1].empty(); }
+  [[nodiscard]] static transfer_rail& ours(rail& made_here) noexcept { return static_cast<transfer_rail&>(made_here); }
+  std::unique_ptr<rail> make_rail(rail::origin from) override;
   void on_room() noexcept override;
-  [[nodiscard]] bool would_delay(rail& candidate, const transfer_job& job) const noexcept;
+  [[nodiscard]] bool would_delay(transfer_rail& candidate, const transfer_job& job) const noexcept;
   /// Returns whether anything changed.
-  bool offer_chunk(rail& to);
+  bool offer_chunk(transfer_rail& to);
   void post_chunks();
 
-  session_context& context_;
+  transfer_host& host_;
   std::array<list<transfer_job>, 2> queues_;
   list<transfer_job> rest_;
   unsigned turn_ = 0;
   std::size_t next_rail_ = 0;
   bool stopped_any_ = false;
+  bool records_in_doubt_ = false;
+  std::unordered_set<std::uint64_t> recalled_loans_;
   protocol::turn_share share_;
 };
 

@@ -3,11 +3,11 @@
 #include <memory>
 #include <random>
 
+#include "paths/pairing.hpp"
 #include "protocol/lifecycle.hpp"
 #include "protocol/rail_life.hpp"
 #include "protocol/rendezvous.hpp"
 #include "protocol/ring.hpp"
-#include "paths/pairing.hpp"
 #include "support/environment.hpp"
 
 using namespace test;

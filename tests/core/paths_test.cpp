@@ -170,6 +170,37 @@ TEST_CASE("a session outlives each of its paths going down, falling silent and c
   });
 }
 
+TEST_CASE("a session gets past paths that connect and then lose full packets, as with a wrong MTU") {
+  SKIP_UNLESS(one_stream(), "only tcp takes rails outside a guest");
+  if (!on_two_hosts({"0", "0", "0"})) return;
+  far_peer peer;
+  asio::io_context io{1};
+  run(io, [&]() -> task<> {
+    const cofab::runtime runtime(io);
+    co_await peer.dial(runtime);
+    const session link = std::exchange(peer.link, {});
+    shell(
+        "nft 'table ip narrow { chain out { type filter hook output priority 0; "
+        "oifname { near0, near1 } meta length > 1200 drop; }; }'");
+    co_await link.async_send(pattern(4 * KiB, 1));
+    CHECK(holds((co_await link.async_receive()).bytes(), 1));
+    CHECK(link.stats().failovers >= 2);
+
+    // Once such a path has failed, its rails no longer open, so no write waits on one again.
+    const region local = runtime.allocate(4 * MiB);
+    const auto narrow = [&link] { return link.rails()[1]; };
+    while (narrow().failures == 0) co_await link.async_write(local, peer.memory);
+    const std::uint64_t carried = narrow().bytes;
+    bool opened = false;
+    while (narrow().failures < 4 && !opened) {
+      co_await link.async_write(local.slice(0, MiB), peer.memory);
+      opened = narrow().state == rail_state::open;
+    }
+    CHECK(!opened);
+    CHECK(narrow().bytes == carried);
+  });
+}
+
 TEST_CASE("a striped read whose peer stops for a while goes on over its rails") {
   SKIP_UNLESS(one_stream(), "only tcp takes rails outside a guest");
   if (!on_two_hosts({"400mbit", "400mbit"})) return;

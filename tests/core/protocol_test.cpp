@@ -46,7 +46,7 @@ std::string encoded(const Record& record, std::uint8_t lane) {
   return hex(bytes);
 }
 
-enum class layer : std::uint8_t { frame, rail, packet, side };
+enum class layer : std::uint8_t { frame, rail, side };
 
 template <layer Of = layer::frame, class Record>
 void check_golden(const Record& record, std::uint8_t lane, std::string_view golden) {
@@ -55,8 +55,7 @@ void check_golden(const Record& record, std::uint8_t lane, std::string_view gold
   std::string parsed;
   const auto visit = [&](const auto& found, std::uint8_t on) { parsed += encoded(found, on); };
   if constexpr (Of == layer::frame) parse_records(reader(bytes), visit);
-  if constexpr (Of == layer::rail) parse_as<fence, fenced>(reader(bytes), visit);
-  if constexpr (Of == layer::packet) parse_packet(reader(bytes), visit);
+  if constexpr (Of == layer::rail) parse_as<fence, fenced, padding>(reader(bytes), visit);
   if constexpr (Of == layer::side) parse_side_records(reader(bytes), visit);
   CHECK(parsed == hex(bytes));
 }
@@ -75,7 +74,10 @@ TEST_CASE("the records of messages and atomics keep their bytes") {
                "01002800 0807060504030201 0000004000000000 01000000 00400000 0c000000 00000800 00800000 10270000");
   check_golden(whole{payload}, 1, "02010300 616263");
   check_golden(announce{1, 2}, 2, "03021000 0100000000000000 0200000000000000");
-  check_golden(offer{1, 2}, 3, "04031000 0100000000000000 0200000000000000");
+  check_golden(offer{1, 2, 3}, 4, "04041800 0100000000000000 0200000000000000 0300000000000000");
+  check_golden(early_grant{1, 2, 3, 4}, 0,
+               "23002000 0100000000000000 0200000000000000 0300000000000000 0400000000000000");
+  check_golden<layer::rail>(padding{payload}, 0, "22000300 616263");
   check_golden(grant{1, 2, 3, 1}, 0, "05001900 0100000000000000 0200000000000000 0300000000000000 01");
   check_golden(piece{1, payload}, 0, "06000b00 0100000000000000 616263");
   check_golden(landed{1}, 0, "07000800 0100000000000000");
@@ -90,13 +92,12 @@ TEST_CASE("the records of messages and atomics keep their bytes") {
   check_golden(atomic_result{1, 1}, 0, "0f000900 0100000000000000 01");
 }
 
-TEST_CASE("packets and side records keep their bytes") {
+TEST_CASE("side records keep their bytes") {
   const std::vector<std::byte> payload = unhex("616263");
-  check_golden<layer::packet>(frame_part{1, payload}, 0, "01000400 01 616263");
   check_golden<layer::side>(introduce{payload}, 0, "c0000300 616263");
   check_golden<layer::side>(reject{payload}, 0, "c1000300 616263");
   check_golden<layer::side>(asleep{7}, 0, "c2000800 0700000000000000");
-  check_golden<layer::side>(ring{}, 0, "c3000000");
+  check_golden<layer::side>(wake{}, 0, "c3000000");
 
   const std::vector<std::byte> golden = unhex("636f6673 0807060504030201 00400000 03 03 02 73686d 2f1d 616263");
   CHECK(hex(introduction{"shm", 0x0102030405060708, 16384, 3, unhex("2f1d"), payload}.encode()) == hex(golden));
@@ -161,6 +162,8 @@ TEST_CASE("a frame's header keeps its bytes") {
   reader in(bytes);
   const frame_header found = frame_header::decode(in);
   CHECK((found.returned.count == 3 && found.returned.sizes == 0b10'00'01 && found.continues));
+  frame_header{{32, 0}, false, true}.encode(bytes.data());
+  CHECK(hex(bytes) == "60000000");
 }
 
 TEST_CASE("packets are put back in order, within bounds") {
@@ -185,7 +188,7 @@ TEST_CASE("a doorbell rings for a packet on either side of the notice, and only 
   CHECK(!sleeper.before_sleep());
   CHECK(sender.packet_sent());
   CHECK(!sender.packet_sent());
-  sleeper.rung();
+  sleeper.woken();
   sleeper.packet_received();
   CHECK(sender.heard(sleeper.before_sleep().value_or(asleep{2})));
   CHECK(!sender.packet_sent());

@@ -11,9 +11,9 @@
 #include <iostream>
 #include <random>
 
-#include "protocol/ring.hpp"
 #include "link/ring/ring_exchange.hpp"
 #include "link/ring/ring_memory.hpp"
+#include "protocol/ring.hpp"
 #include "session/runtime_core.hpp"
 #include "support/internals.hpp"
 #include "support/own_network.hpp"

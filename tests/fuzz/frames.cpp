@@ -65,7 +65,7 @@ void begin(Args&&... args) {
 // A frame of one record with small numbers, or a real region's id, in it: most random bytes would stop at the first
 // check.
 std::vector<std::byte> plausible_frame(FuzzedDataProvider& input, std::uint64_t region) {
-  constexpr std::array<std::uint16_t, 21> lengths{0, 40, 5, 16, 16, 25, 11, 8, 8,  8, 8,
+  constexpr std::array<std::uint16_t, 21> lengths{0, 40, 5, 16, 24, 25, 11, 8, 8,  8, 8,
                                                   8, 8,  8, 33, 9,  8,  20, 8, 24, 4};
   const auto type = input.ConsumeIntegralInRange<std::uint8_t>(2, 20);
   const bool names_region = type == protocol::atomic_request::type || type == protocol::write_bytes::type ||
@@ -103,8 +103,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
 
   auto owned = std::make_unique<open_pair>();
   open_pair& wire = *owned;
-  auto over = make_link<connected_link>(*host.on, std::make_shared<frame_pools>(host.runtime->memory(), 0));
-  over->take_frames(false);
+  const auto pools = std::make_shared<frame_pools>(host.runtime->memory(), 0);
+  auto over = make_link<connected_link>(*host.on, pools);
+  over->take_frames(pools->small);
   over->attach(std::move(owned), true);
   opener told;
   const handle held =

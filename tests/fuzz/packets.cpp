@@ -1,6 +1,6 @@
 // A staged link survives any packets.
-#include "rig.hpp"
 #include "link/packet/staged_link.hpp"
+#include "rig.hpp"
 
 using namespace fuzz;
 
@@ -31,7 +31,7 @@ struct user final : link_events {
     if (std::vector(records.begin(), records.end()).size() == 13) over.reset();  // A report may close the link.
   }
 
-  link_ptr over;
+  link_ptr<frame_link> over;
 };
 
 }  // namespace

@@ -2,8 +2,8 @@
 // over and hands out only bytes that are inside that memory.
 #include <sys/socket.h>
 
-#include "rig.hpp"
 #include "link/ring/ring_link.hpp"
+#include "rig.hpp"
 
 namespace {
 
@@ -27,7 +27,7 @@ struct user final : link_events {
       std::abort();
   }
 
-  link_ptr over;
+  link_ptr<frame_link> over;
   const std::byte* mapped_at = nullptr;
 };
 

@@ -344,7 +344,7 @@ TEST_CASE("rpc: one reply of an odd size stalls nobody") {
   });
 }
 
-TEST_CASE("rpc: a server closes cleanly over a frozen client that has been invited, and has calls waiting") {
+TEST_CASE("rpc: a server closes cleanly over a frozen client whose large call it has admitted, and has calls waiting") {
   service on({.max_handlers = 1}, unhurried);
   on.handlers.add("wide", []() -> task<std::string> { co_return std::string(65'000, 'x'); });
   on.run([&]() -> task<> {
@@ -367,7 +367,7 @@ TEST_CASE("rpc: a server closes cleanly over a frozen client that has been invit
   });
 }
 
-TEST_CASE("rpc: a client that is invited to send a large call and never does loses the memory") {
+TEST_CASE("rpc: a client that asks to send a large call and never does loses the memory") {
   service on({.max_memory = 4 * MiB}, {.peer_timeout = patient(300ms)});
   on.run_client([&](rpc::client good) -> task<> {
     const session_pair ends = co_await connect(on.client, on.server);
@@ -377,8 +377,7 @@ TEST_CASE("rpc: a client that is invited to send a large call and never does los
     rpc::output ask = rpc::detail::wire::ask(call);
     rpc::detail::wire::address(ask, 1);
     co_await ends.dialled.async_send(rpc::detail::bytes_of(ask));
-    co_await ends.dialled.async_receive();
-    CHECK(on.handlers.stats().memory > 3 * MiB);
+    co_await eventually(on.server, [&] { return on.handlers.stats().memory > 3 * MiB; });
     const started_call large(good, "echo", std::string(2 * MiB, 'x'));
     CHECK(co_await large.result() == success);
   });

@@ -65,10 +65,11 @@ TEST_CASE("rpc wire: golden bytes of terms, streams and windows") {
   rpc::output ask = wire::ask(large);
   wire::address(ask, 9);
   CHECK(hex(copy_of(ask)) == "050003000000000009000000000000006765740000030000000000");
-  CHECK(hex(copy_of(wire::notice(wire::kind::invite, 9))) == "06000000000000000900000000000000");
-  CHECK(hex(copy_of(wire::notice(wire::kind::item, 9))) == "07000000000000000900000000000000");
-  CHECK(hex(copy_of(wire::room(1, 0x100))) == "08000100000100000000000000000000");
-  CHECK(hex(copy_of(wire::notice(wire::kind::more, 9, 0x100))) == "09000000000100000900000000000000");
+  rpc::output timed = wire::ask(large, true);
+  CHECK(rpc::detail::bytes_of(timed).size() == wire::size_of_ask(large, true));
+  CHECK(hex(copy_of(wire::notice(wire::kind::item, 9))) == "06000000000000000900000000000000");
+  CHECK(hex(copy_of(wire::room(1, 0x100))) == "07000100000100000000000000000000");
+  CHECK(hex(copy_of(wire::notice(wire::kind::more, 9, 0x100))) == "08000000000100000900000000000000");
   CHECK(hex(copy_of(wire::failure(9, {true, -2, "c", "no"}))) == "020008000000000009000000000000000101feffffff636e6f");
   unsigned number = 6;
   using enum wire::status;

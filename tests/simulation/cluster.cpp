@@ -42,21 +42,24 @@ void cluster::start(std::size_t index) {
   config.peer_timeout = config.connect_timeout = peer_timeout;
   config.cancel_grace = cancel_grace;
   config.secret = secret_;
-  if (world_.one_in(12)) config.max_rails = (world_.survivable || world_.flawless ? 1 : 0) + world_.below(2);
+  if (work_ && world_.one_in(12)) config.max_rails = (world_.survivable || world_.flawless ? 1 : 0) + world_.below(2);
   next.runtime = detail::internals::make<cofab::runtime>(
       std::make_shared<detail::runtime_core>(next.loop, detail::shared_resources(config, next.host), 0));
-  work_->on_start(index);
+  if (work_) work_->on_start(index);
+}
+
+void cluster::stop(std::size_t index, bool io_context_first) {
+  crashing_ = true;
+  if (io_context_first) nodes_[index].io.reset();
+  if (work_) work_->on_stop(index);
+  nodes_[index] = {};
+  crashing_ = false;
 }
 
 void cluster::crash(std::size_t index) {
-  node& victim = nodes_[index];
   world_.note("crash", index);
-  victim.host->vanished = world_.one_in(2);
-  crashing_ = true;
-  if (world_.one_in(2)) victim.io.reset();
-  work_->on_stop(index);
-  victim = {};
-  crashing_ = false;
+  nodes_[index].host->vanished = world_.one_in(2);
+  stop(index, world_.one_in(2));
   world_.after(world_.up_to(duration(peer_timeout)), [this, index] { start(index); });
 }
 
@@ -64,7 +67,7 @@ void cluster::crash(std::size_t index) {
 void cluster::end_program(std::size_t index) {
   world_.note("end of the program", index);
   nodes_[index].loop->wind_down();
-  work_->on_ending(index);
+  if (work_) work_->on_ending(index);
 }
 
 void cluster::inject_fault() {
@@ -94,13 +97,13 @@ void cluster::inject_fault() {
   }
 }
 
-// One direction or both fall silent, and the links on the path may be reset or give up as well.
+// One direction or both fall silent or lose large packets, and the links on the path may be reset or give up as well.
 void cluster::fail_path(std::size_t path, std::size_t from, time_point until) {
   const std::size_t to = world_.below(node_count);
   if (world_.survivable && world_.now < path_failing_until_ + peer_timeout / 2) return;
   path_failing_until_ = until;
   world_.note("path failure", (100 * path) + (10 * from) + to);
-  auto& cut = world_.cut_until[path];
+  auto& cut = (world_.one_in(4) ? world_.narrow_until : world_.cut_until)[path];
   cut[from][to] = std::max(until, cut[from][to]);
   if (world_.one_in(2)) cut[to][from] = std::max(until, cut[to][from]);
   const std::uint64_t how = world_.below(3);

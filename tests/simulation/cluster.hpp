@@ -35,6 +35,14 @@ class cluster {
 
   void run(workload& work);
 
+  // The steps of a run, for a script to take by itself.
+  void start(std::size_t index);
+  void end_program(std::size_t index);
+  /// Destroys the node, with whatever is pending on it.
+  void stop(std::size_t index, bool io_context_first = true);
+  /// Returns whether anything was left to happen.
+  bool advance(time_point until);
+
   [[nodiscard]] bool awake(std::size_t node) const {
     return nodes_[node].runtime && !nodes_[node].loop->winding_down() && nodes_[node].host->frozen_until <= world_.now;
   }
@@ -78,13 +86,9 @@ class cluster {
     std::optional<cofab::runtime> runtime;
   };
 
-  void start(std::size_t index);
   void crash(std::size_t index);
-  void end_program(std::size_t index);
   void inject_fault();
   void fail_path(std::size_t path, std::size_t from, time_point until);
-  /// Returns whether anything was left to happen.
-  bool advance(time_point until);
   void serve(node& which);
 
   world& world_;

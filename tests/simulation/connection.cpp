@@ -100,7 +100,7 @@ bool connection::refuses() {
   world& w = current();
   if (w.one_in(w.eagain_odds))  // For a while, that is no fault.
     refuse_until = w.faulty && !w.survivable && w.one_in(300) ? time_point::max() : w.now + w.up_to(duration(5ms));
-  return w.now <= refuse_until;
+  return end->refuses_all || w.now <= refuse_until;
 }
 
 }  // namespace simulation

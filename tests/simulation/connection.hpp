@@ -13,7 +13,11 @@ using bytes = std::vector<std::byte>;
 
 /// One end of a connection. It outlives its link, as packets on the wire do.
 struct endpoint : std::enable_shared_from_this<endpoint> {
-  using step = std::function<void(endpoint&)>;
+  struct step {
+    std::function<void(endpoint&)> work;
+    std::size_t size = 0;
+    time_point not_before{};
+  };
 
   endpoint(std::shared_ptr<machine> on, std::size_t other, std::size_t over, std::uint16_t id)
       : home(std::move(on)), peer_index(other), path(over), number(id) {}
@@ -21,11 +25,12 @@ struct endpoint : std::enable_shared_from_this<endpoint> {
   [[nodiscard]] std::uint32_t nic() const noexcept { return home->nic_of(path); }
 
   /// Does something at this end, in order, when the NIC gets to it.
-  void transmit(step work) { enqueue(&endpoint::outgoing, std::move(work)); }
+  void transmit(std::function<void(endpoint&)> work) { enqueue(&endpoint::outgoing, {std::move(work)}); }
 
-  /// Does something at the other end, in order, once it has crossed the network.
-  void to_peer(step work) const {
-    if (const auto other = peer.lock()) other->enqueue(&endpoint::incoming, std::move(work));
+  /// Does something at the other end, in order, once `size` bytes have crossed the network.
+  void to_peer(std::function<void(endpoint&)> work, std::size_t size = 0) const {
+    const time_point arrival = current().now + current().fixed_crossing.value_or(duration());
+    if (const auto other = peer.lock()) other->enqueue(&endpoint::incoming, {std::move(work), size, arrival});
   }
 
   void enqueue(std::deque<step> endpoint::* queue, step work) {
@@ -39,16 +44,22 @@ struct endpoint : std::enable_shared_from_this<endpoint> {
       const world& w = current();
       if (w.traits.target_moves_data && self->home->frozen_until <= w.now) self->home->let_loop_obey();
       if (self->dead) return;
-      // A cut holds what has already left, so closing the sender's end does not take it back.
-      const time_point held = std::max(
-          queue == &endpoint::incoming ? w.cut_until[self->path][self->peer_index][self->home->index] : time_point(),
-          w.traits.target_moves_data ? self->home->frozen_until : time_point());
-      if (held > w.now) return self->advance_at(held, queue);
       std::deque<step>& steps = (*self).*queue;
-      steps.front()(*self);
+      const time_point held = std::max(queue == &endpoint::incoming ? self->arrival_of(steps.front()) : time_point(),
+                                       w.traits.target_moves_data ? self->home->frozen_until : time_point());
+      if (held > w.now) return self->advance_at(held, queue);
+      steps.front().work(*self);
       steps.pop_front();
       if (!steps.empty()) self->advance_at(w.now, queue);
     });
+  }
+
+  // A cut holds what has already left, so closing the sender's end does not take it back.
+  [[nodiscard]] time_point arrival_of(const step& next) const {
+    const auto until = [this](const auto& faults) { return faults[path][peer_index][home->index]; };
+    const bool is_large = next.size > largest_on_narrow_path;
+    return std::max(
+        {next.not_before, until(current().cut_until), is_large ? until(current().narrow_until) : time_point()});
   }
 
   void report(std::function<void(queue_pair_events&)> event, bool shows_life = false) {
@@ -91,6 +102,7 @@ struct endpoint : std::enable_shared_from_this<endpoint> {
   std::weak_ptr<endpoint> peer;
   queue_pair_events* events = nullptr;
   bool dead = false;
+  bool refuses_all = false;
   std::deque<step> outgoing;
   std::deque<step> incoming;
   std::deque<std::pair<local_span, unsigned>> receives;

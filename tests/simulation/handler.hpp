@@ -46,6 +46,27 @@ struct handler {
   }
 };
 
+using gathered = std::vector<std::vector<std::byte>>;
+
+/// Adapts the other completion signatures to the one handler.
+struct service_handler : handler {
+  std::shared_ptr<gathered> values = std::make_shared<gathered>();
+  using handler::operator();
+
+  void operator()(std::error_code code, gathered all) const {
+    *values = std::move(all);
+    finish({.code = code});
+  }
+  void operator()(const std::exception_ptr& failure, std::uint64_t result) const {
+    try {
+      if (failure) std::rethrow_exception(failure);
+    } catch (const std::system_error& cause) {
+      return finish({.code = cause.code()});
+    }
+    finish({.code = {}, .number = result});
+  }
+};
+
 class issuer {
  public:
   issuer(world& w, cluster& nodes) : w_(w), nodes_(nodes) {}

@@ -1,7 +1,7 @@
 #include "simulation/machine.hpp"
 
-#include "simulation/simulated_link.hpp"
 #include "link/packet/staged_link.hpp"
+#include "simulation/simulated_link.hpp"
 
 namespace simulation {
 namespace {
@@ -56,6 +56,9 @@ class simulated_pairs final : public detail::queue_pair_transport {
 
 class machine::transport final : public detail::transport, public detail::poller {
  public:
+  using frames = detail::link_ptr<detail::frame_link>;
+  using rail = detail::link_ptr<detail::rail_link>;
+
   transport(detail::loop& owner, std::shared_ptr<detail::registry> memory, std::shared_ptr<machine> on)
       : poller(owner, {}), machine_(std::move(on)), pairs_(owner, std::move(memory), machine_) {
     machine_->attached_ = this;
@@ -67,13 +70,18 @@ class machine::transport final : public detail::transport, public detail::poller
     return pairs_.listen(address, std::move(on_request));
   }
 
-  detail::link_ptr accept(std::unique_ptr<detail::connection_request>& request, bool for_rail) override {
-    return machine_->staged_ ? stage(std::make_unique<connection>(std::move(request)))
-                             : pairs_.accept(request, for_rail);
+  frames accept(std::unique_ptr<detail::connection_request>& request) override {
+    return machine_->staged_ ? stage(std::make_unique<connection>(std::move(request))) : pairs_.accept(request);
+  }
+  frames dial(const detail::dial_request& wanted) override {
+    return machine_->staged_ ? stage(std::make_unique<connection>(machine_, wanted.peer)) : pairs_.dial(wanted);
   }
 
-  detail::link_ptr dial(const detail::dial_request& wanted) override {
-    return machine_->staged_ ? stage(std::make_unique<connection>(machine_, wanted.peer)) : pairs_.dial(wanted);
+  rail accept_rail(std::unique_ptr<detail::connection_request>& request, detail::rail_frames size) override {
+    return pairs_.accept_rail(request, size);
+  }
+  rail dial_rail(const detail::dial_request& wanted, detail::rail_frames size) override {
+    return machine_->staged_ ? detail::transport::dial_rail(wanted, size) : pairs_.dial_rail(wanted, size);
   }
 
   std::vector<detail::nic_address> addresses() override {
@@ -88,8 +96,10 @@ class machine::transport final : public detail::transport, public detail::poller
   std::deque<std::function<void()>> reports;
 
  private:
-  detail::link_ptr stage(std::unique_ptr<connection> made) {
-    return detail::make_link<detail::staged_link>(owner(), path_over(std::move(made)), machine_->staged_);
+  // A script may give it several paths, which takes the promise of rails. None ever opens.
+  frames stage(std::unique_ptr<connection> made) {
+    return detail::make_link<detail::staged_link>(owner(), path_over(std::move(made)), machine_->staged_,
+                                                  current().paths > 1 ? std::optional(0U) : std::nullopt);
   }
 
   bool poll() override {
@@ -121,16 +131,16 @@ class machine::nic_domain final : public detail::domain {
     auto made = std::make_unique<with_cleanup<detail::registration>>([on = machine_, nic = nic_, key, number] {
       on->place_writes(nullptr);
       on->keys_.erase(key);
-      on->descriptors_.erase(number);
+      on->local_keys_.erase(number);
       on->freed_keys_[nic].push_back(key);
       --current().open_registrations;
     });
     ++w.open_registrations;
     made->key = key;
-    made->descriptor = reinterpret_cast<void*>(number);
+    made->local_key = reinterpret_cast<void*>(number);
     made->base = traits_.registers_local_memory ? reinterpret_cast<std::uintptr_t>(memory.data()) : 0;
     purpose.remote_write |= purpose.read_sink && traits_.read_sink_is_writable;
-    machine_->descriptors_[number] =
+    machine_->local_keys_[number] =
         machine_->keys_[key] = {nic_, {const_cast<std::byte*>(memory.data()), memory.size()}, purpose, made->base};
     return made;
   }
@@ -189,8 +199,8 @@ std::optional<std::span<std::byte>> machine::resolve(std::uint32_t nic, const re
 void machine::use(std::uint32_t nic, const local_span& memory, bool detail::usage::* purpose) const {
   current().touch({memory.data, memory.size}, false);
   if (!current().traits.registers_local_memory) return;
-  const auto found = descriptors_.find(reinterpret_cast<std::uintptr_t>(memory.descriptor));
-  require(found != descriptors_.end(), "a registration was closed under a post in flight");
+  const auto found = local_keys_.find(reinterpret_cast<std::uintptr_t>(memory.local_key));
+  require(found != local_keys_.end(), "a registration was closed under a post in flight");
   const registered& entry = found->second;
   require(entry.nic == nic && memory.data >= entry.memory.data() &&
               memory.data + memory.size <= entry.memory.data() + entry.memory.size() &&

@@ -6,9 +6,9 @@
 #include <deque>
 
 #include "link/connected/queue_pair_transport.hpp"
+#include "link/packet/staged_domain.hpp"
 #include "loop/loop.hpp"
 #include "simulation/world.hpp"
-#include "link/packet/staged_domain.hpp"
 
 namespace simulation {
 
@@ -78,7 +78,7 @@ class machine final : public cofab::detail::network, public std::enable_shared_f
   std::list<unplaced_write> unplaced_;
   std::uint64_t last_write_ = 0;
   std::map<std::uint64_t, registered> keys_;
-  std::map<std::uint64_t, registered> descriptors_;
+  std::map<std::uint64_t, registered> local_keys_;
   std::array<std::vector<std::uint64_t>, most_paths> freed_keys_;
   std::uint64_t last_key_ = 0;
   std::shared_ptr<cofab::detail::staged_domain> staged_;  // The one domain, if connectionless.

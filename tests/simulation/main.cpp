@@ -20,6 +20,7 @@
 #include <cofab/log.hpp>
 
 #include "simulation/cluster.hpp"
+#include "support/marks.hpp"
 
 namespace {
 
@@ -53,11 +54,13 @@ int main(int argc, char** argv) {
   std::uint64_t seeds = 2000;
   std::uint64_t step = 1;
   bool tracing = false;
+  bool counting = false;
   CLI::App app("Runs cofab's sessions under simulated faults, one run a seed");
   app.add_option("--first", first, "The first seed");
   app.add_option("--seeds", seeds, "How many seeds");
   app.add_option("--step", step, "From one seed to the next")->check(CLI::PositiveNumber);
   app.add_flag("--trace", tracing, "Print every event");
+  app.add_flag("--marks", counting, "Print how often each marked branch was reached, not only those that never were");
   CLI11_PARSE(app, argc, argv);
 
   // Keeps one run's memory for the next, in place of faulting it in again.
@@ -76,6 +79,9 @@ int main(int argc, char** argv) {
       fmt::print("seed {} did not replay exactly\n", seed);
       return 1;
     }
+  }
+  for (const auto* next = cofab::detail::mark_count::first; next; next = next->next) {
+    if (counting || next->times == 0) fmt::print("reached {} times: {}\n", next->times.load(), next->name);
   }
   fmt::print("{} seeds and {} operations ran clean\n", seeds, operations);
 }

@@ -11,7 +11,6 @@ namespace {
 
 namespace rpc = cofab::rpc;
 using cofab::errc;
-using gathered = std::vector<std::vector<std::byte>>;
 
 constexpr std::uint16_t rpc_port = 2;
 constexpr std::size_t max_handlers = 4;
@@ -19,6 +18,7 @@ constexpr std::size_t max_handlers = 4;
 struct order {
   std::uint64_t seed;
   std::uint64_t delay_us;
+  std::vector<std::byte> ballast;  // Enough of it makes the call a large one.
 };
 
 struct member {
@@ -38,25 +38,6 @@ struct finished_round {
   std::size_t losses_then;
 };
 
-/// Adapts the other completion signatures to the one handler.
-struct service_handler : handler {
-  std::shared_ptr<gathered> values = std::make_shared<gathered>();
-  using handler::operator();
-
-  void operator()(std::error_code code, gathered all) const {
-    *values = std::move(all);
-    finish({.code = code});
-  }
-  void operator()(const std::exception_ptr& failure, std::uint64_t result) const {
-    try {
-      if (failure) std::rethrow_exception(failure);
-    } catch (const std::system_error& cause) {
-      return finish({.code = cause.code()});
-    }
-    finish({.code = {}, .number = result});
-  }
-};
-
 class services final : public workload {
  public:
   services(world& w, cluster& nodes) : w_(w), nodes_(nodes), issue_(w, nodes) {}
@@ -70,7 +51,7 @@ class services final : public workload {
     watch_events(self, node);
     self.server = rpc::server(runtime, {.max_handlers = max_handlers});
     self.server.add("fill", [&self, runtime](order wanted, rpc::call call) {
-      return fill(self, runtime, wanted, std::move(call));
+      return fill(self, runtime, std::move(wanted), std::move(call));
     });
     self.server.serve(runtime.listen(machine::address_of(node, rpc_port)));
   }
@@ -127,6 +108,7 @@ class services final : public workload {
   static asio::awaitable<std::uint64_t> fill(member& self, cofab::runtime runtime, order wanted, rpc::call call) {
     require(++self.running <= max_handlers, "more handlers ran at once than allowed");
     const std::shared_ptr<void> counted(nullptr, [&self](void*) { --self.running; });
+    require(test::holds(wanted.ballast, wanted.seed), "a call's argument was damaged");
     co_await runtime.async_sleep(std::chrono::microseconds(wanted.delay_us));
     if (call.pieces() != 0) {
       const cofab::region source = runtime.allocate(call.piece_size(0));
@@ -181,7 +163,9 @@ class services final : public workload {
             if (!done.code && self.mesh) self.clients[other] = rpc::client(nodes_.runtime(node), done.session);
           }));
     }
-    const order wanted{++last_seed_, w_.up_to(std::uint64_t{10'000})};
+    const std::uint64_t seed = ++last_seed_;
+    const order wanted{seed, w_.up_to(std::uint64_t{10'000}),
+                       test::pattern(w_.one_in(12) ? 132'000 + w_.below(10'000) : 0, seed)};
     const std::size_t size = w_.one_in(2) ? 0 : 1 + w_.up_to(std::uint64_t{200'000});
     const std::span<std::byte> page(memory_.emplace_back(std::make_unique_for_overwrite<std::byte[]>(size)).get(),
                                     size);
@@ -195,9 +179,8 @@ class services final : public workload {
     const std::shared_ptr<void> counted(nullptr, [this](void*) { --calls_; });
     // The handler holds the region, so that only the call's own promise protects the page.
     service_handler then;
-    static_cast<handler&>(then) = issue_.plain("call", node, [this, wanted, page, lent, counted](outcome& done) {
-      require(done.code || (done.number == wanted.seed + 1 && test::holds(page, wanted.seed)),
-              "a call got another call's answer");
+    static_cast<handler&>(then) = issue_.plain("call", node, [this, seed, page, lent, counted](outcome& done) {
+      require(done.code || (done.number == seed + 1 && test::holds(page, seed)), "a call got another call's answer");
       w_.revoked.add(page);
       w_.freeze(page);
       w_.after(peer_timeout, [lent] {});

@@ -37,7 +37,7 @@ struct transfer {
       remote_span& remote = left.remote[there];
       std::size_t size = std::min(local.size, remote.size);
       if (size > 1 && current().one_in(3)) size = 1 + current().below(size - 1);
-      parts.push_back({{local.data, size, local.descriptor}, {remote.address, size, remote.key}, {}});
+      parts.push_back({{local.data, size, local.local_key}, {remote.address, size, remote.key}, {}});
       local.data += size;
       remote.address += size;
       here += (local.size -= size) == 0 ? 1 : 0;
@@ -68,30 +68,34 @@ void write_fragment(endpoint& from, const std::shared_ptr<transfer>& post, std::
   const bool reports = index + 1 == post->parts.size() && post->slot != rma_post::silent;
   const bool falsely = current().traits.write_needs_fence;
   if (reports && falsely) from.complete(&queue_pair_events::on_transferred, post->slot);
-  from.to_peer([=, data = bytes(source.data, source.data + source.size)](endpoint& target) mutable {
-    if (!post->admit(target, index, true)) return;
-    if (current().traits.write_needs_flush) {
-      target.home->place_later(target, post->parts[index].target, std::move(data));
-    } else {
-      current().touch(post->parts[index].target, true);
-      std::ranges::copy(data, post->parts[index].target.begin());
-    }
-    if (!reports || falsely) return;
-    target.transmit([post](endpoint& self) {
-      self.to_peer([post](endpoint& origin) { origin.complete(&queue_pair_events::on_transferred, post->slot); });
-    });
-  });
+  from.to_peer(
+      [=, data = bytes(source.data, source.data + source.size)](endpoint& target) mutable {
+        if (!post->admit(target, index, true)) return;
+        if (current().traits.write_needs_flush) {
+          target.home->place_later(target, post->parts[index].target, std::move(data));
+        } else {
+          current().touch(post->parts[index].target, true);
+          std::ranges::copy(data, post->parts[index].target.begin());
+        }
+        if (!reports || falsely) return;
+        target.transmit([post](endpoint& self) {
+          self.to_peer([post](endpoint& origin) { origin.complete(&queue_pair_events::on_transferred, post->slot); });
+        });
+      },
+      source.size);
 }
 
 void reply_fragment(endpoint& target, const std::shared_ptr<transfer>& post, std::size_t index) {
   if (!current().traits.revocation_needs_fence && !post->admit(target, index, false)) return;
   const std::span<std::byte> source = post->parts[index].target;
   current().touch(source, true);
-  target.to_peer([=, data = bytes(source.begin(), source.end())](endpoint& origin) {
-    origin.home->use(origin.nic(), post->parts[index].local, &detail::usage::read_sink);
-    std::memcpy(post->parts[index].local.data, data.data(), data.size());
-    if (index + 1 == post->parts.size()) origin.complete(&queue_pair_events::on_transferred, post->slot);
-  });
+  target.to_peer(
+      [=, data = bytes(source.begin(), source.end())](endpoint& origin) {
+        origin.home->use(origin.nic(), post->parts[index].local, &detail::usage::read_sink);
+        std::memcpy(post->parts[index].local.data, data.data(), data.size());
+        if (index + 1 == post->parts.size()) origin.complete(&queue_pair_events::on_transferred, post->slot);
+      },
+      source.size());
 }
 
 void start_transfer(endpoint& from, const std::shared_ptr<transfer>& post, bool reading) {
@@ -147,7 +151,8 @@ class simulated_pair final : public detail::queue_pair {
     if (refuses()) return false;
     end_->transmit([frame, slot](endpoint& self) {
       self.home->use(self.nic(), frame, nullptr);
-      self.to_peer([data = bytes(frame.data, frame.data + frame.size)](endpoint& to) { deliver_frame(to, data); });
+      self.to_peer([data = bytes(frame.data, frame.data + frame.size)](endpoint& to) { deliver_frame(to, data); },
+                   frame.size);
       self.complete(&queue_pair_events::on_sent, slot);
     });
     return true;

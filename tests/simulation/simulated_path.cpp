@@ -10,6 +10,7 @@ class simulated_path final : public detail::packet_path, queue_pair_events {
 
   [[nodiscard]] std::uint32_t nic() const noexcept override { return 0; }
   [[nodiscard]] detail::socket_address peer() const noexcept override { return connection_->peer(); }
+  [[nodiscard]] detail::socket_address local() const noexcept override { return connection_->local(); }
   void stay_awake() noexcept override {}
   void close() noexcept override { connection_.reset(); }
 
@@ -38,8 +39,8 @@ class simulated_path final : public detail::packet_path, queue_pair_events {
     const auto arrive = [packet](endpoint& to) {
       to.report([packet](queue_pair_events& self) { of(self).events_->on_packet(*packet); }, true);
     };
-    current().after(4 * current().latency(), [end = connection_->end, arrive] {
-      if (!end->dead) end->to_peer(arrive);
+    current().after(4 * current().latency(), [end = connection_->end, arrive, size] {
+      if (!end->dead) end->to_peer(arrive, size);
     });
   }
 

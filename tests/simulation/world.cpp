@@ -82,10 +82,14 @@ world::world(std::uint64_t seed, bool tracing) : random_(seed), tracing_(tracing
   running = this;
   running_seed = seed;
   randombytes_set_implementation(&seeded_source);
-  const std::uint64_t which = below(4);
-  traits = provider_like(which);
-  connectionless = which == 3;
-  if (!connectionless) paths = 1 + below(most_paths);
+  const auto which = static_cast<provider>(below(4));
+  behave_like(which, which == provider::connectionless ? 1 : 1 + below(most_paths));
+}
+
+void world::behave_like(provider which, std::size_t path_count) {
+  traits = provider_like(static_cast<std::uint64_t>(which));
+  connectionless = which == provider::connectionless;
+  paths = path_count;
 }
 
 std::optional<time_point> world::next_event() const {

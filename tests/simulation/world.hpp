@@ -46,9 +46,18 @@ class range_set {
 
 struct endpoint;
 
+enum class provider : std::uint8_t { tcp, roce, iwarp, connectionless };
+/// What a path with a wrong MTU still carries.
+constexpr std::size_t largest_on_narrow_path = 1200;
+
 class world {
  public:
+  /// By the nodes that traffic goes from and to.
+  using by_pair = std::array<std::array<time_point, node_count>, node_count>;
+
   world(std::uint64_t seed, bool tracing);
+  /// In place of what the seed chose.
+  void behave_like(provider which, std::size_t path_count);
 
   std::uint64_t below(std::uint64_t bound) { return random_() % bound; }
   bool one_in(std::uint64_t odds) { return odds != 0 && below(odds) == 0; }
@@ -58,7 +67,9 @@ class world {
   }
   duration up_to(duration most) { return duration(up_to(static_cast<std::uint64_t>(most.count()))); }
   /// How long one step of the fabric takes.
-  duration latency() { return 1us + up_to(faulty && one_in(50) ? duration(20ms) : duration(100us)); }
+  duration latency() {
+    return fixed_crossing ? 1us : 1us + up_to(faulty && one_in(50) ? duration(20ms) : duration(100us));
+  }
 
   void at(time_point when, std::function<void()> event);
   void after(duration delay, std::function<void()> event) { at(now + delay, std::move(event)); }
@@ -86,8 +97,10 @@ class world {
   bool survivable = false;           // Things are given up and paths fail, but every session must go on.
   bool fault_in_handshakes = false;  // A path fails while the first sessions open, which chance seldom brings about.
   std::size_t paths = 1;             // Between any two nodes.
-  /// By path, and by the nodes that traffic goes from and to. What is held up arrives afterwards.
-  std::array<std::array<std::array<time_point, node_count>, node_count>, most_paths> cut_until{};
+  /// By path. A cut holds everything up, and a narrow path what is large. What is held up arrives afterwards.
+  std::array<by_pair, most_paths> cut_until{};
+  std::array<by_pair, most_paths> narrow_until{};
+  std::optional<duration> fixed_crossing;  // For a script: crossing the network takes this, and all else no time.
   std::vector<std::weak_ptr<endpoint>> endpoints;
 
   range_set completed;  // Its operation has completed.

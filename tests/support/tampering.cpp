@@ -1,7 +1,7 @@
 #include "support/tampering.hpp"
 
-#include "link/connected/queue_pair_transport.hpp"
 #include "fabric/network.hpp"
+#include "link/connected/queue_pair_transport.hpp"
 #include "loop/service.hpp"
 #include "protocol/descriptor.hpp"
 #include "session/session_core.hpp"
@@ -11,7 +11,6 @@ namespace test {
 namespace {
 
 using namespace cofab::detail;
-using cofab::detail::link;
 
 class tampered_pair final : public queue_pair {
  public:
@@ -69,10 +68,11 @@ class tampered_pairs final : public queue_pair_transport {
   tampering& controls_;
 };
 
-class tampered_link final : public link {
+template <class Seam>
+class tampered : public Seam {
  public:
-  tampered_link(loop& owner, link_ptr real, tampering& controls)
-      : link(owner, real->traits()), real_(std::move(real)), controls_(controls) {}
+  tampered(loop& owner, link_ptr<Seam> real, tampering& controls)
+      : Seam(owner, real->traits()), real_(std::move(real)), controls_(controls) {}
 
   [[nodiscard]] std::uint32_t nic() const noexcept override { return real_->nic(); }
   [[nodiscard]] socket_address peer() const noexcept override { return real_->peer(); }
@@ -87,23 +87,41 @@ class tampered_link final : public link {
     real_->start(copy);
   }
 
-  [[nodiscard]] std::optional<std::uint32_t> rail_nic() const noexcept override { return real_->rail_nic(); }
-  [[nodiscard]] std::uint32_t receives() const noexcept override { return real_->receives(); }
   void learn_peer(std::uint32_t receives, std::size_t size) noexcept override { real_->learn_peer(receives, size); }
+  void tick() override { real_->tick(); }
+  [[nodiscard]] std::size_t bytes_held() const noexcept override { return real_->bytes_held(); }
+
+ protected:
+  void close() noexcept override { real_.reset(); }
+
+  link_ptr<Seam> real_;
+  tampering& controls_;
+};
+
+struct tampered_link final : tampered<frame_link> {
+  using tampered::tampered;
+
+  [[nodiscard]] std::optional<std::uint32_t> rail_nic() const noexcept override { return real_->rail_nic(); }
+  [[nodiscard]] frame_flow* flow() noexcept override { return real_->flow(); }
+  [[nodiscard]] std::uint32_t receives() const noexcept override { return real_->receives(); }
   std::span<std::byte> begin_frame(std::size_t wanted) override {
     return controls_.mute ? std::span<std::byte>() : real_->begin_frame(wanted);
   }
   void send_frame(std::size_t size) override { real_->send_frame(size); }
-  void tick() override { real_->tick(); }
+};
+
+struct tampered_rail final : tampered<rail_link>, transfer_events {
+  tampered_rail(loop& owner, link_ptr<rail_link> real, tampering& controls)
+      : tampered(owner, std::move(real), controls) {
+    real_->report_transfers_to(*this);
+  }
+
   bool post_rma(const rma_post& what) override { return real_->post_rma(what); }
   bool post_atomic(const atomic_post& what) override { return real_->post_atomic(what); }
-  [[nodiscard]] std::size_t bytes_held() const noexcept override { return real_->bytes_held(); }
-
- private:
-  void close() noexcept override { real_.reset(); }
-
-  link_ptr real_;
-  tampering& controls_;
+  bool send_records(std::span<const std::byte> records) override {
+    return !controls_.mute && real_->send_records(records);
+  }
+  void on_transferred(unsigned slot, std::uint64_t fetched) override { transfers_->on_transferred(slot, fetched); }
 };
 
 class tampered_transport final : public transport {
@@ -114,12 +132,18 @@ class tampered_transport final : public transport {
   std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) override {
     return real_->listen(address, std::move(on_request));
   }
-  link_ptr accept(std::unique_ptr<connection_request>& request, bool for_rail) override {
-    return make_link<tampered_link>(owner_, real_->accept(request, for_rail), controls_);
+  link_ptr<frame_link> accept(std::unique_ptr<connection_request>& request) override {
+    return make_link<tampered_link>(owner_, real_->accept(request), controls_);
   }
   std::vector<nic_address> addresses() override { return real_->addresses(); }
-  link_ptr dial(const dial_request& wanted) override {
+  link_ptr<frame_link> dial(const dial_request& wanted) override {
     return make_link<tampered_link>(owner_, real_->dial(wanted), controls_);
+  }
+  link_ptr<rail_link> accept_rail(std::unique_ptr<connection_request>& request, rail_frames size) override {
+    return make_link<tampered_rail>(owner_, real_->accept_rail(request, size), controls_);
+  }
+  link_ptr<rail_link> dial_rail(const dial_request& wanted, rail_frames size) override {
+    return make_link<tampered_rail>(owner_, real_->dial_rail(wanted, size), controls_);
   }
 
  private:

@@ -62,7 +62,7 @@ struct call_operation : operation, request {
   std::uint64_t id = 0;       // 0 until it is sent.
   unsigned attempts = 0;
   std::uint8_t flags = 0;
-  bool awaits_invitation = false;
+  bool unsent = false;  // It is large, and not known to have left whole.
   bool given_up = false;
   payload reply;
   std::shared_ptr<const failure> trouble;

@@ -43,6 +43,7 @@ struct send_operation : operation, session_part {
   std::span<const std::span<const std::byte>> gathered;  // In place of `bytes`.
   const region_view* registered = nullptr;               // The region that `bytes` are, if any.
   std::uint64_t follows = 0;                             // How many writes had been started on its lane before it.
+  std::uint64_t tag = 0;                                 // For its offer.
 };
 
 /// These two do an awaited send or receive without an operation, if it can finish at once and its coroutine may go on.

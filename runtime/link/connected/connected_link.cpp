@@ -3,24 +3,19 @@
 #include <bit>
 #include <cassert>
 
-#include "support/log.hpp"
-
 namespace cofab::detail {
-namespace {
 
 using protocol::frame_header;
 using protocol::receive_size;
 
-constexpr std::size_t atomic_words_size = 24;
-static_assert(transfer_slots * atomic_words_size <= protocol::small_frame_size);
-
-}  // namespace
-
 connected_link::connected_link(loop& owner, std::shared_ptr<frame_pools> pools) noexcept
-    : link(owner, pools->traits), pools_(std::move(pools)), progress_(*this), retry_(*this), backstop_(owner, *this) {}
+    : frame_link(owner, pools->traits),
+      pools_(std::move(pools)),
+      progress_(*this),
+      retry_(*this),
+      backstop_(owner, *this) {}
 
-void connected_link::take_frames(bool for_rail) {
-  frame_pool& base = for_rail ? pools_->for_rails : pools_->small;
+void connected_link::take_frames(frame_pool& base) {
   base_pool_ = &base;
   spare_ = base.take();
   receives_.fill(*pools_, base);
@@ -37,11 +32,6 @@ void connected_link::start(std::span<const std::byte> data) {
   progress_soon();
 }
 
-void connected_link::learn_peer(std::uint32_t receives, std::size_t frame_size) noexcept {
-  credits_.learn_peer_receives(receives);
-  peer_frame_size_ = std::min(frame_size, protocol::medium_frame_size);
-}
-
 void connected_link::close() noexcept {
   if (pair_) pair_->close();
   progress_.unlink();
@@ -49,7 +39,9 @@ void connected_link::close() noexcept {
   backstop_.stop();
   receives_.clear();
   sending_ = {};
-  for (frame_pool::frame* const held : {&spare_, &open_, &atomic_words_}) *held = {};
+  flow_.close();
+  spare_ = {};
+  open_ = {};
   pools_->trim(owner_.recently());
 }
 
@@ -66,10 +58,10 @@ void connected_link::on_received(unsigned slot, std::size_t size) {
   try {
     protocol::reader in = receives_.take(slot, size);
     const frame_header header = frame_header::decode(in);
-    credits_.frame_arrived(header.returned);
+    records = flow_.receive(header, in.rest());
     if (header.returned.count != 0) peer_is_idle_ = header.returned.sizes == 0;
     if (!in.rest().empty()) pair_->stay_awake();
-    records = receives_.join(in.rest(), header.continues);
+    receives_.note_traffic(std::max(in.rest().size(), records.size()));
   } catch (const protocol::violation& cause) {
     return events_->on_broken(errc::protocol_violation, cause.reason());
   } catch (const std::bad_alloc&) {
@@ -84,41 +76,48 @@ void connected_link::on_received(unsigned slot, std::size_t size) {
 // Sending
 
 std::span<std::byte> connected_link::begin_frame(std::size_t wanted) {
-  assert(sealed_size_ != 0 || !open_);
+  assert((sealed_size_ != 0 || !open_) && wanted <= flow_.peer_frame_size() - frame_header::size);
   const bool next = next_in_line();
-  if (const std::span<std::byte> room = next ? open_frame(wanted) : std::span<std::byte>(); !room.empty()) return room;
-  if (may_queue() || next) return backlog_.begin_frame().first(peer_frame_size_ - frame_header::size);
+  if (const std::span<std::byte> buffer = next ? open_buffer(wanted) : std::span<std::byte>(); !buffer.empty())
+    return buffer.subspan(frame_header::size);
+  if (may_queue() || next) return flow_.begin_in_backlog();
   frame_wanted_ = true;
   return {};
 }
 
-// Takes the largest frame that the next receive holds and that can be had.
-std::span<std::byte> connected_link::open_frame(std::size_t wanted) noexcept {
-  const receive_size next = credits_.next_size();
+// Takes the largest buffer that the peer's next receive holds, if that has room for `wanted` bytes of records.
+std::span<std::byte> connected_link::open_buffer(std::size_t wanted) noexcept {
+  const receive_size next = flow_.credits.next_size();
   std::size_t size = protocol::wide_frame_size;
   if (next == receive_size::wide) open_ = pools_->wide.try_take();
   if (!open_) {
     if (next != receive_size::base) open_ = pools_->medium.try_take();
     if (!open_) open_ = spare_ ? std::move(spare_) : base_pool().try_take();
-    size = std::min(open_.size(), peer_frame_size_);
+    size = std::min(open_.size(), flow_.peer_frame_size());
   }
-  if (size > frame_header::size && size - frame_header::size >= wanted)
-    return {open_.data() + frame_header::size, size - frame_header::size};
+  if (size >= frame_header::size + wanted) return {open_.data(), size};
   recycle(std::move(open_));
   return {};
 }
 
 void connected_link::send_frame(std::size_t size) {
   records_since_tick_ = true;
-  if (!backlog_.frame_is_open()) return send_open_frame(size, false);
-  backlog_.end_frame(size);
-  send_backlog();
+  if (flow_.is_open_in_backlog()) {
+    flow_.end_in_backlog(size);
+    return send_backlog();
+  }
+  assert(sealed_size_ == 0 && frame_header::size + size <= open_.size());
+  flow_.seal(open_.data(), size);
+  sealed_size_ = frame_header::size + size;
+  if (flow_.keeps_frames()) keep_open_frame(size);
+  post_sealed();
 }
 
-void connected_link::send_open_frame(std::size_t size, bool continues) {
-  sealed_size_ = frame_header::size + size;
-  frame_header{credits_.spend(), continues}.encode(open_.data());
-  post_sealed();
+// A buffer that is held comes back only with the peer's next frame. If both ends held their last buffers, neither could
+// send that frame. So without a spare, the frame is copied.
+void connected_link::keep_open_frame(std::size_t size) {
+  if (!spare_) spare_ = base_pool().try_take();
+  flow_.keep({open_.data() + frame_header::size, size}, spare_ ? open_.share() : frame_pool::frame());
 }
 
 bool connected_link::post_sealed() {
@@ -127,7 +126,7 @@ bool connected_link::post_sealed() {
   const auto slot = static_cast<unsigned>(std::countr_zero(free_sends_));
   const bool injected = sealed_size_ <= traits_.inject_size;
   if (injected ? !pair_->inject({open_.data(), sealed_size_})
-               : !pair_->post_send({open_.data(), sealed_size_, open_.descriptor()}, slot)) {
+               : !pair_->post_send({open_.data(), sealed_size_, open_.local_key()}, slot)) {
     blocked_ = blockage::frame;
     note_refusal();
     return false;
@@ -140,32 +139,28 @@ bool connected_link::post_sealed() {
   }
   if (std::exchange(sealed_size_, 0) > frame_header::size) pair_->stay_awake();
   ++counts_->frames_sent;
-  sent_since_tick_ = true;
-  heartbeat_wanted_ = false;
   return true;
 }
 
 void connected_link::send_backlog() {
-  while (post_sealed() && !backlog_.empty() && may_open() && credits_.may_send_records()) {
-    const std::span<std::byte> room = open_frame(1);
-    if (room.empty()) return;
-    const std::span<const std::byte> left = backlog_.front();
-    const std::size_t size = std::min(room.size(), left.size());
-    std::memcpy(room.data(), left.data(), size);
-    backlog_.consume(size);
-    send_open_frame(size, size != left.size());
+  while (post_sealed() && flow_.has_part() && may_open()) {
+    const std::span<std::byte> buffer = open_buffer(1);
+    if (buffer.empty()) return;
+    sealed_size_ = flow_.cut_part(buffer);
   }
 }
 
 // A receive cannot be taken back, so an idle peer gets rid of its large ones only if we use them up.
 void connected_link::send_empty_frames() {
-  while (may_post() && may_open() && credits_.may_send_empty()) {
-    const bool uses_up = receives_to_use_up_ != 0 && credits_.holds_large_receives();
-    if (!heartbeat_wanted_ && !uses_up && !credits_.return_due()) return;
+  while (may_post() && may_open() && flow_.credits.may_send_empty()) {
+    const bool uses_up = receives_to_use_up_ != 0 && flow_.credits.holds_large_receives();
+    if (!uses_up && !flow_.owes_frame()) return;
     open_ = spare_ ? std::move(spare_) : base_pool().try_take();
     if (!open_) return;
     if (uses_up) --receives_to_use_up_;
-    send_open_frame(0, false);
+    flow_.seal(open_.data(), 0);
+    sealed_size_ = frame_header::size;
+    post_sealed();
   }
 }
 
@@ -177,29 +172,12 @@ void connected_link::on_sent(unsigned slot) {
 }
 
 void connected_link::recycle(frame_pool::frame used) noexcept {
-  if (!spare_ && used.size() == base_pool().frame_size()) spare_ = std::move(used);
+  if (!spare_ && used.size() == base_pool().frame_size() && !used.is_shared()) spare_ = std::move(used);
 }
 
 // RMA
 
-bool connected_link::post_rma(const rma_post& post) {
-  if (may_post()) return posted(pair_->post_rma(post));
-  post_wanted_ = true;
-  return false;
-}
-
-bool connected_link::post_atomic(const atomic_post& post) {
-  if (!may_post()) {
-    post_wanted_ = true;
-    return false;
-  }
-  if (!atomic_words_) atomic_words_ = pools_->small.take();
-  std::byte* const words = atomic_words_.data() + (post.slot * atomic_words_size);
-  protocol::writer(words).put(post.operand, post.comparand);
-  return posted(pair_->post_atomic(post, {words, atomic_words_size, atomic_words_.descriptor()}));
-}
-
-bool connected_link::posted(bool accepted) {
+bool connected_link::note_posted(bool accepted) {
   if (accepted) {
     pair_->stay_awake();
     return true;
@@ -211,9 +189,7 @@ bool connected_link::posted(bool accepted) {
 
 void connected_link::on_transferred(unsigned slot) {
   pair_->stay_awake();
-  std::uint64_t fetched = 0;
-  if (atomic_words_) std::memcpy(&fetched, atomic_words_.data() + (slot * atomic_words_size) + 16, sizeof fetched);
-  events_->on_transferred(slot, fetched);
+  borrower_->on_transferred(slot);
 }
 
 // The end of a turn
@@ -222,7 +198,7 @@ void connected_link::progress() {
   if (!receiving_) return;
   retry_.unlink();
   const blockage first = std::exchange(blocked_, blockage::none);
-  if (!receives_.post(*pair_, credits_)) {
+  if (!receives_.post(*pair_, flow_.credits)) {
     note_refusal();
   } else if (acceptance_) {
     pair_->start(*this, *std::exchange(acceptance_, std::nullopt));
@@ -250,15 +226,14 @@ void connected_link::note_refusal() {
 }
 
 void connected_link::tick() {
-  heartbeat_wanted_ = !std::exchange(sent_since_tick_, false);
+  flow_.tick();
   receives_to_use_up_ = std::exchange(records_since_tick_, false) ? 0 : receive_slots;
   receives_.tick();
   pools_->trim(owner_.recently());
-  progress_soon();
 }
 
 std::size_t connected_link::bytes_held() const noexcept {
-  std::size_t total = receives_.bytes_held() + spare_.size() + open_.size() + atomic_words_.size();
+  std::size_t total = receives_.bytes_held() + spare_.size() + open_.size() + flow_.bytes_held();
   for (const frame_pool::frame& next : sending_) total += next.size();
   return total;
 }

@@ -1,7 +1,7 @@
 // The seam under a connected link: an endpoint on which a frame must meet a posted receive.
 #pragma once
 
-#include "link/link.hpp"
+#include "link/rail_link.hpp"
 
 namespace cofab::detail {
 
@@ -33,7 +33,7 @@ class queue_pair {
   virtual void start(queue_pair_events& events, std::span<const std::byte> data) = 0;
   /// From then on the fabric touches no memory on its behalf, or its peer's, and nothing more is reported.
   virtual void close() noexcept = 0;
-  /// As the link's.
+  /// As a rail link's.
   virtual void sever() noexcept {}
 
   virtual bool post_receive(local_span frame, unsigned slot, bool more) = 0;

@@ -38,7 +38,7 @@ bool receive_queue::post(queue_pair& on, protocol::frame_credits& credits) {
     const std::uint32_t bit = 1U << slot;
     frame_pool::frame& receive = frames_[slot];
     const protocol::receive_size size = resize(receive);
-    if (!on.post_receive({receive.data(), receive.size(), receive.descriptor()}, slot, unposted_ != bit)) return false;
+    if (!on.post_receive({receive.data(), receive.size(), receive.local_key()}, slot, unposted_ != bit)) return false;
     if ((never_posted_ & bit) == 0) credits.receive_reposted(size);
     unposted_ &= ~bit;
     never_posted_ &= ~bit;
@@ -52,24 +52,9 @@ protocol::reader receive_queue::take(unsigned slot, std::size_t size) {
   return protocol::reader({frames_[slot].data(), size});
 }
 
-std::span<const std::byte> receive_queue::join(std::span<const std::byte> part, bool continues) {
-  if (part.empty()) return {};
-  if (joining_ || continues) {
-    if (!std::exchange(joining_, continues)) parts_.clear();
-    if (parts_.size() + part.size() > protocol::medium_frame_size)
-      throw protocol::violation("it sent a frame larger than agreed");
-    parts_.insert(parts_.end(), part.begin(), part.end());
-    part = parts_;
-  }
-  if (part.size() > protocol::small_frame_size / 2) medium_wanted_ = 2;
-  if (part.size() > protocol::medium_frame_size / 2) wide_wanted_ = 2 * receive_slots;
-  return continues ? std::span<const std::byte>() : part;
-}
-
 void receive_queue::tick() noexcept {
   wide_wanted_ = 0;
   if (medium_wanted_ != 0) --medium_wanted_;
-  if (!joining_) parts_ = decltype(parts_)();
 }
 
 std::size_t receive_queue::bytes_held() const noexcept {

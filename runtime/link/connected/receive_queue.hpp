@@ -1,15 +1,12 @@
 #pragma once
 
-#include <cofab/detail/block_cache.hpp>
-
-#include "link/connected/frame_pool.hpp"
 #include "link/connected/queue_pair.hpp"
+#include "link/frame_pool.hpp"
 #include "protocol/credits.hpp"
 
 namespace cofab::detail {
 
-/// Keeps a connected link's receives posted, each of a size that suits the recent traffic, and joins the parts of a
-/// frame that was cut to fit them.
+/// Keeps a connected link's receives posted, each of a size that suits the recent traffic.
 class receive_queue {
  public:
   /// Takes a frame of `base` for each slot. Throws cofab::error.
@@ -23,8 +20,11 @@ class receive_queue {
 
   /// What arrived, valid until the next `post`. Throws a violation.
   protocol::reader take(unsigned slot, std::size_t size);
-  /// The records of the frame that `part` completes; none if it is not the last. Throws a violation.
-  std::span<const std::byte> join(std::span<const std::byte> part, bool continues);
+  /// This many bytes of records have come together, which may call for larger receives.
+  void note_traffic(std::size_t size) noexcept {
+    if (size > protocol::small_frame_size / 2) medium_wanted_ = 2;
+    if (size > protocol::medium_frame_size / 2) wide_wanted_ = 2 * receive_slots;
+  }
 
   void tick() noexcept;
   [[nodiscard]] std::size_t bytes_held() const noexcept;
@@ -41,8 +41,6 @@ class receive_queue {
   std::uint32_t never_posted_ = all_slots;  // The hello tells of these, so posting them earns the peer no credit.
   unsigned wide_wanted_ = 0;                // For this many more receives.
   unsigned medium_wanted_ = 0;              // For this many more ticks.
-  std::vector<std::byte, cached_allocator<std::byte>> parts_;
-  bool joining_ = false;
 };
 
 }  // namespace cofab::detail

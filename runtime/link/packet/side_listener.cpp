@@ -99,7 +99,7 @@ bool side_listener::poll() {
   if (!accepted) {
     if (classify_errno(errno) != errc::out_of_resources) return false;
     if (spare_.give_up()) return true;
-    // The descriptor stays readable, so waiting on it would spin.
+    // The fd stays readable, so waiting on it would spin.
     log(log_level::debug, "the listener on {} cannot accept: out of file descriptors?", address().text());
     unwatch();
     pause_.expire_after(pause_without_fds);

@@ -2,9 +2,9 @@
 
 #include <list>
 
+#include "link/packet/side_socket.hpp"
 #include "link/spare_fd.hpp"
 #include "link/transport.hpp"
-#include "link/packet/side_socket.hpp"
 #include "support/settings.hpp"
 
 namespace cofab::detail {

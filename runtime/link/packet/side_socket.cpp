@@ -49,7 +49,7 @@ void side_socket::on_readable() noexcept {
 bool side_socket::poll() {
   if (socket_ && failure_ != 0) end(failure_);
   if (socket_ && std::exchange(ready_, false)) opening_.empty() ? read() : finish_dialling();
-  return false;  // The descriptor says if there is more.
+  return false;  // The fd says if there is more.
 }
 
 void side_socket::finish_dialling() {

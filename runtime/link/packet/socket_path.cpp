@@ -93,10 +93,10 @@ void socket_path::on_records(protocol::reader records) {
     } else if constexpr (std::same_as<Record, protocol::reject>) {
       events_->on_rejected(record.payload);
     } else {
-      if constexpr (std::same_as<Record, protocol::ring>) {
-        bell_.rung();
+      if constexpr (std::same_as<Record, protocol::wake>) {
+        bell_.woken();
       } else if (bell_.heard(record)) {
-        socket_->send(protocol::ring{});
+        socket_->send(protocol::wake{});
       }
       wake_fabric();  // What the peer is waiting for may need our progress.
     }
@@ -134,7 +134,7 @@ void socket_path::report_room() {
 }
 
 void socket_path::note_sent() noexcept {
-  if (bell_.packet_sent() && socket_) socket_->send(protocol::ring{});
+  if (bell_.packet_sent() && socket_) socket_->send(protocol::wake{});
 }
 
 void socket_path::ask_to_be_woken() noexcept {

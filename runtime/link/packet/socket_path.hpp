@@ -13,7 +13,7 @@ struct side_route {
 };
 
 /// The half of a path that is the same on every connectionless provider: a TCP socket carries the handshake, tells of
-/// the peer's end, and wakes whichever side sleeps without a descriptor.
+/// the peer's end, and wakes whichever side sleeps without an fd.
 class socket_path : public packet_path, side_socket::events {
  public:
   [[nodiscard]] std::uint32_t nic() const noexcept final { return nic_; }
@@ -42,7 +42,7 @@ class socket_path : public packet_path, side_socket::events {
   void deliver(std::span<const std::byte> packet);
   void report_room();
   void note_sent() noexcept;
-  /// Call before sleeping where the fabric has no descriptor.
+  /// Call before sleeping where the fabric has no fd.
   void ask_to_be_woken() noexcept;
   [[nodiscard]] bool closed() const noexcept { return closed_; }
 

@@ -24,7 +24,7 @@ const domain_traits& ring_traits() {
 
 ring_link::ring_link(loop& owner, duration spin, unique_fd socket, const unique_fd& file, protocol::role side,
                      registry& limits, const socket_address& address)
-    : link(owner, ring_traits()),
+    : frame_link(owner, ring_traits()),
       socket_(std::move(socket)),
       memory_(std::in_place, file, side, limits),
       out_(memory_->outgoing()),

@@ -2,15 +2,15 @@
 
 #include <optional>
 
-#include "link/link.hpp"
-#include "protocol/ring.hpp"
+#include "link/frame_link.hpp"
 #include "link/ring/ring_memory.hpp"
+#include "protocol/ring.hpp"
 
 namespace cofab::detail {
 
-/// A link to a process on this host. Frames are built in shared memory and parsed from it. A Unix socket beside it
-/// wakes a side that sleeps, and tells of the peer's end.
-class ring_link final : public link {
+/// A frame link to a process on this host. Frames are built in shared memory and parsed from it. A Unix socket beside
+/// it wakes a side that sleeps, and tells of the peer's end.
+class ring_link final : public frame_link {
  public:
   /// `address` is where the peer was first met. Throws cofab::error.
   ring_link(loop& owner, duration spin, unique_fd socket, const unique_fd& file, protocol::role side, registry& limits,

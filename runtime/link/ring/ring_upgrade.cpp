@@ -30,14 +30,14 @@ void ring_upgrade::invite() {
   });
 }
 
-link_ptr ring_upgrade::answer(const protocol::hello_tail& theirs) {
-  link_ptr ring;
+link_ptr<frame_link> ring_upgrade::answer(const protocol::hello_tail& theirs) {
+  link_ptr<frame_link> ring;
   attempt([&] {
     unique_fd socket = theirs.has(feature::ring) ? call_neighbour(theirs.invitation) : unique_fd();
     if (!socket) return;
     const int to_neighbour = socket.get();
     const unique_fd file = ring_memory::create_file();
-    link_ptr made =
+    link_ptr<frame_link> made =
         make_link<ring_link>(owner_, config_.spin, std::move(socket), file, protocol::role::acceptor, memory_, peer_);
     pass_ring(to_neighbour, file, theirs.invitation);
     ring = std::move(made);
@@ -46,8 +46,8 @@ link_ptr ring_upgrade::answer(const protocol::hello_tail& theirs) {
   return ring;
 }
 
-link_ptr ring_upgrade::collect(const protocol::hello_tail& theirs) {
-  link_ptr ring;
+link_ptr<frame_link> ring_upgrade::collect(const protocol::hello_tail& theirs) {
+  link_ptr<frame_link> ring;
   attempt([&] {
     if (!invitation_ || !theirs.has(feature::ring)) return;
     passed_ring passed = invitation_->collect();

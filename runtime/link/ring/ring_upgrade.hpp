@@ -2,9 +2,9 @@
 
 #include <optional>
 
-#include "link/link.hpp"
-#include "memory/registry.hpp"
+#include "link/frame_link.hpp"
 #include "link/ring/ring_exchange.hpp"
+#include "memory/registry.hpp"
 
 namespace cofab::detail {
 
@@ -19,9 +19,9 @@ class ring_upgrade {
   /// The dialler's first step, before its hello.
   void invite();
   /// The acceptor's step, on the dialler's hello. Returns the ring if it has passed one.
-  link_ptr answer(const protocol::hello_tail& theirs);
+  link_ptr<frame_link> answer(const protocol::hello_tail& theirs);
   /// The dialler's second step, on the acceptor's hello. Without a ring, throws cofab::error if either side needs one.
-  link_ptr collect(const protocol::hello_tail& theirs);
+  link_ptr<frame_link> collect(const protocol::hello_tail& theirs);
 
  private:
   void attempt(auto step);

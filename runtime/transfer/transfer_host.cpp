@@ -1,8 +1,8 @@
-#include "session/session_context.hpp"
+#include "transfer/transfer_host.hpp"
 
 namespace cofab::detail {
 
-void session_context::conclude(operation& op, session_part& part, std::error_code result) noexcept {
+void transfer_host::conclude(operation& op, session_part& part, std::error_code result) noexcept {
   assert(stats.operations_in_flight > 0);
   const std::unique_ptr<timer> grace(std::exchange(part.grace, nullptr));
   op.result = result == errc::closed && grace ? cancelled() : result;
@@ -10,15 +10,6 @@ void session_context::conclude(operation& op, session_part& part, std::error_cod
   --stats.operations_in_flight;
   last_completion_ = owner.complete(op);
   owner.hurry_if_cancelled(op);
-}
-
-message_buffers& session_context::buffers() {
-  if (!buffers_) buffers_ = std::make_shared<message_buffers>(owner, memory, nic);
-  return *buffers_;
-}
-
-void session_context::close_buffers() noexcept {
-  if (buffers_) std::exchange(buffers_, nullptr)->close();
 }
 
 }  // namespace cofab::detail

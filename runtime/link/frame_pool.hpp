@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include <cofab/detail/list.hpp>
 #include <cofab/detail/timer.hpp>
 
@@ -16,27 +18,37 @@ class frame_pool {
   class frame {
    public:
     frame() = default;
-    frame(frame&& other) noexcept : slab_(std::exchange(other.slab_, nullptr)), data_(other.data_) {}
+    frame(frame&& other) noexcept
+        : slab_(std::exchange(other.slab_, nullptr)), data_(other.data_), index_(other.index_) {}
     frame& operator=(frame other) noexcept {
       std::swap(slab_, other.slab_);
       std::swap(data_, other.data_);
+      std::swap(index_, other.index_);
       return *this;
     }
     ~frame() {
-      if (slab_) slab_->pool.give_back(*slab_, data_);
+      if (slab_ && --slab_->holders[index_] == 0) slab_->pool.give_back(*slab_, index_);
     }
+
+    /// The same memory, which goes back to the pool once neither is left.
+    [[nodiscard]] frame share() const noexcept { return {*slab_, index_}; }
+    [[nodiscard]] bool is_shared() const noexcept { return slab_->holders[index_] > 1; }
 
     explicit operator bool() const noexcept { return slab_ != nullptr; }
     [[nodiscard]] std::byte* data() const noexcept { return data_; }
     [[nodiscard]] std::size_t size() const noexcept { return slab_ ? slab_->pool.frame_size_ : 0; }
-    [[nodiscard]] void* descriptor() const noexcept { return slab_->pin.descriptor(); }
+    [[nodiscard]] void* local_key() const noexcept { return slab_->pin.local_key(); }
 
    private:
     friend class frame_pool;
-    frame(slab& from, std::byte* data) noexcept : slab_(&from), data_(data) {}
+    frame(slab& from, unsigned index) noexcept
+        : slab_(&from), data_(from.memory.bytes().data() + (index * from.pool.frame_size_)), index_(index) {
+      ++from.holders[index];
+    }
 
     slab* slab_ = nullptr;
     std::byte* data_ = nullptr;
+    unsigned index_ = 0;
   };
 
   /// `try_take` gives nothing beyond `most_bytes`.
@@ -67,9 +79,10 @@ class frame_pool {
     mapping memory;
     pinned pin;
     std::uint32_t free = all_free;
+    std::array<std::uint8_t, frames_per_slab> holders{};
   };
 
-  void give_back(slab& from, std::byte* data) noexcept;
+  void give_back(slab& from, unsigned index) noexcept;
   void free_unused(std::size_t keep) noexcept;
 
   registry& registry_;

@@ -1,4 +1,4 @@
-#include "link/connected/frame_pool.hpp"
+#include "link/frame_pool.hpp"
 
 #include <bit>
 
@@ -44,7 +44,7 @@ frame_pool::frame frame_pool::take() {
   const auto index = static_cast<unsigned>(std::countr_zero(from.free));
   from.free &= ~(1U << index);
   if (from.free == 0) from.unlink();
-  return {from, from.memory.bytes().data() + (index * frame_size_)};
+  return {from, index};
 }
 
 frame_pool::frame frame_pool::try_take() noexcept {
@@ -57,8 +57,8 @@ frame_pool::frame frame_pool::try_take() noexcept {
   }
 }
 
-void frame_pool::give_back(slab& from, std::byte* data) noexcept {
-  from.free |= 1U << (static_cast<std::size_t>(data - from.memory.bytes().data()) / frame_size_);
+void frame_pool::give_back(slab& from, unsigned index) noexcept {
+  from.free |= 1U << index;
   if (from.free == all_free) {
     unused_.push_back(from);
     ++unused_count_;
