@@ -85,8 +85,9 @@ dev_lint() {
   ((${#cpp_files[@]} + ${#shell_files[@]} + ${#python_files[@]})) || fail "none of these is C++, shell or Python"
   make_scratch
   if ((${#cpp_files[@]})); then
-    need_packages clang-format-19
+    need_packages clang-format-19 python3
     counted clang-format clang-format-19 --dry-run --Werror "${cpp_files[@]}"
+    counted layers python3 tools/dev/layers.py "$root"
   fi
   if ((${#shell_files[@]})); then
     need_packages shellcheck
