@@ -180,7 +180,7 @@ void rail_set::pump(bool waiting) {
     if (side_ == role::acceptor) ++host_.stats.rails_opened;
   }
 
-  // While a confirmation is awaited, frames would be no quicker.
+  // The wait before falling back to frames does not run while a close is unconfirmed, as frames are then stuck too.
   if (any_open()) waited_ = wait::brief;
   if (any_open() || !unconfirmed_.empty()) {
     patience_.stop();

@@ -62,7 +62,7 @@ bool inbox::cancel(receive_operation& op, cancellation type) {
     const bool exposed = coming.machine.now() == receiver_state::exposed;
     if (exposed && !is_final(type)) return false;
     if (exposed) rails_.close_all();
-    // At the last, the limit gives way: it is no larger than the region that the application had ready for it.
+    // A final cancellation may pass max_received_bytes, by no more than the size of the region.
     if (move_to_buffer(*coming.block, exposed ? coming.block->size : coming.machine.filled(), is_final(type)))
       return false;
     if (exposed) context_.frames.write(protocol::grant{coming.machine.id(), 0, 0, 0}, lane_);

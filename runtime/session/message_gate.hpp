@@ -10,7 +10,7 @@ class message_gate {
  public:
   /// A message may be `whole` before it is wanted, if it went into the memory of an early grant.
   [[nodiscard]] virtual bool holds_back(std::uint64_t tag, std::size_t size, bool whole) const noexcept = 0;
-  /// Whether the reader can afford that.
+  /// Whether the reader has memory for an early grant.
   [[nodiscard]] virtual bool has_room_to_spare() const noexcept = 0;
 
  protected:

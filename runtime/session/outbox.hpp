@@ -64,7 +64,7 @@ class outbox {
   /// Tells the peer, once, if that took any back.
   void report_cut();
 
-  /// A reply then carries this window back, so that a peer which ends next need not wait to hear that all has arrived.
+  /// Returns that window with each reply, so that a peer which exits next knows at once that its messages arrived.
   void confirm_with_replies(protocol::receive_window& theirs) noexcept { confirming_ = &theirs; }
 
   /// Whether a send cannot go on until the peer's program receives, and whether the peer has made room since it was

@@ -225,7 +225,7 @@ template <auto Withdraw, class Operation, class Submit>
     auto& self = static_cast<Operation&>(base);
     auto& session = self.session.template as<session_core>();
     session.guarded([&] {
-      // The result that cancels it could be dropped in the time that a grace would take.
+      // Another branch of an `||` has taken its result, which could be dropped while a grace ran. So there is none.
       const bool hurries =
           !std::same_as<Operation, close_operation> && type == cancellation::terminal && session.owner().after_claim();
       if (hurries) type = cancellation::overdue;

@@ -22,7 +22,7 @@ template <class Record>
                                                       : state::open);
 
   if constexpr (is_one_of<Record, whole, announce, offer, piece, landed, withdraw>) {
-    // Its answer to our close may cut short a message, and nothing of that is still to come.
+    // No record of a message may follow the first stage of the peer's close, even if that left one unfinished.
     if (life_.peer_finished()) refuse("it sent a message after closing");
     if constexpr (std::same_as<Record, whole>) {
       context_.frames.note_arrival();

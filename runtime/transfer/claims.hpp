@@ -17,7 +17,7 @@ class claims {
   [[nodiscard]] bool pending() const noexcept { return pending_.has_value(); }
   /// The write to our seat, and the read of the word. Throws cofab::error.
   std::array<rma_post, 2> posts_for(const protocol::descriptor& whole, nic_pair nics, registry& memory);
-  /// The read of a word of the peer's, behind which that has our writes in its memory. Throws cofab::error.
+  /// A read of the peer's word. Its completion proves that our earlier writes are in memory. Throws cofab::error.
   rma_post flush_from(const remote_span& word, nic_pair nics, registry& memory);
   /// A word of ours for the peer to do the same with. Throws cofab::error.
   remote_span word_to_flush_from(nic_pair nics, registry& memory);

@@ -18,7 +18,7 @@ void settlements::add(std::shared_ptr<revocation> pending, bool claimed) {
   host_.wake();
 }
 
-// Those in front settle first, so they get its deadline too, as far as one that is due sooner already.
+// Entries settle in order, so the deadlines of those in front are shortened too.
 void settlements::expedite(const revocation& pending) {
   const auto found = places_.find(&pending);
   if (found == places_.end()) return;
