@@ -237,7 +237,7 @@ void loop::run_handlers() {
     ++handled_;
     op.claim ? run_claiming(op) : op.finish(op, true);
   } while (!ready_.empty() && handling_ && (cheap_step() || look_at_clock()));
-  handling_ = false;
+  handling_ = passing_on_ = false;
   if (ready_.empty()) handled_ = completed_;  // One that was destroyed in the queue was not counted.
 }
 

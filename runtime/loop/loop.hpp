@@ -124,15 +124,12 @@ class loop : public std::enable_shared_from_this<loop> {
   /// When this turn began, or now if none is running: good enough for measuring, and cheaper.
   [[nodiscard]] time_point recently() const noexcept { return turning_ ? turn_began_ : now(); }
 
-  void complete(operation& op, std::error_code result) noexcept {
+  std::uint64_t complete(operation& op, std::error_code result) noexcept {
     op.result = result;
-    complete(op);
-    if (result) hurry_if_cancelled(op);
-  }
-
-  /// For an operation that has just been completed.
-  void hurry_if_cancelled(operation& op) noexcept {
-    if (after_claim_ && op.result == cancelled()) losers_.push_back(op);
+    if (op.claim) passing_on_ = true;
+    const std::uint64_t number = complete(op);
+    if (after_claim_ && result == cancelled()) losers_.push_back(op);
+    return number;
   }
   /// With the result that it has. Returns its number among the completions, for `may_go_on`.
   [[gnu::always_inline]] std::uint64_t complete(operation& op) noexcept {
@@ -143,7 +140,9 @@ class loop : public std::enable_shared_from_this<loop> {
   /// As the free function, and returns what `complete` does.
   [[gnu::always_inline]] std::uint64_t complete_unclaimed(operation& op, void (*claim)(operation&) noexcept) noexcept {
     op.claim = claim;
-    ready_.push_back(op);
+    // What a cancelled operation left unclaimed has had its wait. At the back of a busy queue it would be behind the
+    // next taker's timeout too, and so could pass from one to another for ever.
+    claim&& std::exchange(passing_on_, false) ? ready_.push_front(op) : ready_.push_back(op);
     request_turn();
     return ++completed_;
   }
@@ -280,6 +279,7 @@ class loop : public std::enable_shared_from_this<loop> {
   unsigned looks_ = 0;
   bool handling_ = false;
   bool after_claim_ = false;
+  bool passing_on_ = false;  // An operation has just given up a result that it had not claimed.
   std::uint64_t rounds_ = 0;
   std::uint64_t sleeps_ = 0;
   bool found_nothing_ = false;    // In the last turn.

@@ -88,7 +88,7 @@ void listener_core::adopt(std::unique_ptr<connection_request> request, const pro
 }
 
 void listener_core::submit(accept_operation& op) {
-  if (closed_) return owner().complete(op, failure_ ? failure_ : errc::closed);
+  if (closed_) return complete(owner(), op, failure_ ? failure_ : errc::closed);
   op.cancel = [](operation& base, cancellation /*type*/) {
     auto& self = static_cast<accept_operation&>(base).listener.as<listener_core>();
     if (self.handing_ == &base) self.handing_ = nullptr;

@@ -5,11 +5,9 @@ namespace cofab::detail {
 void transfer_host::conclude(operation& op, session_part& part, std::error_code result) noexcept {
   assert(stats.operations_in_flight > 0);
   const std::unique_ptr<timer> grace(std::exchange(part.grace, nullptr));
-  op.result = result == errc::closed && grace ? cancelled() : result;
   if (result && result != errc::closed && result != cancelled() && result != end_of_session()) ++stats.errors;
   --stats.operations_in_flight;
-  last_completion_ = owner.complete(op);
-  owner.hurry_if_cancelled(op);
+  last_completion_ = owner.complete(op, result == errc::closed && grace ? cancelled() : result);
 }
 
 }  // namespace cofab::detail

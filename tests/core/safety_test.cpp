@@ -304,6 +304,22 @@ TEST_CASE("a program that ends while its peer is frozen waits only so long, and 
   CHECK(contains(ended.output, "up to 2 messages") == !on_ring());  // Shared memory keeps them for the peer.
 }
 
+TEST_CASE("a message finds a taker among several whose timeouts are always due") {
+  stage s;
+  s.run_connected([&](session a, session b) -> task<> {
+    constexpr int takers = 40;
+    const auto take = [&]() -> task<> {
+      for (bool taken = false; !taken;)
+        taken = (co_await (b.async_receive() || s.server.async_sleep(1ns))).index() == 0;
+    };
+    std::vector<pending> all;
+    all.reserve(takers);
+    for (int count = 0; count < takers; ++count) all.push_back(spawn(s.server, take()));
+    for (int count = 0; count < takers; ++count) co_await a.async_send("go");
+    for (const pending& next : all) CHECK(co_await next.result() == success);
+  });
+}
+
 TEST_CASE("the loser of a race takes no message") {
   const std::size_t count = scaled(3000, 200);
   for (const std::size_t size : {std::size_t{16}, just_large}) {
