@@ -26,8 +26,8 @@ std::jthread rival_if_crowded(const arguments& given) {
 
 class experiment {
  public:
-  experiment(runtime fabric, const arguments& given, const measure::local_server& server)
-      : fabric_(std::move(fabric)), given_(given), server_(server), rival_(rival_if_crowded(given)) {}
+  experiment(const runtime& fabric, const arguments& given, const measure::local_server& server)
+      : fabric_(fabric), given_(given), server_(server), rival_(rival_if_crowded(given)) {}
 
   asio::awaitable<figures> run() {
     if (given_.mode == "together") join_the_servers_cpu();

@@ -78,6 +78,7 @@ TEST_CASE("a transfer on a healthy link stops at its next chunk, and closes noth
       const pending moving;
       reading ? a.async_read_batch(batch, moving.token()) : a.async_write_batch(batch, moving.token());
       co_await round_trip(b, a);
+      co_await s.client.async_sleep(0s);  // Straight after a receive it could be an `||`'s loser, which gets no grace.
       moving.cancel();
       CHECK(co_await moving.result() == aborted);
     }
