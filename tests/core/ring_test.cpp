@@ -284,7 +284,11 @@ TEST_CASE("a peer that scribbles over a ring costs its own session and no other"
 
 TEST_CASE("killed neighbours leave no file, no mapping and no descriptor") {
   SKIP_UNLESS(one_stream() || on_ring(), "once is enough");
-  const auto files = [] { return std::ranges::distance(std::filesystem::directory_iterator("/dev/shm")); };
+  // Other programs' files come and go there.
+  const auto files = [] {
+    return std::ranges::count_if(std::filesystem::directory_iterator("/dev/shm"),
+                                 [](const auto& entry) { return contains(entry.path().string(), "cofab"); });
+  };
   const auto files_before = files();
   stage s(neighbourly);
   std::size_t descriptors = 0;
