@@ -2,6 +2,7 @@
 
 #include "protocol/descriptor.hpp"
 #include "protocol/rendezvous.hpp"
+#include "session/session_context.hpp"
 #include "transfer/transfers.hpp"
 
 namespace cofab::detail {

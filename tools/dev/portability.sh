@@ -15,7 +15,8 @@ dev_boost() {
 # standalone Asio, and clang takes Boost's, which there is often the newer.
 dev_compilers() {
   (($# == 0)) || misuse "compilers takes no arguments"
-  local prefix compiler examples
+  # These use most of the API's templates. file_server would not build: conda-forge's liburing declares open_how again.
+  local prefix compiler examples=(examples/{mesh,services/rpc_echo,services/page_store})
   prefix=$(conda_environment compilers gxx clangxx cli11 fmt libsodium liburing nlohmann_json rdma-core) ||
     fail "the compilers come from conda-forge, which needs a working micromamba"
   local -x PKG_CONFIG_LIBDIR=$prefix/lib/pkgconfig:$prefix/share/pkgconfig LDFLAGS=-Wl,-rpath,$prefix/lib CXX
@@ -28,8 +29,6 @@ dev_compilers() {
     CXX=$prefix/bin/$compiler
     use_build "newest-$compiler"
     configure
-    # conda-forge's liburing declares open_how for itself, so it cannot be used beside the kernel's header.
-    mapfile -t examples < <(programs_matching 'examples/.*' | grep -v file_server)
     counted "$("$CXX" --version | head -n 1)" ninja -C "$build_dir" -j "$jobs" "${examples[@]}"
     counted "rpc_echo from $compiler" env COFAB_PROVIDER=tcp timeout 60 "$build_dir/examples/services/rpc_echo"
   done
