@@ -56,7 +56,7 @@ inline asio::awaitable<void> serve(cofab::runtime runtime, cofab::rpc::server se
   server.serve(listener);
   std::cout << "listening on " << listener.address() << '\n' << std::flush;
 
-  std::error_code ended;
+  auto ended = asio::error::make_error_code(asio::error::operation_aborted);  // Of the type that this Asio uses.
   auto no_throw = asio::redirect_error(asio::use_awaitable, ended);
   co_await runtime.async_sleep(std::chrono::hours::max(), no_throw);
   co_await asio::this_coro::reset_cancellation_state();
