@@ -82,7 +82,7 @@ void failover::on_expiry() {
     unanswered_checks_ = answered || !link.awaits_answer() ? 0 : unanswered_checks_ + 1;
     // The acceptor cannot dial, so the dialler probes for it too, as long as it may have something to send.
     idle_checks_ = link.take_traffic() || rails_.in_use() ? 0 : idle_checks_ + 1;
-    if (idle_checks_ < idleness_before_resting) host_.attempt([this] { link.probe(); });
+    if (idle_checks_ < idleness_before_resting) link.probe();
     if (link.connected() && current_->has_carrier && !link.awaits_answer()) return;
     may_repeat_ = true;
   }

@@ -181,7 +181,6 @@ void inbox::on_record(const protocol::landed& record) {
 void inbox::on_record(const protocol::withdraw& record) {
   if (early_ && record.number == next_id_) {
     ++next_id_;
-    expected_size_ = 0;
     return early_.reset();
   }
   if (record.number >= next_id_) throw violation("it withdrew a message that it never began");

@@ -157,11 +157,14 @@ void outbox::on_record(const protocol::early_grant& record) {
 }
 
 void outbox::on_record(const protocol::grant_key& record) {
-  outgoing* const message = record.id == next_id_ ? nullptr : find_answered(record.id);
-  if (!message && record.id != next_id_) return;
-  place_list& places = message ? message->places : early_places_;
-  if (places.size() > 2 * protocol::most_rails) throw protocol::violation("it granted too many keys");
-  places.push_back({record.nic, record.key, record.address});
+  place_list* places = &early_places_;
+  if (record.id != next_id_) {
+    outgoing* const message = find_answered(record.id);
+    if (!message) return;
+    places = &message->places;
+  }
+  if (places->size() > 2 * protocol::most_rails) throw protocol::violation("it granted too many keys");
+  places->push_back({record.nic, record.key, record.address});
 }
 
 void outbox::on_record(const protocol::decline& record) {
