@@ -104,6 +104,7 @@ template struct compiled<stream_operation, handle, buffer_list, bool>;
 template struct compiled<yielding_session<accept_operation>, handle>;
 template struct compiled<connecting, std::shared_ptr<runtime_core>, std::string>;
 template struct compiled<sleep_operation, std::shared_ptr<runtime_core>, duration>;
+template struct compiled<ready_operation, std::shared_ptr<runtime_core>, region>;
 template struct compiled<acquire_operation, std::reference_wrapper<loop>, std::shared_ptr<pool_core>>;
 template struct compiled<mesh_ready_operation, handle>;
 template struct compiled<yielding_session<mesh_peer_operation>, handle, unsigned>;

@@ -51,6 +51,9 @@ enum class errc {  // NOLINT(performance-enum-size): std::error_code holds an in
   process_changed,
   deadlock,
   lane_in_use,
+  gpu_failure,
+  stream_capturing,
+  bytes_on_gpu,
 };
 
 /// The category of every `errc`.

@@ -98,7 +98,7 @@ class mesh {
   /// Completes with `(std::error_code, std::vector<std::vector<std::byte>>)`. Fails and cancels as `async_barrier`.
   template <class Token = detail::default_token>
   auto async_all_gather(detail::byte_source value, Token&& token = {}) const {
-    const auto kept = value.bytes.first(std::min(value.bytes.size(), max_value_size + 1));
+    const auto kept = detail::for_the_cpu(value.bytes).first(std::min(value.bytes.size(), max_value_size + 1));
     return detail::initiate<detail::gather_operation, Token>(owner(), token, core_,
                                                              std::vector<std::byte>(kept.begin(), kept.end()));
   }

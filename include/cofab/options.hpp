@@ -75,6 +75,11 @@ struct options {
   std::optional<std::vector<std::byte>> auth_key{};
   /// The runtimes of one io_context share it. Default: io_uring, or epoll where the kernel refuses that.
   std::optional<event_loop_kind> event_loop{};
+  /// Pinned host memory through which GPU memory is copied, whatever the number of sessions and transfers. It is taken
+  /// as it is needed, and is at least 2 MiB. Default: 256 MiB.
+  std::optional<std::size_t> max_staging_bytes{};
+  /// Lets the NICs that can reach a GPU's memory do so. With false, all of it is staged. Default: true.
+  std::optional<bool> gpu_direct{};
 };
 
 }  // namespace cofab

@@ -17,8 +17,11 @@ class pool {
   pool() = default;
   /// Each block starts on a multiple of 64 bytes. It is zeroed at first, and each time it goes back if peers may
   /// read it.
-  /// Throws cofab::error as `runtime::allocate` does, and errc::invalid_argument for a size or count of 0.
-  pool(const runtime& on, std::size_t block_size, std::size_t count, access rights = access::local);
+  /// With `gpu`, the blocks are in that GPU's memory, and start on multiples of 256. Each goes back once the default
+  /// stream has done the work that it held when the block was dropped. Throws cofab::error as `runtime::allocate` does,
+  /// and errc::invalid_argument for a size or count of 0.
+  pool(const runtime& on, std::size_t block_size, std::size_t count, access rights = access::local,
+       std::optional<int> gpu = {});
 
   explicit operator bool() const noexcept { return core_ != nullptr; }
   [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(owner()); }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include <cofab/detail/revoke.hpp>
 #include <cofab/remote_region.hpp>
 
@@ -13,12 +15,21 @@ class region {
 
   explicit operator bool() const noexcept { return view_.state != nullptr; }
   [[nodiscard]] std::size_t size() const noexcept { return bytes().size(); }
+  /// On a GPU these are device addresses, for kernels and CUDA's copies. Give cofab the region itself.
   [[nodiscard]] std::span<std::byte> bytes() const noexcept {
     return view_.state ? view_.bytes : std::span<std::byte>{};
   }
 
   /// Shares this region's ownership and key. Throws errc::out_of_range.
   [[nodiscard]] region slice(std::size_t offset, std::size_t size) const;
+
+  /// The number of the GPU whose memory this is; none for the host's.
+  [[nodiscard]] std::optional<int> gpu() const noexcept;
+
+  /// The same GPU memory. Each operation on it, or on its slices, first waits for the work that this `cudaStream_t`
+  /// holds when the operation starts. Otherwise it waits for the default stream. Throws errc::invalid_argument for host
+  /// memory.
+  [[nodiscard]] region after(void* cuda_stream) const;
 
   /// The descriptor that peers use. Throws errc::access_denied for a region with access::local. The first call on a
   /// pool's block registers it, and can throw as `runtime::allocate` does.

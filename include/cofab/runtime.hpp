@@ -38,9 +38,13 @@ class runtime {
   /// Zeroed, page-aligned memory, registered with every NIC. Throws cofab::error.
   [[nodiscard]] region allocate(std::size_t size, access rights = access::local) const;
 
-  /// Registers the caller's memory with every NIC. `owner` is released once no peer can touch the memory. Without one,
-  /// nothing touches it from the moment the region's last handle has gone, which can cost sessions their rails.
+  /// Zeroed memory on that GPU, as CUDA numbers them. It loads the driver if need be, and blocks as `cudaMalloc` does.
   /// Throws cofab::error.
+  [[nodiscard]] region allocate_on(int gpu, std::size_t size, access rights = access::local) const;
+
+  /// Registers the caller's memory, the host's or a GPU's, with every NIC. `owner` is released once no peer can touch
+  /// the memory. Without one, nothing touches it from the moment the region's last handle has gone, which can cost
+  /// sessions their rails. Throws cofab::error.
   [[nodiscard]] region register_memory(std::span<std::byte> memory, access rights = access::local,
                                        std::shared_ptr<void> owner = {}) const;
 
@@ -50,6 +54,15 @@ class runtime {
   template <class Rep, class Period, class Token = detail::default_token>
   auto async_sleep(std::chrono::duration<Rep, Period> length, Token&& token = {}) const {
     return detail::initiate<detail::sleep_operation, Token>(owner(), token, core_, detail::clamped(length));
+  }
+
+  /// Waits for the GPU work that an operation on this region would wait for. Peers' reads and writes do not wait for
+  /// your streams, so await this before you tell a peer that the memory is ready.
+  ///
+  /// Completes with `(std::error_code)`. Cancelling ends it at once.
+  template <class Token = detail::default_token>
+  auto async_wait_ready(region memory, Token&& token = {}) const {
+    return detail::initiate<detail::ready_operation, Token>(owner(), token, core_, std::move(memory));
   }
 
   /// The clock behind `async_sleep` and `within`.

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #define COFAB_SESSION_STATISTICS(X)                                                                              \
   X(messages_sent, counter, "messages_sent", "Messages sent")                                                    \
@@ -23,7 +24,9 @@
   X(pinned_bytes, gauge, "pinned_bytes", "Memory registered for frames, large messages and a runtime's regions") \
   X(rails_opened, counter, "rails_opened", "Rails opened")                                                       \
   X(rails_lost, counter, "rails_lost", "Rails that broke or fell silent")                                        \
-  X(failovers, counter, "failovers", "Times that a session's frames moved to another link")
+  X(failovers, counter, "failovers", "Times that a session's frames moved to another link")                      \
+  X(gpu_bytes_staged, counter, "gpu_staged_bytes", "Bytes of GPU memory that were copied through the host's")    \
+  X(gpu_bytes_direct, counter, "gpu_direct_bytes", "Bytes of this side's operations that a NIC moved in GPU memory")
 
 #define COFAB_RUNTIME_STATISTICS(X)                                                                                \
   X(sessions, gauge, "sessions", "Sessions open, handshakes included")                                             \
@@ -33,6 +36,7 @@
   X(registrations, counter, "registrations", "Registrations made for regions: one a region and domain")            \
   X(internal_registrations, counter, "internal_registrations", "Registrations made for frames and large messages") \
   X(receive_memory, gauge, "receive_reserved_bytes", "Memory counted against max_received_bytes")                  \
+  X(staging_bytes, gauge, "staging_bytes", "Memory counted against max_staging_bytes")                             \
   X(sleeps, counter, "sleeps", "Times that the loop stopped polling")                                              \
   X(clients_refused, counter, "clients_refused", "Clients that a listener refused for a secret, a version or a limit")
 
@@ -53,6 +57,13 @@ struct runtime_stats : session_stats {
   std::string_view event_loop;  ///< "io_uring" or "epoll".
 };
 
+/// How one of this process's GPUs meets a NIC, as its latest region found.
+struct gpu_path {
+  int gpu = 0;
+  bool direct = false;  ///< Otherwise its bytes are staged through host memory.
+  std::string reason;   ///< Why they are.
+};
+
 /// A pair of addresses between which a session has, or could have, a rail.
 struct rail_status {
   enum class state_type : std::uint8_t {
@@ -68,7 +79,8 @@ struct rail_status {
   state_type state = state_type::idle;
   std::uint64_t bytes = 0;  ///< That this side's reads, writes and large messages have moved on it.
   std::uint64_t failures = 0;
-  std::string reason;  ///< Why it is refused, or last failed.
+  std::string reason;            ///< Why it is refused, or last failed.
+  std::vector<gpu_path> gpus{};  ///< For each GPU that the runtime has had a region on.
 };
 
 namespace detail {

@@ -24,6 +24,7 @@ namespace {
 // What the copy calls in place of the C library's and rdma-core's functions.
 
 thread_local std::optional<std::uint8_t> traffic_class;
+thread_local const gpu_export* gpu_memory = nullptr;
 
 const char* own_setting(const char* name) noexcept {
   const std::string_view variable = name;
@@ -90,7 +91,10 @@ void* find_symbol(void* handle, const char* name) {
 
 // verbs lets whoever may write use atomics too, and those read.
 ibv_mr* register_at(ibv_pd* domain, void* memory, std::size_t size, std::uint64_t address, unsigned rights) {
-  if ((rights & IBV_ACCESS_REMOTE_READ) == 0) rights &= ~unsigned{IBV_ACCESS_REMOTE_ATOMIC};
+  if ((rights & IBV_ACCESS_REMOTE_READ) == 0 || gpu_memory) rights &= ~unsigned{IBV_ACCESS_REMOTE_ATOMIC};
+  if (gpu_memory)
+    return ::ibv_reg_dmabuf_mr(domain, gpu_memory->offset, size, address, gpu_memory->dmabuf.get(),
+                               static_cast<int>(rights));
   return ::ibv_reg_mr_iova2(domain, memory, size, address, rights);
 }
 ibv_mr* register_in_place(ibv_pd* domain, void* memory, std::size_t size, unsigned rights) {
@@ -205,6 +209,9 @@ std::chrono::nanoseconds ack_timeout() {
 
 void look_for_new_devices() { libraries::of_process().refresh(); }
 bool devices_are_inherited() { return libraries::of_process().inherited(); }
+
+scoped_dmabuf::scoped_dmabuf(const gpu_export* exported) noexcept { gpu_memory = exported; }
+scoped_dmabuf::~scoped_dmabuf() { gpu_memory = nullptr; }
 
 scoped_traffic_class::scoped_traffic_class(std::optional<std::uint8_t> value) noexcept { traffic_class = value; }
 scoped_traffic_class::~scoped_traffic_class() { traffic_class.reset(); }

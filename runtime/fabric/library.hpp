@@ -12,6 +12,8 @@
 #include <string>
 #include <string_view>
 
+#include "memory/gpu.hpp"
+
 namespace cofab::detail::fabric {
 
 /// All that libfabric exports. The rest of it is reached through its objects.
@@ -41,6 +43,16 @@ void look_for_new_devices();
 
 /// Whether libfabric was loaded before a fork, so that the devices that rdma-core has open are the parent's.
 [[nodiscard]] bool devices_are_inherited();
+
+/// Has the verbs provider of a copy register a dmabuf, in place of the addresses that this thread gives it meanwhile.
+/// That needs neither a libfabric that was built for CUDA nor a recent one.
+class scoped_dmabuf {
+ public:
+  explicit scoped_dmabuf(const gpu_export* exported) noexcept;
+  scoped_dmabuf(const scoped_dmabuf&) = delete;
+  scoped_dmabuf& operator=(const scoped_dmabuf&) = delete;
+  ~scoped_dmabuf();
+};
 
 /// Sets the traffic class of the endpoints that this thread makes while it lives.
 class scoped_traffic_class {

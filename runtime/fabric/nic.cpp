@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <map>
 #include <mutex>
 
@@ -51,7 +52,22 @@ std::shared_ptr<nic> nic::open(const candidate& chosen) {
         "process with FI_MR_CACHE_MAX_COUNT=0";
   }
   if (chosen.row.writers_get_atomics) opened->learn_atomics();
+  opened->learn_gpu_reach();
   return opened;
+}
+
+void nic::learn_gpu_reach() {
+  if (!row().takes_dmabufs) {
+    traits_.gpu_obstacle =
+        fmt::format("cofab registers GPU memory only on InfiniBand and RoCE, and this is {}", traits_.provider);
+  } else if (const std::string cause = why_no_copy(); !cause.empty()) {
+    traits_.gpu_obstacle = fmt::format("that takes a copy of libfabric, and none can be made, as {}", cause);
+  } else {
+    traits_.gpu_obstacle.clear();
+    std::error_code not_on_the_bus;
+    traits_.pci_path =
+        std::filesystem::canonical(fmt::format("/sys/class/infiniband/{}/device", traits_.name), not_on_the_bus);
+  }
 }
 
 void nic::learn_atomics() {
@@ -101,6 +117,7 @@ std::unique_ptr<registration> nic::register_memory(std::span<const std::byte> me
                                (purpose.read_sink ? FI_READ : 0) | (purpose.remote_read ? FI_REMOTE_READ : 0) |
                                (purpose.remote_write ? FI_REMOTE_WRITE : 0);
   const std::size_t key_bits = 8 * std::clamp<std::size_t>(info().domain_attr->mr_key_size, 1, 8);
+  const scoped_dmabuf in_its_place(purpose.exported);
   fid_mr* raw = nullptr;
   int status = -FI_ENOKEY;
   // A key is good for the whole domain, so it is random wherever we may choose it.

@@ -27,6 +27,7 @@ class nic final : public domain, public std::enable_shared_from_this<nic> {
  private:
   [[nodiscard]] bool cache_is_on();
   void learn_atomics();
+  void learn_gpu_reach();
 
   candidate about_;
   owned<fid_fabric> fabric_;

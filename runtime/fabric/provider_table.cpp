@@ -48,6 +48,7 @@ quirks verbs(std::uint32_t library) noexcept {
   row.write_needs_flush = true;        // and only this queue pair's later operations are ordered behind the bytes.
   row.revocation_needs_fence = false;  // Deregistering stops the NIC.
   row.caches_registrations = row.writers_get_atomics = row.resends_late = true;
+  row.takes_dmabufs = true;  // "direct: ...", in tests/gpu.
   row.rejection_leaks = library < FI_VERSION(1, 21);
   row.threads_share_domain = !locks_whole_domain(library);
   row.endpoint_resolves = library < FI_VERSION(1, 21);  // rdma_resolve_addr, for up to 2 s.
@@ -67,7 +68,7 @@ quirks verbs_on_iwarp(std::uint32_t library) noexcept {
   row.native_atomics = false;        // Advertised, but refused with EAGAIN for ever.
   row.event_queue_per_dial = true;   // A refusal is a bare -ECONNREFUSED from fi_eq_read.
   row.takes_tcp_port = true;
-  row.resends_late = false;
+  row.resends_late = row.takes_dmabufs = false;
   row.links_per_queue = 1;  // Closing an endpoint in the middle of a send corrupts its queue, and with it the others'.
   row.has_bad_queue_offset = true;  // Soft-iWARP's library takes offset 0x90000 for an error, and fi_enable fails.
   return row;
@@ -95,7 +96,7 @@ quirks with_rails(quirks::checks_keys when) noexcept {
 quirks verbs_connectionless(std::uint32_t library) noexcept {
   quirks row = with_rails(quirks::checks_keys::yes);
   row.threads_share_domain = !locks_whole_domain(library);
-  row.writers_get_atomics = row.resends_late = true;
+  row.writers_get_atomics = row.resends_late = row.takes_dmabufs = true;
   row.needed_switch = "FI_OFI_RXM_USE_SRX";
   row.fabric_without_rails = "Ethernet-iWARP";
   row.write_needs_flush = true;

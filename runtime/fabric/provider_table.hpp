@@ -30,6 +30,8 @@ struct quirks {
   bool native_atomics = false;
   /// Whoever may write a region may use the device's atomics on it too, and those read. A copy takes that right away.
   bool writers_get_atomics = false;
+  /// It registers memory through rdma-core and treats it no further, so a copy can put a GPU's dmabuf in its place.
+  bool takes_dmabufs = false;
   /// A lost packet is sent again only after `ack_timeout`, and until then the path is silent.
   bool resends_late = false;
   /// A registration cache may be on, which would defeat revocation and access rights.

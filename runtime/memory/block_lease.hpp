@@ -17,6 +17,8 @@ class block_lease {
   /// The block as a region with a key of its own, made on first use. Throws cofab::error.
   const std::shared_ptr<region_state>& exposed();
   [[nodiscard]] bool revoking();
+  /// A GPU's block waits for the default stream before it goes back, and now for these too.
+  void return_after(const gpu_events& events);
 
   std::span<std::byte> memory;  // Empty until a block has been found for it.
 

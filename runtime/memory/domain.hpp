@@ -9,6 +9,8 @@
 
 namespace cofab::detail {
 
+struct gpu_export;
+
 struct domain_traits {
   std::string provider;
   std::string name;
@@ -39,6 +41,9 @@ struct domain_traits {
   std::string write_only_hazard{};
   /// How long one lost packet can silence a path, where that is longer than on TCP.
   std::chrono::nanoseconds resend_delay{};
+  /// Why it cannot register GPU memory; empty if it may be able to.
+  std::string gpu_obstacle = "this provider cannot register GPU memory";
+  std::string pci_path{};  // In sysfs; empty if it is not on that bus.
 };
 
 /// What a registration is for, besides being the source of our own sends and writes.
@@ -47,6 +52,7 @@ struct usage {
   bool read_sink = false;
   bool remote_read = false;
   bool remote_write = false;
+  const gpu_export* exported = nullptr;  // For GPU memory, and only during the call.
 };
 
 /// Destroying it closes it.

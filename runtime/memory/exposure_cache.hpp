@@ -17,6 +17,9 @@ class exposure_cache {
     return last_.*right && offset <= memory.size() && size <= memory.size() - offset ? memory.data() + offset : nullptr;
   }
 
+  /// The region that `resolve` last found.
+  [[nodiscard]] const exposure& last() const noexcept { return last_; }
+
   void forget(std::uint64_t region) noexcept {
     known_.erase(region);
     last_ = {};

@@ -1,5 +1,7 @@
 #include <cofab/pool.hpp>
 
+#include <map>
+
 #include "loop/loop.hpp"
 #include "memory/block_lease.hpp"
 #include "protocol/descriptor.hpp"
@@ -38,18 +40,51 @@ class pool_core : public std::enable_shared_from_this<pool_core> {
 
   /// On any thread, once no peer can reach the block.
   void give_back(std::byte* block) {
+    gpu* const on = internals::view(whole).state->on_gpu();
+    if (on) return give_back_on(*on, block);
     if (is_readable_) std::memset(block, 0, size_);
-    {
-      const std::scoped_lock lock(mutex_);
-      free_.push_back(block);
-      if (!std::exchange(awaited_, false)) return;
-    }
-    owner().post([self = shared_from_this()] { self->serve(); });
+    put_back(block, {});
+  }
+
+  void return_after(std::byte* block, const gpu_events& events) {
+    const std::scoped_lock lock(mutex_);
+    std::ranges::copy(events, std::back_inserter(events_[block]));
   }
 
   const region whole;
 
  private:
+  // Kernels that are queued may still use the block.
+  void give_back_on(gpu& on, std::byte* block) {
+    const auto task = std::make_shared<gpu_task>(on, is_readable_ ? gpu_task::kind::clear : gpu_task::kind::wait);
+    task->add({block, nullptr, size_});
+    std::unique_lock lock(mutex_);
+    if (auto found = events_.extract(block)) task->after = std::move(found.mapped());
+    lock.unlock();
+    try {
+      task->after.push_back(on.record(nullptr));
+    } catch (const error& failure) {
+      log(log_level::debug, "a block goes back without waiting for the default stream: {}", failure.what());
+    }
+    task->when_over([self = shared_from_this(), block, &done = *task] { self->put_back(block, done.result()); });
+    on.submit(task);
+  }
+
+  /// A block that may still be in use, or was not cleared, is not used again.
+  void put_back(std::byte* block, std::error_code failure) {
+    {
+      const std::scoped_lock lock(mutex_);
+      failure ? void(failure_ = failure) : free_.push_back(block);
+      if (!std::exchange(awaited_, false)) return;
+    }
+    owner().post([self = shared_from_this()] { self->serve(); });
+  }
+
+  [[nodiscard]] std::error_code failure() {
+    const std::scoped_lock lock(mutex_);
+    return failure_;
+  }
+
   region take(bool waits) {
     const auto held = std::allocate_shared<block_lease>(cached_allocator<block_lease>(), shared_from_this());
     {
@@ -73,8 +108,8 @@ class pool_core : public std::enable_shared_from_this<pool_core> {
       acquire_operation& op = waiting_.front();
       try {
         op.value = take(true);
-        if (!op.value) return;
-        conclude(op, {});
+        if (!op.value && !failure()) return;
+        conclude(op, op.value ? std::error_code() : failure());
       } catch (const std::bad_alloc&) {
         conclude(op, errc::out_of_resources);
       }
@@ -87,6 +122,8 @@ class pool_core : public std::enable_shared_from_this<pool_core> {
   std::mutex mutex_;
   std::vector<std::byte*> free_;
   bool awaited_ = false;
+  std::error_code failure_;
+  std::map<std::byte*, gpu_events> events_;  // By block.
 };
 
 block_lease::~block_lease() {
@@ -110,6 +147,8 @@ const std::shared_ptr<region_state>& block_lease::exposed() {
   owner->pool = pool_;
   return exposed_;
 }
+
+void block_lease::return_after(const gpu_events& events) { pool_->return_after(memory.data(), events); }
 
 bool block_lease::revoking() {
   const std::scoped_lock lock(mutex_);
@@ -139,8 +178,8 @@ detail::pool_core& checked(const std::shared_ptr<detail::pool_core>& core) {
 
 }  // namespace
 
-pool::pool(const runtime& on, std::size_t block_size, std::size_t count, access rights) {
-  constexpr std::size_t alignment = 64;
+pool::pool(const runtime& on, std::size_t block_size, std::size_t count, access rights, std::optional<int> gpu) {
+  const std::size_t alignment = gpu ? 256 : 64;
   if (block_size == 0 || count == 0) {
     detail::raise(errc::invalid_argument, "a pool cannot have {} blocks of {} bytes: make both at least 1", count,
                   block_size);
@@ -148,7 +187,8 @@ pool::pool(const runtime& on, std::size_t block_size, std::size_t count, access 
   const std::size_t stride = (block_size + alignment - 1) / alignment * alignment;
   if (stride < block_size || count > SIZE_MAX / stride)
     detail::raise(errc::limit_reached, "{} blocks of {} bytes are more than memory can hold", count, block_size);
-  core_ = std::make_shared<detail::pool_core>(on.allocate(stride * count, rights), block_size, stride);
+  core_ = std::make_shared<detail::pool_core>(
+      gpu ? on.allocate_on(*gpu, stride * count, rights) : on.allocate(stride * count, rights), block_size, stride);
 }
 
 detail::loop& pool::owner() const { return checked(core_).owner(); }

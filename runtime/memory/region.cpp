@@ -3,6 +3,7 @@
 #include <cofab/detail/handle.hpp>
 
 #include "memory/block_lease.hpp"
+#include "memory/gpu_order.hpp"
 #include "support/internals.hpp"
 #include "support/log.hpp"
 
@@ -18,6 +19,18 @@ region region::slice(std::size_t offset, std::size_t size) const {
   region part = *this;
   part.view_.bytes = view_.bytes.subspan(offset, size);
   return part;
+}
+
+std::optional<int> region::gpu() const noexcept {
+  const detail::gpu* const on = view_.state ? view_.state->on_gpu() : nullptr;
+  return on ? std::optional(on->number) : std::nullopt;
+}
+
+region region::after(void* cuda_stream) const {
+  require_state();
+  region ordered;
+  ordered.view_ = detail::after_stream(view_, cuda_stream);
+  return ordered;
 }
 
 remote_region region::remote() const {

@@ -4,6 +4,7 @@
 #include <cofab/remote_region.hpp>
 
 #include "memory/claim_table.hpp"
+#include "memory/gpu_region.hpp"
 
 namespace cofab {
 class region;
@@ -13,6 +14,9 @@ namespace cofab::detail {
 
 class loop;
 
+/// The CPU itself copies the bytes of a NIC's small writes and reads, so no post has less of GPU memory than this.
+constexpr std::size_t smallest_direct_piece = 4096;
+
 /// What all the handles and slices of one region share. Any thread may use it.
 class region_state : public std::enable_shared_from_this<region_state>, public list_node {
  public:
@@ -20,10 +24,11 @@ class region_state : public std::enable_shared_from_this<region_state>, public l
   /// once. A part of another region has its `whole`, which the owner keeps alive. Throws cofab::error.
   static std::shared_ptr<region_state> create(std::shared_ptr<registry> domains, std::shared_ptr<loop> home,
                                               std::span<std::byte> memory, access rights, bool writable,
-                                              std::shared_ptr<void> owner, region_state* whole = nullptr);
+                                              std::shared_ptr<void> owner, const placement& where = {},
+                                              region_state* whole = nullptr);
 
   region_state(std::shared_ptr<registry> domains, std::shared_ptr<loop> home, std::span<std::byte> memory,
-               access rights, bool writable, std::shared_ptr<void> owner, region_state* whole);
+               access rights, bool writable, std::shared_ptr<void> owner, const placement& where, region_state* whole);
   region_state(const region_state&) = delete;
   region_state& operator=(const region_state&) = delete;
   ~region_state();
@@ -42,6 +47,12 @@ class region_state : public std::enable_shared_from_this<region_state>, public l
   [[nodiscard]] std::span<std::byte> memory() const noexcept { return memory_; }
   [[nodiscard]] registry& memory_registry() const noexcept { return *registry_; }
   [[nodiscard]] loop& home() const noexcept { return *home_; }
+  /// Both null for host memory.
+  [[nodiscard]] gpu* on_gpu() const noexcept { return gpu_ ? gpu_->place.on : nullptr; }
+  [[nodiscard]] gpu_region* gpu_part() const noexcept { return gpu_.get(); }
+  /// Whether our own posts on that NIC may name the memory, as they always may the host's.
+  [[nodiscard]] bool is_reached_by(std::uint32_t nic, bool read_sink) const noexcept;
+  [[nodiscard]] bool is_reached_by_any() const noexcept;
   /// Whether this process may write the memory.
   [[nodiscard]] bool writable() const noexcept { return writable_; }
   /// Null for a local region.
@@ -74,7 +85,9 @@ class region_state : public std::enable_shared_from_this<region_state>, public l
     std::atomic<void*> unpublished_local_key = nullptr;
   };
 
-  void bind(protocol::descriptor& described, bool only_for_rails);
+  void bind(protocol::descriptor& described, std::uint32_t nic, const gpu_export* exported = nullptr);
+  void bind_host(protocol::descriptor& described);
+  void bind_gpu(protocol::descriptor& described);
   static void on_last_handle(const std::shared_ptr<region_state>& last);
 
   std::shared_ptr<void> owner_;  // First, so that it is released last.
@@ -82,6 +95,7 @@ class region_state : public std::enable_shared_from_this<region_state>, public l
   std::shared_ptr<registry> registry_;
   std::shared_ptr<loop> home_;
   std::span<std::byte> memory_;
+  std::unique_ptr<gpu_region> gpu_;
   region_state* whole_;
   list<region_state> parts_;
   access rights_;

@@ -31,6 +31,7 @@ registry::registry(std::vector<std::shared_ptr<domain>> domains, const settings&
                                             return nic->traits().native_atomics &&
                                                    config.native_atomics.value_or(nic->traits().atomics_exclude_all);
                                           })),
+      gpus_(domains_, config.gpu_direct),
       pinned_(config.max_pinned_bytes),
       spare_(std::min(std::size_t{512} << 20U, config.max_pinned_bytes / 4)) {
   const auto recycling = static_cast<std::size_t>(
@@ -87,7 +88,12 @@ std::unique_ptr<registration> registry::register_with(std::uint32_t nic, std::sp
   };
   try {
     return attempt();
-  } catch (const std::system_error&) {
+  } catch (const std::system_error& failure) {
+    if (purpose.exported) {
+      raise(errc::registration_failed,
+            "the NIC refused the dmabuf ({}): the GPU's BAR1 may be full, or the kernel or the NIC's driver too old",
+            failure.code().message());
+    }
     empty_caches();
   }
   try {

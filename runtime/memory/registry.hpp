@@ -10,11 +10,13 @@
 
 #include "memory/budget.hpp"
 #include "memory/domain.hpp"
+#include "memory/gpu_paths.hpp"
 #include "support/settings.hpp"
 
 namespace cofab::detail {
 
 class claim_table;
+class gpu_region;
 class revocation_subscriber;
 
 /// Memory that a NIC knows for the runtime's own purposes, with its share of the pinned bytes.
@@ -35,6 +37,10 @@ struct exposure {
   bool readable = false;
   bool writable = false;
   bool atomics = false;
+  // GPU memory has these two in place of those.
+  bool loadable = false;
+  bool storable = false;
+  gpu_region* on_gpu = nullptr;
 };
 
 /// Keeps pinned memory that it can do without.
@@ -65,6 +71,8 @@ class registry {
 
   /// Null unless a NIC recycles keys.
   [[nodiscard]] claim_table* claims() const noexcept { return claims_.get(); }
+
+  [[nodiscard]] gpu_paths& gpus() noexcept { return gpus_; }
 
   /// An empty ticket at the limit.
   budget::ticket try_reserve(std::size_t bytes) noexcept { return pinned_.take(bytes); }
@@ -107,6 +115,7 @@ class registry {
   std::vector<std::shared_ptr<domain>> domains_;
   std::uint64_t incarnation_;
   bool native_atomics_;
+  gpu_paths gpus_;
   budget pinned_;
   budget spare_;
   std::atomic<std::uint64_t> region_registrations_ = 0;

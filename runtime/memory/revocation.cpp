@@ -19,6 +19,11 @@ void tell_subscribers(const std::shared_ptr<revocation>& pending, Tell tell) {
   }
 }
 
+/// Those that have begun. No other will.
+std::vector<std::shared_ptr<gpu_task>> copies_for_peers(region_state& region) {
+  return region.gpu_part() ? region.gpu_part()->close_to_peers() : std::vector<std::shared_ptr<gpu_task>>();
+}
+
 }  // namespace
 
 revocation::~revocation() {
@@ -29,6 +34,13 @@ revocation::~revocation() {
 
 void revocation::start(const std::shared_ptr<revocation>& self) {
   self->claimed_by_ = self->region_->begin_revocation();
+  for (const auto& copy : copies_for_peers(*self->region_)) {
+    // The owner is released on the loop, where it cannot hold up the GPU's other copies.
+    copy->when_over([kept = self]() mutable {
+      loop& home = kept->region_->home();
+      home.post([last = std::move(kept)] {});
+    });
+  }
   tell_subscribers(self, [](auto& runtime, const auto& pending) { runtime.settle(pending); });
   for (std::shared_ptr<region_state>& part : self->region_->parts()) {
     if (!part->exposed()) continue;
@@ -41,6 +53,8 @@ void revocation::start(const std::shared_ptr<revocation>& self) {
 void revocation::cut_off(const std::shared_ptr<revocation>& self) {
   start(self);
   region_state& going = *self->region_;
+  for (const auto& copy : copies_for_peers(going)) copy->on.await(*copy);
+  if (going.descriptor()->has_only_portions()) return;
   const seat_set seats = going.close_keys_now() ? seat_set() : self->claimed_by_;
   for (const auto& subscriber : going.memory_registry().subscribers()) {
     if (subscriber->links == 0 || subscriber->home->inherited()) continue;

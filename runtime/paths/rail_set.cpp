@@ -257,11 +257,14 @@ std::vector<rail_status> rail_set::status() const {
         : next.rails != 0 ? connecting
                           : idle,
         next.bytes, next.failures, next.has_carrier || next.refused ? next.reason : "the interface is down"});
+    std::uint32_t nic = host_.terms().rail_nic;
     for (const auto& on_it : rails_) {
       if (&on_it->route != &next) continue;
       entry.bytes += on_it->bytes_moved();
+      nic = on_it->nics.ours;
       if (on_it->is_open()) entry.state = open;
     }
+    entry.gpus = host_.memory->gpus().of_nic(nic);
   }
   return found;
 }

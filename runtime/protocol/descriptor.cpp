@@ -19,6 +19,7 @@ constexpr std::size_t checksum_size = 8;
 constexpr unsigned readable_bit = 1;
 constexpr unsigned writable_bit = 2;
 constexpr unsigned native_atomics_bit = 4;
+constexpr unsigned on_gpu_bit = 8;
 
 // Catches damage, not forgery: the owner checks every access itself.
 std::uint64_t checksum(std::span<const std::byte> bytes) noexcept {
@@ -42,7 +43,7 @@ std::vector<std::byte> encode_descriptor(const descriptor& whole, std::uint64_t 
   std::vector<std::byte> bytes(descriptor_fixed_size + (whole.keys.size() * key_size) + checksum_size);
   const auto flags =
       static_cast<std::uint8_t>((whole.readable ? readable_bit : 0) | (whole.writable ? writable_bit : 0) |
-                                (whole.native_atomics ? native_atomics_bit : 0));
+                                (whole.native_atomics ? native_atomics_bit : 0) | (whole.on_gpu ? on_gpu_bit : 0));
   writer out(bytes.data());
   out.put(descriptor_magic, version, flags, whole.misalignment, static_cast<std::uint8_t>(whole.keys.size()));
   out.put(whole.incarnation, whole.region, whole.size, offset, size);
@@ -71,11 +72,12 @@ descriptor_slice decode_descriptor(std::span<const std::byte> bytes) {
   in.get(sum);
   if (!in.rest().empty()) throw violation(fmt::format("{} bytes follow its end", in.rest().size()));
   if (sum != checksum(bytes.first(bytes.size() - checksum_size))) throw violation("its checksum is wrong");
-  if (flags > 7 || whole.misalignment > 7) throw violation("it has flags that do not exist");
+  if (flags > 15 || whole.misalignment > 7) throw violation("it has flags that do not exist");
   if (slice.offset > whole.size || slice.size > whole.size - slice.offset) throw violation("it exceeds its own region");
   whole.readable = (flags & readable_bit) != 0;
   whole.writable = (flags & writable_bit) != 0;
   whole.native_atomics = (flags & native_atomics_bit) != 0;
+  whole.on_gpu = (flags & on_gpu_bit) != 0;
   return slice;
 }
 

@@ -33,6 +33,9 @@ struct descriptor {
   bool native_atomics = false;
   std::uint8_t misalignment = 0;  // The first byte's address modulo 8.
   std::vector<nic_key> keys;
+  bool on_gpu = false;  // It then has keys only for the NICs that reach it, and is otherwise reached in portions.
+
+  [[nodiscard]] bool has_only_portions() const noexcept { return on_gpu && keys.empty(); }
 
   [[nodiscard]] const nic_key* key_for(std::uint32_t nic) const noexcept {
     for (const nic_key& entry : keys) {

@@ -8,6 +8,7 @@
 
 #include "protocol/attachment.hpp"
 #include "protocol/bytes.hpp"
+#include "protocol/portions.hpp"
 
 namespace cofab::detail::protocol {
 
@@ -95,7 +96,7 @@ struct offer {
 struct grant {
   static constexpr std::uint8_t type = 5;
   std::uint64_t id, key, address;
-  std::uint8_t writable;  // Zero: send pieces.
+  std::uint8_t writable;  // Zero: send pieces. Two: write, and say as parts land.
   auto fields() { return std::tie(id, key, address, writable); }
 };
 
@@ -116,6 +117,13 @@ struct grant_key {
   std::uint64_t id, key, address;
   std::uint32_t nic;
   auto fields() { return std::tie(id, key, address, nic); }
+};
+
+/// The first `size` bytes of a granted message have been written.
+struct part_landed {
+  static constexpr std::uint8_t type = 40;
+  std::uint64_t id, size;
+  auto fields() { return std::tie(id, size); }
 };
 
 struct piece {
@@ -327,7 +335,8 @@ void parse_as(reader in, auto&& visit) {
   return visit_as<read_bytes, read_reply, written, piece, window, announce, offer, grant, landed, withdraw, decline,
                   closing, atomic_request, atomic_result, hello, move, write_refused, read_refused, borrow, recall,
                   rail_open, rail_closed, rail_fenced, rails_wanted, rail_port, grant_key, stalled, cut_short,
-                  early_grant>(type, lane, body, visit);
+                  early_grant, part_landed, portion_ask, portion_lent, portion_end, portion_answer>(type, lane, body,
+                                                                                                    visit);
 }
 
 /// Calls `visit(record, lane)` for each record of a frame.

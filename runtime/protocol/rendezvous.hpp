@@ -28,6 +28,7 @@ class message_sender {
   [[nodiscard]] bool is_granted_by(const early_grant& record) const noexcept {
     return now_ == state::offered && record.fits(size_);
   }
+  [[nodiscard]] bool reports_progress() const noexcept { return reports_progress_; }
   /// Bytes not yet sent as pieces.
   [[nodiscard]] std::size_t left() const noexcept { return size_ - streamed_; }
 
@@ -36,6 +37,7 @@ class message_sender {
     if (record.writable == 0 && std::exchange(has_place_, false)) return false;
     require_offered();
     has_place_ = record.writable != 0;
+    reports_progress_ = record.writable == 2;
     now_ = has_place_ ? state::granted : state::streaming;
     return true;
   }
@@ -68,6 +70,7 @@ class message_sender {
   std::size_t size_;
   std::size_t streamed_ = 0;
   bool has_place_ = false;
+  bool reports_progress_ = false;
   state now_ = state::streaming;
 };
 
@@ -87,12 +90,15 @@ class message_receiver {
   [[nodiscard]] std::uint64_t id() const noexcept { return id_; }
   /// Bytes that have come as pieces.
   [[nodiscard]] std::size_t filled() const noexcept { return filled_; }
+  /// How many of its first bytes are known to be in place, as pieces or otherwise.
+  [[nodiscard]] std::size_t arrived() const noexcept { return std::max(filled_, landed_); }
 
   /// Without a place, the sender is asked for pieces.
-  [[nodiscard]] grant accept(std::optional<place> at) noexcept {
+  [[nodiscard]] grant accept(std::optional<place> at, bool with_progress = false) noexcept {
     assert(now_ == state::offered);
     now_ = at ? state::exposed : state::streaming;
-    return at ? grant{id_, at->key, at->address, 1} : grant{id_, 0, 0, 0};
+    return at ? grant{id_, at->key, at->address, with_progress ? std::uint8_t{2} : std::uint8_t{1}}
+              : grant{id_, 0, 0, 0};
   }
 
   /// Returns the offset at which the piece belongs. An empty one says only that the sender is still at work.
@@ -103,6 +109,12 @@ class message_receiver {
     filled_ += record.payload.size();
     now_ = filled_ == size_ ? state::whole : state::streaming;
     return filled_ - record.payload.size();
+  }
+
+  void heard(const part_landed& record) {
+    if (now_ != state::exposed || record.size > size_)
+      throw violation("it claims to have written a part that it could not");
+    landed_ = record.size;
   }
 
   void heard(const landed& /*record*/) {
@@ -117,6 +129,7 @@ class message_receiver {
   std::uint64_t id_;
   std::size_t size_;
   std::size_t filled_ = 0;
+  std::size_t landed_ = 0;
   state now_ = state::streaming;
 };
 

@@ -10,6 +10,11 @@ constexpr std::size_t most_names = 256;
 // `within` turns no limit into a century.
 constexpr std::chrono::years for_ever{50};
 
+void end_wait(call_operation& op, const outcome& how) noexcept {
+  op.extras->lent_streams.reset();
+  end_call(op, how);
+}
+
 }  // namespace
 
 void delete_extras::operator()(call_extras* extras) const noexcept { delete extras; }
@@ -87,6 +92,28 @@ void caller_core::prepare(call_operation& op) {
   if (timed && op.extras->options.deadline) op.extras->deadline.expire_at(op.due);
 }
 
+bool caller_core::awaits_streams(call_operation& op) {
+  awaited_work work;
+  for (const region& lent : regions_of(op.extras->options.lent)) work.add(internals::view(lent));
+  std::shared_ptr<gpu_task> task = work.task();
+  if (!task) return false;
+  op.extras->lent_streams = std::make_unique<gpu_wait>(owner(), std::move(task), [this, &op](std::error_code result) {
+    if (result) return end_wait(op, failed(result));
+    op.extras->lent_streams.reset();
+    op.unlink();
+    submit(op);
+  });
+  op.cancel = [](operation& base, cancellation /*type*/) {
+    end_wait(static_cast<call_operation&>(base), failed(cancelled()));
+  };
+  awaiting_streams_.push_back(op);
+  return true;
+}
+
+void caller_core::end_awaiting_streams(const outcome& how) noexcept {
+  while (!awaiting_streams_.empty()) end_wait(awaiting_streams_.front(), how);
+}
+
 void call_operation::start() noexcept {
   auto& through = caller.as<caller_core>();
   const auto unstarted = [] {
@@ -94,6 +121,7 @@ void call_operation::start() noexcept {
   };
   try {
     through.prepare(*this);
+    if (lends(*this) && due > began && through.takes_calls() && through.awaits_streams(*this)) return;
   } catch (const status&) {
     return end_call(*this, thrown_by_handler());
   } catch (const std::exception& cause) {

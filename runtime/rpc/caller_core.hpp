@@ -4,6 +4,7 @@
 #include <cofab/rpc/caller.hpp>
 
 #include "loop/loop.hpp"
+#include "memory/gpu_order.hpp"
 #include "rpc/outcomes.hpp"
 
 namespace cofab::rpc::detail {
@@ -23,6 +24,7 @@ struct call_extras : cached {
   stream_core* stream = nullptr;
   program_timer<call_extras, &call_extras::on_deadline> deadline;
   program_timer<call_extras, &call_extras::on_grace_over> grace;
+  std::unique_ptr<gpu_wait> lent_streams;
   bool timed_out = false;
 };
 
@@ -43,18 +45,27 @@ class caller_core : public counted {
 
   /// Everything up to `submit`. Throws.
   void prepare(call_operation& op);
+  /// Returns whether the call is submitted later, as it lends GPU memory. Throws cofab::error.
+  bool awaits_streams(call_operation& op);
   /// Ends the call, or holds it and sets its `cancel`.
   virtual void submit(call_operation& op) = 0;
+  /// Otherwise `submit` ends each at once.
+  [[nodiscard]] virtual bool takes_calls() const noexcept { return true; }
   /// Returns whether it has taken the call back, to send it again.
   virtual bool retry(call_operation& /*op*/, fate /*known*/) { return false; }
 
   [[nodiscard]] std::vector<method_stats> stats() const;
+
+ protected:
+  /// Ends the calls that have yet to be submitted for that reason.
+  void end_awaiting_streams(const outcome& how) noexcept;
 
  private:
   method_stats& stats_for(std::string_view method);
   void run_hook(call_operation& op);
 
   rpc::hook hook_;
+  list<call_operation> awaiting_streams_;
   std::map<std::string, method_stats, std::less<>> stats_;
   method_stats others_{.name = "(other)"};
   method_stats* latest_ = &others_;

@@ -66,8 +66,11 @@ class channel_core final : public caller_core, public std::enable_shared_from_th
     return open;
   }
 
+  [[nodiscard]] bool takes_calls() const noexcept override { return !closed_; }
+
   void close() {
     if (std::exchange(closed_, true)) return;
+    end_awaiting_streams(closure());
     end_waiting(closure());
     while (!clients_.empty()) {
       const handle client(&clients_.pop_front());

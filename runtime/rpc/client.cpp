@@ -210,6 +210,7 @@ void client_core::fail(std::error_code code, const std::string& text) {
 }
 
 void client_core::end_queued(const outcome& how) {
+  end_awaiting_streams(how);
   for (list<call_operation>& queue : queues_) {
     for (; !queue.empty(); --queued_) end_unanswered(queue.pop_front(), how, fate::not_run);
   }

@@ -12,7 +12,7 @@ class client_core final : public caller_core, public list_node {
   static handle make(const runtime& on, const session& server, rpc::hook around = {});
 
   [[nodiscard]] const session& peer() const noexcept { return link().peer(); }
-  [[nodiscard]] bool takes_calls() const noexcept { return !refusal_.code() && peer().is_open(); }
+  [[nodiscard]] bool takes_calls() const noexcept override { return !refusal_.code() && peer().is_open(); }
   /// Whether its server has run a call for it.
   [[nodiscard]] bool has_been_served() const noexcept { return served_; }
   /// Calls that are unanswered, including those that a silent server has been told to cancel.

@@ -30,6 +30,8 @@ void loan::add_pages(const region& pool, std::span<const std::size_t> offsets, s
   pieces_ = before + offsets.size();
 }
 
+std::vector<region>& detail::regions_of(loan& lent) noexcept { return lent.regions_; }
+
 output detail::begin_call(std::string_view method, const loan& lent) {
   return wire::begin_call(method, lent.regions_.size(), lent.encoded_);
 }

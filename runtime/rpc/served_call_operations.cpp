@@ -1,5 +1,6 @@
 // What a handler does through its `rpc::call`: reads and writes of what was lent, and items.
 #include "loop/inner_handler.hpp"
+#include "memory/gpu_region.hpp"
 #include "rpc/connection.hpp"
 #include "rpc/outcomes.hpp"
 #include "support/log.hpp"
@@ -91,6 +92,7 @@ void served_call::check_item(const description& item) const {
 
 void served_call::submit(yield_operation& op) {
   if (stopped_ != stop::none || stage_ != stage::running) return complete(owner(), op, cancelled());
+  if (is_on_gpu(op.view)) return complete(owner(), op, errc::bytes_on_gpu);
   if (size_of(op) > std::min(message_limit(from_.link().core()), server().shares().max_memory())) {
     refused_item_size_ = size_of(op);
     return complete(owner(), op, errc::message_too_large);

@@ -2,6 +2,8 @@
 // inbox_arrivals.cpp.
 #include "session/inbox.hpp"
 
+#include "session/gpu_sink.hpp"
+
 namespace cofab::detail {
 
 void inbox::release_large(message_block& block) noexcept {
@@ -44,6 +46,7 @@ bool inbox::first_is_held() const noexcept {
 }
 
 void inbox::conclude(receive_operation& op, std::error_code result) noexcept {
+  forget_sink(op);
   remove_receiver(op);
   context_.complete(op, result);
 }
@@ -68,6 +71,7 @@ bool inbox::cancel(receive_operation& op, cancellation type) {
     if (exposed) context_.frames.write(protocol::grant{coming.machine.id(), 0, 0, 0}, lane_);
     stop_filling();
   }
+  if (awaits_stores(op, type)) return true;
   conclude(op, cancelled());
   deliver();
   return true;
@@ -99,11 +103,13 @@ void inbox::leave_region() {
 // Returns whether the first receiver is done with, so that the next may be served.
 bool inbox::serve(receive_operation& op) {
   auto* const into = op.has_region ? static_cast<receive_into_operation*>(&op) : nullptr;
+  if (into && into->sink && into->sink->cancelling) return false;
   if (into && first_->size > into->into.bytes.size()) {
     into->size = first_->size;
     conclude(op, errc::message_too_large);
     return true;
   }
+  if (into && into->sink) return serve_into_gpu(*into);
   if (first_->state == progress::unfinished) {
     arrival* const offer = offer_in_front();
     if (!offer || (into && grant_into(*offer, *into))) return false;
@@ -151,6 +157,7 @@ void inbox::finish(std::error_code reason) {
 
 void inbox::cut(std::error_code reason) {
   if (filling_) stop_filling();
+  if (first_ && first_->state == progress::unfinished) halt_sink();
   early_.reset();
   arrivals_.clear();
   message_block** link = &first_;

@@ -41,7 +41,10 @@ class inbox {
     deliver();
     if (expected_size_ != 0) grant_early();
   }
+  void submit_into_gpu(receive_into_operation& op);
   void submit(wait_readable_operation& op);
+  /// Goes on with a receive into GPU memory.
+  void pump();
   /// Returns false if the peer may be writing into its region.
   bool cancel(receive_operation& op, cancellation type);
 
@@ -67,6 +70,7 @@ class inbox {
   void on_record(const protocol::announce& record);
   void on_record(const protocol::offer& record);
   void on_record(const protocol::piece& record);
+  void on_record(const protocol::part_landed& record);
   void on_record(const protocol::landed& record);
   void on_record(const protocol::withdraw& record);
 
@@ -158,13 +162,22 @@ class inbox {
   void end_arrival(arrival_list::iterator which, progress outcome);
   [[nodiscard]] arrival* offer_in_front() noexcept;
   std::error_code give_buffer(large_block& block, message_buffers::purpose use, bool past_limit = false);
-  std::error_code grant(arrival& offer);
+  std::error_code grant(arrival& offer, bool with_progress = false);
   bool grant_into(arrival& offer, receive_into_operation& op);
-  void accept(arrival& offer, pinned* exposed);
+  void accept(arrival& offer, pinned* exposed, bool with_progress = false);
   void grant_other_nics(std::uint64_t id, pinned& exposed);
   void grant_early();
   [[nodiscard]] bool first_is_held() const noexcept;
   void stop_filling() noexcept;
+
+  // In inbox_gpu.cpp.
+  bool serve_into_gpu(receive_into_operation& op);
+  /// Returns whether the cancellation takes effect later, once the stores that have begun are over.
+  static bool awaits_stores(receive_operation& op, cancellation type) noexcept;
+  /// Call before the first message goes, other than to its receive.
+  void halt_sink() noexcept;
+  static gpu_sink* sink_of(receive_operation& op) noexcept;
+  static void forget_sink(receive_operation& op) noexcept;
 
   session_context& context_;
   rail_set& rails_;
@@ -228,7 +241,7 @@ class inbox {
   if (op.has_region) {
     auto& into = static_cast<receive_into_operation&>(op);
     std::byte* const place = into.into.bytes.data();
-    if (first_->data != place) protocol::writer(place).put_bytes({first_->data, first_->size});
+    if (first_->data != place && !into.on_gpu) protocol::writer(place).put_bytes({first_->data, first_->size});
     into.size = take_whole()->size;
   } else {
     internals::block(op.value) = take_whole().release();

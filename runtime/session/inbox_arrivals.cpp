@@ -64,11 +64,11 @@ std::error_code inbox::give_buffer(large_block& block, message_buffers::purpose 
   return {};
 }
 
-std::error_code inbox::grant(arrival& offer) {
+std::error_code inbox::grant(arrival& offer, bool with_progress) {
   using enum message_buffers::purpose;
   auto& block = static_cast<large_block&>(*offer.block);
   const std::error_code refusal = give_buffer(block, rails_.allowed() ? exposed : plain);
-  if (!refusal) accept(offer, block.buffer.registered());
+  if (!refusal) accept(offer, block.buffer.registered(), with_progress);
   return refusal;
 }
 
@@ -90,11 +90,11 @@ bool inbox::grant_into(arrival& offer, receive_into_operation& op) {
   return true;
 }
 
-void inbox::accept(arrival& offer, pinned* exposed) {
+void inbox::accept(arrival& offer, pinned* exposed, bool with_progress) {
   if (!exposed) return context_.frames.write(offer.machine.accept(std::nullopt), lane_);
   grant_other_nics(offer.machine.id(), *exposed);
   const registration& first = *exposed->registered;
-  context_.frames.write(offer.machine.accept({{first.key, first.base}}), lane_);
+  context_.frames.write(offer.machine.accept({{first.key, first.base}}, with_progress), lane_);
 }
 
 void inbox::grant_other_nics(std::uint64_t id, pinned& exposed) {
@@ -168,6 +168,8 @@ void inbox::on_record(const protocol::piece& record) {
   if (coming->machine.now() == receiver_state::whole) end_arrival(coming, progress::whole);
 }
 
+void inbox::on_record(const protocol::part_landed& record) { require_arrival(record.id)->machine.heard(record); }
+
 void inbox::on_record(const protocol::landed& record) {
   const auto coming = require_arrival(record.number);
   coming->machine.heard(record);
@@ -192,6 +194,7 @@ void inbox::end_arrival(arrival_list::iterator which, progress outcome) {
   message_block& block = *which->block;
   stalled_ = {};
   receive_into_operation* const filled = &block == first_ ? filling_ : nullptr;
+  if (&block == first_ && outcome == progress::dropped) halt_sink();
   if (filled) stop_filling();
   block.state = outcome;
   if (block.large) static_cast<large_block&>(block).buffer.finish();
@@ -251,6 +254,7 @@ void inbox::tick() {
 }
 
 void inbox::discard() {
+  halt_sink();
   discarding_ = true;
   end_ = errc::closed;
   for (std::size_t index = arrivals_.size(); index-- > 0;) {

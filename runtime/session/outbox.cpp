@@ -53,8 +53,10 @@ bool outbox::awaits_reader() const noexcept {
 
 void outbox::pump() {
   if (idle()) return;
+  if (!sources_.empty()) pump_sources();
   bool flowing = stream_all();
-  while (flowing && !queued_.empty() && !follows_writes(queued_.front()))
+  while (flowing && !queued_.empty() && !follows_writes(queued_.front()) &&
+         !(queued_.front().source && awaits_gpu(queued_.front())))
     flowing = begin(queued_.front()) && stream_all();
   if (!flowing && !stalled_) ++context_.stats.credit_stalls;
   stalled_ = !flowing;
@@ -73,6 +75,7 @@ bool outbox::begin(send_operation& op) {
     op.done = write_whole(op.size, [&op](std::byte* place) { gather(op, place); });
     if (!op.done) return false;
     started_.push_back(op);
+    if (op.source) forget_source(op);
     // A notice whose write was cancelled must not wait for earlier sends while its grace runs out.
     if (op.grace) context_.complete(op);
     return true;
@@ -108,18 +111,19 @@ void outbox::return_early_grant() {
 }
 
 bool outbox::stream_all() {
+  bool flowing = true;
   for (std::size_t index = 0; index < unfinished_.size();) {
     outgoing& next = *unfinished_[index];
-    if (next.machine.now() != sender_state::streaming) {
-      ++index;
-    } else if (next.stream()) {
+    if (next.machine.now() == sender_state::writing) next.follow_landing();
+    if (next.machine.now() == sender_state::streaming && flowing) flowing = next.stream();
+    if (next.machine.left() == 0) {
       count_sent(next.op.size);
       finish(next, {});
     } else {
-      return false;
+      ++index;
     }
   }
-  return true;
+  return flowing;
 }
 
 // An answer can cross our withdrawal, so one for a message that is gone is no fault.
@@ -186,7 +190,18 @@ void outbox::finish(outgoing& message, std::error_code result) noexcept {
   send_operation& op = message.op;
   std::erase_if(unfinished_, [&message](const auto& next) { return next.get() == &message; });
   op.done = !result;
+  if (op.source) forget_source(op);
   if (result) context_.complete(op, result);
+}
+
+void outbox::conclude(send_operation& op, std::error_code result) noexcept {
+  if (op.source) forget_source(op);
+  context_.complete(op, result);
+}
+
+outbox::outgoing* outbox::find_unfinished(const send_operation& op) const noexcept {
+  const auto found = std::ranges::find_if(unfinished_, [&op](const auto& next) { return &next->op == &op; });
+  return found == unfinished_.end() ? nullptr : found->get();
 }
 
 void outbox::withdraw(outgoing& message, std::error_code result) noexcept {
@@ -200,15 +215,12 @@ void outbox::complete_finished() noexcept {
 }
 
 bool outbox::cancel(send_operation& op, cancellation type) {
-  const auto found = std::ranges::find_if(unfinished_, [&op](const auto& next) { return &next->op == &op; });
+  outgoing* const found = find_unfinished(op);
   if (op.committed && !op.done && !is_terminal(type)) return true;
-  if (found != unfinished_.end() && (*found)->machine.now() == sender_state::writing) return rma_.cancel(**found, type);
+  if (op.source && awaits_loads(op, type)) return true;
+  if (found && found->machine.now() == sender_state::writing) return rma_.cancel(*found, type);
   context_.wake();
-  if (found == unfinished_.end()) {
-    context_.complete(op, op.done ? std::error_code() : cancelled());
-  } else {
-    withdraw(**found, cancelled());
-  }
+  found ? withdraw(*found, cancelled()) : conclude(op, op.done ? std::error_code() : cancelled());
   complete_finished();
   return true;
 }
@@ -218,7 +230,7 @@ std::size_t outbox::withdraw_from(const send_operation* first, std::error_code r
   std::size_t count = 0;
   for (; !queued_.empty(); ++count) {
     send_operation& last = queued_.back();
-    context_.complete(last, reason);
+    conclude(last, reason);
     if (&last == first) return count + 1;
   }
   for (std::size_t index = unfinished_.size(); index-- > 0;) {
@@ -266,7 +278,7 @@ void outbox::fail(std::error_code reason) noexcept {
   while (!ending.empty()) {
     send_operation& op = ending.front();
     // What was sent before an orderly close reaches the peer's runtime, whatever became of the sends ahead of it.
-    context_.complete(op, op.done && reason == end_of_session() ? std::error_code() : reason);
+    conclude(op, op.done && reason == end_of_session() ? std::error_code() : reason);
   }
 }
 
@@ -283,7 +295,9 @@ bool outbox::outgoing::stream() {
   while (machine.left() != 0) {
     const std::size_t offset = op.size - machine.left();
     while (offset == before_ + op.parts()[part_].size()) before_ += op.parts()[part_++].size();
-    const protocol::piece rest{machine.id(), op.parts()[part_].subspan(offset - before_)};
+    const protocol::piece rest{machine.id(),
+                               op.source ? loaded_from(offset) : op.parts()[part_].subspan(offset - before_)};
+    if (rest.payload.empty()) return true;
     const std::size_t taken = context.frames.write_part(rest, box_.lane_);
     if (taken == 0) return false;
     machine.streamed(taken);
@@ -295,6 +309,7 @@ bool outbox::outgoing::stream() {
 bool outbox::outgoing::prepare() {
   session_context& context = box_.context_;
   if (!box_.rma_.rails.allowed() || box_.rma_.rails.retired()) return false;
+  if (op.source) return prepare_from_gpu();
   if (!context.rail_traits().registers_local_memory || op.registered) return true;
   if (op.size > largest_copied_message) {
     // Registering many small parts takes longer than copying them into frames.
@@ -318,6 +333,7 @@ transfer_job::segment outbox::outgoing::at(std::size_t index, nic_pair nics) {
   registry& memory = *box_.context_.memory;
   const auto place = std::ranges::find(places, nics.theirs, &protocol::nic_key::nic);
   if (place == places.end()) raise(no_rail, "a rail was opened after the message was granted");
+  if (op.source) return from_gpu(index, nics, *place);
   if (copy_.data())
     return {{copy_.data(), op.size, memory.extend(*copy_.registered(), nics.ours).local_key}, place->base, place->key};
   // A refused or lost post is built again, from a part that we have passed.
@@ -342,13 +358,15 @@ void outbox::outgoing::on_finished(std::error_code result) noexcept {
     context.send(protocol::landed{machine.id()}, box.lane_);
     ++context.stats.messages_sent;
     context.stats.bytes_sent += op.size;
+    if (is_direct_) context.stats.gpu_bytes_direct += op.size;
     box.finish(*this, {});
   } else if (result == cancelled()) {
-    box.withdraw(*this, result);
+    if (!awaits_loads()) box.withdraw(*this, result);
   } else {
     mark<"a large message falls back to pieces">();
     machine.fall_back();
     part_ = before_ = 0;
+    if (op.source) op.source->rewind();
   }
   box.complete_finished();
   context.wake();

@@ -2,6 +2,7 @@
 
 #include "protocol/descriptor.hpp"
 #include "protocol/rendezvous.hpp"
+#include "session/gpu_source.hpp"
 #include "session/session_context.hpp"
 #include "transfer/transfers.hpp"
 
@@ -31,6 +32,8 @@ class outbox {
     if (!op.gathered.empty() || !send_now(op.bytes)) return enqueue(op);
     context_.complete(op);
   }
+  void submit_from_gpu(send_operation& op);
+
   /// Later messages wait until this write has ended, or its notice is submitted. That takes the write's own place.
   void note_write(transfer_operation& op) noexcept {
     op.follows = writes_started_;
@@ -94,8 +97,10 @@ class outbox {
 
     /// Makes its bytes known to the fabric, and returns whether that could be done.
     bool prepare();
-    /// Returns whether all of it has gone.
+    /// Returns false if frames had no room. Otherwise all of it has gone, or the rest has yet to be loaded.
     bool stream();
+    /// For each pump while it is being written.
+    void follow_landing();
 
     send_operation& op;
     protocol::message_sender machine;
@@ -105,11 +110,20 @@ class outbox {
    private:
     segment at(std::size_t index, nic_pair nics) override;
     void on_finished(std::error_code result) noexcept override;
+    [[nodiscard]] bool fits(nic_pair nics) const noexcept override;
+    bool prepare_from_gpu();
+    /// For one that rails have let go of after a cancellation: whether it is withdrawn later, once its loads are over.
+    bool awaits_loads() noexcept;
+    segment from_gpu(std::size_t index, nic_pair nics, const protocol::nic_key& place);
+    /// Empty if they have yet to be.
+    std::span<const std::byte> loaded_from(std::size_t offset);
 
     outbox& box_;
     message_buffers::buffer copy_;
     std::size_t part_ = 0;    // The part that it has come to, and
     std::size_t before_ = 0;  // the bytes in those before that.
+    std::size_t reported_ = 0;
+    bool is_direct_ = false;
   };
 
   /// `copy(place)` writes the bytes.
@@ -145,6 +159,15 @@ class outbox {
   void withdraw(outgoing& message, std::error_code result) noexcept;
   void finish(outgoing& message, std::error_code result) noexcept;
   void complete_finished() noexcept;
+  void conclude(send_operation& op, std::error_code result) noexcept;
+  [[nodiscard]] outgoing* find_unfinished(const send_operation& op) const noexcept;
+
+  // In outbox_gpu.cpp.
+  void pump_sources();
+  [[nodiscard]] bool awaits_gpu(const send_operation& op) const noexcept;
+  /// Returns whether the cancellation takes effect later, once the loads that have begun are over.
+  bool awaits_loads(send_operation& op, cancellation type) noexcept;
+  static void forget_source(send_operation& op) noexcept;
 
   session_context& context_;
   transfers& rma_;
@@ -166,6 +189,7 @@ class outbox {
   std::uint64_t sent_when_settled_ = context_.stats.messages_sent;  // The session's count.
   list<write_in_order> writes_;
   std::uint64_t writes_started_ = 0;
+  list<gpu_source> sources_;  // But for small ones that have been loaded.
 };
 
 }  // namespace cofab::detail

@@ -1,7 +1,9 @@
 // The public runtime, and the listeners that it makes.
 #include <cofab/runtime.hpp>
 
+#include "cuda/gpus.hpp"
 #include "loop/service.hpp"
+#include "memory/gpu_order.hpp"
 #include "memory/mapping.hpp"
 #include "memory/protection.hpp"
 #include "session/listener_core.hpp"
@@ -20,9 +22,9 @@ std::shared_ptr<detail::runtime_core> open_runtime(asio::io_context& io, const o
 }
 
 region make_region(detail::runtime_core& core, std::span<std::byte> memory, access rights, bool writable,
-                   std::shared_ptr<void> owner) {
+                   std::shared_ptr<void> owner, const detail::placement& where = {}) {
   region made;
-  internals::view(made) = {core.register_region(memory, rights, writable, std::move(owner)), memory};
+  internals::view(made) = {core.register_region(memory, rights, writable, std::move(owner), where), memory};
   return made;
 }
 
@@ -53,11 +55,22 @@ region runtime::allocate(std::size_t size, access rights) const {
   return make_region(*core_, bytes, rights, true, std::move(memory));
 }
 
+region runtime::allocate_on(int gpu, std::size_t size, access rights) const {
+  core_->owner().require_own();
+  (void)core_->memory()->reserve(size);
+  detail::gpu& on = detail::cuda::open_gpu(gpu);
+  std::shared_ptr<std::byte> memory = on.allocate(size);
+  const std::span bytes(memory.get(), size);
+  return make_region(*core_, bytes, rights, true, std::move(memory), {.on = &on, .cpu_may_touch = false});
+}
+
 region runtime::register_memory(std::span<std::byte> memory, access rights, std::shared_ptr<void> owner) const {
   if (!memory.data() && !memory.empty()) {
     detail::raise(errc::invalid_argument, "{} bytes at a null pointer cannot be registered", memory.size());
   }
   (void)core_->memory()->reserve(memory.size());
+  if (const detail::placement where = detail::cuda::locate(memory); where.on)
+    return make_region(*core_, memory, rights, true, std::move(owner), where);
   // Where the loop does the copying, nothing else would look, and the first access would be a crash.
   const detail::protection allowed = detail::protection_of(memory);
   if (allowed == detail::protection::none)
@@ -82,6 +95,30 @@ runtime_stats runtime::stats() const {
   runtime_stats now = core_->stats();
   now.event_loop = detail::name_of(core_->event_loop());
   return now;
+}
+
+void detail::ready_operation::start() noexcept {
+  loop& on = runtime->owner();
+  cancel = [](operation& base, cancellation /*type*/) {
+    auto& self = static_cast<ready_operation&>(base);
+    self.wait.reset();
+    self.runtime->owner().complete(self, cancelled());
+  };
+  if (!memory) return void(on.complete(*this, errc::null_handle));
+  try {
+    awaited_work work;
+    work.add(internals::view(memory));
+    std::shared_ptr<gpu_task> task = work.task();
+    if (!task) return void(on.complete(*this, {}));
+    wait = std::make_shared<gpu_wait>(on, std::move(task), [this](std::error_code outcome) {
+      wait.reset();
+      runtime->owner().complete(*this, outcome);
+    });
+  } catch (const error& failure) {
+    on.complete(*this, failure.code());
+  } catch (const std::bad_alloc&) {
+    on.complete(*this, errc::out_of_resources);
+  }
 }
 
 detail::sleep_operation::sleep_operation(std::shared_ptr<runtime_core> on, duration length) noexcept

@@ -120,13 +120,14 @@ runtime_core::quota runtime_core::take_quota() {
 }
 
 std::shared_ptr<region_state> runtime_core::register_region(std::span<std::byte> memory, access rights, bool writable,
-                                                            std::shared_ptr<void> owner) {
+                                                            std::shared_ptr<void> owner, const placement& where) {
   loop_->require_own();
-  return region_state::create(shared_.memory, loop_, memory, rights, writable, std::move(owner));
+  return region_state::create(shared_.memory, loop_, memory, rights, writable, std::move(owner), where);
 }
 
 void runtime_core::settle(const std::shared_ptr<revocation>& pending) {
   exposed_.forget(pending->region().descriptor()->region);
+  if (pending->region().descriptor()->has_only_portions()) return;
   for (std::size_t seat = 0; pending->claimed_by().any() && seat < by_seat_.size(); ++seat) {
     if (!pending->claimed_by()[seat]) continue;
     for (const reaching_session& next : by_seat_[seat]) next.session->context().may_reach_memory();
@@ -189,6 +190,7 @@ runtime_stats runtime_core::stats() {
   now.registrations = memory()->region_registrations();
   now.internal_registrations = memory()->internal_registrations();
   now.receive_memory = received_.used();
+  now.staging_bytes = staging().own->bytes() + staging().lent->bytes();
   now.sleeps = loop_->sleeps();
   return now;
 }

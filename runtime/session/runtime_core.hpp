@@ -31,6 +31,7 @@ struct shared_resources {
   std::shared_ptr<network> fabric;
   std::shared_ptr<registry> memory;
   std::shared_ptr<session_directory> directory = std::make_shared<session_directory>();
+  staging_pools staging{config.max_staging_bytes};
 };
 
 /// One runtime: its transport, limits and sessions.
@@ -50,6 +51,7 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   [[nodiscard]] loop& owner() const noexcept { return *loop_; }
   [[nodiscard]] const settings& config() const noexcept { return shared_.config; }
   [[nodiscard]] const std::shared_ptr<registry>& memory() const noexcept { return shared_.memory; }
+  [[nodiscard]] const staging_pools& staging() const noexcept { return shared_.staging; }
   /// A launched mesh has a secret of its own, which stands in for the runtime's on its sessions.
   [[nodiscard]] std::optional<protocol::secret_key> key(std::string_view secret = {}) const {
     return secret.empty() ? key_ : protocol::derive_key(secret);
@@ -75,7 +77,7 @@ class runtime_core final : public std::enable_shared_from_this<runtime_core>, cl
   quota take_quota();
 
   std::shared_ptr<region_state> register_region(std::span<std::byte> memory, access rights, bool writable,
-                                                std::shared_ptr<void> owner);
+                                                std::shared_ptr<void> owner, const placement& where = {});
 
   /// Listeners and connects in progress, which close before the sessions do.
   void add(closable& opener) noexcept { openers_.push_back(opener); }

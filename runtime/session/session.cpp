@@ -60,7 +60,8 @@ session detail::make_session(handle core) noexcept {
 bool session::try_send(detail::byte_source bytes) const {
   session_core& core = core_of(core_);
   bool sent = false;
-  if (is_open()) core.guarded([&] { sent = core.lane(static_cast<std::uint8_t>(lane_)).out.try_send(bytes.bytes); });
+  if (is_open() && !detail::is_on_gpu(bytes.bytes))
+    core.guarded([&] { sent = core.lane(static_cast<std::uint8_t>(lane_)).out.try_send(bytes.bytes); });
   return sent;
 }
 

@@ -15,9 +15,10 @@ struct reaching_session : list_node {
 /// What a session's lanes need of it, beyond what its transfers do. Only the session changes what is agreed.
 class session_context final : public transfer_host {
  public:
-  session_context(loop& on, const settings& chosen, const std::shared_ptr<registry>& domains, budget& receive_limit,
-                  list<reaching_session>& concerned, deferred_work& pump) noexcept
-      : transfer_host(on, chosen, domains, pump), received_bytes(receive_limit), concerned_(concerned) {}
+  session_context(loop& on, const settings& chosen, const std::shared_ptr<registry>& domains,
+                  const staging_pools& pools, budget& receive_limit, list<reaching_session>& concerned,
+                  deferred_work& pump) noexcept
+      : transfer_host(on, chosen, domains, pools, pump), received_bytes(receive_limit), concerned_(concerned) {}
   ~session_context() { close_buffers(); }
 
   /// As `complete_unclaimed` in operation.hpp. The claim calls `note_claimed`.

@@ -63,13 +63,16 @@ void session_core::on_broken(std::error_code code, std::string_view reason) {
 }
 
 void session_core::pump() {
-  if (life_.is(state::ended)) return release_quota_if_read();
+  if (life_.is(state::ended)) {
+    if (context_.staging_) guarded([this] { pump_with_gpus(); });  // Messages that had arrived can still be received.
+    return release_quota_if_read();
+  }
   guarded([this] {
     bool more = false;
     access_server_.acknowledge();
     if ((context_.woken_ || life_.winding_up()) && !life_.opening()) {
-      pump_parts();
-      more = transfers_.end_turn();
+      context_.staging_ ? void(more = pump_with_gpus()) : pump_parts();
+      more = transfers_.end_turn() || more;
     }
     if (context_.failure_) return end(context_.failure_, context_.failure_.message());
     context_.woken_ = false;
@@ -77,6 +80,27 @@ void session_core::pump() {
     if (failover_) failover_->keep_watch();
     if (opening_) finish_opening();
   });
+}
+
+// Here one part's step often enables another's that has had its turn, so a wake from within the pump counts.
+bool session_core::pump_with_gpus() {
+  const bool is_open = !life_.is(state::ended);
+  context_.woken_ = false;
+  context_.staging_->own.begin_pump();
+  context_.staging_->lent.begin_pump();
+  each_lane([](message_lane& next) { next.in.pump(); });
+  if (portion_server_) portion_server_->pump();
+  if (gpu_transfers* const ours = access_.for_gpus_if_any()) ours->pump();
+  if (is_open) pump_parts();
+  context_.staging_->own.tidy(is_open);
+  context_.staging_->lent.tidy(is_open);
+  return context_.woken_;
+}
+
+portion_server& session_core::portions() {
+  if (!portion_server_)
+    portion_server_ = std::make_unique<portion_server>(context_, runtime_->exposed(), access_server_);
+  return *portion_server_;
 }
 
 void session_core::pump_parts() {
@@ -104,6 +128,7 @@ void session_core::pump_parts() {
 
   if (life_.winding_up()) {
     bool drained = transfers_.idle() && access_client_.idle() && context_.notices_.empty();
+    if (const gpu_transfers* const ours = access_.for_gpus_if_any()) drained = drained && ours->idle();
     each_lane([&drained](const message_lane& next) { drained = drained && next.out.idle(); });
     if (drained) each_lane([](message_lane& next) { next.out.report_cut(); });
     while (const auto stage = life_.next_stage(drained)) context_.frames.write(protocol::closing{*stage});
@@ -127,6 +152,7 @@ bool session_core::recall(std::uint64_t loan) noexcept {
   if (access_server_.recalled() == protocol::max_recalled) return false;
   guarded([&] {
     access_server_.recall(loan);
+    if (portion_server_) portion_server_->recall(loan);
     rails().close_all();
   });
   return true;
@@ -151,6 +177,8 @@ void session_core::on_tick() {
     link_->tick();
     rails().tick();
     if (failover_) failover_->tick();
+    if (portion_server_) portion_server_->tick();
+    if (context_.staging_) context_.staging_->lent.tick();
     each_lane([this](message_lane& next) {
       next.in.tick();
       next.out.tick();
@@ -187,6 +215,8 @@ void session_core::wind_down() noexcept {
   unattended_ = true;
   if (opening_) return close();
   guarded([this] {
+    if (portion_server_) portion_server_->halt();
+    if (gpu_transfers* const ours = access_.for_gpus_if_any()) ours->give_up_all();
     transfers_.halt(no_rail);  // Messages fall back to frames, and so do the transfers that are given up below.
     rails().retire();
     std::size_t unsent = 0;
@@ -277,6 +307,9 @@ void session_core::end(std::error_code code, std::string_view reason) noexcept {
   seated_.unlink();
   leave_directory();
   access_client_.abandon(result.pending);
+  if (gpu_transfers* const ours = access_.for_gpus_if_any()) ours->abandon(result.pending);
+  portion_server_.reset();
+  if (context_.staging_) context_.wake();  // To give its blocks back.
   context_.complete_all(context_.notices_, result.pending);
   context_.close_buffers();
   each_lane([&](message_lane& next) { next.in.cut(result.pending); });

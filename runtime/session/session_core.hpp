@@ -7,6 +7,7 @@
 #include "session/runtime_core.hpp"
 #include "session/stall_watch.hpp"
 #include "transfer/access_server.hpp"
+#include "transfer/portion_server.hpp"
 #include "transfer/remote_access.hpp"
 
 namespace cofab::detail {
@@ -161,6 +162,9 @@ class session_core final : public counted, public list_node, public disposable, 
   }
   void pump();
   void pump_parts();
+  /// Returns whether there may be more to do.
+  bool pump_with_gpus();
+  portion_server& portions();
   void release_quota_if_read() noexcept;
   void on_tick();
   void schedule_tick();
@@ -179,6 +183,7 @@ class session_core final : public counted, public list_node, public disposable, 
   transfers transfers_;
   access_client access_client_;
   access_server access_server_;
+  std::unique_ptr<portion_server> portion_server_;  // Made on first use.
   remote_access access_;
   std::array<std::unique_ptr<message_lane>, protocol::lane_count> lanes_;
   unsigned lanes_with_arrivals_ = 0;  // A bit for each, in the frame being parsed.

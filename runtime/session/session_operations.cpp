@@ -16,8 +16,9 @@ bool refused(session_core& session, Operation& op) noexcept {
 
 bool refused_message(session_core& session, send_operation& op) noexcept {
   if (refused(session, op)) return true;
-  if (op.size <= session.context().max_message_size()) return false;
-  session.context().complete(op, errc::message_too_large);
+  const bool faults = !op.registered && std::ranges::any_of(op.parts(), is_on_gpu);
+  if (op.size <= session.context().max_message_size() && !faults) return false;
+  session.context().complete(op, faults ? errc::bytes_on_gpu : errc::message_too_large);
   return true;
 }
 
@@ -54,7 +55,7 @@ bool withdraw_atomic(session_core& session, atomic_operation& op, cancellation t
 bool send_now(const handle& session, unsigned lane, std::span<const std::byte> bytes) noexcept {
   auto& core = session.as<session_core>();
   bool sent = false;
-  if (core.life().is(protocol::lifecycle::state::open) && core.context().may_go_on())
+  if (core.life().is(protocol::lifecycle::state::open) && core.context().may_go_on() && !is_on_gpu(bytes))
     core.guarded([&] { sent = core.lane(static_cast<std::uint8_t>(lane)).out.send_now(bytes); });
   return sent;
 }
@@ -121,6 +122,8 @@ void send_operation::start() noexcept {
   core.start<withdraw_send>(*this, [&] {
     if (registered) {
       if (!registered->state) return core.context().complete(*this, errc::null_handle);
+      if (registered->state->on_gpu())
+        return refused_message(core, *this) ? void() : core.lane(lane).out.submit_from_gpu(*this);
       // Another runtime's registration is of no use here, but its bytes are.
       if (&registered->state->memory_registry() != core.context().memory.get()) registered = nullptr;
     }
@@ -137,6 +140,7 @@ void receive_operation::start() noexcept {
       const region_state* const into = static_cast<receive_into_operation&>(*this).into.state.get();
       if (!into || !into->writable())
         return core.context().complete(*this, into ? errc::access_denied : errc::null_handle);
+      if (into->on_gpu()) return core.lane(lane).in.submit_into_gpu(static_cast<receive_into_operation&>(*this));
     }
     core.lane(lane).in.submit(*this);
   });

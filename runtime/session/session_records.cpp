@@ -21,7 +21,7 @@ template <class Record>
                : std::same_as<Record, protocol::move> ? state::moving
                                                       : state::open);
 
-  if constexpr (is_one_of<Record, whole, announce, offer, piece, landed, withdraw>) {
+  if constexpr (is_one_of<Record, whole, announce, offer, piece, part_landed, landed, withdraw>) {
     // No record of a message may follow the first stage of the peer's close, even if that left one unfinished.
     if (life_.peer_finished()) refuse("it sent a message after closing");
     if constexpr (std::same_as<Record, whole>) {
@@ -38,6 +38,10 @@ template <class Record>
     access_server_.on_record(record);
   } else if constexpr (is_one_of<Record, written, read_reply, atomic_result, write_refused, read_refused>) {
     access_client_.on_record(record);
+  } else if constexpr (is_one_of<Record, portion_ask, portion_end>) {
+    portions().on_record(record);
+  } else if constexpr (is_one_of<Record, portion_lent, portion_answer>) {
+    access_.for_gpus().on_record(record);
   } else if constexpr (is_one_of<Record, rail_open, rail_closed, rail_fenced, rails_wanted, rail_port>) {
     if (!rails().allowed()) refuse("it spoke of rails, which the session does not take");
     rails().on_record(record);
@@ -102,6 +106,7 @@ void session_core::on_closing(const protocol::closing& record) {
     next.out.fail(end_of_session());
     next.in.finish(end_of_session());
   });
+  if (gpu_transfers* const ours = access_.for_gpus_if_any()) ours->halt(end_of_session());
   transfers_.halt(end_of_session());
   access_client_.halt(end_of_session());
 }

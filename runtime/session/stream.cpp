@@ -21,6 +21,8 @@ class stream_state final : public counted {
   void read(stream_operation& op) {
     if (reading_) return complete(owner(), op, asio_code(asio::error::in_progress));
     if (op.buffers.count == 0) return complete(owner(), op, {});
+    if (std::ranges::any_of(std::span(op.buffers.parts).first(op.buffers.count), is_on_gpu))
+      return complete(owner(), op, errc::bytes_on_gpu);
     reading_ = true;
     if (ended_ || !unread_.empty()) return read_what_is_here(op);
     op.cancel = forward;

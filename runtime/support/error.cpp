@@ -77,8 +77,10 @@ constexpr std::array meanings{
         "the port, and that COFAB_PROVIDER and COFAB_ENDPOINTS agree at both ends (shm needs one host), or upgrade"},
     meaning{errc::protocol_violation, std_errc::protocol_error,
             "the peer broke the protocol; session::close_reason() says how"},
-    meaning{errc::not_supported, std_errc::operation_not_supported,
-            "this provider cannot do that safely (for atomics, set native_atomics=false on the region's owner)"},
+    meaning{
+        errc::not_supported, std_errc::operation_not_supported,
+        "that cannot be done safely here: atomics do not work on GPU memory; on host memory, the region's owner may "
+        "have to set native_atomics=false"},
     meaning{errc::fabric_failure, std_errc::io_error, "the provider failed: run with COFAB_LOG=debug for its words"},
     meaning{errc::unknown_method, std_errc::function_not_supported, "the server has no such method"},
     meaning{errc::call_failed, std_errc{}, "the handler failed"},
@@ -97,6 +99,15 @@ constexpr std::array meanings{
             "max_received_bytes: receive while you send, as with && or a coroutine of its own"},
     meaning{errc::lane_in_use, std_errc::device_or_resource_busy,
             "an RPC client or server is reading lanes 0 and 2 of this session: use lane(1) for your own messages"},
+    meaning{errc::gpu_failure, std_errc::io_error,
+            "CUDA failed at one end, and the log there has its words: the memory may have been freed, or a kernel may "
+            "have faulted, after which only a new process can use that GPU"},
+    meaning{errc::stream_capturing, std_errc::device_or_resource_busy,
+            "the stream that this GPU memory waits for is being captured into a graph: start the operation outside the "
+            "capture, or name another stream with region::after"},
+    meaning{errc::bytes_on_gpu, std_errc::bad_address,
+            "these bytes are in GPU memory, which the CPU cannot touch: pass the region itself to async_send or "
+            "async_receive_into, or lend it to the call"},
 };
 
 const meaning* find_meaning(int value) noexcept {

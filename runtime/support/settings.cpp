@@ -16,6 +16,7 @@
 #include <span>
 #include <sstream>
 
+#include "protocol/portions.hpp"
 #include "support/log.hpp"
 #include "support/text.hpp"
 
@@ -38,12 +39,12 @@ struct variable {
   }
 };
 
-constexpr std::array fields{"provider",        "nics",           "endpoints",        "spin",
-                            "connect_timeout", "peer_timeout",   "cancel_grace",     "max_message_size",
-                            "max_sessions",    "max_handshakes", "max_pinned_bytes", "max_received_bytes",
-                            "native_atomics",  "secret",         "secret_file",      "log",
-                            "same_host",       "max_rails",      "traffic_class",    "auth_key",
-                            "event_loop",      "trust_network"};
+constexpr std::array fields{"provider",        "nics",           "endpoints",         "spin",
+                            "connect_timeout", "peer_timeout",   "cancel_grace",      "max_message_size",
+                            "max_sessions",    "max_handshakes", "max_pinned_bytes",  "max_received_bytes",
+                            "native_atomics",  "secret",         "secret_file",       "log",
+                            "same_host",       "max_rails",      "traffic_class",     "auth_key",
+                            "event_loop",      "trust_network",  "max_staging_bytes", "gpu_direct"};
 
 std::string variable_name(std::string_view field) {
   std::string name = fmt::format("COFAB_{}", field);
@@ -270,6 +271,11 @@ settings resolve_settings(const options& given) {
     raise(errc::invalid_option, "{} is {}: set it to at most 255", source, traffic_class.value_or(0));
   if (traffic_class) chosen.traffic_class = static_cast<std::uint8_t>(*traffic_class);
   choose("auth_key", given.auth_key, chosen.auth_key);
+  if (const std::string blamed = choose("max_staging_bytes", given.max_staging_bytes, chosen.max_staging_bytes);
+      chosen.max_staging_bytes < 2 * protocol::largest_portion) {
+    raise(errc::invalid_option, "{} is {}: set it to at least 2 MiB", blamed, chosen.max_staging_bytes);
+  }
+  choose("gpu_direct", given.gpu_direct, chosen.gpu_direct);
   chosen.secret = choose_secret(given.secret);
   choose("trust_network", given.trust_network, chosen.trust_network);
   return chosen;
@@ -307,7 +313,9 @@ options as_options(const settings& resolved) {
               .native_atomics = resolved.native_atomics,
               .same_host = resolved.same_host,
               .max_rails = resolved.max_rails,
-              .traffic_class = resolved.traffic_class};
+              .traffic_class = resolved.traffic_class,
+              .max_staging_bytes = resolved.max_staging_bytes,
+              .gpu_direct = resolved.gpu_direct};
   if (!resolved.provider.empty()) out.provider = resolved.provider;
   if (!resolved.nics.empty()) out.nics = resolved.nics;
   return out;

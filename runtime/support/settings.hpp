@@ -30,6 +30,8 @@ struct settings {
   std::size_t max_rails = protocol::most_rails;
   std::optional<std::uint8_t> traffic_class;
   std::vector<std::byte> auth_key;  // Empty: none.
+  std::size_t max_staging_bytes = std::size_t{256} << 20U;
+  bool gpu_direct = true;
 
   [[nodiscard]] bool ring_only() const noexcept { return provider == "shm"; }
 };

@@ -213,8 +213,8 @@ bool access_client::cancel(atomic_operation& op, cancellation type) noexcept {
 }
 
 void access_client::review_doubt() noexcept {
-  in_doubt_ = writes_.answered < writes_.given_up || atomics_.answered < atomics_.given_up;
-  rma_.wait_for_records(in_doubt_);
+  const bool in_doubt = writes_.answered < writes_.given_up || atomics_.answered < atomics_.given_up;
+  if (std::exchange(in_doubt_, in_doubt) != in_doubt) in_doubt ? rma_.begin_doubt() : rma_.end_doubt();
   host_.wake();
 }
 

@@ -23,6 +23,7 @@ class access_server {
   void recall(std::uint64_t loan);
   void forget(std::uint64_t loan);
   [[nodiscard]] std::size_t recalled() const noexcept { return recalled_.size(); }
+  [[nodiscard]] bool is_recalled(std::uint64_t loan) const noexcept { return loan != 0 && recalled_.contains(loan); }
 
   void acknowledge() {
     if (acknowledged_ != written_ && host_.frames.try_write(protocol::written{written_})) acknowledged_ = written_;
@@ -34,7 +35,6 @@ class access_server {
     std::uint64_t loan;
   };
 
-  [[nodiscard]] bool is_recalled(std::uint64_t loan) const noexcept { return loan != 0 && recalled_.contains(loan); }
   /// Shortens the request by what it sends, and returns whether that was all.
   bool reply(unanswered_read& request);
 

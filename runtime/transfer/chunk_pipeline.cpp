@@ -162,6 +162,14 @@ bool chunk_pipeline::reported(std::uint64_t chunk_number) const noexcept {
   return through >= chunk_number;
 }
 
+std::size_t chunk_pipeline::first_held(const transfer_job& job) const noexcept {
+  std::size_t first = SIZE_MAX;
+  for (const chunk_plan::part& next : parts_) {
+    if (next.job == &job) first = std::min(first, next.from.passed);
+  }
+  return first;
+}
+
 bool chunk_pipeline::holds(const transfer_job& job) const noexcept {
   return std::ranges::find(parts_, &job, &chunk_plan::part::job) != parts_.end();
 }

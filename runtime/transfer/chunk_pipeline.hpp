@@ -34,6 +34,8 @@ class chunk_pipeline {
   void lose() noexcept;
 
   [[nodiscard]] bool holds(const transfer_job& job) const noexcept;
+  /// Where its first part that is held here begins; SIZE_MAX if none is.
+  [[nodiscard]] std::size_t first_held(const transfer_job& job) const noexcept;
   [[nodiscard]] bool holds_any() const noexcept { return !parts_.empty(); }
   [[nodiscard]] bool busy() const noexcept { return retired_ != taken_; }
   /// The number of the newest chunk, and whether all up to such a number are complete.

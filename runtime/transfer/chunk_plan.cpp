@@ -20,7 +20,7 @@ void chunk_plan::make(list<transfer_job>& queue, nic_pair nics, const limits& mo
 
 bool chunk_plan::add(transfer_job& job, nic_pair nics, const limits& most) {
   transfer_job::position at = job.next();
-  while (at.passed < job.total && bytes < most.bytes) {
+  while (at.passed < job.available() && bytes < most.bytes) {
     transfer_job::segment next{};
     try {
       next = job.at(at.entry, nics);
@@ -29,12 +29,15 @@ bool chunk_plan::add(transfer_job& job, nic_pair nics, const limits& most) {
         break;
       }
     } catch (const error&) {
-      if (parts.empty()) throw;
+      if (parts.empty() && at.passed == job.next().passed) throw;
       break;  // It throws again when it is first.
     }
     while (at.offset < next.local.size && bytes < most.bytes) {
-      const std::size_t size =
-          std::min({next.local.size - at.offset, most.bytes - bytes, most.bytes_in_a_post - in_last_post_});
+      const std::size_t left = next.local.size - at.offset;
+      const std::size_t in_post = most.bytes_in_a_post - std::min(most.bytes_in_a_post, in_last_post_);
+      std::size_t size = std::min({left, most.bytes - bytes, in_post});
+      if (next.least != 0 && size != 0)
+        size = left < std::max(size, next.least) + next.least ? left : std::max(size, next.least);
       if (size != 0 && append({next.local.data + at.offset, size, next.local.local_key},
                               {next.address + at.offset, size, next.key})) {
         for (std::size_t* const count : {&at.offset, &at.passed, &bytes, &in_last_post_}) *count += size;

@@ -10,4 +10,11 @@ void transfer_host::conclude(operation& op, session_part& part, std::error_code 
   last_completion_ = owner.complete(op, result == errc::closed && grace ? cancelled() : result);
 }
 
+void transfer_host::end_portion(transfer_operation& op, std::error_code result) noexcept {
+  op.unlink();
+  op.result = result;
+  op.done = true;
+  wake();
+}
+
 }  // namespace cofab::detail

@@ -25,6 +25,7 @@ class transfer_job : public list_node {
     std::uint64_t address;
     std::uint64_t key;
     const protocol::descriptor* region = nullptr;  // Null for a place that was granted.
+    std::size_t least = 0;                         // It is not cut into pieces that are smaller.
   };
 
   struct position : transfer_position {
@@ -39,6 +40,9 @@ class transfer_job : public list_node {
   /// May throw cofab::error.
   virtual segment at(std::size_t entry, nic_pair nics) = 0;
 
+  /// Whether a rail between these NICs can take its next part.
+  [[nodiscard]] virtual bool fits(nic_pair /*nics*/) const noexcept { return true; }
+
   [[nodiscard]] bool is_atomic() const noexcept { return what != kind::write && what != kind::read; }
   /// Whether the fabric has ever had any of it, and whether it has some now.
   [[nodiscard]] bool started() const noexcept { return started_; }
@@ -51,14 +55,22 @@ class transfer_job : public list_node {
   void enqueue(list<transfer_job>& waiting, list<transfer_job>& rest) noexcept {
     waiting_ = &waiting;
     rest_ = &rest;
-    waiting.push_back(*this);
+    (next_.passed < available_ ? waiting : rest).push_back(*this);
+  }
+
+  /// For one whose bytes come to hand a few entries at a time: how many have, in all.
+  [[nodiscard]] std::size_t available() const noexcept { return available_; }
+  void limit_to(std::size_t bytes) noexcept {
+    const bool was_starved = next_.passed == std::exchange(available_, bytes);
+    if (!waiting_ || ending_ || was_starved == (next_.passed == bytes)) return;
+    (was_starved ? waiting_ : rest_)->push_back(*this);
   }
 
   void on_taken(const position& up_to) noexcept {
     started_ = taken_since_loss_ = true;
     ++parts_held_;
     next_ = up_to;
-    if (left() == 0) rest_->push_back(*this);
+    if (next_.passed == available_) rest_->push_back(*this);
   }
 
   // Each of these three may finish the job, and so destroy it.
@@ -115,6 +127,7 @@ class transfer_job : public list_node {
   }
 
   position next_;
+  std::size_t available_ = total;
   unsigned parts_held_ = 0;
   bool started_ = false;
   std::error_code ending_;

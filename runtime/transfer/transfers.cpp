@@ -52,8 +52,8 @@ void transfers::post_chunks() {
   const rail_set::rail_list& all = rails.all();
   host_.frames.flush_unless_short();
   for (const auto& next : all) next->refusing = next->is_open() && !ours(*next).chunks.post_rest(share_);
-  if (records_in_doubt_ || !rails.may_post()) {
-    if (records_in_doubt_ && waiting()) mark<"a transfer waits for records that were given up">();
+  if (doubts_ != 0 || !rails.may_post()) {
+    if (doubts_ != 0 && waiting()) mark<"a transfer waits for records that were given up">();
     return;
   }
   // Each rail is offered a chunk in turn, until all have turned one down.
@@ -64,7 +64,15 @@ void transfers::post_chunks() {
 bool transfers::offer_chunk(transfer_rail& to) {
   if (queues_[turn_].empty()) turn_ ^= 1U;
   transfer_job& job = queues_[turn_].front();
-  if (!to.is_open() || to.refusing || !to.chunks.has_room(job) || would_delay(to, job)) return false;
+  if (!to.is_open() || to.refusing || !to.chunks.has_room(job)) return false;
+  if (!job.fits(to.nics)) {
+    if (std::ranges::any_of(rails.all(),
+                            [&job](const auto& other) { return other->is_open() && job.fits(other->nics); }))
+      return false;
+    job.stop(no_rail);
+    return stopped_any_ = true;
+  }
+  if (would_delay(to, job)) return false;
   std::error_code refusal = job.loan != 0 && recalled_loans_.contains(job.loan) ? cancelled() : std::error_code();
   try {
     if (!refusal) {
@@ -91,8 +99,19 @@ bool transfers::would_delay(transfer_rail& candidate, const transfer_job& job) c
   const double own = pace.time_for(std::min(pace.chunk(), job.left()));
   return std::ranges::any_of(rails.all(), [&](const auto& other) {
     const double theirs = ours(*other).chunks.pace().time_for(job.left());
-    return other->is_open() && !other->refusing && theirs != 0 && theirs < own;
+    return other->is_open() && !other->refusing && theirs != 0 && theirs < own && job.fits(other->nics);
   });
+}
+
+std::size_t transfers::landed(const transfer_job& job) const noexcept {
+  std::size_t bytes = job.next().passed;
+  for (const auto& next : rails.all()) bytes = std::min(bytes, ours(*next).chunks.first_held(job));
+  return bytes;
+}
+
+void transfers::warn_of_staging() noexcept {
+  if (rails.allowed() && !std::exchange(has_warned_, true))
+    log(log_level::warning, "GPU memory is staged through the host, as no open rail joins the NICs that can reach it");
 }
 
 void transfers::on_room() noexcept {

@@ -32,7 +32,12 @@ class transfers final : rail_maker, rail_user {
   [[nodiscard]] bool idle() const noexcept { return !waiting() && rest_.empty(); }
 
   /// While records that were given up may yet be applied, no rail may overtake them.
-  void wait_for_records(bool in_doubt) noexcept { records_in_doubt_ = in_doubt; }
+  void begin_doubt() noexcept { ++doubts_; }
+  void end_doubt() noexcept { --doubts_; }
+  /// How many of the job's first bytes have landed, and so will not be posted again.
+  [[nodiscard]] std::size_t landed(const transfer_job& job) const noexcept;
+  /// For GPU memory that a NIC could have reached. It does so once.
+  void warn_of_staging() noexcept;
   /// The peer has taken a loan back, or forgets that it has. Throws a violation.
   void on_record(const protocol::recall& record);
 
@@ -60,7 +65,8 @@ class transfers final : rail_maker, rail_user {
   unsigned turn_ = 0;
   std::size_t next_rail_ = 0;
   bool stopped_any_ = false;
-  bool records_in_doubt_ = false;
+  bool has_warned_ = false;
+  std::size_t doubts_ = 0;
   std::unordered_set<std::uint64_t> recalled_loans_;
   protocol::turn_share share_;
 };

@@ -55,7 +55,7 @@ template <class Range>
 void put_elements(const Range& all, output& out) {
   using element = typename element_of<Range>::type;
   if constexpr (std::ranges::contiguous_range<Range> && copied_whole<element>) {
-    out.append(std::as_bytes(std::span(all)));
+    out.append(for_the_cpu(std::as_bytes(std::span(all))));
   } else {
     for (const auto& next : all) put_field<element>(next, out);
   }

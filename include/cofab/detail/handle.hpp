@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <system_error>
 #include <utility>
 
@@ -29,6 +30,8 @@ class counted {
 
 [[noreturn]] void throw_code(std::error_code code);
 [[noreturn]] void throw_null_handle(const char* kind);
+/// Returns them, or throws errc::bytes_on_gpu.
+std::span<const std::byte> for_the_cpu(std::span<const std::byte> bytes);
 
 class handle {
  public:

@@ -11,6 +11,7 @@ namespace cofab::detail {
 
 class region_state;
 class block_lease;
+struct gpu_order;
 
 /// Another pointer to the same state, with a reference count of its own.
 std::shared_ptr<region_state> counted_apart(const std::shared_ptr<region_state>& state);
@@ -23,9 +24,11 @@ struct region_view {
   region_view(std::shared_ptr<region_state> of, std::span<std::byte> part) noexcept
       : state(std::move(of)), bytes(part) {}
   region_view(const region_view& other)
-      : state(other.thread == &thread_blocks || other.is_block() ? other.state : counted_apart(other.state)),
+      : state(other.thread == &thread_blocks || other.is_block() || other.order ? other.state
+                                                                                : counted_apart(other.state)),
         bytes(other.bytes),
-        block(other.block) {}
+        block(other.block),
+        order(other.order) {}
   region_view(region_view&&) noexcept = default;
   region_view& operator=(const region_view& other) { return *this = region_view(other); }
   region_view& operator=(region_view&&) noexcept = default;
@@ -37,6 +40,7 @@ struct region_view {
   std::span<std::byte> bytes;
   const void* thread = &thread_blocks;  // Whose count it is.
   block_lease* block = nullptr;         // For a pool's block, which `state` keeps alive.
+  const gpu_order* order = nullptr;     // Likewise, for GPU memory that waits for streams of the program's choosing.
 };
 
 }  // namespace cofab::detail

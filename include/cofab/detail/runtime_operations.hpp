@@ -6,11 +6,13 @@
 
 #include <cofab/detail/connect_operations.hpp>
 #include <cofab/detail/timer.hpp>
+#include <cofab/region.hpp>
 
 namespace cofab::detail {
 
 class runtime_core;
 class dialer;
+class gpu_wait;
 
 struct connect_operation : session_result {
   connect_operation(std::shared_ptr<runtime_core> from, std::string to, std::string* words = nullptr,
@@ -23,6 +25,16 @@ struct connect_operation : session_result {
   std::string* cause = nullptr;   // Takes the words for a failure.
   std::string_view secret;        // Empty for the runtime's.
   dialer* in_progress = nullptr;  // Owned by the runtime.
+};
+
+struct ready_operation : operation {
+  ready_operation(std::shared_ptr<runtime_core> on, region of) noexcept
+      : runtime(std::move(on)), memory(std::move(of)) {}
+  void start() noexcept;
+
+  std::shared_ptr<runtime_core> runtime;
+  region memory;
+  std::shared_ptr<gpu_wait> wait;
 };
 
 struct sleep_operation : operation, timer {

@@ -14,6 +14,8 @@
 namespace cofab::detail {
 
 class timer;
+class gpu_source;
+class gpu_sink;
 
 /// What an operation has in common with the others of its session.
 struct session_part {
@@ -42,6 +44,7 @@ struct send_operation : operation, session_part {
   std::size_t size;
   std::span<const std::span<const std::byte>> gathered;  // In place of `bytes`.
   const region_view* registered = nullptr;               // The region that `bytes` are, if any.
+  gpu_source* source = nullptr;                          // If that is on a GPU; owned by the session.
   std::uint64_t follows = 0;                             // How many writes had been started on its lane before it.
   std::uint64_t tag = 0;                                 // For its offer.
 };
@@ -80,6 +83,8 @@ struct receive_into_operation : receive_operation {
 
   region_view into;
   std::size_t size = 0;
+  gpu_sink* sink = nullptr;  // Until the message is in GPU memory; owned by the session.
+  bool on_gpu = false;
 };
 
 struct wait_readable_operation : operation, session_part {
@@ -138,6 +143,9 @@ struct transfer_operation : send_operation {
   write_in_order order;
   direction way;
   bool has_notice = false;
+  bool on_gpu = false;      // At either end, so it goes in portions.
+  bool is_portion = false;  // It is one of those, and has no handler.
+  bool is_direct = false;   // And only a rail that reaches the GPU can carry it.
 };
 
 enum class atomic_kind : std::uint8_t { fetch_add, compare_swap };

@@ -15,6 +15,7 @@
 #include <cofab/detail/asio.hpp>
 #include <cofab/detail/block_cache.hpp>
 #include <cofab/detail/fields.hpp>
+#include <cofab/detail/handle.hpp>
 #include <cofab/error.hpp>
 #include <cofab/message.hpp>
 #include <cofab/remote_region.hpp>
@@ -155,7 +156,7 @@ struct codec<T> {
 template <detail::asio_buffer T>
 struct codec<T> {
   static void encode(const T& buffer, output& out) {
-    out.append({static_cast<const std::byte*>(buffer.data()), buffer.size()});
+    out.append(detail::for_the_cpu({static_cast<const std::byte*>(buffer.data()), buffer.size()}));
   }
 };
 

@@ -10,10 +10,12 @@ class loan;
 namespace detail {
 /// A call's message up to its argument. Throws errc::invalid_argument for a bad name.
 output begin_call(std::string_view method, const loan& lent);
+std::vector<region>& regions_of(loan& lent) noexcept;
 }  // namespace detail
 
 /// The memory that a call lends to its handler: pieces, numbered from 0 in the order they were added. The handler may
-/// do to each what its region's access allows.
+/// do to each what its region's access allows. A call that lends GPU memory leaves once that memory's streams
+/// have done the work that they held when it was started.
 class loan {
  public:
   static constexpr std::size_t max_pieces = std::size_t{1} << 20U;
@@ -35,6 +37,7 @@ class loan {
 
  private:
   friend output detail::begin_call(std::string_view method, const loan& lent);
+  friend std::vector<region>& detail::regions_of(loan& lent) noexcept;
 
   std::vector<region> regions_;  // Held, so that none is revoked under the handler.
   std::vector<std::byte> encoded_;
