@@ -40,7 +40,7 @@ def unsigned_array(values: Any, name: str) -> object:
     try:
         return array.array("Q", values.tolist() if hasattr(values, "tolist") else list(values))
     except TypeError as failure:
-        raise TypeError(f"{name} must be integers: {failure}") from None
+        raise TypeError(f"{name} must be integers, in host memory: {failure}") from None
     except OverflowError:
         raise error("out_of_range", f"{name} must each be from 0 to 2**64 - 1") from None
 
@@ -77,3 +77,9 @@ def expect(value: object, kind: type[T], name: str) -> T:
 
 def names(values: str | Iterable[str], name: str) -> list[str]:
     return [values] if isinstance(values, str) else [expect(value, str, f"each of {name}") for value in values]
+
+
+def gpu_number(value: int) -> int:
+    if not 0 <= operator.index(value) < 2**31:
+        raise error("invalid_argument", f"there is no GPU {value}: they are numbered from 0")
+    return operator.index(value)

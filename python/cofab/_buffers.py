@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from . import _native, _torch
-from ._errors import error
+from ._errors import Error, error
 
 # Anything with the buffer protocol or DLPack, for which Python 3.11 has no type.
 Data: TypeAlias = object
@@ -24,11 +24,13 @@ def view_of(data: Any, *, to_register: bool = False) -> memoryview:
         view = memoryview(data)
     except (TypeError, BufferError):
         return _view_of_dlpack(data, to_register)
+    except Error:
+        raise
     except ValueError as failure:
         raise error("invalid_argument", f"this {type(data).__name__} has no usable buffer: {failure}") from None
     if not view.c_contiguous:
         reordered = _reordered("array.transpose", view.shape or (), view.strides or (), view.itemsize)
-        raise _not_contiguous(data, to_register, "numpy.ascontiguousarray(array)", reordered)
+        raise not_contiguous(data, to_register, "numpy.ascontiguousarray(array)", reordered)
     if "O" in view.format and "O" in re.sub(":[^:]*:", "", view.format):
         raise error("invalid_argument", "this array holds Python objects, whose addresses mean nothing to a peer")
     return _torch.hold_under(view, torch) if torch else view
@@ -48,17 +50,22 @@ def _view_of_dlpack(data: Any, to_register: bool) -> memoryview:
     return view
 
 
-def _view_of_torch(tensor: Any, torch: Any, to_register: bool) -> memoryview:
-    if tensor.device.type != "cpu":
-        raise _on_a_device(tensor)
+def require_plain_tensor(tensor: Any, torch: Any, to_register: bool) -> None:
+    """Raises unless the tensor's memory holds its values in their order."""
     if tensor.layout != torch.strided:
         raise error("invalid_argument", "this tensor is not contiguous, as it is sparse: use its dense parts")
     if not tensor.is_contiguous():
         reordered = _reordered("tensor.permute", tensor.shape, tensor.stride(), 1)
-        raise _not_contiguous(tensor, to_register, "tensor.contiguous()", reordered)
+        raise not_contiguous(tensor, to_register, "tensor.contiguous()", reordered)
     if tensor.is_conj() or tensor.is_neg():
         remedy = "resolve_conj" if tensor.is_conj() else "resolve_neg"
         raise error("invalid_argument", f"this tensor's memory holds its values with other signs: use {remedy}()")
+
+
+def _view_of_torch(tensor: Any, torch: Any, to_register: bool) -> memoryview:
+    if tensor.device.type != "cpu":
+        raise _on_a_device(tensor)
+    require_plain_tensor(tensor, torch, to_register)
     try:
         # A dimension of one element may have any stride, which `view` and `reshape` would keep.
         flat = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
@@ -80,7 +87,7 @@ def _reordered(method: str, shape: Sequence[int], strides: Sequence[int], item: 
     return f"{method}({', '.join(map(str, order))})"
 
 
-def _not_contiguous(data: object, to_register: bool, copy: str, reordered: str | None) -> Exception:
+def not_contiguous(data: object, to_register: bool, copy: str, reordered: str | None) -> Exception:
     if not to_register:
         remedy = f"pass `{copy}`"
     elif reordered:  # A copy is no remedy here: peers would reach that, and the original would never change.
@@ -93,4 +100,7 @@ def _not_contiguous(data: object, to_register: bool, copy: str, reordered: str |
 
 def _on_a_device(data: object) -> Exception:
     where = f"this {type(data).__name__} is on a GPU or another device"
-    return error("invalid_argument", f"{where}, and cofab reaches only host memory: copy it to the CPU")
+    remedy = (
+        "copy it to the CPU; only `register`, `send`, `receive_into` and `lend` take device memory, and only CUDA's"
+    )
+    return error("invalid_argument", f"{where}: {remedy}")

@@ -13,7 +13,7 @@ from . import _native
 from ._arguments import Integers, duration, expect, names, unsigned, unsigned_array
 from ._buffers import Data, view_of
 from ._errors import Closed, Error, error
-from ._memory import Region, local
+from ._memory import Region, checked, register
 from ._operations import Feed, close_now, perform, perform_now
 from ._runtime import Runtime
 from ._session import Session
@@ -27,6 +27,7 @@ class Loan:
 
     def __init__(self, *pieces: Region) -> None:
         self._native = _native.Loan()
+        self._streams: list[object] = []
         for piece in pieces:
             self.add(piece)
 
@@ -39,12 +40,14 @@ class Loan:
 
     def add(self, piece: Region) -> None:
         """Adds one piece."""
-        self._native.add(local(piece, "a piece"))
+        self._native.add(checked(piece, "a piece"))
+        self._streams += piece._streams
 
     def add_pages(self, region: Region, offsets: Integers, page_size: int) -> None:
         """Adds a piece of `page_size` bytes at each byte offset in `region`, for far less than `add` costs."""
         starts = unsigned_array(offsets, "offsets")
-        self._native.add_pages(local(region, "region"), starts, unsigned(page_size, "page_size"))
+        self._native.add_pages(checked(region, "region"), starts, unsigned(page_size, "page_size"))
+        self._streams += region._streams
 
     def __len__(self) -> int:
         return self._native.size()
@@ -141,16 +144,19 @@ def _request(
     through: _native.CallerHandle,
     method: str,
     argument: Data,
-    lend: Loan | Region | None,
+    lend: Loan | Region | Data | None,
     metadata: Mapping[str, str] | None,
     timeout: float | None,
 ) -> _native.Request:
-    loan = Loan(lend) if isinstance(lend, Region) else lend
+    if lend is None or isinstance(lend, Loan):
+        loan = lend
+    else:
+        loan = Loan(lend if isinstance(lend, Region) else register(through, lend, None, briefly=True))
     return _native.Request(
         through,
         expect(method, str, "method"),
         view_of(argument),
-        None if loan is None else expect(loan, Loan, "lend")._native,
+        None if loan is None else loan._native,
         {expect(k, str, "a metadata key"): expect(v, str, "a metadata value") for k, v in (metadata or {}).items()},
         # What is left of a deadline that has passed is negative.
         None if timeout is None else duration(max(timeout, 0), "timeout"),
@@ -167,11 +173,13 @@ class Caller:
         method: str,
         argument: Data = b"",
         *,
-        lend: Loan | Region | None = None,
+        lend: Loan | Region | Data | None = None,
         metadata: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> memoryview:
         """Calls a handler with the bytes of `argument`, and returns the bytes of its result.
+
+        An array or tensor that is lent is registered for this call, and the handler may read and write it.
 
         Once the await has ended, for any reason, the server no longer touches what was lent. Cancelling cancels the
         handler. `timeout` is in seconds and travels with the call, so the server can skip work that would be late.
@@ -188,7 +196,7 @@ class Caller:
         method: str,
         argument: Data = b"",
         *,
-        lend: Loan | Region | None = None,
+        lend: Loan | Region | Data | None = None,
         metadata: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> Reader:

@@ -117,6 +117,9 @@ CODES: dict[str, type[Error]] = {
     "process_changed": Failure,
     "deadlock": Failure,
     "lane_in_use": InvalidArgument,
+    "gpu_failure": Failure,
+    "stream_capturing": Failure,
+    "bytes_on_gpu": InvalidArgument,
     "operation_aborted": Closed,
     "eof": PeerClosed,
 }

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _native
-from ._arguments import expect
+from ._arguments import Access, expect, rights, unsigned
 from ._buffers import Data, view_of
 from ._errors import Closed, error
-from ._operations import finish, perform
+from ._gpu import current_streams, device_view, is_on_gpu
+from ._operations import finish, perform, perform_now, watch_running_loop
 
 
 def _bounds(part: slice, size: int) -> tuple[int, int]:
@@ -69,12 +70,23 @@ class Region(_native.Region):
     too, and counts in bytes. When the last region, slice and view are gone, no peer reaches the memory any more. `with`
     calls `release` at its end. `async with` awaits `revoke` before that, which ends access through slices too, and
     spares the peers' other transfers a reconnection. A slice takes only `with`.
+
+    A region on a GPU is no buffer. It has `__cuda_array_interface__`, which `torch.as_tensor` and `cupy.asarray` take.
+    Each operation on it first waits for the current stream of PyTorch or CuPy, or else for the default stream.
     """
 
-    __slots__ = ("_is_slice", "_runtime")
+    __slots__ = ("_is_slice", "_runtime", "_streams")
 
-    def __init__(self, native: _native.Region, runtime: _native.Handle, *, is_slice: bool = False) -> None:
+    def __init__(
+        self,
+        native: _native.Region,
+        runtime: _native.Handle,
+        *,
+        is_slice: bool = False,
+        streams: tuple[object, ...] = (),
+    ) -> None:
         super().__init__(native)
+        self._streams = streams  # Kept, so that they are not destroyed.
         self._is_slice = is_slice
         self._runtime = runtime
 
@@ -82,7 +94,29 @@ class Region(_native.Region):
         return self._size()
 
     def __getitem__(self, part: slice) -> Region:
-        return Region(self._slice(*_bounds(part, self._size())), self._runtime, is_slice=True)
+        return Region(self._slice(*_bounds(part, self._size())), self._runtime, is_slice=True, streams=self._streams)
+
+    @property
+    def gpu(self) -> int | None:
+        """The number of the GPU whose memory this is; None for the host's."""
+        return self._gpu()
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._gpu() is None:
+            raise AttributeError("this region is in host memory")
+        return {"shape": (len(self),), "typestr": "|u1", "data": self._address(), "version": 3}
+
+    def after(self, stream: Any) -> Region:
+        """The same GPU memory, on which each operation also waits for this stream: PyTorch's, CuPy's or a handle."""
+        handle = unsigned(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)), "a stream's handle")
+        return Region(self._after(handle), self._runtime, is_slice=True, streams=(*self._streams, stream))
+
+    async def ready(self) -> None:
+        """Waits as an operation on this region would. Peers do not wait for your streams, so await this before you tell
+        one that the memory is ready.
+        """
+        await perform(_native.wait_ready(self._runtime, local(self, "region")))
 
     def remote(self) -> RemoteRegion:
         """The name by which peers reach this memory. A region with access "local" has none."""
@@ -127,15 +161,43 @@ class Region(_native.Region):
 
     def __repr__(self) -> str:
         try:
-            return f"<cofab.Region of {len(self)} bytes>"
+            return f"<cofab.Region of {len(self)} bytes{'' if self.gpu is None else f' on GPU {self.gpu}'}>"
         except (ValueError, OSError):
             return "<cofab.Region, released>"
 
 
-def local(region: Region, name: str) -> Region:
+def checked(region: Region, name: str) -> Region:
     if not isinstance(region, Region):
         raise TypeError(f"{name} must be a Region, and got {type(region).__name__}: use Runtime.register")
     return region
+
+
+def local(region: Region, name: str) -> _native.Region:
+    """The region, for an operation that starts now."""
+    gpu = checked(region, name)._gpu()
+    return region if gpu is None else region._after_queued(current_streams(gpu))
+
+
+def register(on: _native.Handle, memory: Data, access: Access | None, *, briefly: bool = False) -> Region:
+    """With no `access`, peers may do what the memory allows. `briefly` is for one operation, which nothing outlasts."""
+    on_gpu = is_on_gpu(memory)
+    view, streams = device_view(memory, to_register=not briefly) if on_gpu else (view_of(memory, to_register=True), [])
+    if view.readonly and access in ("remote_write", "remote_read_write"):
+        kind = type(memory).__name__
+        raise error("access_denied", f'this {kind} is read-only, so peers cannot write it: use "remote_read"')
+    allowed = rights(access or ("remote_read" if view.readonly else "remote_read_write"))
+    watch_running_loop()
+    made = Region(perform_now(_native.register(on, view, allowed, view.readonly, briefly)), on)
+    gpu = made._gpu()
+    if gpu is None:
+        if on_gpu and len(made):
+            raise error("not_supported", f"CUDA's driver does not know this {type(memory).__name__}'s memory")
+        return made
+    ordered = made._after_queued(streams + current_streams(gpu))
+    if briefly:
+        return Region(ordered, on)
+    perform_now(_native.wait_ready(on, ordered))
+    return Region(made._after(streams[0]), on) if any(streams) else made
 
 
 def remote_of(region: RemoteRegion, name: str) -> _native.RemoteRegion:

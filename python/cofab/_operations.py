@@ -241,6 +241,9 @@ class Feed(Generic[T]):
     def is_asking(self) -> bool:
         return self._open is not None
 
+    def will_call(self, put_back: object) -> bool:
+        return self._open is not None and self._open[1] is put_back
+
     async def next(self, start: Callable[[], _native.Operation[T]]) -> T:
         if not self.ready:
             result = await self.ask(start, self.ready.append)

@@ -1,27 +1,52 @@
 """Blocks of registered memory, handed out one at a time."""
 
+import sys
+from contextlib import suppress
+
 from . import _native
-from ._arguments import Access, expect, rights, unsigned
+from ._arguments import Access, expect, gpu_number, rights, unsigned
+from ._errors import Error
+from ._gpu import current_streams
 from ._memory import Region
 from ._operations import perform, perform_now
 from ._runtime import Runtime
 
 
+class _GpuBlock(Region):
+    """Goes back only after the work that the current stream holds when it is released."""
+
+    __slots__ = ()
+
+    def release(self) -> None:
+        with suppress(Error):  # It has been released already, or its GPU takes no more work.
+            self._return_after(current_streams(self._gpu() or 0))
+        super().release()
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.release()
+
+
 class Pool:
-    """`count` blocks of `block_size` bytes under one registration.
+    """`count` blocks of `block_size` bytes under one registration, in the host's memory or that of `gpu`.
 
     A block is a `Region`. It goes back when it and its slices and views are gone, or released. What its `remote` named
     is then out of reach, and a pool that peers may read clears it.
     """
 
-    def __init__(self, runtime: Runtime, block_size: int, count: int, *, access: Access = "local") -> None:
+    def __init__(
+        self, runtime: Runtime, block_size: int, count: int, *, access: Access = "local", gpu: int | None = None
+    ) -> None:
         owner = expect(runtime, Runtime, "runtime")._handle
+        self._block_type = Region if gpu is None else _GpuBlock
         sizes = unsigned(block_size, "block_size"), unsigned(count, "count")
-        self._handle = perform_now(_native.make_pool(owner, *sizes, rights(access)))
+        self._handle = perform_now(
+            _native.make_pool(owner, *sizes, rights(access), -1 if gpu is None else gpu_number(gpu))
+        )
 
     async def acquire(self) -> Region:
         """Takes a block, and waits in turn if all are out. Cancelling loses no block."""
-        return Region(await perform(_native.acquire(self._handle)), self._handle)
+        return self._block_type(await perform(_native.acquire(self._handle)), self._handle)
 
     def available(self) -> int:
         """How many blocks are free."""

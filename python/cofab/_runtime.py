@@ -9,11 +9,11 @@ from contextlib import suppress
 from typing import Literal, TypeAlias, get_args
 
 from . import _native
-from ._arguments import Access, choice, duration, expect, names, rights, unsigned
+from ._arguments import Access, choice, duration, expect, gpu_number, names, rights, unsigned
 from ._buffers import Data, view_of
-from ._errors import Error, error
+from ._errors import Error
 from ._exit import deliver_when_a_child_ends
-from ._memory import Region
+from ._memory import Region, register
 from ._operations import finish, forward_log, perform, perform_now, watch_running_loop
 from ._session import Listener, Session
 
@@ -53,6 +53,8 @@ class Runtime:
         traffic_class: int | None = None,
         auth_key: bytes | None = None,
         event_loop: EventLoop | None = None,
+        max_staging_bytes: int | None = None,
+        gpu_direct: bool | None = None,
     ) -> None:
         options = _native.Options()
         times = {
@@ -69,8 +71,14 @@ class Runtime:
             "max_received_bytes": max_received_bytes,
             "max_rails": max_rails,
             "traffic_class": traffic_class,
+            "max_staging_bytes": max_staging_bytes,
         }
-        switches = {"trust_network": trust_network, "native_atomics": native_atomics, "same_host": same_host}
+        switches = {
+            "trust_network": trust_network,
+            "native_atomics": native_atomics,
+            "same_host": same_host,
+            "gpu_direct": gpu_direct,
+        }
         for name, seconds in times.items():
             if seconds is not None:
                 setattr(options, name, duration(seconds, name))
@@ -117,19 +125,20 @@ class Runtime:
         made = perform_now(_native.allocate(self._handle, unsigned(size, "size"), rights(access)))
         return Region(made, self._handle)
 
+    def allocate_on(self, gpu: int, size: int, *, access: Access = "local") -> Region:
+        """`size` bytes of zeroed memory on that GPU, as CUDA numbers them."""
+        made = _native.allocate_on(self._handle, gpu_number(gpu), unsigned(size, "size"), rights(access))
+        return Region(perform_now(made), self._handle)
+
     def register(self, memory: Data, *, access: Access = "local") -> Region:
-        """Registers a contiguous buffer or DLPack tensor in host memory, where it lies. `access` is what peers may do.
+        """Registers a contiguous buffer, array or tensor in place. `access` is what peers may do.
 
         The object stays alive, and refuses to be resized or moved, for as long as the fabric can reach it. Registering
-        is slow, so register a few large arrays and slice the regions.
+        is slow, so register a few large arrays and slice the regions. With memory on a GPU, it also waits for the
+        current stream.
         """
-        allowed = rights(access)
-        view = view_of(memory, to_register=True)
-        if view.readonly and access in ("remote_write", "remote_read_write"):
-            kind = type(memory).__name__
-            raise error("access_denied", f'this {kind} is read-only, so peers cannot write it: use "remote_read"')
-        watch_running_loop()
-        return Region(perform_now(_native.register(self._handle, view, allowed, view.readonly)), self._handle)
+        rights(access)  # Which refuses None too.
+        return register(self._handle, memory, access)
 
     def stats(self) -> dict[str, int]:
         """The counters of C++'s `runtime_stats`, by name."""

@@ -83,7 +83,13 @@ class Call:
         await self._move(False, local(target, "target"), offsets, pieces, size, 0)
 
     async def _move(
-        self, writes: bool, here: Region, offsets: Integers, pieces: Integers, size: SupportsIndex | Integers, at: int
+        self,
+        writes: bool,
+        here: _native.Region,
+        offsets: Integers,
+        pieces: Integers,
+        size: SupportsIndex | Integers,
+        at: int,
     ) -> None:
         places = unsigned_array(offsets, "offsets"), unsigned_array(pieces, "pieces")
         await perform(_native.move_lent(self._handle, writes, here, *places, sizes_of(size), unsigned(at, "offset")))

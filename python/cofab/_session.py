@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, SupportsIndex
@@ -12,7 +12,8 @@ from . import _native
 from ._arguments import Integers, sizes_of, unsigned, unsigned_array
 from ._buffers import Data, view_of
 from ._errors import Closed, Error, PeerClosed, error
-from ._memory import Region, RemoteRegion, local, remote_of
+from ._gpu import is_on_gpu
+from ._memory import Region, RemoteRegion, local, register, remote_of
 from ._operations import Feed, close_now, perform, perform_now
 
 _LANES = 4
@@ -45,6 +46,12 @@ class _Lane(Feed[memoryview]):
         if read > 0:
             self.previewed -= read
             self.native.skip(self.number, read)
+
+    def forget_previews(self) -> None:
+        self.acknowledge()
+        for _ in range(self.previewed):
+            self.ready.pop()
+        self.previewed = 0
 
     def forget(self) -> None:
         self.acknowledge()
@@ -91,7 +98,7 @@ class Session:
         return Session(self._native, self._lanes, number)
 
     async def send(self, data: Data) -> None:
-        """Sends a contiguous buffer as one message. One over 8 KiB is read from where it lies until this returns.
+        """Sends a contiguous buffer or tensor as one message. One over 8 KiB is read in place until this returns.
 
         As with a socket, returning does not prove that a message arrived; closing the session or the runtime does. It
         follows the writes started before it on its lane. A send that is cancelled arrives whole or not at all.
@@ -103,12 +110,18 @@ class Session:
                 lane.queued += size + _MESSAGE_OVERHEAD
                 return
         if isinstance(data, Region):
-            await self._send(self._native.send_region(lane.number, data))
+            await self._send(self._native.send_region(lane.number, local(data, "data")))
+        elif is_on_gpu(data):
+            with self._briefly(data) as source:
+                await self._send(self._native.send_region(lane.number, source))
         else:
             await self._send(self._native.send(lane.number, [view_of(data)]))
 
+    def _briefly(self, memory: Data) -> Region:
+        return register(self._native.handle, memory, "local", briefly=True)
+
     async def send_gather(self, parts: Iterable[Data]) -> None:
-        """Sends several buffers as one message; otherwise as `send`."""
+        """Sends several buffers of host memory as one message; otherwise as `send`."""
         await self._send(self._native.send(self._lane.number, [view_of(part) for part in parts]))
 
     async def _send(self, operation: _native.Operation[None]) -> None:
@@ -133,29 +146,47 @@ class Session:
             lane.acknowledge()
         return message
 
-    async def receive_into(self, region: Region) -> int:
-        """Receives the next message into the start of `region`, and returns its size. Cancelling loses no message.
+    async def receive_into(self, region: Region | Data) -> int:
+        """Receives the next message into the start of a region, array or tensor, and returns its size.
 
-        One that does not fit stays queued, and raises InvalidArgument with the code "message_too_large".
+        Cancelling loses no message. One that does not fit stays queued, and raises InvalidArgument with the code
+        "message_too_large".
         """
+        # A handle of its own, which a receive whose task was destroyed still needs.
+        target = local(region, "region")._slice(0, len(region)) if isinstance(region, Region) else self._briefly(region)
+        lane, room = self._lane, target._size()
+
+        def put_back(size: int) -> None:
+            if size <= room:
+                lane.ready.append(target._copy_out(size))
+            target._release()
+
+        try:
+            size = await self._fill(target, put_back)
+        finally:
+            if not lane.will_call(put_back):
+                target._release()  # A failure's traceback would keep it.
+        if size > room:
+            raise error("message_too_large", f"a message of {size} bytes does not fit a region of {room}")
+        return size
+
+    async def _fill(self, target: _native.Region, put_back: Callable[[int], None]) -> int:
         lane = self._lane
-        with memoryview(local(region, "region")) as target:  # type: ignore[arg-type]
-            if target.readonly:
-                raise error("access_denied", "this region's memory is read-only, so nothing can land in it")
-
-            def put_back(size: int) -> None:
-                if size <= len(region):
-                    lane.ready.append(memoryview(bytearray(region[:size])))  # type: ignore[call-overload]
-
-            size = await lane.ask(partial(self._native.receive_into, lane.number, region), put_back)
-            if size is None:
-                size = len(lane.ready[0])
-                if size <= len(target):
-                    target[:size] = lane.ready.popleft()
-                    lane.acknowledge()
-            if size > len(target):
-                raise error("message_too_large", f"a message of {size} bytes does not fit a region of {len(target)}")
-            return size
+        target._require_writable()
+        may_be_busy = target._gpu() is not None
+        if may_be_busy:
+            lane.forget_previews()  # The session can store them without blocking this thread.
+        while (size := await lane.ask(partial(self._native.receive_into, lane.number, target), put_back)) is None:
+            if may_be_busy:
+                await perform(_native.wait_ready(self._native.handle, target))
+                may_be_busy = False
+                continue
+            if (size := len(lane.ready[0])) <= target._size():
+                target._copy_in(lane.ready[0])
+                lane.ready.popleft()
+                lane.acknowledge()
+            break
+        return size
 
     async def write(self, source: Region, target: RemoteRegion) -> None:
         """Writes all of `source` to the start of `target`. When this returns, the bytes have landed.

@@ -6,8 +6,10 @@ view of it. PyTorch has no way to forbid that, so its two methods that do it are
 
 import functools
 import itertools
+import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from . import _native
@@ -23,6 +25,12 @@ def hold(tensor: Any, holder: object, torch: Any) -> None:
         number = next(_holds)
         _held[number] = tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
         weakref.finalize(holder, _held.pop, number).atexit = False
+
+
+def hold_on_gpu(tensor: Any, holder: object, torch: Any) -> None:
+    """As `hold`. There it is resizing that frees a storage, and no NumPy array can be made to forbid that."""
+    _guard_resizing(torch.UntypedStorage, torch.Tensor)
+    hold(tensor, holder, torch)
 
 
 def hold_under(view: memoryview, torch: Any) -> memoryview:
@@ -41,6 +49,29 @@ def hold_under(view: memoryview, torch: Any) -> memoryview:
 def _guard(storage_type: type) -> None:
     for name, by_descriptor in (("_share_fd_cpu_", True), ("_share_filename_cpu_", False)):
         setattr(storage_type, name, _guarded(getattr(storage_type, name), by_descriptor))
+
+
+@functools.cache
+def _guard_resizing(storage_type: Any, tensor_type: Any) -> None:
+    resize_storage, resize_tensor = storage_type.resize_, tensor_type.resize_
+
+    def refuse_if_held(storage: Any) -> None:
+        if storage.data_ptr() in list(_held.values()):
+            raise RuntimeError("resizing this tensor could free memory that cofab has registered: release its region")
+
+    @functools.wraps(resize_storage)
+    def resize_storage_unless_held(storage: Any, size: int) -> Any:
+        refuse_if_held(storage)
+        return resize_storage(storage, size)
+
+    @functools.wraps(resize_tensor)
+    def resize_tensor_unless_held(tensor: Any, *shape: Any, **options: Any) -> Any:
+        with suppress(NotImplementedError):  # It is sparse, or otherwise has no storage.
+            if type(tensor) in (tensor_type, sys.modules["torch"].nn.Parameter):
+                refuse_if_held(tensor.untyped_storage())
+        return resize_tensor(tensor, *shape, **options)
+
+    storage_type.resize_, tensor_type.resize_ = resize_storage_unless_held, resize_tensor_unless_held
 
 
 def _guarded(share: Callable[..., Any], by_descriptor: bool) -> Callable[..., Any]:

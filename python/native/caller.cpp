@@ -36,6 +36,21 @@ request make_request(const caller_handle& through, std::string method, nb::handl
 
 using python_request = per_process<request>;
 
+/// Has the call wait for what the caller's streams hold now, and not when the native thread starts it.
+void order_after_streams(rpc::loan& lent) {
+  std::map<int, detail::gpu_events> by_gpu;
+  for (region& piece : rpc::detail::regions_of(lent)) {
+    const std::optional<int> gpu = piece.gpu();
+    if (!gpu) continue;
+    detail::gpu_events& events = by_gpu[*gpu];
+    if (events.empty()) {
+      const nb::object streams = nb::module_::import_("cofab._gpu").attr("current_streams")(*gpu);
+      events = record_streams(piece, nb::cast<std::vector<std::uintptr_t>>(streams));
+    }
+    detail::internals::view(piece) = detail::after_events(detail::internals::view(piece), events);
+  }
+}
+
 void bind_loans(nb::module_& module) {
   nb::class_<python_loan>(module, "Loan")
       .def(nb::init<>())
@@ -83,6 +98,7 @@ void bind_callers(nb::module_& module) {
              python_loan* lent, rpc::metadata entries, std::optional<std::chrono::microseconds> timeout) {
             rpc::call_options options(std::move(entries));
             if (lent) options.lent = lent->get();
+            order_after_streams(options.lent);
             if (timeout) options.deadline = steady_clock::now() + *timeout;
             new (self) python_request(make_request(through, std::move(method), argument, std::move(options)));
           },

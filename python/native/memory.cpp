@@ -8,7 +8,9 @@
 
 #include <cofab/pool.hpp>
 
-#include "memory/region_state.hpp"
+#include "cuda/gpus.hpp"
+#include "memory/block_lease.hpp"
+#include "session/runtime_core.hpp"
 #include "support/internals.hpp"
 
 namespace cofab::python {
@@ -43,17 +45,99 @@ python_operation registering(const handle& on, std::size_t size, Make make) {
   });
 }
 
+python_region with_view(python_region& same, detail::region_view view) {
+  held_region made = same.get();
+  detail::internals::view(made.memory) = std::move(view);
+  return python_region(std::move(made));
+}
+
+region register_briefly(const runtime& owner, kept_bytes kept, access rights) {
+  // Below this, staging a GPU's bytes takes less time than showing them to a NIC.
+  constexpr std::size_t smallest_worth_exporting = std::size_t{16} << 20U;
+  detail::placement where = detail::cuda::locate(kept.bytes);
+  if (!where.on) return owner.register_memory(kept.bytes, rights, std::move(kept.owner));
+  where.is_fleeting = kept.bytes.size() < smallest_worth_exporting;
+  region made;
+  detail::internals::view(made) = {
+      detail::internals::core(owner)->register_region(kept.bytes, rights, true, std::move(kept.owner), where),
+      kept.bytes};
+  return made;
+}
+
+void bind_gpu_regions(nb::module_& module, nb::class_<python_region>& type) {
+  using detail::internals;
+  type.def("_gpu", [](python_region& self) { return self.readable().gpu(); })
+      .def("_address",
+           [](python_region& self) {
+             return nb::make_tuple(reinterpret_cast<std::uintptr_t>(self.readable().bytes().data()),
+                                   self.get().readonly);
+           })
+      .def("_after",
+           [](python_region& self, std::uintptr_t stream) {
+             return with_view(self,
+                              detail::after_stream(internals::view(self.readable()), reinterpret_cast<void*>(stream)));
+           })
+      .def("_after_queued",
+           [](python_region& self, const std::vector<std::uintptr_t>& streams) {
+             return with_view(self, detail::after_events(internals::view(self.readable()),
+                                                         record_streams(self.readable(), streams)));
+           })
+      .def("_return_after",
+           [](python_region& self, const std::vector<std::uintptr_t>& streams) {
+             internals::view(self.readable()).block->return_after(record_streams(self.readable(), streams));
+           })
+      .def("_copy_out",
+           [](python_region& self, std::size_t size) {
+             const region from = self.readable().slice(0, size);
+             const auto copy = std::make_shared<std::vector<std::byte>>(size);
+             {
+               const nb::gil_scoped_release waiting;
+               detail::copy_out(internals::view(from), *copy);
+             }
+             return to_python({*copy, copy});
+           })
+      .def("_copy_in", [](python_region& self, nb::handle buffer) {
+        const kept_bytes from = borrow_or_copy(buffer);
+        const region to = self.writable().slice(0, from.bytes.size());
+        const nb::gil_scoped_release waiting;
+        detail::copy_in(from.bytes, internals::view(to));
+      });
+  // Starting CUDA takes a second or so, so this is never quick.
+  module.def("allocate_on", [](const handle& on, int gpu, std::size_t size, std::uint8_t rights) {
+    return registering(on, SIZE_MAX,
+                       [=](const runtime& owner) { return held_region{owner.allocate_on(gpu, size, access{rights})}; });
+  });
+  module.def("wait_ready", [](const handle& on, python_region& ordered) {
+    return on_engine(on, [memory = ordered.readable()](const operation_ptr& op) mutable {
+      op->home().runtime().async_wait_ready(std::exchange(memory, {}), end(op));
+    });
+  });
+  module.def("view_at", [](std::uintptr_t address, std::size_t size, nb::handle owner, bool readonly) {
+    return to_python({{reinterpret_cast<std::byte*>(address), size}, std::make_shared<nb::object>(nb::borrow(owner))},
+                     readonly);
+  });
+}
+
 void bind_regions(nb::module_& module) {
   static const std::array<PyType_Slot, 3> slots{{{Py_bf_getbuffer, reinterpret_cast<void*>(&export_region)},
                                                  {Py_bf_releasebuffer, reinterpret_cast<void*>(&end_export)},
                                                  {}}};
-  nb::class_<python_region>(module, "Region", nb::type_slots(slots.data()))
-      .def("__init__", [](python_region* self, python_region& same) { new (self) python_region(same.get()); })
+  nb::class_<python_region> type(module, "Region", nb::type_slots(slots.data()));
+  bind_gpu_regions(module, type);
+  type.def("__init__", [](python_region* self, python_region& same) { new (self) python_region(same.get()); })
       .def("_slice",
            [](python_region& self, std::size_t offset, std::size_t size) {
              return python_region({self.readable().slice(offset, size), self.get().readonly});
            })
-      .def("_view", [](python_region& self) { return to_python(keep(self.readable()), self.get().readonly); })
+      .def("_view",
+           [](python_region& self) {
+             if (self.readable().gpu())
+               throw error(errc::bytes_on_gpu,
+                           "this region is in a GPU's memory, which the CPU cannot touch: move it with send, read, "
+                           "write or a loan, and see its values with torch.as_tensor or cupy.asarray");
+             return to_python(keep(self.readable()), self.get().readonly);
+           })
+      .def("_require_writable", [](python_region& self) { (void)self.writable(); })
       .def("_size", [](python_region& self) { return self.readable().size(); })
       .def("_remote", [](python_region& self) { return self.readable().remote(); })
       .def("_release", &python_region::release);
@@ -71,10 +155,11 @@ void bind_regions(nb::module_& module) {
     return registering(on, size,
                        [=](const runtime& owner) { return held_region{owner.allocate(size, access{rights})}; });
   });
-  module.def("register", [](const handle& on, nb::handle buffer, std::uint8_t rights, bool readonly) {
+  module.def("register", [](const handle& on, nb::handle buffer, std::uint8_t rights, bool readonly, bool briefly) {
     kept_bytes kept = borrow(buffer);
     const std::size_t size = kept.bytes.size();
-    return registering(on, size, [kept = std::move(kept), rights, readonly](const runtime& owner) mutable {
+    return registering(on, size, [kept = std::move(kept), rights, readonly, briefly](const runtime& owner) mutable {
+      if (briefly) return held_region{register_briefly(owner, std::move(kept), access{rights}), readonly};
       region made = owner.register_memory(kept.bytes, access{rights}, std::move(kept.owner));
       // The program still has the array when its region goes, and may reuse it at once.
       if (access{rights} != access::local) detail::internals::view(made).state->cut_off_when_dropped();
@@ -90,13 +175,16 @@ void bind_regions(nb::module_& module) {
 }
 
 void bind_pools(nb::module_& module) {
-  module.def("make_pool", [](const handle& on, std::size_t block_size, std::size_t count, std::uint8_t rights) {
-    const auto make = [=](const runtime& owner) { return pool(owner, block_size, count, access{rights}); };
-    // Pools are few, so none is worth sparing the thread.
-    return on_engine(on, [make](const operation_ptr& op) {
-      op->succeed_after(make, [](pool made, engine& home) { return home.adopt(std::move(made)); });
-    });
-  });
+  module.def("make_pool",
+             [](const handle& on, std::size_t block_size, std::size_t count, std::uint8_t rights, int gpu) {
+               const auto make = [=](const runtime& owner) {
+                 return pool(owner, block_size, count, access{rights}, gpu < 0 ? std::nullopt : std::optional(gpu));
+               };
+               // Pools are few, so none is worth sparing the thread.
+               return on_engine(on, [make](const operation_ptr& op) {
+                 op->succeed_after(make, [](pool made, engine& home) { return home.adopt(std::move(made)); });
+               });
+             });
   module.def("acquire", [](const handle& from) {
     return begin_on<pool>(from, [](const pool& blocks, const operation_ptr& op) {
       blocks.async_acquire(end(op, [](region block) { return held_region{std::move(block)}; }));
@@ -129,6 +217,14 @@ void python_region::release() {
 }
 
 nb::object to_python(held_region&& held) { return nb::cast(python_region(std::move(held))); }
+
+detail::gpu_events record_streams(const region& memory, const std::vector<std::uintptr_t>& streams) {
+  detail::gpu& on = *detail::internals::view(memory).state->on_gpu();
+  detail::gpu_events events;
+  events.reserve(streams.size());
+  for (const std::uintptr_t stream : streams) events.push_back(on.record(reinterpret_cast<void*>(stream)));
+  return events;
+}
 
 std::vector<std::size_t> integers(nb::handle buffer) {
   const kept_bytes given = borrow_or_copy(buffer);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine.hpp"
+#include "memory/gpu_order.hpp"
 
 namespace cofab::python {
 
@@ -27,6 +28,9 @@ class python_region {
 };
 
 nb::object to_python(held_region&& held);
+
+/// Marks what those streams of the region's GPU hold now.
+detail::gpu_events record_streams(const region& memory, const std::vector<std::uintptr_t>& streams);
 
 /// A copy of a buffer of 64-bit integers.
 std::vector<std::size_t> integers(nb::handle buffer);

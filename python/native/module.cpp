@@ -78,6 +78,8 @@ void bind_runtime(nb::module_& module) {
       .def_rw("same_host", &options::same_host)
       .def_rw("max_rails", &options::max_rails)
       .def_rw("traffic_class", &options::traffic_class)
+      .def_rw("max_staging_bytes", &options::max_staging_bytes)
+      .def_rw("gpu_direct", &options::gpu_direct)
       .def("set_endpoints", [](options& self, std::uint8_t kind) { self.endpoints = endpoint_kind{kind}; })
       .def("set_event_loop", [](options& self, std::uint8_t kind) { self.event_loop = event_loop_kind{kind}; })
       .def("set_secret",

@@ -227,12 +227,22 @@ nb::list rails_of(std::vector<rail_status> rails) {
     fields["bytes"] = rail.bytes;
     fields["failures"] = rail.failures;
     fields["reason"] = to_python(std::move(rail.reason));
+    nb::list gpus;
+    for (gpu_path& path : rail.gpus) {
+      nb::dict of_gpu;
+      of_gpu["gpu"] = path.gpu;
+      of_gpu["direct"] = path.direct;
+      of_gpu["reason"] = to_python(std::move(path.reason));
+      gpus.append(of_gpu);
+    }
+    fields["gpus"] = gpus;
     all.append(fields);
   }
   return all;
 }
 
 void bind_life(nb::class_<session_handle>& type) {
+  type.def_ro("handle", &session_handle::object);
   type.def_ro("provider", &session_handle::provider);
   type.def_ro("peer_address", &session_handle::peer_address);
   type.def("is_open", [](const session_handle& self) { return self.state->open.load(); });

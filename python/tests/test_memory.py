@@ -201,13 +201,11 @@ async def test_read_only_memory_is_only_read(rt: cofab.Runtime, far: cofab.Runti
 
 def test_memory_that_cannot_work_is_refused(rt: cofab.Runtime) -> None:
     strided = np.zeros((8, 8))[:, :4]
-    cuda_array = type("CudaArray", (), {"__cuda_array_interface__": {}})()
     for memory, kind, cause in [
         (strided, ValueError, "not contiguous.*slice the region"),
         (Tensor(np.zeros((2, 3)).T), ValueError, "not contiguous"),
         (Tensor(strided), ValueError, "not contiguous"),
-        (Tensor(np.zeros(8), device=2), ValueError, "GPU"),
-        (cuda_array, ValueError, "GPU"),
+        (Tensor(np.zeros(8), device=10), ValueError, "only CUDA's"),
         (np.empty(8, object), ValueError, "Python objects"),
         ([1, 2], TypeError, "list"),
     ]:

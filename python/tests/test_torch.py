@@ -3,7 +3,10 @@
 import asyncio
 import re
 from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
 
+import cuda_arrays
+import numpy as np
 import pytest
 import torch
 import torch.multiprocessing
@@ -118,3 +121,29 @@ async def test_a_tensor_whose_memory_is_not_its_values_is_refused(rt: cofab.Runt
             rt.register(tensor)
         with pytest.raises(cofab.InvalidArgument, match=cause):
             await pair[0].send(tensor)
+
+
+async def test_a_cuda_tensor_is_taken_by_its_address_and_waits_for_pytorchs_stream(
+    rt: cofab.Runtime, pair: Pair, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    """This PyTorch has no CUDA, so a tensor of the host's is made to claim memory of the stand-in's."""
+    memory, stream = cuda_arrays.Array(np.zeros(64, np.uint8)), cuda_arrays.make_stream()
+    tensor = torch.zeros(32, dtype=torch.bfloat16, requires_grad=True)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.Tensor, "data_ptr", lambda _: cuda_arrays.address_of(memory), raising=False)
+    monkeypatch.setattr(torch.UntypedStorage, "data_ptr", lambda _: cuda_arrays.address_of(memory), raising=False)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=stream))
+    with cuda_arrays.long_kernel(stream):
+        cuda_arrays.fill(memory, 7, stream)
+        sending = await started(delivered(pair, tensor))
+        await asyncio.gather(pair[0].lane(1).send(b""), pair[1].lane(1).receive())
+    assert await sending == b"\7" * 64
+    with pytest.raises(ValueError, match=r"tensor\.contiguous"):
+        await pair[0].send(tensor[::2])
+    with rt.register(tensor) as region:
+        assert region.gpu == 0
+        for resize in (tensor.untyped_storage().resize_, tensor.detach().resize_):
+            with pytest.raises(RuntimeError, match="registered"):
+                resize(1000)
+    tensor.untyped_storage().resize_(1000)
