@@ -38,6 +38,15 @@ CLI::Validator decimal_range(T least, T most) {
   return CLI::Validator(drop_zeros, "") & CLI::Range(least, most);
 }
 
+inline void add_gpu_option(CLI::App& command, std::optional<int>& gpu) {
+  constexpr int most_gpus = 1024;
+  // Bound to a number, a flag would be counted, with 0 taken for false.
+  command.add_flag("--gpu{0}")
+      ->description("Use GPU memory at both ends: that of GPU 0, or as --gpu=N another's")
+      ->transform(decimal_range(0, most_gpus))
+      ->each([&gpu](const std::string& number) { gpu = std::stoi(number); });
+}
+
 void add_doctor(CLI::App& app, const console& out);
 void add_check(CLI::App& app, const console& out);
 

@@ -28,4 +28,6 @@ void check_devices(report& out, const detail::settings& config, const nic_list& 
 /// Whether memory can be registered and exposed.
 bool check_memory(report& out, const detail::settings& config, const nic_list& in_use);
 
+void check_gpus(report& out, const options& given);
+
 }  // namespace cofab::cli::doctor

@@ -10,7 +10,7 @@ namespace {
 
 /// A command that tests against a peer or within this host, or is the peer.
 CLI::App& add_test(CLI::App& app, const console& out, const char* name, const char* purpose,
-                   decltype(doctor::examine) test) {
+                   std::function<decltype(doctor::examine)> test) {
   struct arguments {
     std::optional<std::string> peer;
     std::optional<std::string> listen;
@@ -25,7 +25,7 @@ CLI::App& add_test(CLI::App& app, const console& out, const char* name, const ch
       ->excludes(peer);
   add_provider_option(command, given->settings);
   command.footer("The exit status is 1 if there is a problem. With --json, the report is one JSON object.");
-  command.callback([given, &out, test] {
+  command.callback([given, &out, test = std::move(test)] {
     if (given->listen) return doctor::listen(out, given->settings, *given->listen);
     if (!test(out, given->settings, given->peer)) throw CLI::RuntimeError(EXIT_FAILURE);
   });
@@ -39,7 +39,10 @@ void add_doctor(CLI::App& app, const console& out) {
 }
 
 void add_check(CLI::App& app, const console& out) {
-  CLI::App& command = add_test(app, out, "check", "Try cofab's promises on the real fabric", doctor::qualify);
+  const auto gpu = std::make_shared<std::optional<int>>();
+  const auto qualify = [gpu](const auto&... given) { return doctor::qualify(given..., *gpu); };
+  CLI::App& command = add_test(app, out, "check", "Try cofab's promises on the real fabric", qualify);
+  add_gpu_option(command, *gpu);
   command.add_flag("--local")
       ->description("Run both ends on this host's first NIC, as with no peer")
       ->excludes("peer")

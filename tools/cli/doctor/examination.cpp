@@ -11,6 +11,7 @@
 #include "cli/doctor/remedies.hpp"
 #include "cli/doctor/self_test.hpp"
 #include "cli/own_secret.hpp"
+#include "cuda/gpus.hpp"
 
 namespace cofab::cli::doctor {
 namespace {
@@ -119,7 +120,7 @@ host_state check_host(report& out, const options& given) {
   return {can_test && memory_works, own_addresses(nics)};
 }
 
-void qualify_path(report& out, const options& chosen, const std::string& address, bool local) {
+void qualify_path(report& out, const options& chosen, const std::string& address, bool local, std::optional<int> gpu) {
   const options given = local ? with_own_secret(chosen) : admitting_anyone(chosen);
   const std::unique_ptr<local_server> server = local ? std::make_unique<local_server>(given, address) : nullptr;
   const std::string peer = local ? server->address() : address;
@@ -131,13 +132,14 @@ void qualify_path(report& out, const options& chosen, const std::string& address
     return out.add(severity::problem, "it failed while " + sizes.failure, remedy_for_test(sizes, local));
   add_row(out, facts["promises"], "sizes",
           fmt::format("messages, reads and writes of {} sizes arrived intact", sizes.sizes.size()), sizes.failure);
-  json peer_host = try_promises(out, facts["promises"], with_test_limits(given), peer);
+  json peer_host = try_promises(out, facts["promises"], with_test_limits(given), peer, gpu);
   facts["peer_host"] = std::move(peer_host);
 }
 
 }  // namespace
 
-bool qualify(const console& to, const options& given, const std::optional<std::string>& peer) {
+bool qualify(const console& to, const options& given, const std::optional<std::string>& peer, std::optional<int> gpu) {
+  if (gpu) detail::cuda::open_gpu(*gpu);  // A GPU that is missing says nothing of the fabric.
   report out(to);
   out.set_quiet(true);
   const host_state host = check_host(out, given);
@@ -146,7 +148,7 @@ bool qualify(const console& to, const options& given, const std::optional<std::s
   if (host.can_test && !peer && host.addresses.empty()) {
     out.add(severity::problem, "COFAB_NICS names neither loopback nor an RDMA device", "add lo to it, or name a peer");
   } else if (host.can_test) {
-    guarded(out, [&] { qualify_path(out, given, peer ? *peer : host.addresses.front(), !peer); });
+    guarded(out, [&] { qualify_path(out, given, peer ? *peer : host.addresses.front(), !peer, gpu); });
   }
   out.finish();
   return out.count(severity::problem) == 0;
@@ -156,6 +158,7 @@ bool examine(const console& to, const options& given, const std::optional<std::s
   report out(to);
   const host_state host = check_host(out, given);
   const std::vector<std::string>& addresses = host.addresses;
+  if (host.can_test) guarded(out, [&] { check_gpus(out, given); });
 
   json& facts = out.section("self_tests", "Self-test") = json::array();
   if (!host.can_test) {

@@ -6,6 +6,7 @@ doctor_library = static_library(
     'device_checks.cpp',
     'examination.cpp',
     'exchange.cpp',
+    'gpu_checks.cpp',
     'memory_checks.cpp',
     'process_checks.cpp',
     'promises.cpp',

@@ -4,10 +4,10 @@
 
 #include <thread>
 
+#include "cli/any_memory.hpp"
 #include "cli/doctor/kernel_files.hpp"
 #include "cli/doctor/rdma_devices.hpp"
 #include "cli/failure_text.hpp"
-#include "cli/perf/pattern.hpp"
 #include "cli/run_loop.hpp"
 #include "fabric/facts.hpp"
 #include "measure/process.hpp"
@@ -26,6 +26,7 @@ constexpr std::chrono::milliseconds freeze_time{1500};
 
 // A seed names the pattern that memory is filled with.
 constexpr rpc::method<std::uint64_t, remote_region> expose("expose");  // The same memory, each time anew.
+constexpr rpc::method<int> use_gpu("gpu");
 constexpr rpc::method<std::uint64_t> revoke_and_fill("revoke");
 constexpr rpc::method<std::uint64_t> fill("fill");
 constexpr rpc::method<std::uint64_t, bool> holds("holds");
@@ -46,14 +47,20 @@ class target {
   target(const runtime& fabric, const rpc::server& server) : fabric_(fabric) {
     server.add(expose, [this](std::uint64_t seed) -> asio::awaitable<remote_region> {
       co_await close_and_fill(seed);
-      exposed_ = fabric_.register_memory(*memory_, access::remote_read_write, memory_);
+      exposed_ = fabric_.register_memory(memory_.bytes(), access::remote_read_write, std::make_shared<region>(memory_));
       co_return exposed_.remote();
     });
+    server.add(use_gpu, [this](int gpu) -> asio::awaitable<void> {
+      try {
+        memory_ = fabric_.allocate_on(gpu, memory_size);
+      } catch (const error& failure) {
+        throw rpc::status(failure.code(), failure.what());
+      }
+      co_return;
+    });
     server.add(revoke_and_fill, [this](std::uint64_t seed) { return close_and_fill(seed); });
-    server.add(fill,
-               [this](std::uint64_t seed) -> asio::awaitable<void> { co_return perf::fill_pattern(*memory_, seed); });
-    server.add(holds,
-               [this](std::uint64_t seed) -> asio::awaitable<bool> { co_return perf::has_pattern(*memory_, seed); });
+    server.add(fill, [this](std::uint64_t seed) -> asio::awaitable<void> { co_return fill_region(memory_, seed); });
+    server.add(holds, [this](std::uint64_t seed) -> asio::awaitable<bool> { co_return region_holds(memory_, seed); });
     server.add(freeze, [this]() -> asio::awaitable<void> {
       co_await fabric_.async_sleep(1ms);
       co_return std::this_thread::sleep_for(freeze_time);
@@ -65,11 +72,11 @@ class target {
  private:
   asio::awaitable<void> close_and_fill(std::uint64_t seed) {
     if (const region last = std::exchange(exposed_, {})) co_await last.async_revoke();
-    perf::fill_pattern(*memory_, seed);
+    fill_region(memory_, seed);
   }
 
   runtime fabric_;
-  std::shared_ptr<std::vector<std::byte>> memory_ = std::make_shared<std::vector<std::byte>>(memory_size);
+  region memory_ = fabric_.allocate(memory_size);
   region exposed_;
 };
 
@@ -78,13 +85,15 @@ class promise_trial {
  public:
   using seen = asio::awaitable<std::string>;
 
-  explicit promise_trial(const runtime& fabric) : fabric_(fabric), grace_(fabric.settings().cancel_grace.value()) {}
+  promise_trial(const runtime& fabric, std::optional<int> gpu)
+      : fabric_(fabric), gpu_(gpu), grace_(fabric.settings().cancel_grace.value()) {}
 
   seen run(std::string address, seen (promise_trial::*body)()) {
     peer = co_await fabric_.async_connect(address);
     co_await peer.async_send(promises_greeting);
     server_ = rpc::client(fabric_, peer);
-    ours_ = fabric_.allocate(memory_size);
+    ours_ = allocate_in(fabric_, gpu_, memory_size);
+    if (gpu_) co_await server_.async_call(use_gpu, *gpu_);
     theirs_ = co_await server_.async_call(expose, 1);
     std::string result = co_await (this->*body)();
     co_await peer.async_close();
@@ -98,17 +107,22 @@ class promise_trial {
     for (std::size_t at = memory_size; at != 0; at -= page_size)
       pages.emplace_back(ours_.slice(at - page_size, page_size), theirs_.slice(at - page_size, page_size));
     co_await peer.async_read_batch(pages);
-    require(perf::has_pattern(ours_.bytes(), 1), "a batch of reads brought other bytes");
-    perf::fill_pattern(ours_.bytes(), 2);
+    require(region_holds(ours_, 1), "a batch of reads brought other bytes");
+    fill_region(ours_, 2);
     co_await peer.async_write_batch(pages);
     co_await require_theirs(2, "a batch of writes succeeded, and had not landed");
-    perf::fill_pattern(ours_.bytes(), 3);
+    fill_region(ours_, 3);
     co_await peer.async_write(ours_, theirs_);
     co_await require_theirs(3, "a large write succeeded, and had not landed");
-    perf::fill_pattern(ours_.bytes(), 4);
+    fill_region(ours_, 4);
     co_await peer.async_read(theirs_, ours_);
-    require(perf::has_pattern(ours_.bytes(), 3), "a large read brought other bytes");
+    require(region_holds(ours_, 3), "a large read brought other bytes");
 
+    if (gpu_) {
+      const session_stats moved = peer.stats();
+      co_return fmt::format("{} pages and one large transfer each way were right: {} staged, and {} direct",
+                            pages.size(), bytes_text(moved.gpu_bytes_staged), bytes_text(moved.gpu_bytes_direct));
+    }
     const std::uint64_t first = co_await peer.async_fetch_add(theirs_, 5);
     const std::uint64_t second = co_await peer.async_compare_swap(theirs_, first + 5, 7);
     const std::uint64_t third = co_await peer.async_fetch_add(theirs_, 0);
@@ -122,9 +136,9 @@ class promise_trial {
     for (std::chrono::microseconds limit{50}; limit < 30ms; limit *= 2) {
       const std::uint64_t canary = 10 + static_cast<std::uint64_t>(limit.count());
       cut_short += co_await ends_as(errc::timed_out, peer.async_read_batch(repeated(1024), within(limit)));
-      perf::fill_pattern(ours_.bytes(), canary);
+      fill_region(ours_, canary);
       co_await pause();
-      require(perf::has_pattern(ours_.bytes(), canary), "a read wrote into memory after it had timed out");
+      require(region_holds(ours_, canary), "a read wrote into memory after it had timed out");
 
       cut_short += co_await ends_as(errc::timed_out, peer.async_write_batch(repeated(1024), within(limit)));
       co_await server_.async_call(fill, canary + 1);
@@ -142,16 +156,16 @@ class promise_trial {
     const auto began = clock::now();
     co_await ends_as(errc::timed_out, peer.async_read_batch(repeated(1024), within(10ms)));
     const std::chrono::duration<double, std::milli> took = clock::now() - began;
-    perf::fill_pattern(ours_.bytes(), 2);
+    fill_region(ours_, 2);
     require(took < grace_ + freeze_time / 2, "a deadline waited for the frozen peer");
     co_await require_theirs(1, "its memory changed");
     co_await pause();
-    require(perf::has_pattern(ours_.bytes(), 2), "a read wrote into memory once the peer had thawed");
+    require(region_holds(ours_, 2), "a read wrote into memory once the peer had thawed");
     co_return fmt::format("a deadline of 10 ms held after {:.0f} ms, and the session lived", took.count());
   }
 
   seen revocation() {
-    perf::fill_pattern(ours_.bytes(), 2);
+    fill_region(ours_, 2);
     co_await peer.async_write(ours_, theirs_);
     const auto revoked = std::make_shared<bool>(false);
     server_.async_call(revoke_and_fill, 3,
@@ -169,7 +183,7 @@ class promise_trial {
 
   seen recycled_keys() {
     constexpr std::uint64_t rounds = 8;
-    perf::fill_pattern(ours_.bytes(), 0);
+    fill_region(ours_, 0);
     for (std::uint64_t seed = 2; seed < 2 + rounds; ++seed) {
       co_await peer.async_write(ours_, theirs_);
       const remote_region fresh = co_await server_.async_call(expose, seed);
@@ -186,7 +200,7 @@ class promise_trial {
     const detail::rail_set& rails = detail::internals::core(peer).as<detail::session_core>().rails();
     if (!rails.allowed()) co_return "not tried: this session has no rails";
     while (!rails.any_open()) co_await peer.async_write_batch(repeated(8));
-    perf::fill_pattern(ours_.bytes(), 2);
+    fill_region(ours_, 2);
     const std::uint64_t lost = peer.stats().rails_lost;
     fabric_.async_sleep(100us, [session = peer, &rails](std::error_code /*never cancelled*/) {
       if (!rails.all().empty()) rails.all().front()->lose("cofab check broke it");
@@ -239,13 +253,15 @@ class promise_trial {
   }
 
   runtime fabric_;
+  std::optional<int> gpu_;
   std::chrono::milliseconds grace_;
   rpc::client server_;
   region ours_;
   remote_region theirs_;
 };
 
-asio::awaitable<void> try_each(report& out, json& rows, runtime fabric, std::string address, json& peer_host) {
+asio::awaitable<void> try_each(report& out, json& rows, runtime fabric, std::string address, std::optional<int> gpu,
+                               json& peer_host) {
   using named_trial = std::pair<std::string_view, promise_trial::seen (promise_trial::*)()>;
   static constexpr std::array steps{named_trial{"", &promise_trial::describe},
                                     named_trial{"RMA", &promise_trial::batches},
@@ -257,7 +273,7 @@ asio::awaitable<void> try_each(report& out, json& rows, runtime fabric, std::str
                                     named_trial{"idle CPU", &promise_trial::idle}};
   const auto limit = 2 * fabric.settings().peer_timeout.value();
   for (const named_trial& next : steps) {
-    promise_trial one(fabric);
+    promise_trial one(fabric, gpu);
     std::string seen;
     std::string failure;
     try {
@@ -303,10 +319,10 @@ asio::awaitable<void> serve_promises(runtime fabric, session client) {
   co_await server.async_drain();
 }
 
-json try_promises(report& out, json& rows, const options& settings, const std::string& peer) {
+json try_promises(report& out, json& rows, const options& settings, const std::string& peer, std::optional<int> gpu) {
   asio::io_context io{1};
   json peer_host;
-  run_loop(io, try_each(out, rows, runtime(io, settings), peer, peer_host));
+  run_loop(io, try_each(out, rows, runtime(io, settings), peer, gpu, peer_host));
   return peer_host.is_object() ? peer_host : json();
 }
 

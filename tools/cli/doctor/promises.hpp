@@ -16,8 +16,9 @@ json describe_host();
 /// Answers one client, until its session ends.
 asio::awaitable<void> serve_promises(runtime fabric, session client);
 
-/// Adds a row to `rows` for each promise. Returns what `describe_host` gave at the peer.
-json try_promises(report& out, json& rows, const options& settings, const std::string& peer);
+/// Adds a row to `rows` for each promise, with that GPU's memory at both ends if one is given. Returns what
+/// `describe_host` gave at the peer.
+json try_promises(report& out, json& rows, const options& settings, const std::string& peer, std::optional<int> gpu);
 
 /// `failure` is empty if it passed.
 void add_row(report& out, json& rows, std::string_view name, const std::string& seen, const std::string& failure);

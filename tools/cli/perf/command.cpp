@@ -129,6 +129,7 @@ void add_client_options(CLI::App& command, const test& kind, arguments& given) {
     command.add_flag("--awaiter", given.common.use_awaiter,
                      "Await with use_awaiter from a task, not with use_awaitable");
   }
+  if (kind.takes_gpu) add_gpu_option(command, given.common.gpu);
   if (kind.takes_batch) {
     command.add_option("--batch", given.common.batch, "Move this many scattered entries of --size in each call")
         ->transform(decimal_range(std::size_t{1}, max_batch));

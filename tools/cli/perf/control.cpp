@@ -50,7 +50,8 @@ std::string encode(const plan& wanted) {
                   {"batch", wanted.batch},
                   {"try", wanted.use_try},
                   {"verify", wanted.verify},
-                  {"awaiter", wanted.use_awaiter}});
+                  {"awaiter", wanted.use_awaiter},
+                  {"gpu", wanted.gpu.value_or(-1)}});
 }
 
 std::string encode(const reply& answer) {
@@ -71,6 +72,7 @@ plan decode_plan(std::string_view text) {
                 .use_try = fields.at("try"),
                 .verify = fields.at("verify"),
                 .use_awaiter = fields.value("awaiter", false)};
+    if (const int gpu = fields.value("gpu", -1); gpu >= 0) wanted.gpu = gpu;
     check(wanted);
     return wanted;
   });

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "cli/perf/pattern.hpp"
+#include "cli/any_memory.hpp"
 #include "cli/perf/test_end.hpp"
 #include "cli/perf/tests.hpp"
 
@@ -27,9 +27,9 @@ class buffer_set {
   buffer_set(const setting& given, access rights, placement place)
       : layout_(given.wanted.layout()),
         place_(place),
-        whole_(given.fabric.allocate(layout_.extent() * given.wanted.buffers(), rights)) {
+        whole_(allocate_in(given.fabric, given.wanted.gpu, layout_.extent() * given.wanted.buffers(), rights)) {
     // Untouched pages would all be the kernel's one page of zeroes, which is always in the cache.
-    fill_pattern(whole_.bytes(), 0);
+    fill_region(whole_, 0);
   }
 
   [[nodiscard]] const region& whole() const noexcept { return whole_; }
@@ -39,13 +39,13 @@ class buffer_set {
   }
 
   void fill(note which) const {
-    for (std::size_t i = 0; i < layout_.entries; ++i) fill_pattern(entry(which.buffer, i).bytes(), seed(which, i));
+    for (std::size_t i = 0; i < layout_.entries; ++i) fill_region(entry(which.buffer, i), seed(which, i));
   }
 
   [[nodiscard]] std::uint64_t count_corrupt(note which) const {
     std::uint64_t corrupt = 0;
     for (std::size_t i = 0; i < layout_.entries; ++i) {
-      if (!has_pattern(entry(which.buffer, i).bytes(), seed(which, i))) ++corrupt;
+      if (!region_holds(entry(which.buffer, i), seed(which, i))) ++corrupt;
     }
     return corrupt;
   }

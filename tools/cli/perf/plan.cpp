@@ -59,6 +59,7 @@ void check(const plan& wanted) {
     refuse("{} takes a depth from 1 to {}, not {}", kind.name, kind.greatest_depth, wanted.depth);
   }
   if (wanted.batch != 0 && !kind.takes_batch) refuse("{} has no batched form", kind.name);
+  if (wanted.gpu && !kind.takes_gpu) refuse("{} has no form with GPU memory", kind.name);
   if (wanted.use_try && !kind.takes_try) refuse("{} has no form with try_send", kind.name);
   if (wanted.use_awaiter && !kind.takes_awaiter) refuse("{} has no form with use_awaiter", kind.name);
   if (wanted.batch > max_batch / wanted.depth) {

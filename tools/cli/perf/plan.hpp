@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,6 +26,7 @@ struct plan {
   bool use_try = false;
   bool verify = false;
   bool use_awaiter = false;
+  std::optional<int> gpu{};  ///< Whose memory each end uses.
 
   [[nodiscard]] measure::scatter layout() const noexcept { return {batch == 0 ? 1 : batch, size}; }
   /// Operations in flight share one buffer, as in other fabric benchmarks, unless their contents matter.

@@ -39,22 +39,30 @@ json object_of(const result& measured) {
   const auto latency = [&times = measured.latencies](double fraction) {
     return times.empty() ? json() : json(times.quantile_us(fraction));
   };
-  return {{"test", measured.wanted.test},
-          {"size", measured.wanted.size},
-          {"depth", measured.wanted.depth},
-          {"batch", measured.wanted.batch},
-          {"try", measured.wanted.use_try},
-          {"awaiter", measured.wanted.use_awaiter},
-          {"verified", measured.wanted.verify},
-          {"operations", measured.operations},
-          {"seconds", measured.elapsed.count()},
-          {"per_second", per_second(measured)},
-          {"bytes_per_second", bytes_per_second(measured)},
-          {"median_us", latency(0.5)},
-          {"p99_us", latency(0.99)},
-          {"p999_us", latency(0.999)},
-          {"client_cpu_percent", percent_of_core(measured.client_cpu_seconds, measured)},
-          {"server_cpu_percent", percent_of_core(measured.server_cpu_seconds, measured)}};
+  json fields{{"test", measured.wanted.test},
+              {"size", measured.wanted.size},
+              {"depth", measured.wanted.depth},
+              {"batch", measured.wanted.batch},
+              {"try", measured.wanted.use_try},
+              {"awaiter", measured.wanted.use_awaiter},
+              {"verified", measured.wanted.verify},
+              {"operations", measured.operations},
+              {"seconds", measured.elapsed.count()},
+              {"per_second", per_second(measured)},
+              {"bytes_per_second", bytes_per_second(measured)},
+              {"median_us", latency(0.5)},
+              {"p99_us", latency(0.99)},
+              {"p999_us", latency(0.999)},
+              {"client_cpu_percent", percent_of_core(measured.client_cpu_seconds, measured)},
+              {"server_cpu_percent", percent_of_core(measured.server_cpu_seconds, measured)}};
+  if (!measured.wanted.gpu) return fields;
+  fields["gpu"] = {{"number", *measured.wanted.gpu},
+                   {"staged_bytes", measured.fabric.gpu_bytes_staged},
+                   {"direct_bytes", measured.fabric.gpu_bytes_direct},
+                   {"staging_bytes", measured.fabric.staging_bytes},
+                   {"timer_lateness_p99_us",
+                    measured.timer_lateness.empty() ? json() : json(measured.timer_lateness.quantile_us(0.99))}};
+  return fields;
 }
 
 }  // namespace
@@ -63,6 +71,7 @@ void result::merge(const result& other) {
   operations += other.operations;
   elapsed = std::max(elapsed, other.elapsed);
   latencies.merge(other.latencies);
+  timer_lateness.merge(other.timer_lateness);
   // Each thread has read its whole process's.
   client_cpu_seconds = std::max(client_cpu_seconds, other.client_cpu_seconds);
   server_cpu_seconds = std::max(server_cpu_seconds, other.server_cpu_seconds);
@@ -83,6 +92,7 @@ void report::print_heading(const plan& wanted) const {
   if (where_.threads != 1) line += fmt::format(", {} threads", where_.threads);
   if (!cores_.empty()) line += fmt::format(", cores {}", fmt::join(cores_, " and "));
   if (wanted.batch != 0) line += fmt::format(", batches of {}", wanted.batch);
+  if (wanted.gpu) line += fmt::format(", GPU {}", *wanted.gpu);
   if (wanted.use_awaiter) line += ", use_awaiter";
   if (wanted.use_try) line += ", try_send and try_receive";
   if (where_.idle_sessions != 0) line += fmt::format(", {} idle sessions", where_.idle_sessions);
@@ -94,6 +104,11 @@ void report::print_heading(const plan& wanted) const {
 }
 
 void report::finish() const {
+  if (!json_ && !results_.empty() && results_.back().wanted.gpu) {
+    const runtime_stats& last = results_.back().fabric;
+    print_line(fmt::format("{} bytes were staged through host memory, and {} went direct", last.gpu_bytes_staged,
+                           last.gpu_bytes_direct));
+  }
   if (!json_) return;
   json all{{"address", where_.address},
            {"provider", where_.provider},

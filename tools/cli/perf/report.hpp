@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <cofab/options.hpp>
+#include <cofab/stats.hpp>
 
 #include "cli/console.hpp"
 #include "cli/perf/plan.hpp"
@@ -30,6 +31,9 @@ struct result {
   measure::histogram latencies{};
   double client_cpu_seconds = 0;
   double server_cpu_seconds = 0;
+  // For a test of GPU memory, at the client.
+  measure::histogram timer_lateness{};
+  runtime_stats fabric{};
 
   /// Adds another thread's part of the same round.
   void merge(const result& other);

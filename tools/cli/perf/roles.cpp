@@ -14,6 +14,17 @@
 namespace cofab::cli::perf {
 namespace {
 
+/// Notes how late a timer of 1 ms is, again and again, for as long as the histogram lives.
+void time_timers(const runtime& fabric, const std::weak_ptr<measure::histogram>& into) {
+  constexpr std::chrono::milliseconds period{1};
+  fabric.async_sleep(period, [fabric, into, due = fabric.now() + period](std::error_code failure) {
+    const auto lateness = into.lock();
+    if (failure || !lateness) return;
+    lateness->add(fabric.now() - due);
+    time_timers(fabric, into);
+  });
+}
+
 /// Bounds the wait for an answer, which a program that is not `cofab perf` would never send.
 constexpr std::chrono::seconds answer_limit{30};
 
@@ -117,12 +128,16 @@ class client {
     co_await control.async_send(start_round);
     measure::meter pace(length, leads_ ? progress_display(wanted, phase, length) : nullptr);
     const double cpu_before = measure::cpu_seconds();
+    const auto lateness = std::make_shared<measure::histogram>();
+    if (wanted.gpu) time_timers(fabric_, lateness);
     const tally ours = co_await end.run_round(pace);
     const message answer = co_await control.async_receive();
 
     result measured{
         .wanted = wanted, .operations = pace.admitted() * wanted.layout().entries, .elapsed = pace.elapsed()};
     measured.client_cpu_seconds = measure::cpu_seconds() - cpu_before;
+    measured.timer_lateness = *lateness;
+    measured.fabric = fabric_.stats();
     const reply theirs = decode_reply(answer.text());
     measured.server_cpu_seconds = theirs.cpu_seconds;
     measured.latencies = pace.latencies();

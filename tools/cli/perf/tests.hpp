@@ -27,6 +27,7 @@ struct test {
   std::size_t greatest_size = max_size;
   std::size_t greatest_depth = max_depth;
   bool takes_batch = false;
+  bool takes_gpu = false;
   bool takes_try = false;
   bool takes_awaiter = true;
 };
