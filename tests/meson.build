@@ -86,6 +86,7 @@ simulated_world = static_library(
   'simulation/cluster.cpp',
   'simulation/connection.cpp',
   'simulation/machine.cpp',
+  'simulation/simulated_gpu.cpp',
   'simulation/simulated_link.cpp',
   'simulation/simulated_path.cpp',
   'simulation/world.cpp',
@@ -123,3 +124,4 @@ subdir('mesh')
 subdir('rpc')
 subdir('doctor')
 subdir('efa')
+subdir('gpu')

@@ -259,6 +259,15 @@ TEST_CASE("a descriptor that 0.2 stored keeps its bytes, with its claim slot") {
   CHECK(hex(cofab::remote_region::decode(bytes).encode()) == hex(bytes));
 }
 
+TEST_CASE("a descriptor of GPU memory keeps its bytes, and needs no key") {
+  const std::vector<std::byte> bytes = unhex(
+      "63667272010b000008070605040302011817161514131211001000000000000000000000000000000010000000000000"
+      "38b4ca4c8dd54d14");
+  const descriptor whole = decode_descriptor(bytes).whole;
+  CHECK((whole.on_gpu && whole.readable && whole.writable && !whole.native_atomics && whole.keys.empty()));
+  CHECK(hex(cofab::remote_region::decode(bytes).encode()) == hex(bytes));
+}
+
 TEST_CASE("any damage to a descriptor is refused") {
   const std::vector<std::byte> good = unhex(descriptor_v1);
   for (std::size_t bit = 0; bit < 8 * good.size(); ++bit) {

@@ -1,5 +1,5 @@
 # The code in the docs is compiled and linked, and the suite runs the README's program.
-pages = ['README.md', 'docs/cluster.md', 'docs/guide.md', 'docs/processes.md', 'docs/rails.md', 'docs/rpc.md', 'docs/tutorial.md']
+pages = ['README.md', 'docs/cluster.md', 'docs/gpu.md', 'docs/guide.md', 'docs/processes.md', 'docs/rails.md', 'docs/rpc.md', 'docs/tutorial.md']
 page_files = []
 foreach page : pages
   page_files += files(meson.project_source_root() / page)

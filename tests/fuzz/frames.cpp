@@ -81,10 +81,48 @@ std::vector<std::byte> plausible_frame(FuzzedDataProvider& input, std::uint64_t 
   return frame;
 }
 
-cofab::region region_of(runtime_core& runtime, std::size_t size, cofab::access rights) {
+// One record of those by which GPU memory is reached, as either end would send it.
+std::vector<std::byte> portion_frame(FuzzedDataProvider& input, std::uint64_t region) {
+  const auto small = [&input](std::uint64_t most) { return input.ConsumeIntegralInRange<std::uint64_t>(0, most); };
+  const auto flag = static_cast<std::uint8_t>(small(input.ConsumeBool() ? 1 : 5));
+  const std::uint64_t id = small(3);
+  std::array<std::byte, protocol::portion_piece::encoded_size> piece{};
+  protocol::writer(piece.data()).put(region, small(255), static_cast<std::uint32_t>(small(255)));
+  const std::vector place = protocol::encode_descriptor({1, 2, 8, true, true, false, 0, {{0, 0, 0}}}, 0, small(8));
+  const auto framed = [](const auto& record) {
+    std::vector<std::byte> frame(protocol::frame_header::size + protocol::encoded_size(record));
+    protocol::encode(record, 0, &frame[protocol::frame_header::size]);
+    return frame;
+  };
+  switch (small(4)) {
+    case 0: return framed(protocol::portion_ask{id, 0, flag, piece});
+    case 1: return framed(protocol::portion_lent{id, place});
+    case 2: return framed(protocol::portion_end{id, flag});
+    case 3: return framed(protocol::portion_answer{id, flag});
+    default: return framed(protocol::part_landed{id, small(1U << 20U)});
+  }
+}
+
+/// Its memory is the host's, so that the sanitizer checks its copies, and it makes them at once.
+struct instant_gpu final : gpu {  // NOLINT(*-virtual-class-destructor): it is a static
+  instant_gpu() : gpu(0, {}) {}
+  std::shared_ptr<std::byte> allocate(std::size_t /*size*/) override { std::abort(); }
+  gpu_export export_memory(std::span<std::byte> /*memory*/) override { std::abort(); }
+  std::shared_ptr<gpu_event> record(void* /*stream*/) override { return std::make_shared<gpu_event>(*this); }
+  void await(gpu_task& /*task*/) noexcept override {}
+  void submit(std::shared_ptr<gpu_task> task) override {
+    if (!task->begin()) return;
+    for (const auto& [device, host, size] : task->pieces)
+      task->what == gpu_task::kind::load ? std::memcpy(host, device, size) : std::memcpy(device, host, size);
+    task->finish({});
+  }
+};
+
+cofab::region region_of(runtime_core& runtime, std::size_t size, cofab::access rights, bool on_gpu) {
+  static instant_gpu only;
   const auto memory = std::make_shared<std::vector<std::byte>>(size);
   cofab::region made;
-  internals::view(made) = {runtime.register_region(*memory, rights, true, memory), *memory};
+  internals::view(made) = {runtime.register_region(*memory, rights, true, memory, {on_gpu ? &only : nullptr}), *memory};
   return made;
 }
 
@@ -94,12 +132,16 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   static const std::vector<std::byte> payload(200'000);
   FuzzedDataProvider input(data, size);
   rig host;
-  const std::array exposed{region_of(*host.runtime, 200, cofab::access::remote_read_write),
-                           region_of(*host.runtime, 200, cofab::access::remote_read)};
-  const cofab::region local = region_of(*host.runtime, 70'000, cofab::access::local);
-  const cofab::remote_region remote = internals::remote(std::make_shared<protocol::descriptor>(protocol::descriptor{
-                                                            1, 1, local.size(), true, true, false, 0, {{0, 0, 0}}}),
-                                                        0, local.size());
+  const bool exposed_on_gpu = input.ConsumeBool();
+  const bool local_on_gpu = input.ConsumeBool();
+  const bool remote_on_gpu = input.ConsumeBool();
+  const std::array exposed{region_of(*host.runtime, 200, cofab::access::remote_read_write, exposed_on_gpu),
+                           region_of(*host.runtime, 200, cofab::access::remote_read, exposed_on_gpu)};
+  const cofab::region local = region_of(*host.runtime, 70'000, cofab::access::local, local_on_gpu);
+  const cofab::remote_region remote =
+      internals::remote(std::make_shared<protocol::descriptor>(
+                            protocol::descriptor{1, 1, local.size(), true, true, false, 0, {{0, 0, 0}}, remote_on_gpu}),
+                        0, local.size());
 
   auto owned = std::make_unique<open_pair>();
   open_pair& wire = *owned;
@@ -133,7 +175,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     const auto any_size = [&input](std::size_t most) {
       return input.ConsumeIntegralInRange<std::size_t>(0, input.ConsumeBool() ? most : 8);
     };
-    switch (input.ConsumeIntegralInRange(0, told.open ? 13 : 0)) {
+    switch (input.ConsumeIntegralInRange(0, told.open ? 16 : 0)) {
       case 0: return wire.deliver(input.ConsumeBytes<std::byte>(input.ConsumeIntegral<std::uint8_t>()));
       case 1: return begin<receive_operation>(held, lane);
       case 2: return begin<region_receive>(held, lane, local.slice(0, any_size(local.size())));
@@ -157,6 +199,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
           op->cancel(*op, input.PickValueInArray({cancellation::terminal, cancellation::partial, cancellation::total}));
         return;
       }
+      case 11: return begin<region_send>(held, lane, local.slice(0, any_size(local.size())));
+      case 12:
+      case 13: return wire.deliver(portion_frame(input, internals::descriptor(exposed[lane].remote())->region));
       default: return wire.deliver(plausible_frame(input, internals::descriptor(exposed[lane].remote())->region));
     }
   };

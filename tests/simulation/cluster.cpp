@@ -43,6 +43,7 @@ void cluster::start(std::size_t index) {
   config.cancel_grace = cancel_grace;
   config.secret = secret_;
   if (work_ && world_.one_in(12)) config.max_rails = (world_.survivable || world_.flawless ? 1 : 0) + world_.below(2);
+  if (world_.has_gpus && world_.one_in(2)) config.max_staging_bytes = (2 + world_.below(6)) << 20U;
   next.runtime = detail::internals::make<cofab::runtime>(
       std::make_shared<detail::runtime_core>(next.loop, detail::shared_resources(config, next.host), 0));
   if (work_) work_->on_start(index);
@@ -140,6 +141,7 @@ bool cluster::advance(time_point until) {
   bool serves_all = true;
   for (unsigned step = 1;; ++step) {
     time_point next = time_point::max();
+    serves_all = std::exchange(world_.has_posted, false) || serves_all;
     for (node& each : nodes_) {
       if (!each.io) continue;
       const bool frozen = each.host->frozen_until > world_.now;
@@ -213,10 +215,10 @@ void cluster::run(workload& work) {
     require(left.sessions + left.operations_in_flight + left.receive_memory == 0, "a session was left at the end");
     // A slab of each size of frame.
     constexpr std::size_t claim_slots = 128 * detail::protocol::claim_slot_size;
-    require(left.pinned_bytes <=
-                claim_slots + 16 * left.domains *
-                                  (detail::protocol::rail_frame_size + detail::protocol::small_frame_size +
-                                   detail::protocol::medium_frame_size + detail::protocol::wide_frame_size),
+    require(left.pinned_bytes <= left.staging_bytes + claim_slots +
+                                     16 * left.domains *
+                                         (detail::protocol::rail_frame_size + detail::protocol::small_frame_size +
+                                          detail::protocol::medium_frame_size + detail::protocol::wide_frame_size),
             "memory was left pinned at the end");
     each.runtime.reset();
   }

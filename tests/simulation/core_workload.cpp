@@ -8,6 +8,7 @@
 #include "simulation/fleeting_memory.hpp"
 #include "simulation/handler.hpp"
 #include "simulation/ledger.hpp"
+#include "simulation/simulated_gpu.hpp"
 
 namespace simulation {
 namespace {
@@ -18,17 +19,17 @@ using cofab::session;
 
 constexpr unsigned checked_lanes = 2;
 constexpr unsigned notice_lane = 2;
+constexpr std::size_t several_portions = 3'300'000;
 
 /// A region that is handed out in slices, each used by one operation only. Its memory outlives the run.
 struct arena {
-  static constexpr std::size_t size = 600'000;
-
   std::span<std::byte> memory;
   std::size_t node = 0;
   region handle;
   region successor;  // The same memory, registered again after its revocation. No peer is told of it.
   cofab::remote_region descriptor;
   std::size_t used = 8;  // The first word is for atomics.
+  bool on_gpu = false;
   bool released = false;
   bool closed_to_peers = false;
   bool program_ended = false;
@@ -127,7 +128,7 @@ class core final : public workload {
     side& end = *held[held.size() - 1 - std::min<std::size_t>(w_.up_to(std::uint64_t{4}), held.size() - 1)];
     const auto lane = static_cast<unsigned>(w_.below(checked_lanes));
     const std::uint64_t roll = w_.below(w_.flawless ? 86 : w_.survivable ? 96 : 100);
-    if (roll < 28) return send(end, lane, any_size());
+    if (roll < 28) return send(end, lane, w_.has_gpus && w_.one_in(30) ? w_.below(several_portions) : any_size());
     if (roll < 32 && !w_.flawless) return receive_in_a_race(end, lane);
     if (roll < 52) return receive(end, lane);
     if (roll < 56) return poll(end, lane);
@@ -241,8 +242,10 @@ class core final : public workload {
     entry.may_be_withdrawn = size >= 8;
     const auto start = [&](auto token) {
       const session on = end.handle.lane(lane);
-      if (const region registered = w_.one_in(6) ? as_region(end.node, bytes) : region())
+      if (const region registered = w_.one_in(w_.has_gpus ? 2 : 6) ? as_region(end.node, bytes) : region()) {
+        if (registered.gpu()) fill_late(bytes, entry.seed);
         return on.async_send(registered, std::move(token));
+      }
       if (w_.one_in(8)) return on.async_send(std::vector(bytes.begin(), bytes.end()), std::move(token));
       if (!w_.one_in(5)) return on.async_send(bytes, std::move(token));
       std::vector<asio::const_buffer> parts;
@@ -265,10 +268,17 @@ class core final : public workload {
         entry.may_be_withdrawn);
   }
 
+  void fill_late(std::span<std::byte> bytes, std::uint64_t seed) {
+    std::ranges::fill(bytes, std::byte{});
+    launch([this, bytes, seed] {
+      if (!w_.completed.overlaps(bytes)) test::fill(bytes, seed);
+    });
+  }
+
   /// Null if it cannot be registered.
   region as_region(std::size_t node, std::span<std::byte> bytes) {
     try {
-      return nodes_.runtime(node).register_memory(bytes);
+      return register_in(nodes_.runtime(node), w_.on_gpu(), bytes);
     } catch (const cofab::error&) {
       return {};
     }
@@ -292,14 +302,15 @@ class core final : public workload {
 
   void receive(side& end, unsigned lane, const std::shared_ptr<race>& in_race = {}) {
     if (!end.draining && w_.one_in(6)) lane = notice_lane;
-    const std::size_t room = w_.flawless || w_.one_in(2) ? 160'000 : any_size();
+    const std::size_t ample = w_.has_gpus && (w_.flawless || w_.one_in(3)) ? several_portions : 160'000;
+    const std::size_t room = w_.flawless || w_.one_in(2) ? ample : any_size();
     const region into = !end.draining && w_.one_in(4) ? as_region(end.node, take_memory(room)) : region();
     const auto start = [&](auto token) {
       if (into) return end.handle.lane(lane).async_receive_into(into, std::move(token));
       end.handle.lane(lane).async_receive(std::move(token));
     };
     issue_("receive", end.node, start,
-           [this, &end, lane, in_race, memory = into.bytes(), count = counted(end.receiving)](outcome& done) {
+           [this, &end, lane, in_race, memory = behind(into.bytes()), count = counted(end.receiving)](outcome& done) {
              w_.completed.add(memory);
              w_.freeze(memory);
              if (in_race && !in_race->wins()) return require(!!done.code, "the loser of a race took a message");
@@ -330,12 +341,13 @@ class core final : public workload {
     for (arena& each : arenas_) {
       // A stale descriptor is used now and then, as a careless program would.
       const bool usable = each.handle && !w_.revoked.overlaps(each.memory) && !revoking_.contains(&each);
-      if (each.node == node && each.used + room <= arena::size && (usable || (w_.faulty && w_.one_in(30))))
+      if (each.node == node && each.used + room <= arena_size_ && (usable || (w_.faulty && w_.one_in(30))))
         return &each;
     }
     if (!nodes_.awake(node)) return nullptr;
     arena& made = arenas_.emplace_back();
-    made.memory = take_memory(arena::size);
+    made.memory = take_memory(arena_size_);
+    made.on_gpu = w_.on_gpu();
     made.node = node;
     std::ranges::fill(made.memory.first(8), std::byte{});
     const std::shared_ptr<void> owner(nullptr, [this, &made](void*) {
@@ -344,10 +356,11 @@ class core final : public workload {
       close_to_peers(made);
     });
     try {
-      made.handle = nodes_.runtime(node).register_memory(made.memory, cofab::access::remote_read_write, owner);
+      made.handle =
+          register_in(nodes_.runtime(node), made.on_gpu, made.memory, cofab::access::remote_read_write, owner);
     } catch (const cofab::error& failure) {
       require(w_.faulty && failure.code() == errc::registration_failed, "a registration failed for no reason");
-      made.used = arena::size;
+      made.used = arena_size_;
       return nullptr;
     }
     made.descriptor = cofab::remote_region::decode(made.handle.remote().encode());
@@ -382,7 +395,8 @@ class core final : public workload {
 
   void move_memory(side& end, bool reading) {
     const std::size_t entries = w_.one_in(3) ? 1 + w_.up_to(std::uint64_t{150}) : 1;
-    const std::size_t most = std::max<std::size_t>(entries == 1 && w_.one_in(10) ? 290'000 : any_size() / entries, 1);
+    const std::size_t most =
+        std::max<std::size_t>(entries == 1 && w_.one_in(10) ? (arena_size_ / 2) - 10'000 : any_size() / entries, 1);
     const std::size_t room = 2 * entries * (most + 1);
     arena* const here = arena_of(end.node, room);
     arena* const there = arena_of(end.other->node, room);
@@ -464,7 +478,7 @@ class core final : public workload {
     const std::span<std::byte> target = given_up.back().second;
     const region source = as_region(end.node, take_memory(target.size()));
     if (!source) return;
-    test::fill(source.bytes(), seed);
+    test::fill(behind(source.bytes()), seed);
     const auto place =
         there.descriptor.slice(static_cast<std::size_t>(target.data() - there.memory.data()), target.size());
     end.handle.async_write(source, place, issue_.plain("later write", end.node, [this, target, seed](outcome& done) {
@@ -482,7 +496,7 @@ class core final : public workload {
 
   void add(side& end) {
     arena* const there = arena_of(end.other->node, 0);
-    if (!there) return;
+    if (!there || there->on_gpu) return;
     ++there->adds_begun;
     issue_(
         "add", end.node, [&](auto token) { end.handle.async_fetch_add(there->descriptor, 1, std::move(token)); },
@@ -508,6 +522,7 @@ class core final : public workload {
   cluster& nodes_;
   issuer issue_;
   fleeting_memory fleeting_;
+  std::size_t arena_size_ = w_.has_gpus ? several_portions : 600'000;
   std::vector<std::unique_ptr<std::byte[]>> memory_;
   std::array<cofab::listener, node_count> listeners_;
   std::map<std::size_t, std::array<side, 2>> connections_;

@@ -4,6 +4,7 @@
 #include <cofab/pool.hpp>
 
 #include "simulation/handler.hpp"
+#include "simulation/simulated_gpu.hpp"
 #include "support/pattern.hpp"
 
 namespace simulation {
@@ -38,7 +39,7 @@ class fleeting_memory {
   // it. No peer is told of that successor.
   cofab::remote_region unowned(std::size_t owner, std::size_t size) {
     const std::span<std::byte> memory = take_memory(size);
-    cofab::region exposed = nodes_.runtime(owner).register_memory(memory, cofab::access::remote_read_write);
+    cofab::region exposed = register_in(nodes_.runtime(owner), w_.on_gpu(), memory, cofab::access::remote_read_write);
     const cofab::remote_region descriptor = exposed.remote();
     w_.after(moment(), [this, owner, memory, last = std::move(exposed)]() mutable {
       last = {};

@@ -1,6 +1,7 @@
 #include "simulation/machine.hpp"
 
 #include "link/packet/staged_link.hpp"
+#include "simulation/simulated_gpu.hpp"
 #include "simulation/simulated_link.hpp"
 
 namespace simulation {
@@ -117,11 +118,13 @@ class machine::nic_domain final : public detail::domain {
  public:
   nic_domain(std::shared_ptr<machine> of, std::uint32_t nic) : machine_(std::move(of)), nic_(nic) {
     traits_ = current().traits;
+    traits_.pci_path = pci_path_of_nic(nic);
   }
 
   std::unique_ptr<detail::registration> register_memory(std::span<const std::byte> memory,
                                                         detail::usage purpose) override {
     world& w = current();
+    require(is_gpu_address(memory.data()) == (purpose.exported != nullptr), "GPU memory was registered as the host's");
     if (w.faulty && w.one_in(w.registration_failure_odds)) throw std::system_error(ENOMEM, std::generic_category());
     // As on mlx5, the last key to be freed is the first to be given again.
     const bool recycled = traits_.keys_recycle && !machine_->freed_keys_[nic_].empty();
@@ -140,8 +143,7 @@ class machine::nic_domain final : public detail::domain {
     made->local_key = reinterpret_cast<void*>(number);
     made->base = traits_.registers_local_memory ? reinterpret_cast<std::uintptr_t>(memory.data()) : 0;
     purpose.remote_write |= purpose.read_sink && traits_.read_sink_is_writable;
-    machine_->local_keys_[number] =
-        machine_->keys_[key] = {nic_, {const_cast<std::byte*>(memory.data()), memory.size()}, purpose, made->base};
+    machine_->local_keys_[number] = machine_->keys_[key] = {nic_, behind(memory), purpose, made->base};
     return made;
   }
 

@@ -4,7 +4,8 @@
 // Some seeds have no faults, and there nothing may fail. In others things are given up and one path fails at a time,
 // and there no session may end and no bystander fail. In all of them it checks that:
 // - each operation completes once, not inside a call, and never with protocol_violation;
-// - the fabric touches no byte after its operation's completion, its revocation, or its owner's release;
+// - neither the fabric nor a GPU's late copy touches a byte after its operation's completion, its revocation, or its
+// owner's release;
 // - a cancelled operation ends within cancel_grace, and nothing of a write lands after a later message or write;
 // - messages arrive whole, once and in order, and a transfer that succeeded has landed;
 // - a message follows its lane's writes, the loser of a race takes none, and a program that ends delivers them all;
@@ -34,6 +35,7 @@ summary run_seed(std::uint64_t seed, bool tracing) {
   world.flawless = seed % 5 == 1;
   world.survivable = seed % 5 == 2 || seed % 10 == 5;
   world.fault_in_handshakes = seed % 100 == 27;
+  world.has_gpus = seed % 7 < 2;
   simulation::cluster nodes(world);
   const auto make = seed % 5 == 0                      ? simulation::services_workload
                     : seed % 20 == 3 || seed % 20 == 7 ? simulation::overload_workload

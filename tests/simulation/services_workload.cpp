@@ -4,6 +4,7 @@
 #include <set>
 
 #include "simulation/handler.hpp"
+#include "simulation/simulated_gpu.hpp"
 #include "support/pattern.hpp"
 
 namespace simulation {
@@ -111,8 +112,8 @@ class services final : public workload {
     require(test::holds(wanted.ballast, wanted.seed), "a call's argument was damaged");
     co_await runtime.async_sleep(std::chrono::microseconds(wanted.delay_us));
     if (call.pieces() != 0) {
-      const cofab::region source = runtime.allocate(call.piece_size(0));
-      test::fill(source.bytes(), wanted.seed);
+      const auto bytes = std::make_shared<std::vector<std::byte>>(test::pattern(call.piece_size(0), wanted.seed));
+      const cofab::region source = register_in(runtime, current().on_gpu(), *bytes, cofab::access::local, bytes);
       co_await call.async_write(source, 0, 0);
     }
     co_return wanted.seed + 1;
@@ -171,7 +172,7 @@ class services final : public workload {
                                     size);
     cofab::region lent;
     try {
-      if (size != 0) lent = nodes_.runtime(node).register_memory(page, cofab::access::remote_write);
+      if (size != 0) lent = register_in(nodes_.runtime(node), w_.on_gpu(), page, cofab::access::remote_write);
     } catch (const cofab::error&) {
       return;
     }

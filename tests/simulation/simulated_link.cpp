@@ -5,6 +5,8 @@
 
 #include <cofab/error.hpp>
 
+#include "simulation/simulated_gpu.hpp"
+
 namespace simulation {
 namespace {
 
@@ -37,7 +39,7 @@ struct transfer {
       remote_span& remote = left.remote[there];
       std::size_t size = std::min(local.size, remote.size);
       if (size > 1 && current().one_in(3)) size = 1 + current().below(size - 1);
-      parts.push_back({{local.data, size, local.local_key}, {remote.address, size, remote.key}, {}});
+      parts.push_back({{behind(local.data), size, local.local_key}, {remote.address, size, remote.key}, {}});
       local.data += size;
       remote.address += size;
       here += (local.size -= size) == 0 ? 1 : 0;
@@ -171,6 +173,8 @@ class simulated_pair final : public detail::queue_pair {
     const detail::domain_traits& limits = current().traits;
     require(post.local_count <= limits.local_spans && post.remote_count <= limits.remote_spans,
             "a post exceeded the provider's limits");
+    for (const local_span& next : std::span(post.local).first(post.local_count))
+      require(!is_gpu_address(next.data) || next.size > limits.inject_size, "the CPU would copy GPU memory for a NIC");
     if (refuses()) return false;
     start_transfer(*end_, std::make_shared<transfer>(post), post.reading);
     return true;

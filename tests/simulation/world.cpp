@@ -53,6 +53,7 @@ cofab::detail::domain_traits provider_like(std::uint64_t which) {
   traits.max_transfer = 50'000;
   traits.native_atomics = traits.atomics_exclude_all = which == 1;
   traits.write_needs_flush = which == 1;
+  if (which == 1) traits.gpu_obstacle.clear();
   traits.write_needs_fence = traits.read_sink_is_writable = which == 2;
 
   return traits;

@@ -66,6 +66,8 @@ class world {
     return below((most >> below(static_cast<std::uint64_t>(std::bit_width(most)) + 1)) + 1);
   }
   duration up_to(duration most) { return duration(up_to(static_cast<std::uint64_t>(most.count()))); }
+  /// Whether the next region is to be the GPU's.
+  bool on_gpu() { return has_gpus && one_in(2); }
   /// How long one step of the fabric takes.
   duration latency() {
     return fixed_crossing ? 1us : 1us + up_to(faulty && one_in(50) ? duration(20ms) : duration(100us));
@@ -101,6 +103,10 @@ class world {
   std::array<by_pair, most_paths> cut_until{};
   std::array<by_pair, most_paths> narrow_until{};
   std::optional<duration> fixed_crossing;  // For a script: crossing the network takes this, and all else no time.
+  bool has_gpus = false;
+  bool has_posted = false;  // The GPU has, to some node's io_context.
+  time_point kernels_end;
+  time_point copies_end;
   std::vector<std::weak_ptr<endpoint>> endpoints;
 
   range_set completed;  // Its operation has completed.

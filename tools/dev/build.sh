@@ -7,7 +7,7 @@ use_build() {
   export CCACHE_BASEDIR=$root # Lets a copy of the tree use what this one compiled.
 }
 
-# Adds the build's Meson options to the caller's `options`, and may set its `compiler` and `unity`.
+# Adds the build's Meson options to the caller's `options`, and may set its `compiler`.
 describe_build() {
   local sanitizers=('-Db_sanitize=address,undefined' -Db_lundef=false)
   case $build_name in
@@ -34,8 +34,7 @@ describe_build() {
       ;;
     newest-*)
       options+=(-Dbuildtype=plain -Dpmix=disabled)
-      # This one compiles each file alone, so each must include what it uses.
-      [[ $build_name != newest-clang++ ]] || options+=(-Dasio=boost) unity=off
+      [[ $build_name != newest-clang++ ]] || options+=(-Dasio=boost)
       ;;
     fuzz)
       need_packages clang-19 libclang-rt-19-dev libasio-dev
@@ -54,9 +53,8 @@ configure() {
 
   # The installed files find each other by relative paths, so `install` can put them under any prefix.
   local options=(--prefix=/ --libdir=lib --wrap-mode=nodownload) compiler=${CXX:-g++} recipe
-  local unity=on # Asio's headers take most of the time, so files are compiled together.
   describe_build
-  options+=("-Dunity=$unity" -Dunity_size=16)
+  options+=(-Dunity=on -Dunity_size=16) # Asio's headers take most of the time, so files are compiled together.
   if have ccache; then compiler="ccache $compiler"; fi
   recipe="PKG_CONFIG_PATH=${PKG_CONFIG_PATH-} $compiler ${options[*]}"
   if have dpkg-query; then recipe+=" without $(missing_packages "${optional_packages[@]}" | xargs)"; fi

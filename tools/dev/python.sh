@@ -24,13 +24,13 @@ find_nanobind() {
   fi
 }
 
-# Adds the extension to the configured build. That compiles nothing again.
+# configure_python [INTERPRETER]: adds the extension to the configured build. That compiles nothing again.
 configure_python() {
   need_packages "${python_packages[@]}"
   configure
   local wanted nanobind
   nanobind=$(find_nanobind "$system_python")
-  wanted=("-Dpython=$system_python" "-Dnanobind=$nanobind")
+  wanted=("-Dpython=${1:-$system_python}" "-Dnanobind=$nanobind")
   [[ ! -e $build_dir/python.recipe || $(<"$build_dir/python.recipe") != "${wanted[*]}" ]] || return 0
   { meson configure "${wanted[@]}" "$build_dir" && ninja -C "$build_dir" build.ninja; } &>"$build_dir/setup.log" ||
     fail "Meson could not configure the Python package:"$'\n'"$(tail -n 20 "$build_dir/setup.log")"
@@ -86,7 +86,7 @@ python_on_this_host() {
 dev_python() {
   [[ $build_name == release || $build_name == checked ]] || misuse "python takes the release or the checked build"
   need_packages "${build_packages[@]}" "${test_packages[@]}"
-  build_python examples/{echo,services/page_store} python/cpp_peer
+  build_python examples/{echo,services/page_store} python/cpp_peer tests/gpu/libcuda.so.1
   local pytest=(-m pytest -p pytest_timeout -p no:cacheprovider --quiet --tb=short)
   local -x PYTHONPATH=$site PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 COFAB_TEST_BUILD=$build_dir
   if [[ $* == rxe ]]; then python_in_guest; else python_on_this_host "$@"; fi

@@ -38,8 +38,13 @@ suite_in_guest() {
   local driver=$1
   shift
   local guest=(env --chdir "$build_dir" "$root/tools/guest/run" "$driver" env "$@")
-  counted "the suite on $driver" "${guest[@]}" tests/cofab_tests
+  local only=()
+  # With other settings than the plain ones, CI spares the emulator the tests that do not move memory.
+  [[ $# == 0 || -z ${BRIEF_GUEST_SUITES-} ]] || only=('--source-file=*/rma_test.cpp,*/rails_test.cpp,*/safety_test.cpp,*/messages_test.cpp')
+  counted "the suite on $driver" "${guest[@]}" tests/cofab_tests "${only[@]}"
   if [[ $driver == rxe && $# == 0 ]]; then
+    # Preloaded, the stand-in gives Soft-RoCE dmabufs.
+    counted "gpu_tests on $driver" "${guest[@]}" "LD_PRELOAD=$build_dir/tests/gpu/libcuda.so.1" tests/gpu/gpu_tests
     counted "host_tests on $driver" "${guest[@]}" tests/host_tests
     counted "cofab check on $driver" "${guest[@]}" --unset=COFAB_SECRET tools/cofab check --local
     counted "rpc_tests on $driver" "${guest[@]}" tests/rpc/rpc_tests
@@ -75,6 +80,9 @@ suites_with() {
   for program in cofab_tests host_tests rpc/rpc_tests rpc/service_tests; do
     counted "$program with $1" env "$@" "$build_dir/tests/$program"
   done
+  # The stand-in for the driver goes before any libfabric that need_libfabric chose.
+  counted "gpu_tests with $1" env "$@" "LD_LIBRARY_PATH=$build_dir/tests/gpu${library_path:+:${library_path#*=}}" \
+    "$build_dir/tests/gpu/gpu_tests"
   counted "mesh_tests with $1" env "$@" "$build_dir/tests/mesh/mesh_tests" '--source-file-exclude=*programs.cpp,*mismatch.cpp'
 }
 
