@@ -36,6 +36,7 @@ extension = python.extension_module(
     'native/process.cpp',
     'native/server.cpp',
     'native/session.cpp',
+    'native/waiting.cpp',
   ),
   dependencies: [cofab_internal_dep, nanobind_headers],
   link_with: nanobind,

@@ -1,6 +1,7 @@
 """asyncio on cofab: messages, remote memory and RPC over RDMA, TCP and shared memory.
 
-Start with `Runtime`. Only cofab makes a Call, Listener, Reader, Region or Session: their constructors are not API.
+Start with `Runtime`. `cofab.sync` has the same classes for programs without an event loop. Only cofab makes a Call,
+Listener, Reader, Region or Session: their constructors are not API.
 """
 
 from . import _native

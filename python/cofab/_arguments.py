@@ -1,9 +1,11 @@
 """Checks and conversions of what users pass."""
 
 import array
+import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
+from numbers import Real
 from typing import Any, Literal, SupportsIndex, TypeAlias, TypeVar, get_args
 
 from ._errors import error
@@ -45,10 +47,25 @@ def unsigned_array(values: Any, name: str) -> object:
         raise error("out_of_range", f"{name} must each be from 0 to 2**64 - 1") from None
 
 
-def sizes_of(size: Any) -> object:
+def sizes_of(size: Any, name: str = "size") -> object:
     # An array of no dimensions has `__iter__` too.
     several = isinstance(size, Iterable) and getattr(size, "ndim", 1) != 0
-    return unsigned_array(size if several else (size,), "size")
+    return unsigned_array(size if several else (size,), name)
+
+
+def rows_of(values: Any, count: int | None, name: str, convert: Callable[[Any, str], object]) -> list[object]:
+    """A buffer for each of `count` regions, from values that they share or from a row for each. None is a lone region."""
+    if count is None:
+        return [convert(values, name)]
+    if isinstance(values, list | tuple):
+        has_rows = bool(values) and isinstance(values[0], Iterable) and getattr(values[0], "ndim", 1) != 0
+    else:
+        has_rows = getattr(values, "ndim", 1) == 2
+    if not has_rows:
+        return [convert(values, name)] * count
+    if len(values) != count:
+        raise error("invalid_argument", f"a batch has {count} regions, and {name} has {len(values)} rows")
+    return [convert(row, name) for row in values]
 
 
 def duration(seconds: float, name: str) -> timedelta:
@@ -57,6 +74,15 @@ def duration(seconds: float, name: str) -> timedelta:
     if not 0 <= seconds <= _LONGEST_TIME:
         raise error("invalid_argument", f"{name} must be from 0 to {_LONGEST_TIME} seconds, and is {seconds}")
     return timedelta(seconds=seconds)
+
+
+def seconds_of(timeout: float) -> float:
+    """What is left of a deadline that has passed is negative, and counts as 0."""
+    if not isinstance(timeout, (float, int, Real)):
+        raise TypeError(f"timeout must be a number of seconds or None, and got {type(timeout).__name__}")
+    if math.isnan(timeout):
+        raise error("invalid_argument", "timeout must be a number of seconds, and is nan")
+    return min(max(float(timeout), 0.0), _LONGEST_TIME)
 
 
 def choice(value: str, name: str, choices: tuple[str, ...]) -> int:
@@ -71,6 +97,8 @@ def rights(access: Access) -> int:
 
 def expect(value: object, kind: type[T], name: str) -> T:
     if not isinstance(value, kind):
+        if type(value).__module__ == "cofab.sync" and type(value).__name__ == kind.__name__:
+            raise TypeError(f"{name} is from cofab.sync, whose objects do not mix with asyncio's: use one or the other")
         raise TypeError(f"{name} must be a {kind.__name__}, and got {type(value).__name__}")
     return value
 

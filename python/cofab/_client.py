@@ -13,8 +13,9 @@ from . import _native
 from ._arguments import Integers, duration, expect, names, unsigned, unsigned_array
 from ._buffers import Data, view_of
 from ._errors import Closed, Error, error
+from ._feed import Feed
 from ._memory import Region, checked, register
-from ._operations import Feed, close_now, perform, perform_now
+from ._operations import close_now, perform, perform_now
 from ._runtime import Runtime
 from ._session import Session
 

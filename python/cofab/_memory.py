@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
 from . import _native
 from ._arguments import Access, expect, rights, unsigned
@@ -93,8 +93,11 @@ class Region(_native.Region):
     def __len__(self) -> int:
         return self._size()
 
-    def __getitem__(self, part: slice) -> Region:
-        return Region(self._slice(*_bounds(part, self._size())), self._runtime, is_slice=True, streams=self._streams)
+    def __getitem__(self, part: slice) -> Self:
+        return self._part(self._slice(*_bounds(part, self._size())), self._streams)
+
+    def _part(self, native: _native.Region, streams: tuple[object, ...]) -> Self:
+        return type(self)(native, self._runtime, is_slice=True, streams=streams)
 
     @property
     def gpu(self) -> int | None:
@@ -107,10 +110,10 @@ class Region(_native.Region):
             raise AttributeError("this region is in host memory")
         return {"shape": (len(self),), "typestr": "|u1", "data": self._address(), "version": 3}
 
-    def after(self, stream: Any) -> Region:
+    def after(self, stream: Any) -> Self:
         """The same GPU memory, on which each operation also waits for this stream: PyTorch's, CuPy's or a handle."""
         handle = unsigned(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)), "a stream's handle")
-        return Region(self._after(handle), self._runtime, is_slice=True, streams=(*self._streams, stream))
+        return self._part(self._after(handle), (*self._streams, stream))
 
     async def ready(self) -> None:
         """Waits as an operation on this region would. Peers do not wait for your streams, so await this before you tell
@@ -176,6 +179,10 @@ def local(region: Region, name: str) -> _native.Region:
     """The region, for an operation that starts now."""
     gpu = checked(region, name)._gpu()
     return region if gpu is None else region._after_queued(current_streams(gpu))
+
+
+def all_local(regions: Iterable[Region], name: str) -> list[_native.Region]:
+    return [local(each, name) for each in regions]
 
 
 def register(on: _native.Handle, memory: Data, access: Access | None, *, briefly: bool = False) -> Region:

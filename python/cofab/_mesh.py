@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from . import _native
 from ._arguments import expect, names, unsigned
+from ._broadcast import broadcast
 from ._buffers import Data, view_of
 from ._errors import Closed
-from ._operations import Feed, close_now, perform, perform_now
+from ._feed import Feed
+from ._operations import Turn, close_now, perform, perform_now
 from ._runtime import Runtime
 from ._session import Listener, Session
+from ._tree import MAX_BYTES, Tree
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,10 @@ class MeshEvent:
 
 def _holds_own_messages(session: Session) -> bool:
     """Tells the native session what has been read. Returns whether messages are ready that it no longer has."""
-    for lane in session._lanes.values():
-        lane.acknowledge()
-    return any(len(lane.ready) > lane.previewed for lane in session._lanes.values())
+    with session._mutex:
+        for lane in session._lanes.values():
+            lane.acknowledge()
+        return any(len(lane.ready) > lane.previewed for lane in session._lanes.values())
 
 
 class Mesh:
@@ -47,7 +52,7 @@ class Mesh:
     ) -> None:
         own = None if listener is None else expect(listener, Listener, "listener")._native
         handle = expect(runtime, Runtime, "runtime")._handle
-        self._join(_native.make_mesh(handle, unsigned(rank, "rank", 32), names(addresses, "addresses"), own))
+        self._join(handle, _native.make_mesh(handle, unsigned(rank, "rank", 32), names(addresses, "addresses"), own))
 
     @classmethod
     def from_launcher(cls, runtime: Runtime, host: str = "") -> Mesh:
@@ -59,7 +64,7 @@ class Mesh:
         made = cls.__new__(cls)
         on = expect(runtime, Runtime, "runtime")._handle
         listening = perform_now(_native.listen_for_job(on, expect(host, str, "host")))
-        made._join(_native.join_job(listening))
+        made._join(on, _native.join_job(listening))
         return made
 
     @staticmethod
@@ -67,8 +72,10 @@ class Mesh:
         """Whether a launcher that `from_launcher` can use started this process."""
         return _native.launched()
 
-    def _join(self, making: _native.Operation[_native.Mesh]) -> None:
+    def _join(self, runtime: _native.Handle, making: _native.Operation[_native.Mesh]) -> None:
         self._native = perform_now(making)
+        self._runtime = runtime
+        self._collectives = Turn()  # A broadcast is several of the library's.
         self._peers: dict[int, Session] = {}
         self._events: Feed[tuple[int, bool, bool, int, str]] = Feed()
 
@@ -118,11 +125,26 @@ class Mesh:
 
         Raises PeerLost if a member is lost. Cancelling counts as a loss for the others.
         """
-        await perform(self._native.barrier())
+        async with self._collectives.lock():
+            await perform(self._native.barrier())
 
     async def all_gather(self, value: Data) -> list[bytes]:
         """Every member's value, of up to 8 KiB, by rank. It fails as `barrier` does."""
-        return await perform(self._native.all_gather(view_of(value)))
+        gathering = self._native.all_gather(view_of(value))
+        async with self._collectives.lock():
+            return await perform(gathering)
+
+    async def broadcast(
+        self, tree: Tree = None, *, root: int = 0, device: Any = None, max_bytes: int = MAX_BYTES
+    ) -> Tree:
+        """Gives every member the tree of `root`, as `Session.send_tensors` takes one, or its Region or list of them.
+
+        The other members' trees are filled in place, as by `receive_tensors(into=tree)`, and one that gives None gets a
+        new tree. Each returns its own. If any does not match, all raise with its rank and the key, and nothing is
+        written. It fails as `barrier` does, and nothing lands once it has ended.
+        """
+        async with self._collectives.lock():
+            return await broadcast(self._native, self._runtime, tree, unsigned(root, "root", 32), device, max_bytes)
 
     async def close(self) -> None:
         """Tells the others that this member has left, and closes every session."""

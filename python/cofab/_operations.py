@@ -1,4 +1,8 @@
-"""Waits for native operations, from a coroutine or from plain code."""
+"""Waits for native operations.
+
+Each operation of the package is one coroutine, which awaits only `finish`, `perform` and a `Turn`. An event loop can run
+it, and so can `block`.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +10,22 @@ import asyncio
 import itertools
 import logging
 import os
+import threading
+import time
+import types
 import weakref
-from collections import deque
 from collections.abc import Awaitable, Callable, Generator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context, ContextVar, copy_context
+from errno import ETIMEDOUT
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from . import _native
-from ._errors import Closed
+from ._arguments import seconds_of
+from ._errors import Closed, error
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 logger = logging.getLogger("cofab")
 _LOG_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING)
@@ -165,15 +172,12 @@ class _Waiter:
 
 
 _mailboxes: weakref.WeakValueDictionary[int, _Mailbox] = weakref.WeakValueDictionary()
-_feeds: weakref.WeakSet[Feed[Any]] = weakref.WeakSet()
 
 
 def _after_fork() -> None:
     for mailbox in list(_mailboxes.values()):
         mailbox.disown()
     _mailboxes.clear()
-    for feed in _feeds:
-        feed.ready.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -200,8 +204,113 @@ def when_loop_closes(act: Callable[[], object]) -> Callable[[], object]:
     return watch
 
 
+class _Thread(threading.local):
+    turns: list[threading.RLock] | None = None
+    """Those of the blocking call whose coroutine is running; None at any other time."""
+
+
+_thread = _Thread()
+
+
+@types.coroutine
+def _blocked_on(awaited: Any) -> Generator[Any, None, None]:
+    try:
+        yield awaited
+    except BaseException:
+        awaited.stop()  # An interrupt may have come before its wait did.
+        raise
+
+
+def block(work: Any, timeout: float | None, mutex: AbstractContextManager[object] = nullcontext()) -> Any:  # noqa: B008
+    """Runs an operation's coroutine on this thread. A timeout or an interrupt cancels it, as it would a task.
+
+    Its code runs under `mutex`, and its waits do not. So among threads it is as atomic as it would be among tasks.
+    """
+    outer = _thread.turns
+    turns: list[threading.RLock] = []
+    cause: BaseException | None = None
+    cancels = False
+    try:
+        deadline = None if timeout is None else time.monotonic() + seconds_of(timeout)
+        while True:
+            try:
+                with mutex:
+                    try:
+                        _thread.turns = turns
+                        awaited = work.throw(asyncio.CancelledError()) if cancels else work.send(None)
+                    finally:
+                        _thread.turns, cancels = outer, False
+                if not awaited.wait_or_stop(None if deadline is None else max(deadline - time.monotonic(), 0.0)):
+                    raise error("timed_out", f"{work.__name__.strip('_')} did not end within {timeout} s", ETIMEDOUT)
+            except BaseException as failure:
+                if work.cr_suspended:
+                    cause, cancels, deadline = failure, True, None
+                elif cause:
+                    raise cause from None
+                elif isinstance(failure, StopIteration):
+                    return failure.value
+                else:
+                    raise
+    finally:
+        cause = None  # Its traceback has this frame.
+        work.close()
+        for turn in turns:
+            try:  # noqa: SIM105
+                turn.release()
+            except RuntimeError:  # It was never taken.
+                pass
+        if _native.has_log():
+            forward_log()
+
+
+class _ThreadsLock:
+    """A blocking call keeps it to its end, where `block` releases it however the call was interrupted."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    async def acquire(self) -> None:
+        assert _thread.turns is not None
+        _thread.turns.append(self._lock)
+        if not self._lock.acquire(False):
+            await _blocked_on(self)
+
+    def wait_or_stop(self, seconds: float | None) -> bool:
+        return self._lock.acquire(timeout=-1 if seconds is None else seconds)
+
+    def stop(self) -> None: ...
+
+    def release(self) -> None: ...
+
+    async def __aenter__(self) -> None:
+        await self.acquire()
+
+    async def __aexit__(self, *exception: object) -> None: ...
+
+
+class Turn:
+    """Lets one task, or one blocking call, at a time wait on an object."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._of_tasks = asyncio.Lock()
+        self._of_threads = _ThreadsLock()
+
+    def lock(self) -> asyncio.Lock | _ThreadsLock:
+        if _thread.turns is not None:
+            return self._of_threads
+        loop = asyncio.get_running_loop()
+        if loop is not self._loop:
+            if self._of_tasks.locked() and self._loop and not self._loop.is_closed():
+                raise RuntimeError("a task of another event loop is waiting on this object")
+            self._loop, self._of_tasks = loop, asyncio.Lock()
+        return self._of_tasks
+
+
 def finish(operation: _native.Operation[Any]) -> Awaitable[None]:
     """Starts an operation and waits until it has ended. Cancellation is passed on, and raised only after that."""
+    if _thread.turns is not None:
+        return _blocked_on(operation)
     return _Waiter(operation, asyncio.get_running_loop())
 
 
@@ -216,7 +325,7 @@ async def perform(operation: _native.Operation[T]) -> T:
 
 def perform_now(operation: _native.Operation[T]) -> T:
     """Blocks until an operation has ended. Other threads run meanwhile, and Ctrl-C ends the wait."""
-    operation.wait()
+    operation.wait(None)
     forward_log()
     return operation.result()
 
@@ -225,62 +334,3 @@ def close_now(operation: _native.Operation[None]) -> None:
     """As `perform_now`, for closing what a closed runtime has closed already."""
     with suppress(Closed):
         perform_now(operation)
-
-
-class Feed(Generic[T]):
-    """Values that come in order, of which a cancelled wait must lose none. One task at a time asks for more."""
-
-    def __init__(self) -> None:
-        self.ready: deque[T] = deque()
-        _feeds.add(self)
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._turn = asyncio.Lock()
-        self._open: tuple[_native.Operation[Any], Callable[[Any], None]] | None = None
-
-    @property
-    def is_asking(self) -> bool:
-        return self._open is not None
-
-    def will_call(self, put_back: object) -> bool:
-        return self._open is not None and self._open[1] is put_back
-
-    async def next(self, start: Callable[[], _native.Operation[T]]) -> T:
-        if not self.ready:
-            result = await self.ask(start, self.ready.append)
-            if result is not None:
-                return result
-        return self.ready.popleft()
-
-    async def ask(self, start: Callable[[], _native.Operation[R]], put_back: Callable[[R], None]) -> R | None:
-        """The result of `start()`, or None if a value became ready first. `put_back` gets a result that came late."""
-        loop = asyncio.get_running_loop()
-        if loop is not self._loop:
-            if self._turn.locked() and self._loop and not self._loop.is_closed():
-                raise RuntimeError("a task of another event loop is waiting on this object")
-            self._loop, self._turn = loop, asyncio.Lock()
-        turn = self._turn
-        await turn.acquire()
-        try:
-            if self._open:  # Its task was destroyed, or its loop closed.
-                self._open[0].cancel()
-                await finish(self._open[0])
-                self._put_back()
-            if self.ready:
-                return None
-            operation = start()
-            self._open = operation, put_back
-            try:
-                await _Waiter(operation, loop)
-            except asyncio.CancelledError:
-                self._put_back()
-                raise
-            self._open = None
-            return operation.result()
-        finally:
-            turn.release()
-
-    def _put_back(self) -> None:
-        assert self._open
-        (operation, put_back), self._open = self._open, None
-        if operation.succeeded():
-            put_back(operation.result())

@@ -12,14 +12,15 @@ from ._operations import perform, perform_now
 from ._runtime import Runtime
 
 
-class _GpuBlock(Region):
+class GpuBlock(Region):
     """Goes back only after the work that the current stream holds when it is released."""
 
     __slots__ = ()
 
     def release(self) -> None:
-        with suppress(Error):  # It has been released already, or its GPU takes no more work.
-            self._return_after(current_streams(self._gpu() or 0))
+        if not self._is_slice:
+            with suppress(Error):  # It has been released already, or its GPU takes no more work.
+                self._return_after(current_streams(self._gpu() or 0))
         super().release()
 
     def __del__(self) -> None:
@@ -38,7 +39,7 @@ class Pool:
         self, runtime: Runtime, block_size: int, count: int, *, access: Access = "local", gpu: int | None = None
     ) -> None:
         owner = expect(runtime, Runtime, "runtime")._handle
-        self._block_type = Region if gpu is None else _GpuBlock
+        self._block_type = Region if gpu is None else GpuBlock
         sizes = unsigned(block_size, "block_size"), unsigned(count, "count")
         self._handle = perform_now(
             _native.make_pool(owner, *sizes, rights(access), -1 if gpu is None else gpu_number(gpu))

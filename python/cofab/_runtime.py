@@ -30,6 +30,8 @@ class Runtime:
     Use it in `async with`, or await `close`. It belongs to no one event loop.
     """
 
+    _for_blocking_calls = False
+
     def __init__(
         self,
         *,
@@ -94,6 +96,8 @@ class Runtime:
             options.nics = names(nics, "nics")
         if endpoints is not None:
             options.set_endpoints(choice(endpoints, "endpoints", get_args(Endpoints)))
+        if self._for_blocking_calls and event_loop is None and not os.environ.get("COFAB_EVENT_LOOP"):
+            event_loop = "epoll"  # Only there can a waiting thread run the loop itself.
         if event_loop is not None:
             options.set_event_loop(choice(event_loop, "event_loop", get_args(EventLoop)))
         if secret is not None:
@@ -105,7 +109,7 @@ class Runtime:
         _native.capture_log(not os.environ.get("COFAB_LOG"))
         watch_running_loop()
         deliver_when_a_child_ends()
-        launched = _native.launch()
+        launched = _native.launch(self._for_blocking_calls)
         try:
             perform_now(_native.open_runtime(launched, options))
             self._handle = launched

@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import inspect
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from functools import cached_property, partial
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, Generic, SupportsIndex, TypeAlias, TypeVar
 
 from . import _native
 from ._arguments import Integers, expect, sizes_of, unsigned, unsigned_array
@@ -18,6 +18,8 @@ from ._memory import Region, local
 from ._operations import close_now, logger, perform, perform_now, when_loop_closes
 from ._runtime import Runtime
 from ._session import Listener, Session
+
+H = TypeVar("H")
 
 
 class Call:
@@ -111,9 +113,15 @@ async def _run(handler: Handler, call: Call, argument: memoryview) -> Data:
 
 
 async def _answer(method: str, handler: Handler, call: Call, argument: memoryview) -> None:
+    with answering(method, call) as answer:
+        answer(await _run(handler, call, argument))
+
+
+@contextmanager
+def answering(method: str, call: Call) -> Iterator[Callable[[Data], None]]:
+    """Gives the function that takes a handler's result, and tells the caller of any exception."""
     try:
-        result = await _run(handler, call, argument)
-        _native.answer(call._handle, b"" if result is None else view_of(result))
+        yield lambda result: _native.answer(call._handle, b"" if result is None else view_of(result))
     except HandlerError as failure:
         _native.refuse(call._handle, failure.text.encode(errors="replace"), failure.number)
     except Exception as failure:
@@ -132,7 +140,41 @@ def _close_quietly(server: _native.Handle) -> None:
         _native.close_server(server).start()
 
 
-class Server:
+class Methods(Generic[H]):
+    """What a server is, apart from how it runs its handlers."""
+
+    def __init__(self, runtime: Runtime, max_handlers: int, share: int | None, max_memory: int | None) -> None:
+        making = _native.make_server(
+            expect(runtime, Runtime, "runtime")._handle,
+            unsigned(max_handlers, "max_handlers"),
+            None if share is None else unsigned(share, "max_handlers_per_session"),
+            None if max_memory is None else unsigned(max_memory, "max_memory"),
+        )
+        self._handle = perform_now(making)
+        self._handlers: dict[str, H] = {}
+        self._closed = False
+
+    def _add(self, method: str, handler: H) -> None:
+        adding = _native.add_method(self._handle, expect(method, str, "method"))
+        self._handlers.setdefault(method, handler)
+        perform_now(adding)
+
+    def _serve(self, source: Listener | Session) -> None:
+        if self._closed:
+            raise error("closed", "this server has been closed: make a new Server")
+        if isinstance(source, Session):
+            perform_now(_native.serve(self._handle, source._for_rpc()))
+        else:
+            perform_now(_native.serve(self._handle, expect(source, Listener, "source")._native))
+            while source._accepted.ready:
+                perform_now(_native.serve(self._handle, source._accepted.ready.popleft()))
+
+    def stats(self) -> dict[str, Any]:
+        """The figures of C++'s `server_stats`, with `methods` as in `Client.stats`."""
+        return perform_now(_native.server_stats(self._handle))
+
+
+class Server(Methods[Handler]):
     """Runs handlers for the calls of any number of sessions, each call as a task of the loop that first calls `serve`.
 
     The options are those of C++'s `server_options`. It serves until `drain` or `close`, or until that loop ends.
@@ -147,18 +189,9 @@ class Server:
         max_handlers_per_session: int | None = None,
         max_memory: int | None = None,
     ) -> None:
-        share = max_handlers_per_session
-        making = _native.make_server(
-            expect(runtime, Runtime, "runtime")._handle,
-            unsigned(max_handlers, "max_handlers"),
-            None if share is None else unsigned(share, "max_handlers_per_session"),
-            None if max_memory is None else unsigned(max_memory, "max_memory"),
-        )
-        self._handle = perform_now(making)
-        self._handlers: dict[str, Handler] = {}
+        super().__init__(runtime, max_handlers, max_handlers_per_session, max_memory)
         self._running: dict[int, asyncio.Task[None]] = {}
         self._dispatcher: asyncio.Task[None] | None = None
-        self._closed = False
 
     def add(self, method: str, handler: Handler) -> None:
         """Registers `async def handler(call, argument)`, which returns a buffer or None, or yields buffers.
@@ -169,20 +202,13 @@ class Server:
         """
         if not callable(handler):
             raise TypeError(f"a handler must be an async function, and got {type(handler).__name__}")
-        adding = _native.add_method(self._handle, expect(method, str, "method"))
-        self._handlers.setdefault(method, handler)
-        perform_now(adding)
+        self._add(method, handler)
 
     def serve(self, source: Listener | Session) -> None:
         """Serves every client of a listener, or takes over lanes 0 and 2 of one session. It returns at once."""
         loop = asyncio.get_running_loop()
         self._require_able_to_answer()
-        if isinstance(source, Session):
-            perform_now(_native.serve(self._handle, source._for_rpc()))
-        else:
-            perform_now(_native.serve(self._handle, expect(source, Listener, "source")._native))
-            while source._accepted.ready:
-                perform_now(_native.serve(self._handle, source._accepted.ready.popleft()))
+        self._serve(source)
         if self._dispatcher is None:
             self._dispatcher = loop.create_task(self._dispatch(), name="cofab server")
             # Clients are told, where they would otherwise wait for handlers that no longer run.
@@ -190,9 +216,7 @@ class Server:
             self._dispatcher.add_done_callback(lambda _: watch())
 
     def _require_able_to_answer(self) -> None:
-        if self._closed:
-            raise error("closed", "this server has been closed: make a new Server")
-        if self._dispatcher is None:
+        if self._closed or self._dispatcher is None:
             return
         home = self._dispatcher.get_loop()
         if self._dispatcher.done() or home.is_closed():
@@ -218,10 +242,6 @@ class Server:
             await asyncio.wait([dispatcher])
         elif home.is_running():
             await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.wait([dispatcher]), home))
-
-    def stats(self) -> dict[str, Any]:
-        """The figures of C++'s `server_stats`, with `methods` as in `Client.stats`."""
-        return perform_now(_native.server_stats(self._handle))
 
     async def _dispatch(self) -> None:
         try:

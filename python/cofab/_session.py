@@ -2,61 +2,34 @@
 
 from __future__ import annotations
 
+import asyncio
 import operator
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from functools import partial
-from typing import Any, SupportsIndex
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any, SupportsIndex, TypeAlias
 
 from . import _native
-from ._arguments import Integers, sizes_of, unsigned, unsigned_array
+from ._arguments import Integers, rows_of, sizes_of, unsigned, unsigned_array
 from ._buffers import Data, view_of
 from ._errors import Closed, Error, PeerClosed, error
-from ._gpu import is_on_gpu
-from ._memory import Region, RemoteRegion, local, register, remote_of
-from ._operations import Feed, close_now, perform, perform_now
+from ._feed import Feed
+from ._lane import Lane
+from ._memory import Region, RemoteRegion, all_local, local, remote_of
+from ._operations import close_now, perform, perform_now
+from ._tree import MAX_BYTES, Tree
+from ._tree_messages import receive_tree, send_tree
 
 _LANES = 4
-# Small messages of this many bytes may be queued before a send waits. Each counts for its overhead too.
-_SEND_WINDOW = 256 * 1024
-_MESSAGE_OVERHEAD = 64
+
+Regions: TypeAlias = Region | list[Region] | tuple[Region, ...]
+RemoteRegions: TypeAlias = RemoteRegion | list[RemoteRegion] | tuple[RemoteRegion, ...]
+Rows: TypeAlias = Integers | Sequence[Integers]
+Sizes: TypeAlias = SupportsIndex | Rows
 
 
-class _Lane(Feed[memoryview]):
-    """One lane's messages. All that is ready, but for one that was put back, is a preview of what the session holds."""
-
-    def __init__(self, native: _native.Session, number: int) -> None:
-        super().__init__()
-        self.native = native
-        self.number = number
-        self.previewed = 0
-        self.queued = 0
-        self.may_queue_until = _SEND_WINDOW
-
-    def start_receive(self) -> _native.Operation[list[memoryview]]:
-        return self.native.receive(self.number)
-
-    def add(self, messages: list[memoryview]) -> None:
-        self.ready.extend(messages)
-        self.previewed = len(messages) - 1
-
-    def acknowledge(self) -> None:
-        """Has the session drop the messages whose previews have been read."""
-        read = self.previewed - len(self.ready)
-        if read > 0:
-            self.previewed -= read
-            self.native.skip(self.number, read)
-
-    def forget_previews(self) -> None:
-        self.acknowledge()
-        for _ in range(self.previewed):
-            self.ready.pop()
-        self.previewed = 0
-
-    def forget(self) -> None:
-        self.acknowledge()
-        self.ready.clear()
-        self.previewed = 0
+def _taken_by_a_tree() -> Error:
+    return error("lane_in_use", "receive_tensors is waiting on this lane, or was interrupted: let it finish first")
 
 
 class Session:
@@ -66,12 +39,16 @@ class Session:
     session at its end, or aborts it if an exception ends the block. A session that is dropped closes by itself.
     """
 
-    def __init__(self, native: _native.Session, lanes: dict[int, _Lane] | None = None, number: int = 0) -> None:
+    def __init__(self, native: _native.Session, lanes: dict[int, Lane] | None = None, number: int = 0) -> None:
         self._native = native
         self._lanes = {} if lanes is None else lanes
         if number not in self._lanes:
-            self._lanes[number] = _Lane(native, number)
+            self._lanes[number] = Lane(native, number)
         self._lane = self._lanes[number]
+
+    @property
+    def _mutex(self) -> threading.RLock:
+        return self._lanes[0].mutex
 
     @property
     def peer_address(self) -> str:
@@ -104,31 +81,45 @@ class Session:
         follows the writes started before it on its lane. A send that is cancelled arrives whole or not at all.
         """
         lane = self._lane
-        if lane.queued < lane.may_queue_until:
-            size = self._native.queue_small(lane.number, data)
-            if size >= 0:
-                lane.queued += size + _MESSAGE_OVERHEAD
-                return
-        if isinstance(data, Region):
-            await self._send(self._native.send_region(lane.number, local(data, "data")))
-        elif is_on_gpu(data):
-            with self._briefly(data) as source:
-                await self._send(self._native.send_region(lane.number, source))
-        else:
-            await self._send(self._native.send(lane.number, [view_of(data)]))
-
-    def _briefly(self, memory: Data) -> Region:
-        return register(self._native.handle, memory, "local", briefly=True)
+        if lane.trees_leaving:
+            async with lane.sending.lock():
+                await lane.send(data)
+        elif not lane.try_queue(data):
+            await lane.send(data)
 
     async def send_gather(self, parts: Iterable[Data]) -> None:
         """Sends several buffers of host memory as one message; otherwise as `send`."""
-        await self._send(self._native.send(self._lane.number, [view_of(part) for part in parts]))
-
-    async def _send(self, operation: _native.Operation[None]) -> None:
         lane = self._lane
-        ahead = lane.queued
-        await perform(operation)
-        lane.may_queue_until = ahead + _SEND_WINDOW  # Sends succeed in order.
+        sending = self._native.send(lane.number, [view_of(part) for part in parts])
+        async with lane.sending.lock() if lane.trees_leaving else nullcontext():
+            await lane.finish_send(sending)
+
+    async def send_tensors(self, tree: Tree) -> None:
+        """Sends a NumPy array or a PyTorch tensor, or dicts, lists and tuples of those and of plain values.
+
+        Plain values are None, booleans, numbers, strings and bytes. The tensors are read in place until this returns.
+        If it is cancelled, the peer gets the whole tree, nothing, or an error that says so.
+        """
+        await send_tree(self._lane, tree)
+
+    async def receive_tensors(self, *, into: Tree = None, device: Any = None, max_bytes: int = MAX_BYTES) -> Tree:
+        """The next tree that the peer gave to `send_tensors`. Tensors that were tied there are tied here.
+
+        `into` is a tree with the same keys, dtypes and shapes, which is filled in place. Otherwise up to `max_bytes`
+        are allocated, PyTorch's tensors on `device`: by default the CPU, or the current GPU for those that left a GPU.
+        A tree that is refused stays queued, with nothing written, and the error names the key.
+
+        Cancelling loses nothing, unless part of `into` has been filled. The next call then drops the rest of that tree,
+        and raises. To poll without that risk, use `wait_readable`.
+        """
+        return await receive_tree(self._lane, into, device, max_bytes)
+
+    async def wait_readable(self) -> None:
+        """Waits until a message or a tree has begun to arrive, and takes nothing."""
+        lane = self._lane
+        if not lane.ready:
+            lane.acknowledge()
+            await perform(self._native.wait_readable(lane.number))
 
     async def receive(self) -> memoryview:
         """The next message, as a writable view that owns its bytes. Cancelling loses no message.
@@ -136,15 +127,9 @@ class Session:
         Raises PeerClosed once the peer has closed and all that it sent has been received.
         """
         lane = self._lane
-        ready = lane.ready
-        if len(ready) > 1:
-            return ready.popleft()
-        if not ready and (messages := await lane.ask(lane.start_receive, lane.add)):
-            lane.add(messages)
-        message = ready.popleft()
-        if lane.previewed:
-            lane.acknowledge()
-        return message
+        if lane.trees_arriving or lane.unfinished_tree:
+            raise _taken_by_a_tree()
+        return lane.ready.popleft() if len(lane.ready) > 1 else await lane.receive()
 
     async def receive_into(self, region: Region | Data) -> int:
         """Receives the next message into the start of a region, array or tensor, and returns its size.
@@ -152,82 +137,64 @@ class Session:
         Cancelling loses no message. One that does not fit stays queued, and raises InvalidArgument with the code
         "message_too_large".
         """
-        # A handle of its own, which a receive whose task was destroyed still needs.
-        target = local(region, "region")._slice(0, len(region)) if isinstance(region, Region) else self._briefly(region)
-        lane, room = self._lane, target._size()
-
-        def put_back(size: int) -> None:
-            if size <= room:
-                lane.ready.append(target._copy_out(size))
-            target._release()
-
-        try:
-            size = await self._fill(target, put_back)
-        finally:
-            if not lane.will_call(put_back):
-                target._release()  # A failure's traceback would keep it.
-        if size > room:
-            raise error("message_too_large", f"a message of {size} bytes does not fit a region of {room}")
-        return size
-
-    async def _fill(self, target: _native.Region, put_back: Callable[[int], None]) -> int:
-        lane = self._lane
-        target._require_writable()
-        may_be_busy = target._gpu() is not None
-        if may_be_busy:
-            lane.forget_previews()  # The session can store them without blocking this thread.
-        while (size := await lane.ask(partial(self._native.receive_into, lane.number, target), put_back)) is None:
-            if may_be_busy:
-                await perform(_native.wait_ready(self._native.handle, target))
-                may_be_busy = False
-                continue
-            if (size := len(lane.ready[0])) <= target._size():
-                target._copy_in(lane.ready[0])
-                lane.ready.popleft()
-                lane.acknowledge()
-            break
-        return size
+        if self._lane.trees_arriving or self._lane.unfinished_tree:
+            raise _taken_by_a_tree()
+        return await self._lane.receive_into(region)
 
     async def write(self, source: Region, target: RemoteRegion) -> None:
         """Writes all of `source` to the start of `target`. When this returns, the bytes have landed.
 
         A write that is cancelled or fails may be partly applied. `source` is free again once the await has ended.
         """
-        await perform(self._native.write(self._lane.number, local(source, "source"), remote_of(target, "target")))
+        await perform(self._write(source, target))
+
+    def _write(self, source: Region, target: RemoteRegion) -> _native.Operation[None]:
+        return self._native.write(self._lane.number, local(source, "source"), remote_of(target, "target"))
 
     async def read(self, source: RemoteRegion, target: Region) -> None:
         """Fills all of `target` from the start of `source`. Nothing lands in `target` after the await has ended."""
-        await perform(self._native.read(self._lane.number, remote_of(source, "source"), local(target, "target")))
+        await perform(self._read(source, target))
+
+    def _read(self, source: RemoteRegion, target: Region) -> _native.Operation[None]:
+        return self._native.read(self._lane.number, remote_of(source, "source"), local(target, "target"))
 
     async def write_batch(
-        self,
-        source: Region,
-        source_offsets: Integers,
-        target: RemoteRegion,
-        target_offsets: Integers,
-        size: SupportsIndex | Integers,
+        self, source: Regions, source_offsets: Rows, target: RemoteRegions, target_offsets: Rows, size: Sizes
     ) -> None:
         """Writes `size` bytes from each source offset to its target offset, in no particular order.
 
         Offsets count bytes, and are quickest as NumPy arrays of 64-bit integers. `size` is one number, or one for each
         entry. All entries are checked before any is written.
+
+        `source` and `target` may be lists of equal length, such as a region for each layer. The offsets and sizes then
+        hold for every pair, unless they have a row for each.
         """
-        here = local(source, "source"), unsigned_array(source_offsets, "source_offsets")
-        there = remote_of(target, "target"), unsigned_array(target_offsets, "target_offsets")
-        await perform(self._native.move_batch(self._lane.number, True, *here, *there, sizes_of(size)))
+        await perform(self._batch(True, source, source_offsets, target, target_offsets, size))
 
     async def read_batch(
-        self,
-        source: RemoteRegion,
-        source_offsets: Integers,
-        target: Region,
-        target_offsets: Integers,
-        size: SupportsIndex | Integers,
+        self, source: RemoteRegions, source_offsets: Rows, target: Regions, target_offsets: Rows, size: Sizes
     ) -> None:
         """Reads `size` bytes from each source offset to its target offset; otherwise as `write_batch`."""
-        there = remote_of(source, "source"), unsigned_array(source_offsets, "source_offsets")
-        here = local(target, "target"), unsigned_array(target_offsets, "target_offsets")
-        await perform(self._native.move_batch(self._lane.number, False, *here, *there, sizes_of(size)))
+        await perform(self._batch(False, target, target_offsets, source, source_offsets, size))
+
+    def _batch(
+        self, writes: bool, here: Regions, offsets: Rows, there: RemoteRegions, far_offsets: Rows, size: Sizes
+    ) -> _native.Operation[None]:
+        near, far = ("source", "target") if writes else ("target", "source")
+        regions = all_local(here if isinstance(here, list | tuple) else [here], near)
+        remotes = [remote_of(each, far) for each in (there if isinstance(there, list | tuple) else [there])]
+        if len(regions) != len(remotes):
+            raise error("invalid_argument", f"a batch has {len(regions)} local regions and {len(remotes)} remote ones")
+        count = len(regions) if isinstance(here, list | tuple) else None
+        pairs = zip(
+            regions,
+            rows_of(offsets, count, f"{near}_offsets", unsigned_array),
+            remotes,
+            rows_of(far_offsets, count, f"{far}_offsets", unsigned_array),
+            rows_of(size, count, "size", sizes_of),
+            strict=True,
+        )
+        return self._native.move_batch(self._lane.number, writes, list(pairs))
 
     async def fetch_add(self, word: RemoteRegion, amount: SupportsIndex) -> int:
         """Atomically adds to the unsigned 64-bit word at the start of `word`, and returns what it held.
@@ -250,9 +217,20 @@ class Session:
         """
         self._forget_messages()
         try:
+            await self._finish_trees()
             await perform(self._native.close())
         finally:
             self._forget_messages()
+
+    async def _finish_trees(self) -> None:
+        try:
+            for lane in list(self._lanes.values()):
+                if lane.trees_leaving:
+                    async with lane.sending.lock():
+                        pass
+        except asyncio.CancelledError:
+            self.abort()
+            raise
 
     def abort(self) -> None:
         """Closes now, delivering nothing more. Pending operations raise Closed."""

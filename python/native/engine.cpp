@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <future>
 
+#include "loop/loop.hpp"
 #include "session/runtime_core.hpp"
 #include "support/internals.hpp"
 #include "support/log.hpp"
@@ -22,6 +23,9 @@ using namespace std::chrono_literals;
 // Waking the thread costs as much as queueing dozens of small messages.
 constexpr std::size_t long_run = 8;
 constexpr auto nap_length = 100us;
+
+// How long a waiting thread runs the loop, during which it takes no signal. Then it sleeps, and the native thread runs.
+constexpr auto eager_time = 2ms;
 
 // For a thread that is stuck in a call that blocks, such as a launcher's.
 constexpr auto patience_at_exit = 5s;
@@ -79,6 +83,13 @@ void retake_gil(PyThreadState* own) noexcept {
   }
 }
 
+template <class Block>
+void without_gil(Block block) noexcept {
+  PyThreadState* const own = PyEval_SaveThread();
+  block();
+  retake_gil(own);
+}
+
 // As when Python cannot flush its standard output, a program that lost messages does not end with status 0.
 void close_at_exit() {
   const bool lost = engine::close_all();
@@ -111,7 +122,7 @@ void handle::require_same_runtime(const handle& other) const {
   if (home() != other.home()) throw error(errc::invalid_argument, "that session or listener is of another runtime");
 }
 
-handle engine::launch() {
+handle engine::launch(bool for_blocking_calls) {
   std::erase_if(running_threads(), [](const running_thread& next) {
     return !next.born.inherited() && next.ended.wait_for(0s) == std::future_status::ready && !*next.has_loss;
   });
@@ -120,9 +131,9 @@ handle engine::launch() {
   std::promise<void> ended;
   running_thread entry{made, made->has_loss_, ended.get_future(), {}};
   const blocked_signals inherited_by_the_thread;
-  std::thread([made, ended = std::move(ended)]() mutable {
+  std::thread([made, for_blocking_calls, ended = std::move(ended)]() mutable {
     ::pthread_setname_np(::pthread_self(), "cofab");
-    made->run();
+    made->run(for_blocking_calls);
     ended.set_value_at_thread_exit();
   }).detach();
   running_threads().push_back(std::move(entry));
@@ -161,7 +172,12 @@ bool engine::post(std::function<void()> command, urgency how) {
   if (ended_) return false;
   commands_.push_back(std::move(command));
   patient_run_ = how == urgency::patient ? patient_run_ + 1 : 0;
-  if (how != urgency::none && !(napping_ && patient_run_ >= long_run)) wake(std::move(lock));
+  if (how == urgency::patient && patient_run_ < long_run && baton_.try_take()) {
+    lock.unlock();
+    drive(nullptr, {});
+  } else if (how != urgency::none && !(napping_ && patient_run_ >= long_run)) {
+    wake(std::move(lock));
+  }
   return true;
 }
 
@@ -169,6 +185,7 @@ void engine::wake() { wake(std::unique_lock(mutex_)); }
 
 // asio::post wakes the thread while it holds locks that the thread then waits for, so the bell is quicker.
 void engine::wake(std::unique_lock<std::mutex> lock) {
+  baton_.recall();
   if (!takes_posts_ || std::exchange(woken_, true)) return;
   if (!hears_bell_) return asio::post(*io_, [this] { run_commands(cause::wake); });
   lock.unlock();
@@ -200,10 +217,42 @@ void engine::run_commands(cause why) {
   for (auto& command : batch) std::exchange(command, nullptr)();
 }
 
-void engine::run() noexcept {
+void engine::run_and_lend() {
+  const auto wake_all = [](const std::vector<operation_ptr>& ended) {
+    for (const operation_ptr& next : ended) next->ended_.set();
+  };
+  for (bool running = true; running;) {
+    wakes_later_ = may_lend_;
+    run_to_the_end([&] { running = io_->run_one() != 0; });
+    wakes_later_ = false;
+    if (to_wake_.empty()) continue;
+    const std::vector<operation_ptr> ended = std::exchange(to_wake_, {});
+    if (closing_ || eager_waiters_ != 0) {
+      wake_all(ended);
+      continue;
+    }
+    baton_.lend([&] { wake_all(ended); });
+    // At exit, a loop belongs to the thread that gave it its last turn.
+    detail::loop_of(*io_).request_turn();
+  }
+}
+
+void engine::drive(const operation* awaited, steady_clock::time_point limit) noexcept {
+  const auto is_waiting = [awaited] { return awaited && !awaited->done(); };
+  const detail::loop& loop = detail::loop_of(*io_);
+  run_to_the_end([&, first = loop.round()] {
+    run_commands();
+    while (is_waiting() && io_->run_one_until(limit) != 0) continue;
+    // Even a call that is over at once gives a turn, or a run of them would keep the loop from the peers.
+    while (loop.round() == first && io_->poll_one() != 0) continue;
+  });
+  baton_.put_down(is_waiting() || closing_ || eager_waiters_ != 0);
+}
+
+void engine::run(bool for_blocking_calls) noexcept {
   {
     const auto until_closed = asio::make_work_guard(*io_);
-    run_to_the_end([this] { io_->run(); });
+    for_blocking_calls ? run_and_lend() : run_to_the_end([this] { io_->run(); });
   }
   io_->restart();
   // The sessions have ended, and this lets what waited on them finish.
@@ -227,6 +276,8 @@ void engine::run() noexcept {
 void engine::open(const options& settings) {
   if (closing_) throw_gone();
   linger_ = runtime_.emplace(*io_, settings).settings().peer_timeout.value();
+  // io_uring finishes a wait on the thread that began it, which by then could be deep in the program's own work.
+  may_lend_ = runtime_->settings().event_loop == event_loop_kind::epoll;
   nap_.emplace(*io_);
   // Blocking, so that io_uring waits and reads in one step.
   bell_ = open_eventfd(0);
@@ -289,27 +340,86 @@ void operation::start(std::shared_ptr<completions> tell, std::uint64_t token) {
     tell_ = std::move(tell);
     token_ = token;
   }
-  if (std::exchange(started_, true)) return;
-  const auto how = noticed_ ? engine::urgency::none : engine::urgency::now;
-  if (home_->post([self = shared_from_this()] { self->begin(); }, how)) {
-    // Read after posting, as the native thread clears it before it looks for commands.
-    if (noticed_ && !*noticed_) home_->wake();
-    return;
-  }
-  begin_ = nullptr;
-  failure_ = runtime_closed();
-  done_ = true;
-  if (tell_) tell_->put(token);
+  send_to_engine(true);
 }
 
-void operation::wait() {
-  start(nullptr, 0);
-  while (!done_) {
-    PyThreadState* const own = PyEval_SaveThread();
-    ended_.wait_or_be_interrupted();
-    retake_gil(own);
-    if (!done_ && PyErr_CheckSignals() != 0) throw nb::python_error();
+void operation::send_to_engine(bool wakes) {
+  if (std::exchange(started_, true)) return;
+  const auto how = wakes && !noticed_ ? engine::urgency::now : engine::urgency::none;
+  if (home_->post([self = shared_from_this()] { self->begin(); }, how)) {
+    // Read after posting, as the native thread clears it before it looks for commands.
+    if (wakes && noticed_ && !*noticed_) home_->wake();
+    return;
   }
+  fail_unstarted(runtime_closed());
+}
+
+void operation::fail_unstarted(std::exception_ptr failure) {
+  begin_ = nullptr;
+  failure_ = std::move(failure);
+  done_ = true;
+  if (tell_) tell_->put(token_);
+}
+
+bool operation::wait(std::optional<double> seconds) {
+  if (done_) return true;
+  const auto now = steady_clock::now();
+  const auto limit = seconds ? now + std::chrono::ceil<steady_clock::duration>(std::chrono::duration<double>(*seconds))
+                             : steady_clock::time_point::max();
+  wait_eagerly(std::min(limit, now + eager_time));
+  while (!done_) {
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    if (steady_clock::now() >= limit) return false;
+    without_gil([&] { ended_.wait_until(limit); });
+  }
+  return true;
+}
+
+void operation::wait_eagerly(steady_clock::time_point limit) {
+  blocks_ = true;
+  if (home_->baton_.try_take()) {
+    try {
+      send_to_engine(false);
+    } catch (...) {
+      home_->baton_.put_down(true);
+      throw;
+    }
+    return without_gil([&] { home_->drive(this, limit); });
+  }
+  if (!eager_.exchange(true)) ++home_->eager_waiters_;
+  start(nullptr, 0);
+  if (!done_) without_gil([&] { ended_.wait_until(limit); });
+  end_eagerness();
+}
+
+void operation::end_eagerness() noexcept {
+  if (eager_.exchange(false)) --home_->eager_waiters_;
+}
+
+bool operation::wait_or_stop(std::optional<double> seconds) {
+  try {
+    if (wait(seconds)) return true;
+  } catch (const nb::python_error&) {
+    stop();
+    throw;
+  }
+  stop();
+  try {
+    if (failure_) std::rethrow_exception(failure_);
+  } catch (const std::system_error& failure) {
+    return failure.code() != asio::error::operation_aborted;
+  } catch (...) {  // NOLINT(bugprone-empty-catch): `take_result` throws it
+  }
+  return true;
+}
+
+void operation::stop() {
+  if (!std::exchange(started_, true)) return fail_unstarted(std::make_exception_ptr(std::system_error(detail::cancelled())));
+  if (done_) return;
+  cancel();
+  without_gil([this] {
+    while (!done_) ended_.wait_until(steady_clock::time_point::max());
+  });
 }
 
 void operation::run_aside(std::function<starter(const runtime&)> work) {
@@ -367,8 +477,11 @@ void operation::finish() noexcept {
   done_ = true;
   const auto tell = std::move(tell_);
   const std::uint64_t token = token_;
+  if (logs_failure_) write_failure();
   lock.unlock();
-  tell ? tell->put(token) : ended_.post();
+  if (tell) return tell->put(token);
+  end_eagerness();
+  blocks_ && home_->wakes_later_ ? home_->to_wake_.push_back(self) : ended_.set();
 }
 
 nb::object operation::take_result() {
@@ -376,6 +489,20 @@ nb::object operation::take_result() {
   release_returned();
   if (failure_) std::rethrow_exception(failure_);
   return std::exchange(result_, nullptr)();
+}
+
+void operation::log_failure() {
+  const std::scoped_lock lock(mutex_);
+  logs_failure_ = true;
+  if (done_) write_failure();
+}
+
+void operation::write_failure() const noexcept {
+  try {
+    if (failure_) std::rethrow_exception(failure_);
+  } catch (const std::exception& failure) {
+    detail::log(log_level::warning, "a transfer that nobody waited for has failed: {}", failure.what());
+  }
 }
 
 void operation::discard_result() noexcept {
@@ -397,10 +524,21 @@ void bind_engine(nb::module_& module) {
       .def("start", [](python_operation& self, python_mailbox& tell,
                        std::uint64_t token) { self.get()->start(tell.get(), token); })
       .def("start", [](python_operation& self) { self.get()->start(nullptr, 0); })
-      .def("wait", [](python_operation& self) { self.get()->wait(); })
+      .def(
+          "wait", [](python_operation& self, std::optional<double> seconds) { return self.get()->wait(seconds); },
+          nb::arg().none())
+      .def(
+          "wait_or_stop",
+          [](python_operation& self, std::optional<double> seconds) { return self.get()->wait_or_stop(seconds); },
+          nb::arg().none())
+      .def("stop", [](python_operation& self) { self.get()->stop(); })
       .def("cancel",
            [](python_operation& self) {
              if (!self.inherited()) self.get()->cancel();
+           })
+      .def("log_failure",
+           [](python_operation& self) {
+             if (!self.inherited()) self.get()->log_failure();
            })
       .def("done", [](python_operation& self) { return self.get()->done(); })
       .def("succeeded", [](python_operation& self) { return self.get()->succeeded(); })

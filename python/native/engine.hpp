@@ -2,12 +2,11 @@
 #pragma once
 
 #include "process.hpp"
+#include "waiting.hpp"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-
-#include <semaphore.h>
 
 #include <any>
 #include <functional>
@@ -48,11 +47,12 @@ class handle {
   birth born_;
 };
 
-/// Runs an io_context on a thread that never takes the GIL. Unless a member says otherwise, it is for that thread.
+/// Runs an io_context on a thread that never takes the GIL. Unless a member says otherwise, it is for that thread, or
+/// for the one that has borrowed the baton from it.
 class engine : public std::enable_shared_from_this<engine> {
  public:
   /// Starts the thread. It closes by itself once this handle and all the others are gone. Needs the GIL.
-  static handle launch();
+  static handle launch(bool for_blocking_calls);
   /// Closes every engine, and waits for them. Returns whether one has a loss that Python has not taken.
   static bool close_all() noexcept;
 
@@ -104,7 +104,11 @@ class engine : public std::enable_shared_from_this<engine> {
   friend class operation;
 
   [[noreturn]] void throw_gone() const;
-  void run() noexcept;
+  void run(bool for_blocking_calls) noexcept;
+  void run_and_lend();
+  /// For a thread that has taken the baton. Runs the loop for a turn, and then until `awaited` has ended or `limit` has
+  /// come, and puts the baton down.
+  void drive(const operation* awaited, steady_clock::time_point limit) noexcept;
   void wake(std::unique_lock<std::mutex> lock);
   void listen_for_bell();
 
@@ -132,6 +136,12 @@ class engine : public std::enable_shared_from_this<engine> {
   std::chrono::milliseconds linger_{};
   std::atomic<bool> closing_ = false;
   bool hurried_ = false;
+
+  baton baton_;
+  bool may_lend_ = false;
+  bool wakes_later_ = false;            // So that a waiter finds the baton down when it wakes.
+  std::vector<operation_ptr> to_wake_;  // Those that have ended meanwhile.
+  std::atomic<int> eager_waiters_ = 0;  // Threads that have just begun to wait without the baton.
 };
 
 /// What a result becomes in Python. Other overloads are found by argument-dependent lookup.
@@ -163,21 +173,6 @@ struct converted {
 template <class Convert>
 converted(Convert) -> converted<Convert>;
 
-/// A semaphore whose wait a signal interrupts, which is not so of the standard library's.
-class semaphore {
- public:
-  semaphore() noexcept { ::sem_init(&count_, 0, 0); }
-  semaphore(const semaphore&) = delete;
-  semaphore& operator=(const semaphore&) = delete;
-  ~semaphore() { ::sem_destroy(&count_); }
-
-  void post() noexcept { ::sem_post(&count_); }
-  void wait_or_be_interrupted() noexcept { ::sem_wait(&count_); }
-
- private:
-  sem_t count_{};
-};
-
 /// One piece of work for an engine. Python starts it and may cancel it. An event loop hears of its end through a
 /// mailbox, and plain code blocks in `wait`.
 class operation : public std::enable_shared_from_this<operation> {
@@ -190,9 +185,13 @@ class operation : public std::enable_shared_from_this<operation> {
 
   /// Starts it the first time. Its end is told to the last mailbox given, at once if it has ended.
   void start(std::shared_ptr<completions> tell, std::uint64_t token);
-  /// Starts it, and blocks one thread without the GIL until it has ended. It needs no file descriptor. If a signal's
-  /// handler raises, so does this, and the operation goes on.
-  void wait();
+  /// Starts it, blocks without the GIL for up to `seconds`, and returns whether it has ended. It needs no file
+  /// descriptor. If a signal's handler raises, so does this, and the operation goes on.
+  bool wait(std::optional<double> seconds);
+  /// As `wait`, but a timeout or a signal's exception also stops it. Returns false if the timeout is what ended it.
+  bool wait_or_stop(std::optional<double> seconds);
+  /// Cancels it and waits until it has ended, whatever signals come.
+  void stop();
   /// While the flag is set, the native thread looks for commands as soon as this one could end, and need not be woken.
   void rely_on(std::shared_ptr<const std::atomic<bool>> flag) noexcept { noticed_ = std::move(flag); }
   void cancel();
@@ -201,6 +200,8 @@ class operation : public std::enable_shared_from_this<operation> {
   /// Gives the result away, or throws the failure.
   nb::object take_result();
   void discard_result() noexcept;
+  /// For one that nobody will ask about: its failure goes to the log, now or when it ends.
+  void log_failure();
 
   // For the native thread.
 
@@ -243,6 +244,11 @@ class operation : public std::enable_shared_from_this<operation> {
   friend class engine;
 
   void begin();
+  void send_to_engine(bool wakes);
+  void fail_unstarted(std::exception_ptr failure);
+  void wait_eagerly(steady_clock::time_point limit);
+  void end_eagerness() noexcept;
+  void write_failure() const noexcept;
   /// Runs `work` on a new thread, and what that returns on the native thread.
   void run_aside(std::function<starter(const runtime&)> work);
   void finish() noexcept;
@@ -256,11 +262,14 @@ class operation : public std::enable_shared_from_this<operation> {
   std::function<nb::object()> result_;
   std::exception_ptr failure_;
 
-  std::mutex mutex_;  // For the next two, and for setting `done_`.
+  std::mutex mutex_;  // For the next three, and for setting `done_`.
   std::shared_ptr<completions> tell_;
   std::uint64_t token_ = 0;
+  bool logs_failure_ = false;
   std::atomic<bool> done_ = false;
-  semaphore ended_;
+  std::atomic<bool> blocks_ = false;  // Some thread has waited for it.
+  std::atomic<bool> eager_ = false;
+  one_time_event ended_;
 };
 
 using python_operation = per_process<operation_ptr>;

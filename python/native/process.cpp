@@ -148,6 +148,7 @@ void bind_process(nb::module_& module) {
     if (every_level) set_log_level(log_level::debug);
   });
   module.def("log_fd", [] { return mail().lines.fd(); });
+  module.def("has_log", [] { return mail().lines.size() != 0; });
   module.def("take_log", [] {
     nb::list lines;
     for (log_line& next : mail().lines.take())

@@ -11,8 +11,6 @@
 
 namespace cofab::python {
 
-using std::chrono::steady_clock;
-
 /// The largest message that may be sent, and the option that decides it.
 struct size_limit {
   std::size_t bytes;

@@ -5,7 +5,9 @@
 
 #include <fmt/format.h>
 
+#include "fabric/rdma_ports.hpp"
 #include "memory.hpp"
+#include "mesh/own_addresses.hpp"
 #include "session/listener_core.hpp"
 #include "session/rpc_support.hpp"
 #include "support/internals.hpp"
@@ -113,7 +115,7 @@ Py_ssize_t queue_small(const session_handle& of, unsigned lane, nb::handle data)
   }
   const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> exported(&view, &PyBuffer_Release);
   const auto size = static_cast<std::size_t>(view.len);
-  if (size > of.largest_queued || (view.format && std::string_view(view.format).find('O') != std::string_view::npos))
+  if (size > std::min(largest_small, of.message_limit) || (view.format && std::string_view(view.format).find('O') != std::string_view::npos))
     return -1;
   auto send = [lane, copy = std::string(static_cast<const char*>(view.buf), size)](const session_entry& entry) mutable {
     const session peer = entry.peer.lane(lane);
@@ -160,6 +162,9 @@ void bind_messages(nb::class_<session_handle>& type) {
     });
   });
   type.def("receive", &receive);
+  type.def("wait_readable", [](const session_handle& self, unsigned lane) {
+    return on_lane(self, lane, [](const session& peer, const operation_ptr& op) { peer.async_wait_readable(end(op)); });
+  });
   type.def("skip", [](const session_handle& self, unsigned lane, std::size_t count) {
     tell(self, [lane, count](const session_entry& entry) {
       const session peer = entry.peer.lane(lane);
@@ -177,6 +182,30 @@ void bind_messages(nb::class_<session_handle>& type) {
   });
 }
 
+/// The entries of a batch between one local region and one remote region.
+struct region_pair {
+  /// From a tuple of the local region and its offsets, the remote one and its offsets, and the sizes.
+  region_pair(bool writes, nb::handle given)
+      : here(writes ? nb::cast<python_region&>(given[0]).readable() : nb::cast<python_region&>(given[0]).writable(),
+             given[1], given[4]),
+        remote(nb::cast<const remote_region&>(given[2])),
+        there(integers(given[3])) {
+    here.require_count(there.size(), "remote ones");
+  }
+
+  void add_to(std::vector<transfer>& batch) const {
+    std::vector<transfer> own = here.map([this](region piece, std::size_t index) {
+      return transfer(std::move(piece), remote.slice(there[index], here.size_of(index)));
+    });
+    if (batch.empty()) return batch.swap(own);
+    std::ranges::move(own, std::back_inserter(batch));
+  }
+
+  local_pieces here;
+  remote_region remote;
+  std::vector<std::size_t> there;
+};
+
 void bind_remote_access(nb::class_<session_handle>& type) {
   type.def("write", [](const session_handle& self, unsigned lane, python_region& from, const remote_region& to) {
     return on_lane(self, lane, [memory = from.readable(), to](const session& peer, const operation_ptr& op) {
@@ -188,22 +217,15 @@ void bind_remote_access(nb::class_<session_handle>& type) {
       peer.async_read(from, memory, end(op));
     });
   });
-  type.def("move_batch",
-           [](const session_handle& self, unsigned lane, bool writes, python_region& local, nb::handle local_offsets,
-              const remote_region& remote, nb::handle remote_offsets, nb::handle sizes) {
-             local_pieces here(writes ? local.readable() : local.writable(), local_offsets, sizes);
-             std::vector<std::size_t> there = integers(remote_offsets);
-             here.require_count(there.size(), "remote ones");
-             return on_lane(self, lane,
-                            [writes, remote, here = std::move(here), there = std::move(there)](
-                                const session& peer, const operation_ptr& op) {
-                              std::vector<transfer> batch = here.map([&](region piece, std::size_t index) {
-                                return transfer(std::move(piece), remote.slice(there[index], here.size_of(index)));
-                              });
-                              writes ? peer.async_write_batch(std::move(batch), end(op))
-                                     : peer.async_read_batch(std::move(batch), end(op));
-                            });
-           });
+  type.def("move_batch", [](const session_handle& self, unsigned lane, bool writes, const nb::list& given) {
+    std::vector<region_pair> pairs;
+    for (const nb::handle next : given) pairs.emplace_back(writes, next);
+    return on_lane(self, lane, [writes, pairs = std::move(pairs)](const session& peer, const operation_ptr& op) {
+      std::vector<transfer> batch;
+      for (const region_pair& next : pairs) next.add_to(batch);
+      writes ? peer.async_write_batch(std::move(batch), end(op)) : peer.async_read_batch(std::move(batch), end(op));
+    });
+  });
   type.def("fetch_add", [](const session_handle& self, const remote_region& word, std::uint64_t amount) {
     return on_lane(self, 0,
                    [=](const session& peer, const operation_ptr& op) { peer.async_fetch_add(word, amount, end(op)); });
@@ -243,6 +265,7 @@ nb::list rails_of(std::vector<rail_status> rails) {
 
 void bind_life(nb::class_<session_handle>& type) {
   type.def_ro("handle", &session_handle::object);
+  type.def_ro("message_limit", &session_handle::message_limit);
   type.def_ro("provider", &session_handle::provider);
   type.def_ro("peer_address", &session_handle::peer_address);
   type.def("is_open", [](const session_handle& self) { return self.state->open.load(); });
@@ -296,6 +319,14 @@ void bind_connecting(nb::module_& module) {
     return listening(on, address, [](const listener& made, engine& home) {
       return listener_handle{home.adopt(made), made.address()};
     });
+  });
+  // With port 0, and those first that other hosts are likeliest to reach.
+  module.def("rdma_addresses", [] {
+    std::vector<std::string> found;
+    for (const detail::interface_address& next : detail::launcher::rank_addresses(detail::interface_addresses(), false)) {
+      if (!detail::fabric::rdma_device_of(next.address).empty()) found.push_back(next.address.with_port(0).text());
+    }
+    return found;
   });
   nb::class_<listener_handle>(module, "Listener")
       .def_ro("address", &listener_handle::address)
@@ -358,7 +389,7 @@ void session_entry::watch(engine& home, unsigned lane) {
 session_handle adopt_session(engine& home, session peer) {
   const auto entry = std::make_shared<session_entry>(home, peer);
   const std::size_t limit = detail::message_limit(detail::internals::core(peer));
-  return {home.adopt(entry), entry->state, std::min(largest_small, limit), peer.provider(), peer.peer_address()};
+  return {home.adopt(entry), entry->state, limit, peer.provider(), peer.peer_address()};
 }
 
 listener listen_on(const runtime& owner, std::vector<detail::socket_address> choices) {

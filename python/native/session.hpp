@@ -52,7 +52,7 @@ using session_ptr = std::shared_ptr<session_entry>;
 struct session_handle {
   handle object;
   std::shared_ptr<session_state> state;
-  std::size_t largest_queued;
+  std::size_t message_limit;
   std::string provider;
   std::string peer_address;
 };

@@ -11,8 +11,9 @@ from support import ANY_PORT, EMULATED, Pair, connect
 
 import cofab
 
-# Named on the command line, it is collected all the same, and fails without PyTorch.
-collect_ignore = [] if find_spec("torch") else ["test_torch.py"]
+# Named on the command line, these are collected all the same, and fail without their library.
+NEEDS = {"test_torch.py": "torch", "test_ray.py": "ray", "test_inference.py": "transformers"}
+collect_ignore = [name for name, library in NEEDS.items() if not find_spec(library)]
 
 LoopFactory = Callable[[], asyncio.AbstractEventLoop]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -38,6 +39,17 @@ def built(path: str) -> Path:
 
 async def connect(runtime: cofab.Runtime, listener: cofab.Listener) -> Pair:
     return await runtime.connect(listener.address), await listener.accept()
+
+
+def make_meshes(make_runtime: MakeRuntime, count: int) -> list[cofab.Mesh]:
+    runtimes = [make_runtime() for _ in range(count)]
+    listeners = [runtime.listen(ANY_PORT) for runtime in runtimes]
+    addresses = [listener.address for listener in listeners]
+    return [cofab.Mesh(runtimes[rank], rank, addresses, listener=listeners[rank]) for rank in range(count)]
+
+
+def blocks_of(page: str) -> list[str]:
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 def pattern(size: int) -> np.ndarray:

@@ -10,15 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from support import ROOT, built, line_from, process
+from support import ROOT, blocks_of, built, line_from, process
 
 import cofab
 
 pytestmark = pytest.mark.once
-
-
-def blocks_of(page: str) -> list[str]:
-    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 BLOCKS = blocks_of("docs/python.md")

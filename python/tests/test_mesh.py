@@ -4,16 +4,9 @@ import shutil
 import subprocess
 
 import pytest
-from support import ANY_PORT, HOST, MakeRuntime, cancel_repeatedly, python_command, started
+from support import HOST, MakeRuntime, cancel_repeatedly, make_meshes, python_command, started
 
 import cofab
-
-
-def make_meshes(make_runtime: MakeRuntime, count: int) -> list[cofab.Mesh]:
-    runtimes = [make_runtime() for _ in range(count)]
-    listeners = [runtime.listen(ANY_PORT) for runtime in runtimes]
-    addresses = [listener.address for listener in listeners]
-    return [cofab.Mesh(runtimes[rank], rank, addresses, listener=listeners[rank]) for rank in range(count)]
 
 
 async def test_members_gather_and_message_each_other(make_runtime: MakeRuntime) -> None:

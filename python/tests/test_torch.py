@@ -147,3 +147,53 @@ async def test_a_cuda_tensor_is_taken_by_its_address_and_waits_for_pytorchs_stre
             with pytest.raises(RuntimeError, match="registered"):
                 resize(1000)
     tensor.untyped_storage().resize_(1000)
+
+
+def bits_of(tensor):
+    return tensor.detach().resolve_conj().contiguous().reshape(-1).view(torch.uint8)
+
+
+@pytest.mark.parametrize("rows", [3, 1100])
+async def test_a_tree_of_tensors_keeps_every_dtype_and_stride(pair, rows):
+    values = torch.randn(rows, 1024)
+    kinds = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.bool, torch.int64, torch.float32)
+    sent = [values.to(kind) for kind in kinds]
+    sent += [each.T for each in sent] + [torch.complex(values, values).conj(), torch.nn.Parameter(values[0])]
+    sent += [torch.tensor(2.5), torch.empty(0, 2), values[0].expand(2, -1)]
+    _, got = await asyncio.gather(pair[0].send_tensors(sent), pair[1].receive_tensors())
+    with torch.inference_mode():
+        into = [torch.zeros((*each.shape, 2), dtype=each.dtype)[..., 0] for each in sent]
+    await asyncio.gather(pair[0].send_tensors(sent), pair[1].receive_tensors(into=into))
+    for expected, *others in zip(sent, got, into, strict=True):
+        for tensor in others:
+            assert (tensor.dtype, tensor.shape) == (expected.dtype, expected.shape)
+            assert not tensor.numel() or torch.equal(bits_of(tensor.clone()), bits_of(expected))
+
+
+async def test_a_state_dict_fills_a_model_with_tied_weights(pair):
+    def model():
+        made = torch.nn.Sequential(torch.nn.Embedding(500, 256), torch.nn.BatchNorm1d(256), torch.nn.Linear(256, 500))
+        made[2].weight = made[0].weight
+        return made
+
+    source, tokens = model(), torch.arange(8)
+    source(tokens)
+    for state in (source.state_dict(), {key: each.numpy().copy() for key, each in source.state_dict().items()}):
+        target = model()
+        stale = target(tokens).sum()
+        await asyncio.gather(pair[0].send_tensors(state), pair[1].receive_tensors(into=target.state_dict()))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            stale.backward()
+        assert torch.equal(target.eval()(tokens), source.eval()(tokens))
+
+
+async def test_tensors_without_plain_memory_are_named(pair):
+    for tensor in (torch.eye(2).to_sparse(), torch.empty(2, device="meta")):
+        with pytest.raises(ValueError, match=r"tree\['w'\] is "):
+            await pair[0].send_tensors({"w": tensor})
+    await pair[0].send(b'cofab tree 1\n[4096,[["torch","uint8",1,[1],true]],["array",0]]')
+    await pair[0].send(b"\7")
+    if not torch.cuda.is_available():
+        with pytest.raises(ValueError, match='pass device="cpu"'):
+            await pair[1].receive_tensors()
+    assert (await pair[1].receive_tensors(device="cpu")).item() == 7
