@@ -111,6 +111,7 @@ template struct compiled<yielding_session<mesh_peer_operation>, handle, unsigned
 template struct compiled<mesh_event_operation, handle>;
 template struct compiled<collective_operation, handle>;
 template struct compiled<gather_operation, handle, std::vector<std::byte>>;
+template struct compiled<broadcast_operation, handle, unsigned, std::vector<region>>;
 template struct compiled<mesh_close_operation, handle>;
 template struct compiled<rpc::detail::drain_operation, handle>;
 template struct compiled<rpc::detail::next_operation, handle, bool>;

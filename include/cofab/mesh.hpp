@@ -81,9 +81,10 @@ class mesh {
     return detail::initiate<detail::mesh_event_operation, Token>(owner(), token, core_);
   }
 
-  /// Waits until every member has called it. Members must make their collective calls, this and `async_all_gather`, in
-  /// the same order. It waits for members that have not yet been up, and fails with errc::member_lost if one is lost,
-  /// or has been since the last collective. After that error the order starts afresh on every member.
+  /// Waits until every member has called it. Members must make their collective calls, this, `async_all_gather` and
+  /// `async_broadcast`, in the same order. It waits for members that have not yet been up, and fails with
+  /// errc::member_lost if one is lost, or has been since the last collective. After that error the order starts afresh
+  /// on every member.
   ///
   /// Completes with `(std::error_code)`. Cancelling ends it at once if nothing has been sent. Otherwise terminal
   /// cancellation ends it at once and counts as a loss, though no session closes, and other kinds do nothing.
@@ -101,6 +102,26 @@ class mesh {
     const auto kept = detail::for_the_cpu(value.bytes).first(std::min(value.bytes.size(), max_value_size + 1));
     return detail::initiate<detail::gather_operation, Token>(owner(), token, core_,
                                                              std::vector<std::byte>(kept.begin(), kept.end()));
+  }
+
+  /// Copies the bytes of `root`'s regions into every other member's. A list counts as one run of bytes, so the members'
+  /// lists need only the same total. The regions need no remote access, and may be on a GPU. Success means that this
+  /// member has all the bytes. After a failure the regions may hold any part of them, and nothing more lands.
+  ///
+  /// Nothing is written, and every member fails, if they differ in the root or the total, or if one's regions are
+  /// null, another runtime's, or (other than at the root) read-only or overlapping. That does not count as a loss.
+  ///
+  /// Completes with `(std::exception_ptr)`, which holds a cofab::error that names the member at fault. Otherwise it
+  /// fails and cancels as `async_barrier`.
+  template <class Token = detail::default_token>
+  auto async_broadcast(unsigned root, std::vector<region> regions, Token&& token = {}) const {
+    return detail::initiate<detail::broadcast_operation, Token>(owner(), token, core_, root, std::move(regions));
+  }
+
+  /// As above, for one region.
+  template <std::same_as<region> Region, class Token = detail::default_token>
+  auto async_broadcast(unsigned root, Region memory, Token&& token = {}) const {
+    return async_broadcast(root, std::vector<region>{std::move(memory)}, std::forward<Token>(token));
   }
 
   /// Stops listening and dialling, tells the others that this member has left, and closes every session as

@@ -1,8 +1,12 @@
 #include <cofab/mesh.hpp>
 
+#include <asio/bind_cancellation_slot.hpp>
+
 #include "bindings.hpp"
+#include "memory.hpp"
 #include "mesh/job_joining.hpp"
 #include "session.hpp"
+#include "support/internals.hpp"
 #include "support/log.hpp"
 #include "support/text.hpp"
 
@@ -16,6 +20,27 @@ struct mesh_handle {
 };
 
 mesh_handle adopt_mesh(engine& home, const mesh& made) { return {home.adopt(made), made.rank(), made.addresses()}; }
+
+// A read-only region is left for the broadcast to refuse, so that the other members hear of it and do not wait.
+python_operation broadcast(const mesh_handle& on, unsigned root, const nb::list& given) {
+  std::vector<region> regions;
+  std::optional<std::size_t> read_only;
+  for (const nb::handle next : given) {
+    const held_region& held = nb::cast<python_region&>(next).get();
+    if (held.readonly && !read_only) read_only = regions.size();
+    regions.push_back(held.memory);
+  }
+  return begin_on<mesh>(
+      on.object, [root, read_only, regions = std::move(regions)](const mesh& members, const operation_ptr& op) mutable {
+        // As a code, the cancellation by a closing runtime gets that runtime's error.
+        auto then = asio::bind_cancellation_slot(op->slot(), [op](const std::exception_ptr& failure) {
+          failure && op->home().closing() ? op->fail(detail::cancelled()) : end(op)(failure);
+        });
+        const detail::handle& core = detail::internals::core(members);
+        detail::initiate<detail::broadcast_operation, decltype(then)>(core.checked("mesh").owner(), then, core, root,
+                                                                      std::move(regions), read_only);
+      });
+}
 
 void bind_joining(nb::module_& module) {
   module.def("launched", &mesh::launched);
@@ -110,6 +135,7 @@ void bind_mesh(nb::module_& module) {
                                }));
     });
   });
+  type.def("broadcast", &broadcast);
   type.def("close", [](const mesh_handle& self) {
     return begin_on<mesh>(self.object,
                           [](const mesh& members, const operation_ptr& op) { members.async_close(end(op)); });

@@ -133,6 +133,18 @@ void detail::collective_operation::start() noexcept {
   if (mesh_core* const core = admit(*this, withdraw)) core->rounds().submit(*this);
 }
 
+void detail::broadcast_operation::start() noexcept {
+  auto& core = mesh.as<mesh_core>();
+  if (!core.closed()) part = std::make_shared<broadcast_part>(core.home(), core.rank(), core.addresses().size(), *this);
+  collective_operation::start();
+}
+
+std::tuple<std::exception_ptr> detail::broadcast_operation::take() noexcept {
+  if (!result) return {};
+  return {
+      std::make_exception_ptr(error(result, "the broadcast failed: " + (cause.empty() ? result.message() : cause)))};
+}
+
 void detail::mesh_close_operation::start() noexcept {
   cancel = [](operation& base, cancellation type) {
     if (is_terminal(type)) static_cast<mesh_close_operation&>(base).mesh.as<mesh_core>().abort(cancelled());

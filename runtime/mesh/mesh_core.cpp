@@ -66,8 +66,7 @@ mesh_core::mesh_core(const runtime& on, unsigned rank, std::vector<std::string> 
       greeting_limit_(on.settings().connect_timeout.value()),
       members_(hello_.size),
       down_(hello_.size - 1),
-      rounds_(owner(), rank, hello_.size, hello_.incarnation,
-              [this](const mesh_wire::any& message) { broadcast(message); }),
+      rounds_(owner(), *this, rank, hello_.size, hello_.incarnation),
       events_(owner(), hello_.size) {}
 
 handle mesh_core::open(const runtime& on, unsigned rank, std::vector<std::string> addresses, listener own,
@@ -95,12 +94,16 @@ session mesh_core::peer(unsigned rank) const {
   return has_last_words(other) ? other.previous : session();
 }
 
+runtime_core& mesh_core::home() const noexcept { return *internals::core(runtime_); }
+
+std::string mesh_core::name_of(unsigned rank) const { return fmt::format("rank {} at {}", rank, addresses_[rank]); }
+
 std::string mesh_core::missing() const {
   if (closed_) return "the mesh is closed";
   std::vector<std::string> named;
   for (unsigned other = 0; other < members_.size() && named.size() < most_named_missing; ++other) {
     if (other == rank() || members_[other].current) continue;
-    named.push_back(fmt::format("rank {} at {}: {}", other, addresses_[other], members_[other].trouble));
+    named.push_back(fmt::format("{}: {}", name_of(other), members_[other].trouble));
   }
   if (down_ > named.size()) named.push_back(fmt::format("and {} more", down_ - named.size()));
   return fmt::format("{}", fmt::join(named, "\n"));
@@ -309,7 +312,6 @@ void mesh_core::adopt(const contact_ptr& with) {
   events_.push({.rank = rank, .up = true, .restarted = restarted, .incarnation = incarnation, .reason = {}});
   while (!other.waiters.empty()) submit(other.waiters.front());
   wake_ready_waiters();
-  if (rounds_.epoch() != 0) send(with->peer, mesh_wire::new_epoch{rounds_.epoch()});
   rounds_.on_up(rank, incarnation);
   await_message(with);
 }
@@ -332,9 +334,13 @@ void mesh_core::await_message(const contact_ptr& with) {
 
 void mesh_core::on_message(unsigned rank, mesh_wire::any message) {
   if (auto* const given = std::get_if<mesh_wire::contribution>(&message)) {
-    rounds_.on_contribution(rank, std::move(*given));
+    rounds_.on_message(rank, std::move(*given));
   } else if (const auto* const notice = std::get_if<mesh_wire::new_epoch>(&message)) {
-    rounds_.on_new_epoch(rank, notice->epoch);
+    rounds_.on_message(rank, *notice);
+  } else if (const auto* const offered = std::get_if<mesh_wire::place>(&message)) {
+    rounds_.on_message(rank, *offered);
+  } else if (const auto* const report = std::get_if<mesh_wire::landed>(&message)) {
+    rounds_.on_message(rank, *report);
   } else if (const auto* const parting = std::get_if<mesh_wire::goodbye>(&message)) {
     members_[rank].left = true;
     ++left_;
@@ -357,7 +363,7 @@ void mesh_core::lose(unsigned rank, std::error_code reason, std::string why, boo
   // A session that ends as soon as it is made is one more failed attempt.
   if (runtime_.now() - other.up_since >= back_off::longest) other.pauses = {};
   events_.push({.rank = rank, .incarnation = *other.incarnation, .reason = reason});
-  rounds_.on_down(rank, settled);
+  rounds_.on_down(rank, settled, other.trouble);
   dial_later(rank);
 }
 
@@ -383,11 +389,18 @@ void mesh_core::send(const session& to, const mesh_wire::any& message) {
   send(to, std::make_shared<const mesh_wire::bytes>(mesh_wire::encode(message)));
 }
 
-void mesh_core::broadcast(const mesh_wire::any& message) {
+void mesh_core::tell(unsigned rank, const mesh_wire::any& message) { send(lane_to(rank), message); }
+
+void mesh_core::tell_all(const mesh_wire::any& message) {
   const auto encoded = std::make_shared<const mesh_wire::bytes>(mesh_wire::encode(message));
   for (const member& other : members_) {
     if (other.current) send(other.current->peer, encoded);
   }
+}
+
+session mesh_core::lane_to(unsigned rank) const {
+  const contact_ptr& with = members_[rank].current;
+  return with ? with->peer.lane(mesh_wire::lane) : session();
 }
 
 // The end
@@ -407,7 +420,7 @@ void mesh_core::let_go() noexcept {
 
 void mesh_core::leave() noexcept {
   if (closed_) return;
-  broadcast(mesh_wire::goodbye{.settled = !rounds_.in_round()});
+  tell_all(mesh_wire::goodbye{.settled = !rounds_.in_round()});
   stop();
 }
 

@@ -16,7 +16,7 @@ namespace cofab::detail {
 std::vector<std::string> checked_members(unsigned rank, const std::vector<std::string>& addresses);
 
 /// Lives while it has handles or callbacks.
-class mesh_core final : public counted, public std::enable_shared_from_this<mesh_core> {
+class mesh_core final : public counted, public std::enable_shared_from_this<mesh_core>, mesh_host {
  public:
   /// It dials with `secret`, which `own` has too, or else with the runtime's.
   static handle open(const runtime& on, unsigned rank, std::vector<std::string> addresses, listener own,
@@ -26,6 +26,7 @@ class mesh_core final : public counted, public std::enable_shared_from_this<mesh
   [[nodiscard]] const std::vector<std::string>& addresses() const noexcept { return addresses_; }
   [[nodiscard]] session peer(unsigned rank) const;
   [[nodiscard]] std::string missing() const;
+  [[nodiscard]] runtime_core& home() const noexcept override;
   [[nodiscard]] bool closed() const noexcept { return closed_; }
 
   [[nodiscard]] collectives& rounds() noexcept {
@@ -99,7 +100,10 @@ class mesh_core final : public counted, public std::enable_shared_from_this<mesh
 
   void send(const session& to, const std::shared_ptr<const mesh_wire::bytes>& message);
   void send(const session& to, const mesh_wire::any& message);
-  void broadcast(const mesh_wire::any& message);
+  void tell(unsigned rank, const mesh_wire::any& message) override;
+  void tell_all(const mesh_wire::any& message) override;
+  [[nodiscard]] session lane_to(unsigned rank) const override;
+  [[nodiscard]] std::string name_of(unsigned rank) const override;
 
   void on_last_handle() noexcept override;
   /// Each does the next one's work too: drop the sessions, say goodbye, end all activity.

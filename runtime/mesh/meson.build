@@ -1,13 +1,18 @@
 mesh_sources = files(
+  'broadcast_part.cpp',
+  'byte_run.cpp',
   'collectives.cpp',
+  'forwarding.cpp',
   'hosts.cpp',
   'job_joining.cpp',
+  'landing.cpp',
   'launcher.cpp',
   'launcher_meeting.cpp',
   'launcher_pmi.cpp',
   'mesh.cpp',
   'mesh_core.cpp',
   'own_addresses.cpp',
+  'relay.cpp',
   'wire.cpp',
   pmix.found() ? 'launcher_pmix.cpp' : 'launcher_none.cpp',
 )

@@ -30,6 +30,8 @@ std::string complaint(Read read) {
   return "accepted";
 }
 
+using cofab::detail::round_kind;
+
 std::string hex(std::span<const std::byte> bytes) { return fmt::format("{:02x}", fmt::join(bytes, "")); }
 
 const wire::hello greeting{
@@ -143,9 +145,15 @@ TEST_CASE("the mesh's messages keep their bytes") {
   const std::initializer_list<std::pair<wire::any, const char*>> golden{
       {greeting, "016d6573680300000001000000020000000807060504030201dd1cc172df82727624c8cd87a8048bc4"},
       {wire::keep{}, "02"},
-      {wire::contribution{0x0102, false, {}}, "030201000000000000000000000000000000"},
-      {wire::contribution{7, true, {std::byte{0xab}, std::byte{0xcd}}, 9}, "030700000000000000090000000000000001abcd"},
-      {wire::new_epoch{0x0102}, "040201000000000000"},
+      {wire::contribution{0x0102, round_kind::barrier, {}}, "030201000000000000000000000000000000"},
+      {wire::contribution{7, round_kind::all_gather, {std::byte{0xab}, std::byte{0xcd}}, 9},
+       "030700000000000000090000000000000001abcd"},
+      {wire::new_epoch{0x0102, "a\n"}, "0402010000000000000200613f"},
+      {wire::landed{1, 2, 3}, "07010000000000000002000000000000000300000000000000"},
+      {wire::contribution{1, round_kind::broadcast,
+                          wire::encode_terms({.root = 2, .size = 1, .enclosed = {std::byte{0xab}}})},
+       "030100000000000000000000000000000002"
+       "02000000010000000000000000000000ab"},
       {wire::goodbye{true}, "0501"},
   };
   for (const auto& [message, expected] : golden) {
@@ -156,8 +164,8 @@ TEST_CASE("the mesh's messages keep their bytes") {
 }
 
 TEST_CASE("a mesh message that is short, long or unknown is refused") {
-  for (const wire::any& message : std::initializer_list<wire::any>{greeting, wire::keep{}, wire::contribution{},
-                                                                   wire::new_epoch{}, wire::goodbye{}}) {
+  for (const wire::any& message : std::initializer_list<wire::any>{
+           greeting, wire::keep{}, wire::contribution{}, wire::new_epoch{}, wire::goodbye{}, wire::landed{}}) {
     wire::bytes encoded = wire::encode(message);
     for (std::size_t size = 0; size < encoded.size(); ++size) {
       CHECK_THROWS_AS(wire::decode(std::span(encoded).first(size)), violation);
@@ -165,10 +173,18 @@ TEST_CASE("a mesh message that is short, long or unknown is refused") {
     encoded.emplace_back();
     CHECK_THROWS_AS(wire::decode(encoded), violation);
   }
-  CHECK_THROWS_AS(wire::decode(wire::bytes{std::byte{6}}), violation);
+  CHECK_THROWS_AS(wire::decode(wire::bytes{std::byte{8}}), violation);
   CHECK_THROWS_AS(wire::decode(wire::bytes{std::byte{5}, std::byte{2}}), violation);
-  const wire::contribution oversized{0, true, wire::bytes(wire::max_value_size + 1)};
+  const wire::contribution oversized{0, round_kind::all_gather, wire::bytes(wire::max_value_size + 1)};
   CHECK_THROWS_AS(wire::decode(wire::encode(oversized)), violation);
+  const wire::contribution cut{0, round_kind::broadcast, wire::encode_terms({.size = 2, .enclosed = wire::bytes(1)})};
+  CHECK_THROWS_AS(wire::decode(wire::encode(cut)), violation);
+  wire::bytes no_descriptor(40);
+  no_descriptor[0] = std::byte{6};
+  CHECK_THROWS_AS(wire::decode(no_descriptor), violation);
+  wire::bytes escape = wire::encode(wire::new_epoch{1, "a"});
+  escape.back() = std::byte{0x1b};
+  CHECK_THROWS_AS(wire::decode(escape), violation);
 }
 
 TEST_CASE("a greeting is judged by size, list and ranks") {

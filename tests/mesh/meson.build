@@ -1,5 +1,6 @@
 mesh_tests = executable(
   'mesh_tests',
+  'broadcast.cpp',
   'collectives.cpp',
   'formats.cpp',
   'membership.cpp',
