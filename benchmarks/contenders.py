@@ -118,13 +118,19 @@ class Ucx:
 
 @dataclass(frozen=True)
 class PythonPeer:
-    """python_peer.py, under Debian's interpreter, with the package that `./dev bench` built."""
+    """A script of this folder, with the package that `./dev bench` built, which also says where PyTorch is."""
 
     arguments: str
+    script: str = "python_peer.py"
 
     def run(self, bench: Bench) -> list[Figures]:
-        script = Path(__file__).with_name("python_peer.py")
-        command = ["/usr/bin/python3", str(script), *self.arguments.split(), "--duration", f"{bench.duration:g}"]
+        interpreter = ["/usr/bin/python3"]
+        if self.script == "tensor_peer.py":
+            if "TORCH_PYTHON" not in os.environ:
+                raise BenchError("set TORCH_PYTHON to an interpreter with PyTorch and Ray, or install micromamba")
+            interpreter = [str(TOOLS.parent / "python/tests/own-network"), os.environ["TORCH_PYTHON"]]
+        script = Path(__file__).with_name(self.script)
+        command = [*interpreter, str(script), *self.arguments.split(), "--duration", f"{bench.duration:g}"]
         environment = default_environment() | {"PYTHONPATH": str(bench.build / "python" / "site")}
         results: list[Figures] = json.loads(output_of(command, environment, 120 + 3 * bench.duration))["results"]
         return results

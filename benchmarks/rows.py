@@ -261,6 +261,31 @@ def python(form: str, beside_dask: float) -> list[Row]:
     ]
 
 
+def blocking() -> list[Row]:
+    ours, socket, poll, empty = (
+        PythonPeer(test, "blocking_peer.py") for test in ("cofab --provider tcp", "socket", "poll", "empty-call")
+    )
+    work = "Python, tcp: blocking 64 B round trip"
+    return [
+        Row("blocking-latency", f"{work}, median", "median_us", ours, "a socket", socket, at_most=1.5),
+        Row("blocking-latency-p99", f"{work}, p99", "p99_us", ours, "a socket", socket),
+        Row("blocking-poll", "Python: polling a job", "median_us", poll, "an empty call", empty, at_most=10),
+    ]
+
+
+def tensors() -> list[Row]:
+    def row(name: str, work: str, test: str, options: str, target: float) -> Row:
+        ours, gloo = (PythonPeer(f"{test} {way}", "tensor_peer.py") for way in (f"cofab {options}", "gloo"))
+        return Row(f"tensors-{name}", work, "bytes_per_second", ours, "Gloo", gloo, at_least=target)
+
+    weights = "1 GiB in 300 tensors to 3 workers"
+    return [
+        row("tcp", f"PyTorch, tcp: {weights}", "weights", "--provider tcp", 1.3),
+        row("shm", f"PyTorch, shm: {weights}", "weights", "", 2),
+        row("ray", "Ray, shm: 256 MiB between actors", "ray", "", 1.5),
+    ]
+
+
 ROWS = [
     *round_trips(),
     *small_messages(),
@@ -274,6 +299,8 @@ ROWS = [
     *waiting(),
     *python("tcp", beside_dask=1.2),
     *python("shm", beside_dask=2),
+    *blocking(),
+    *tensors(),
 ]
 
 # Where the way that bytes travel changes: frames, RMA, rendezvous and chunks.
@@ -306,4 +333,5 @@ IN_MANUAL = [
     *("sessions-pinned", "timer-sending-large", "rails-write-4", "rails-down"),
     *("block-lend", "block-expose", "rpc-encode"),
     *(f"python-tcp-{name}" for name in ("rate", "latency", "arrays", "batch", "dask")),
+    *("blocking-latency", "blocking-poll", "tensors-tcp", "tensors-shm", "tensors-ray"),
 ]

@@ -28,7 +28,9 @@ def state_dict() -> dict[str, Any]:
     return {f"layers.{number}": torch.zeros(size, dtype=torch.bfloat16) for number, size in enumerate(sizes)}
 
 
-def by_cofab(rank: int, launcher: Connection, state: dict[str, Any]) -> tuple[Callable[[], object], Callable[[], object]]:
+def by_cofab(
+    rank: int, launcher: Connection, state: dict[str, Any]
+) -> tuple[Callable[[], object], Callable[[], object]]:
     runtime = sync.Runtime()
     listener = runtime.listen("127.0.0.1:0")
     launcher.send(listener.address)
@@ -36,14 +38,18 @@ def by_cofab(rank: int, launcher: Connection, state: dict[str, Any]) -> tuple[Ca
     return lambda: mesh.broadcast(state), mesh.barrier
 
 
-def by_gloo(rank: int, launcher: Connection, state: dict[str, Any]) -> tuple[Callable[[], object], Callable[[], object]]:
+def by_gloo(
+    rank: int, launcher: Connection, state: dict[str, Any]
+) -> tuple[Callable[[], object], Callable[[], object]]:
     def broadcast() -> None:
         for work in [torch.distributed.broadcast(tensor, 0, async_op=True) for tensor in state.values()]:
             work.wait()
 
     with tempfile.TemporaryDirectory() as folder:
         launcher.send(folder)
-        torch.distributed.init_process_group("gloo", f"file://{launcher.recv()[0]}/store", rank=rank, world_size=MEMBERS)
+        torch.distributed.init_process_group(
+            "gloo", f"file://{launcher.recv()[0]}/store", rank=rank, world_size=MEMBERS
+        )
         torch.distributed.barrier()
     return broadcast, torch.distributed.barrier
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A trainer pushes its weights to workers after each step. One worker is killed on the way, and catches up on its return.
+"""A trainer pushes its weights to workers after each step. One worker is killed, and catches up on its return.
 
 `member` is all that a program needs. The rest starts the processes, and kills one.
 """

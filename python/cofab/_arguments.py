@@ -54,7 +54,7 @@ def sizes_of(size: Any, name: str = "size") -> object:
 
 
 def rows_of(values: Any, count: int | None, name: str, convert: Callable[[Any, str], object]) -> list[object]:
-    """A buffer for each of `count` regions, from values that they share or from a row for each. None is a lone region."""
+    """A buffer for each of `count` regions, from shared values or from a row for each. None is a lone region."""
     if count is None:
         return [convert(values, name)]
     if isinstance(values, list | tuple):

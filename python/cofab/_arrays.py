@@ -6,12 +6,14 @@ import importlib
 import math
 import re
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 Array: TypeAlias = Any
 
-_NUMPY_DTYPE = re.compile(r"(bool|u?int|b?float|complex)[a-z0-9_]{0,20}|[<>|][biufcmMSU][0-9]{1,9}(\[[0-9a-zA-Z]{1,12}\])?")
+_NUMPY_DTYPE = re.compile(
+    r"(bool|u?int|b?float|complex)[a-z0-9_]{0,20}|[<>|][biufcmMSU][0-9]{1,9}(\[[0-9a-zA-Z]{1,12}\])?"
+)
 _HUGE_PAGES_FROM = 4 << 20
 _ALIGNMENT = 64
 
@@ -74,7 +76,9 @@ def layout_of(array: Array) -> Layout:
         raise ValueError(f"is a {type(array).__name__}, which has no memory of its own: send the tensors that it holds")
     if array.device.type not in ("cpu", "cuda"):
         raise ValueError(f"is on the device {array.device}, and only the CPU and CUDA are supported")
-    return Layout("torch", str(array.dtype).removeprefix("torch."), array.element_size(), (*array.shape,), array.is_cuda)
+    return Layout(
+        "torch", str(array.dtype).removeprefix("torch."), array.element_size(), (*array.shape,), array.is_cuda
+    )
 
 
 def identity_of(array: Array) -> object:
@@ -88,7 +92,10 @@ def identity_of(array: Array) -> object:
 
 def require_writable(array: Array) -> None:
     strides = array.stride() if _is_torch(array) else array.strides
-    if any(step == 0 and length > 1 for step, length in zip(strides, array.shape, strict=True)) and 0 not in array.shape:
+    if (
+        any(step == 0 and length > 1 for step, length in zip(strides, array.shape, strict=True))
+        and 0 not in array.shape
+    ):
         raise ValueError("is expanded, so its elements share memory")
     if not _is_torch(array) and not array.flags.writeable:
         raise ValueError("is read-only")
@@ -133,7 +140,7 @@ def beside(source: Array, target: Array) -> Array:
     return sys.modules["numpy"].from_dlpack(source.cpu()) if _is_torch(source) else source
 
 
-def _writing(target: Array) -> AbstractContextManager[object]:
+def _writing(target: Array) -> Any:
     return sys.modules["torch"].inference_mode() if _is_torch(target) else nullcontext()
 
 
@@ -163,10 +170,12 @@ def allocate(layout: Layout, device: Any) -> Array:
     dtype = numpy_dtype(layout.dtype) if layout.library == "numpy" else vars(library).get(layout.dtype)
     if layout.library == "torch" and (not isinstance(dtype, library.dtype) or layout.dtype.startswith("q")):
         raise ValueError(f"has the dtype {layout.dtype!r}, which PyTorch lacks here")
-    if dtype.itemsize != layout.item_size:  # type: ignore[union-attr]
+    if dtype.itemsize != layout.item_size:
         raise ValueError(f"has items of {layout.item_size} bytes, which {layout.dtype} has not here")
     try:
-        return library.empty(layout.shape, dtype) if layout.library == "numpy" else _tensor(library, layout, dtype, device)
+        return (
+            library.empty(layout.shape, dtype) if layout.library == "numpy" else _tensor(library, layout, dtype, device)
+        )
     except (RuntimeError, MemoryError) as failure:
         raise ValueError(f"could not be allocated: {failure}") from failure
 

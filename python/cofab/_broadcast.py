@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from . import _native
 from ._buffers import Data
 from ._errors import error
 from ._memory import Region, all_local, register
-from ._operations import perform
+from ._operations import finish, perform
 from ._tree import MAX_HEADER_SIZE, Flattened, Tree, parse
 from ._tree_parts import WHOLE, Assembly, bytes_of_parts
 
+T = TypeVar("T")
+
 _LONGEST_REASON = 600  # In characters, of which JSON may make 12 bytes each.
+
+
+async def _step(mesh: _native.Mesh, operation: _native.Operation[T]) -> T:
+    """Any but the last. A cancellation that came too late to fail this one must still fail the others' next."""
+    try:
+        await finish(operation)
+    except asyncio.CancelledError:
+        if operation.succeeded():
+            mesh.leave_sequence().start()
+        raise
+    return operation.result()
 
 
 class _Consent:
@@ -36,7 +50,8 @@ class _Consent:
         """Returns the size of the root's header. Raises on every member if one has failed."""
         failure, self._failure = self._failure, None
         reason = None if failure is None else str(failure)[:_LONGEST_REASON]
-        words = await perform(self._mesh.all_gather(json.dumps(["broadcast", root, header_size, reason]).encode()))
+        own = json.dumps(["broadcast", root, header_size, reason]).encode()
+        words = await _step(self._mesh, self._mesh.all_gather(own))
         if failure:
             raise failure
         sizes = [_check(rank, word, root) for rank, word in enumerate(words)]
@@ -51,10 +66,13 @@ def _check(rank: int, word: bytes, root: int) -> int:
     match said:
         case ["broadcast", _, _, str(reason)]:
             raise error("invalid_argument", f"member {rank} refused the broadcast: {reason!r}")
-        case ["broadcast", int(theirs), int(size), None] if theirs == root and 0 <= size <= MAX_HEADER_SIZE:
-            return size
-        case ["broadcast", int(theirs), _, _] if theirs != root:
-            raise error("invalid_argument", f"member {rank} broadcasts from root {theirs}, and this one from {root}")
+        case ["broadcast", int(theirs), int(size), None]:
+            if theirs != root:
+                raise error(
+                    "invalid_argument", f"member {rank} broadcasts from root {theirs}, and this one from {root}"
+                )
+            if 0 <= size <= MAX_HEADER_SIZE:
+                return size
     raise error("invalid_argument", f"member {rank} is in another collective than this broadcast of a tree")
 
 
@@ -80,7 +98,7 @@ async def broadcast(
                 header += flat.header
         header_size = await consent.exchange(root, len(header))
         header = header if is_root else bytearray(header_size)
-        await perform(mesh.broadcast(root, [hold(header)]))
+        await _step(mesh, mesh.broadcast(root, [hold(header)]))
 
         with consent.preparing():
             if is_root:

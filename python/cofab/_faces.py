@@ -26,6 +26,7 @@ class Face(Generic[T]):
     _kind: ClassVar[type]
 
     def __init_subclass__(cls, of: type | None = None) -> None:
+        super().__init_subclass__()
         if of:
             cls._kind = of
             cls.__signature__ = inspect.signature(of)  # type: ignore[attr-defined]

@@ -20,7 +20,7 @@ _MESSAGE_OVERHEAD = 64
 
 
 class Lane(Feed[memoryview]):
-    """One lane's messages. All that is ready, but for those that were put back, is a preview of what the session holds."""
+    """One lane's messages. All that is ready and was not put back is a preview of what the session holds."""
 
     def __init__(self, native: _native.Session, number: int) -> None:
         super().__init__()
@@ -59,7 +59,9 @@ class Lane(Feed[memoryview]):
         else:
             await self.finish_send(self.native.send(self.number, [view_of(data)]), on_success)
 
-    async def finish_send(self, sending: _native.Operation[None], on_success: Callable[[], object] | None = None) -> None:
+    async def finish_send(
+        self, sending: _native.Operation[None], on_success: Callable[[], object] | None = None
+    ) -> None:
         """`on_success` is called even if a cancellation came too late to stop the message."""
         ahead = self.queued
         try:

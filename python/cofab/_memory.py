@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, Self
 
 from . import _native
 from ._arguments import Access, expect, rights, unsigned
 from ._buffers import Data, view_of
-from ._errors import Closed, error
+from ._errors import Closed, Error, error
 from ._gpu import current_streams, device_view, is_on_gpu
 from ._operations import finish, perform, perform_now, watch_running_loop
 
@@ -75,16 +77,18 @@ class Region(_native.Region):
     Each operation on it first waits for the current stream of PyTorch or CuPy, or else for the default stream.
     """
 
-    __slots__ = ("_is_slice", "_runtime", "_streams")
+    __slots__ = ("_is_block", "_is_slice", "_runtime", "_streams")
 
     def __init__(
         self,
         native: _native.Region,
         runtime: _native.Handle,
         *,
+        is_block: bool = False,
         is_slice: bool = False,
         streams: tuple[object, ...] = (),
     ) -> None:
+        self._is_block = is_block
         super().__init__(native)
         self._streams = streams  # Kept, so that they are not destroyed.
         self._is_slice = is_slice
@@ -140,7 +144,15 @@ class Region(_native.Region):
 
         `torch.frombuffer` keeps no view of what it is given, so give it `memoryview(region)`.
         """
+        if self._is_block:  # On a GPU it goes back only after the work that the current stream holds now.
+            with suppress(Error):  # It has been released already, or its GPU takes no more work.
+                if (gpu := self._gpu()) is not None:
+                    self._return_after(current_streams(gpu))
         self._release()
+
+    def __del__(self) -> None:
+        if getattr(self, "_is_block", False) and not sys.is_finalizing():
+            self.release()
 
     def __enter__(self) -> Region:
         return self

@@ -1,7 +1,7 @@
 """Waits for native operations.
 
-Each operation of the package is one coroutine, which awaits only `finish`, `perform` and a `Turn`. An event loop can run
-it, and so can `block`.
+Each operation of the package is one coroutine, which awaits only `finish`, `perform` and a `Turn`. An event loop can
+run it, and so can `block`.
 """
 
 from __future__ import annotations
@@ -144,6 +144,7 @@ class _Waiter:
         wake, self._wake = self._wake, None
         if wake:
             wake[0].run(wake[1], self)
+            del wake  # A cancellation's traceback keeps this frame, and would make a cycle with its task.
 
     # What a Task asks of a Future.
 

@@ -58,9 +58,14 @@ class Runtime:
         max_staging_bytes: int | None = None,
         gpu_direct: bool | None = None,
     ) -> None:
+        if self._for_blocking_calls:
+            if event_loop is None and not os.environ.get("COFAB_EVENT_LOOP"):
+                event_loop = "epoll"  # Only there can a waiting thread run the loop itself.
+        elif spin is None and not os.environ.get("COFAB_SPIN"):
+            spin = 0
         options = _native.Options()
         times = {
-            "spin": 0 if spin is None and not os.environ.get("COFAB_SPIN") else spin,
+            "spin": spin,
             "connect_timeout": connect_timeout,
             "peer_timeout": peer_timeout,
             "cancel_grace": cancel_grace,
@@ -96,8 +101,6 @@ class Runtime:
             options.nics = names(nics, "nics")
         if endpoints is not None:
             options.set_endpoints(choice(endpoints, "endpoints", get_args(Endpoints)))
-        if self._for_blocking_calls and event_loop is None and not os.environ.get("COFAB_EVENT_LOOP"):
-            event_loop = "epoll"  # Only there can a waiting thread run the loop itself.
         if event_loop is not None:
             options.set_event_loop(choice(event_loop, "event_loop", get_args(EventLoop)))
         if secret is not None:

@@ -118,7 +118,7 @@ class Server(_server.Methods[Handler]):
             self.wait_closed(timeout=timeout)
 
     def wait_closed(self, *, timeout: float | None = None) -> None:
-        """Waits until the server or its runtime has been closed, by a handler or another thread, and no handler runs."""
+        """Waits until the server or its runtime has been closed, as by another thread, and no handler runs."""
         limit = None if timeout is None else seconds_of(timeout)
         with self._state:
             if not self._state.wait_for(lambda: self._closed and not self._dispatching and not self._running, limit):

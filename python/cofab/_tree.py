@@ -117,7 +117,9 @@ def parse(header: memoryview) -> Outline:
         if len(header) > MAX_HEADER_SIZE:
             raise ValueError(f"it has {len(header)} bytes, and may have {MAX_HEADER_SIZE}")
         match json.loads(bytes(header[len(_MAGIC) :])):
-            case [int(part_limit), list(described), node] if part_limit >= _SMALLEST_PART_LIMIT:
+            case [int(part_limit), list(described), node]:
+                if part_limit < _SMALLEST_PART_LIMIT:
+                    raise ValueError(f"its parts would have under {_SMALLEST_PART_LIMIT} bytes")
                 layouts, used = list(map(_layout, described)), set[int]()
                 skeleton = _skeleton(node, 0, used)
                 if used != set(range(len(layouts))):
@@ -138,7 +140,7 @@ def _layout(described: object) -> Layout:
     raise ValueError("an array has no valid dtype and shape")
 
 
-def _skeleton(node: object, depth: int, used: set[int]) -> Tree:
+def _skeleton(node: Any, depth: int, used: set[int]) -> Tree:
     if depth > _MAX_DEPTH:
         raise ValueError(f"it is over {_MAX_DEPTH} levels deep")
     if type(node) in _PLAIN:

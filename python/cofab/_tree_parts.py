@@ -82,7 +82,9 @@ class Assembly:
     def _allocate(self, device: Any, max_bytes: int) -> None:
         layouts = self.outline.layouts
         if (total := sum(layout.size for layout in layouts)) > max_bytes:
-            cause = f"the peer's tree has {total if total < WHOLE else 'over 2**63'} bytes, and max_bytes is {max_bytes}"
+            cause = (
+                f"the peer's tree has {total if total < WHOLE else 'over 2**63'} bytes, and max_bytes is {max_bytes}"
+            )
             raise error("message_too_large", f"{cause}: raise that, or give it tensors to fill")
         for index, path in _tree.slots(self.outline.skeleton):
             if not self._targets[index]:
@@ -152,5 +154,7 @@ class Assembly:
         for index, (first_path, path, array) in self._tied_only_here.items():
             if not (_arrays.bytes_of(array) == _arrays.beside(_arrays.bytes_of(self._targets[index][0]), array)).all():
                 names = f"{_tree.name_of(first_path)} and {_tree.name_of(path)}"
-                raise error("invalid_argument", f"{names} are one tensor here, and the sender's differ: it has the first")
+                raise error(
+                    "invalid_argument", f"{names} are one tensor here, and the sender's differ: it has the first"
+                )
         return _tree.updated(self.into, self.outline.skeleton)

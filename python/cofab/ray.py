@@ -37,7 +37,7 @@ __all__ = ["register"]
 
 @functools.cache
 def register() -> None:
-    """Makes the transport known to Ray, in this process and in the actors that it creates. Calling it again is harmless."""
+    """Makes the transport known to Ray, in this process and in the actors that it creates."""
     later_ray = {}
     if "data_type" in inspect.signature(register_tensor_transport).parameters:
         import torch
@@ -91,7 +91,7 @@ class _Endpoint:
             if not self._addresses:
                 host = ray.util.get_node_ip_address()
                 of_ray = f"[{host}]:0" if ":" in host else f"{host}:0"
-                listeners = []
+                listeners: list[sync.Listener] = []
                 for address in _native.rdma_addresses():
                     if not listeners and address != of_ray:
                         with suppress(Error):  # The options may rule that NIC out.

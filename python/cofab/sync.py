@@ -85,27 +85,14 @@ class Region(_memory.Region):
 
     def __exit__(self, *exception: object) -> None:
         try:
-            if not self._is_slice and not isinstance(self, _Block):
+            if not self._is_slice and not self._is_block:
                 self.revoke()
         finally:
             self.release()
 
 
-class _Block(Region):
-    __slots__ = ()
-
-
-class _GpuBlock(_Block, _pool.GpuBlock):
-    __slots__ = ()
-
-
 def _region(made: _memory.Region) -> Region:
     made.__class__ = Region
-    return made  # type: ignore[return-value]
-
-
-def _block(made: _memory.Region) -> Region:
-    made.__class__ = _GpuBlock if isinstance(made, _pool.GpuBlock) else _Block
     return made  # type: ignore[return-value]
 
 
@@ -186,7 +173,8 @@ class _Runtime(_runtime.Runtime):
 class Runtime(Closing[_runtime.Runtime], of=_Runtime):
     """Opens the NICs, with the options of `cofab.Runtime`. Use it in `with`, or call `close`.
 
-    Its `event_loop` is by default "epoll", where a thread that waits for a quick operation runs the loop itself.
+    A thread that waits for a quick operation runs the loop itself. So by default `event_loop` is "epoll", which allows
+    that, and `spin` is as in C++.
     """
 
     allocate = same(_runtime.Runtime.allocate, _region)
@@ -202,7 +190,7 @@ class Runtime(Closing[_runtime.Runtime], of=_Runtime):
 class Pool(Face[_pool.Pool], of=_pool.Pool):
     __doc__ = _pool.Pool.__doc__
 
-    acquire = blocking(_pool.Pool.acquire, _block)
+    acquire = blocking(_pool.Pool.acquire, _region)
     available = same(_pool.Pool.available)
     memory = same(_pool.Pool.memory, _region)
 

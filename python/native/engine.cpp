@@ -414,7 +414,8 @@ bool operation::wait_or_stop(std::optional<double> seconds) {
 }
 
 void operation::stop() {
-  if (!std::exchange(started_, true)) return fail_unstarted(std::make_exception_ptr(std::system_error(detail::cancelled())));
+  if (!std::exchange(started_, true))
+    return fail_unstarted(std::make_exception_ptr(std::system_error(detail::cancelled())));
   if (done_) return;
   cancel();
   without_gil([this] {

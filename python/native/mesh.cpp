@@ -5,6 +5,7 @@
 #include "bindings.hpp"
 #include "memory.hpp"
 #include "mesh/job_joining.hpp"
+#include "mesh/mesh_core.hpp"
 #include "session.hpp"
 #include "support/internals.hpp"
 #include "support/log.hpp"
@@ -20,6 +21,37 @@ struct mesh_handle {
 };
 
 mesh_handle adopt_mesh(engine& home, const mesh& made) { return {home.adopt(made), made.rank(), made.addresses()}; }
+
+/// A barrier or an all-gather that also gives the words of its failure, which name the member.
+struct explained_round : detail::collective_operation {
+  using gathered = std::vector<std::vector<std::byte>>;
+  using signature = void(std::error_code, std::string, gathered);
+
+  explained_round(detail::handle of, detail::round_kind which, std::vector<std::byte> own) noexcept
+      : collective_operation(std::move(of)) {
+    kind = which;
+    value = std::move(own);
+  }
+  std::tuple<std::error_code, std::string, gathered> take() noexcept {
+    return {result, std::move(cause), std::move(values)};
+  }
+};
+
+python_operation collective(const mesh_handle& on, detail::round_kind kind, std::vector<std::byte> value) {
+  return begin_on<mesh>(on.object, [kind, value = std::move(value)](const mesh& members, const operation_ptr& op) {
+    auto then = asio::bind_cancellation_slot(
+        op->slot(), [op](std::error_code code, const std::string& cause, explained_round::gathered values) {
+          op->explain = [cause](std::error_code /*code*/) { return cause; };
+          end(op)(code, converted{[values = std::move(values)] {
+                    nb::list all;
+                    for (const auto& next : values) all.append(nb::bytes(next.data(), next.size()));
+                    return all;
+                  }});
+        });
+    const detail::handle& core = detail::internals::core(members);
+    detail::initiate<explained_round, decltype(then)>(core.checked("mesh").owner(), then, core, kind, value);
+  });
+}
 
 // A read-only region is left for the broadcast to refuse, so that the other members hear of it and do not wait.
 python_operation broadcast(const mesh_handle& on, unsigned root, const nb::list& given) {
@@ -114,10 +146,7 @@ void bind_mesh(nb::module_& module) {
       }));
     });
   });
-  type.def("barrier", [](const mesh_handle& self) {
-    return begin_on<mesh>(self.object,
-                          [](const mesh& members, const operation_ptr& op) { members.async_barrier(end(op)); });
-  });
+  type.def("barrier", [](const mesh_handle& self) { return collective(self, detail::round_kind::barrier, {}); });
   type.def("all_gather", [](const mesh_handle& self, nb::handle value) {
     const exported_bytes source(value);
     if (source.bytes().size() > mesh::max_value_size) {
@@ -125,17 +154,14 @@ void bind_mesh(nb::module_& module) {
                     "an all-gather takes at most {} bytes, and was given {}: send it to each peer",
                     mesh::max_value_size, source.bytes().size());
     }
-    return begin_on<mesh>(self.object, [kept = copy_of(source.bytes())](const mesh& members, const operation_ptr& op) {
-      members.async_all_gather(kept.bytes, end(op, [](std::vector<std::vector<std::byte>> values) {
-                                 return converted{[values = std::move(values)] {
-                                   nb::list all;
-                                   for (const auto& next : values) all.append(nb::bytes(next.data(), next.size()));
-                                   return all;
-                                 }};
-                               }));
-    });
+    return collective(self, detail::round_kind::all_gather, {source.bytes().begin(), source.bytes().end()});
   });
   type.def("broadcast", &broadcast);
+  type.def("leave_sequence", [](const mesh_handle& self) {
+    return ask_of<mesh>(self.object, [](const mesh& members, engine& /*home*/) {
+      detail::internals::core(members).as<detail::mesh_core>().rounds().give_up();
+    });
+  });
   type.def("close", [](const mesh_handle& self) {
     return begin_on<mesh>(self.object,
                           [](const mesh& members, const operation_ptr& op) { members.async_close(end(op)); });

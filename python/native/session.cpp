@@ -115,7 +115,8 @@ Py_ssize_t queue_small(const session_handle& of, unsigned lane, nb::handle data)
   }
   const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> exported(&view, &PyBuffer_Release);
   const auto size = static_cast<std::size_t>(view.len);
-  if (size > std::min(largest_small, of.message_limit) || (view.format && std::string_view(view.format).find('O') != std::string_view::npos))
+  if (size > std::min(largest_small, of.message_limit) ||
+      (view.format && std::string_view(view.format).find('O') != std::string_view::npos))
     return -1;
   auto send = [lane, copy = std::string(static_cast<const char*>(view.buf), size)](const session_entry& entry) mutable {
     const session peer = entry.peer.lane(lane);
@@ -323,7 +324,8 @@ void bind_connecting(nb::module_& module) {
   // With port 0, and those first that other hosts are likeliest to reach.
   module.def("rdma_addresses", [] {
     std::vector<std::string> found;
-    for (const detail::interface_address& next : detail::launcher::rank_addresses(detail::interface_addresses(), false)) {
+    for (const detail::interface_address& next :
+         detail::launcher::rank_addresses(detail::interface_addresses(), false)) {
       if (!detail::fabric::rdma_device_of(next.address).empty()) found.push_back(next.address.with_port(0).text());
     }
     return found;

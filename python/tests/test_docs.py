@@ -13,6 +13,7 @@ import pytest
 from support import ROOT, blocks_of, built, line_from, process
 
 import cofab
+import cofab.sync
 
 pytestmark = pytest.mark.once
 
@@ -28,9 +29,9 @@ async def test_the_readmes_client_talks_to_the_cpp_echo_server() -> None:
 
 
 @pytest.mark.timeout(150)
-@pytest.mark.parametrize("number", range(3))
+@pytest.mark.parametrize("number", range(4))
 def test_the_pages_code_runs(number: int, tmp_path: Path) -> None:
-    assert len(BLOCKS) == 3
+    assert len(BLOCKS) == 4
     if "distributed" in BLOCKS[number] and "COFAB_TEST_OWN_NETWORK" not in os.environ:
         pytest.skip("Dask needs a network of its own")
     (tmp_path / "block.py").write_text(BLOCKS[number])
@@ -51,8 +52,7 @@ async def test_the_example_fills_pages_from_the_cpp_store() -> None:
 
 
 def test_all_that_is_public_has_a_docstring() -> None:
-    for name in cofab.__all__:
-        kind = getattr(cofab, name)
+    for name, kind in ((name, getattr(face, name)) for face in (cofab, cofab.sync) for name in face.__all__):
         assert kind.__doc__, name
         for member, value in inspect.getmembers(kind, lambda each: callable(each) or isinstance(each, property)):
             assert member.startswith("_") or value.__doc__, f"{name}.{member}"

@@ -32,7 +32,9 @@ def sample():
 
 def is_sample(tree):
     pairs = [(tree[key], sample()[key]) for key in ("large", "again", "turned")]
-    return tree["n"] == 3 and all(torch.equal(*each) for each in [*pairs, *zip(tree["small"], sample()["small"], strict=True)])
+    return tree["n"] == 3 and all(
+        torch.equal(*each) for each in [*pairs, *zip(tree["small"], sample()["small"], strict=True)]
+    )
 
 
 def transport():
@@ -64,9 +66,10 @@ def test_tensors_pass_between_actors_and_the_driver(actors):
     source, target = actors
     made = source.give.remote(sample)
     assert ray.get(target.apply.remote(is_sample, made)) and is_sample(ray.get(made))
-    assert ray.get(target.apply.remote(is_sample, ray.put(sample(), _tensor_transport="cofab")))
+    put = source.apply.remote(lambda: [ray.put(sample(), _tensor_transport="cofab")])
+    assert ray.get(target.apply.remote(lambda refs: is_sample(ray.get(refs[0])), put))
     assert ray.get(target.apply.remote(len, source.give.remote(lambda: "no tensor"))) == 9
-    del made
+    del made, put
     while ray.get(source.apply.remote(lambda: len(transport()._exposed))):
         time.sleep(0.01)
 

@@ -44,7 +44,8 @@ def frozen_owner(rt, size):
     owner = """
         from cofab import sync
         rt = sync.Runtime()
-        listener, region = rt.listen(ANY_PORT), rt.register(bytearray(b"\\1" * int(sys.argv[1])), access="remote_read_write")
+        listener, ones = rt.listen(ANY_PORT), bytearray(b"\\1" * int(sys.argv[1]))
+        region = rt.register(ones, access="remote_read_write")
         print(listener.address, bytes(region.remote()).hex(), flush=True)
         peer = listener.accept()
         for message in peer:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections import OrderedDict, namedtuple
 
 import numpy as np
@@ -20,7 +21,10 @@ def sample():
         "arrays": [large, large.T, large[::2, 1::3], np.asfortranarray(large[:4, :5]), np.broadcast_to(7.5, (3, 4))],
         "kinds": (np.array(True), np.zeros((0, 3)), np.array([1j]), np.array([1, 2], ">u2"), np.array(["é", "abc"])),
         "times": np.array(["2020-01-01"], "M8[D]"),
-        3: {None: None, "plain": [True, -(2**70), 0.1, float("inf"), "\ud800é", b"\0\xff", 2j, np.float16(1.5), (), {}]},
+        3: {
+            None: None,
+            "plain": [True, -(2**70), 0.1, float("inf"), "\ud800é", b"\0\xff", 2j, np.float16(1.5), (), {}],
+        },
     }
 
 
@@ -218,14 +222,14 @@ async def test_a_cancelled_receive_loses_nothing_unless_it_had_written(pair):
 async def test_a_sender_that_gives_up_is_heard_and_has_its_memory_back(pair):
     memory = bytearray(8 * MIB)
     sending = await started(pair[0].send_tensors([np.frombuffer(memory, np.uint8)]))
-    await until(lambda: pair[0]._lane.may_queue_until and pair[0].stats()["messages_sent"])
+    await until(lambda: pair[0].stats()["messages_sent"])
     await cancel_repeatedly(sending)
     del sending
     await pair[0].send(bytes(8))
     with pytest.raises(cofab.Failure, match="gave up in the middle"):
         await pair[1].receive_tensors()
     assert await pair[1].receive() == bytes(8)
-    await until(lambda: can_resize(memory))
+    assert can_resize(memory)
 
 
 async def test_a_peer_that_closes_in_a_tree_is_no_clean_end(pair):
@@ -241,7 +245,9 @@ async def test_a_broadcast_fills_trees_or_makes_them(make_runtime):
     tree = {"step": 3, "large": pattern(2 * MIB)[::2], "small": [np.arange(n) for n in range(50)]}
     into = {"step": 0, "large": np.zeros(MIB, np.uint8), "small": [np.zeros(n, int) for n in range(50)]}
     large = into["large"]
-    got = await asyncio.gather(*(mesh.broadcast(own, root=1) for mesh, own in zip(meshes, (into, tree, None), strict=True)))
+    got = await asyncio.gather(
+        *(mesh.broadcast(own, root=1) for mesh, own in zip(meshes, (into, tree, None), strict=True))
+    )
     assert got[0] is into and got[1] is tree and into["large"] is large
     assert_same([into, got[2]], [tree, tree])
 
@@ -278,3 +284,17 @@ async def test_a_broadcast_names_the_member_that_is_lost(make_runtime):
     for call in calls:
         with pytest.raises(cofab.PeerLost, match=r"(member|rank) 2"):
             await call
+
+
+@pytest.mark.parametrize("passes", range(6))
+async def test_a_broadcast_that_is_cancelled_at_any_step_leaves_nobody_waiting(make_runtime, passes):
+    first, second = make_meshes(make_runtime, 2)
+    await asyncio.gather(first.barrier(), second.barrier())
+    staying, leaving = [await started(mesh.broadcast(pattern(MIB))) for mesh in (first, second)]
+    for _ in range(passes):
+        time.sleep(0.002)  # The step ends while its task cannot hear of it.
+        await asyncio.sleep(0)
+    time.sleep(0.002)
+    leaving.cancel()
+    outcome, _ = await asyncio.gather(staying, leaving, return_exceptions=True)
+    assert isinstance(outcome, np.ndarray | cofab.PeerLost)

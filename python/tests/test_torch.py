@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.multiprocessing
-from support import MIB, Pair, started
+from support import MIB, Pair, blocks_of, started
 
 import cofab
 
@@ -197,3 +197,7 @@ async def test_tensors_without_plain_memory_are_named(pair):
         with pytest.raises(ValueError, match='pass device="cpu"'):
             await pair[1].receive_tensors()
     assert (await pair[1].receive_tensors(device="cpu")).item() == 7
+
+
+def test_the_pages_code_runs():
+    exec(blocks_of("docs/tensors.md")[0], {})

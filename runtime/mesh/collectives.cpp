@@ -30,7 +30,10 @@ void collectives::cancel(collective_operation& op, cancellation type) {
   if (sent && !is_terminal(type)) return;
   op.values.clear();
   complete(owner_, op, cancelled());
-  if (!sent) return;
+  if (sent) give_up();
+}
+
+void collectives::give_up() {
   note_cause(host_.name_of(rank_) + " cancelled its call, or ran out of time");
   fail();
 }

@@ -22,6 +22,8 @@ class collectives {
 
   void submit(collective_operation& op);
   void cancel(collective_operation& op, cancellation type);
+  /// Counts as a loss, so that the others do not wait for this member's next call.
+  void give_up();
   /// Ends every operation, and sends nothing.
   void end_all(std::error_code reason, const std::string& cause = {}) noexcept;
 

@@ -50,20 +50,24 @@ build_python() {
     >"$site/cofab-0.dist-info/entry_points.txt"
 }
 
-# conda_python NAME VERSION: prints an interpreter that has that package of conda-forge, and can load the extension that
+# conda_python NAME VERSION [PACKAGE...]: prints an interpreter that has that package of conda-forge, and can load the extension that
 # was built for the system's.
 conda_python() {
   local prefix version
   version=$("$system_python" -c 'import sysconfig; print(sysconfig.get_python_version())')
-  prefix=$(conda_environment "$1-$2-python-$version" "python=$version" "$1=$2" numpy pytest pytest-timeout) || return 1
+  prefix=$(conda_environment "$1-$2-python-$version" "python=$version" "$1=$2" "${@:3}" numpy pytest pytest-timeout) ||
+    return 1
   echo "$prefix/bin/python"
 }
+
+# Ray decides how new PyTorch can be.
+python_with_torch() { conda_python ray-core 2.54 pytorch-cpu transformers=5; }
 
 python_in_guest() {
   need_guest rxe
   "$system_python" -m compileall -q "$site" "$root/python/tests" # The guest would take long over that.
   counted "the Python tests on rxe" env --chdir "$build_dir" "$root/tools/guest/run" rxe \
-    "$system_python" "${pytest[@]}" --assert=plain --timeout=300 -m rdma "$root"/python/tests/test_{messages,memory,native_thread,rpc}.py
+    "$system_python" "${pytest[@]}" --assert=plain --timeout=300 -m rdma "$root"/python/tests/test_{messages,memory,native_thread,rpc,sync,tensors}.py
 }
 
 python_on_this_host() {
@@ -73,14 +77,14 @@ python_on_this_host() {
   counted "the Python tests on the ring" "${run[@]}" "$system_python" "${pytest[@]}" -m 'not once' "$@"
   ((!$#)) || return 0
   if ! have micromamba; then
-    say "skipped the current Dask and PyTorch: they come from conda-forge, which needs micromamba"
+    say "skipped the current Dask, PyTorch and Ray: they come from conda-forge, which needs micromamba"
     return
   fi
   newer=$(conda_python distributed 2026.8) || fail "could not install the current Dask"
   counted "the current Dask" "${run[@]}" COFAB_PROVIDER=tcp "$newer" "${pytest[@]}" python/tests/test_dask.py
-  newer=$(conda_python pytorch-cpu 2.13) || fail "could not install PyTorch"
+  newer=$(python_with_torch) || fail "could not install PyTorch and Ray"
   counted "PyTorch on tcp" "${run[@]}" COFAB_PROVIDER=tcp "$newer" "${pytest[@]}" python/tests/test_torch.py
-  counted "PyTorch on the ring" "${run[@]}" "$newer" "${pytest[@]}" python/tests/test_torch.py
+  counted "PyTorch and Ray on the ring" "${run[@]}" "$newer" "${pytest[@]}" python/tests/test_{torch,ray,inference}.py
 }
 
 dev_python() {
