@@ -9,10 +9,12 @@ import sys
 from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
+from ._buffers import Data, view_of
+
 Array: TypeAlias = Any
 
 _NUMPY_DTYPE = re.compile(
-    r"(bool|u?int|b?float|complex)[a-z0-9_]{0,20}|[<>|][biufcmMSU][0-9]{1,9}(\[[0-9a-zA-Z]{1,12}\])?"
+    r"(bool|u?int|b?float|complex)[a-z0-9_]{0,20}|[<>|][biufcmMSU][1-9][0-9]{0,8}(\[[1-9a-zA-Z][0-9a-zA-Z]{0,11}\])?"
 )
 _HUGE_PAGES_FROM = 4 << 20
 _ALIGNMENT = 64
@@ -76,6 +78,9 @@ def layout_of(array: Array) -> Layout:
         raise ValueError(f"is a {type(array).__name__}, which has no memory of its own: send the tensors that it holds")
     if array.device.type not in ("cpu", "cuda"):
         raise ValueError(f"is on the device {array.device}, and only the CPU and CUDA are supported")
+    storage = array.untyped_storage()
+    if array.numel() and (not storage.nbytes() or span_of(array)[2] > storage.data_ptr() + storage.nbytes()):
+        raise ValueError("has had its storage freed or shrunk")
     return Layout(
         "torch", str(array.dtype).removeprefix("torch."), array.element_size(), (*array.shape,), array.is_cuda
     )
@@ -88,6 +93,22 @@ def identity_of(array: Array) -> object:
     else:
         place = array.__array_interface__["data"][0], None, array.strides, False, False
     return place, array.dtype, (*array.shape,)
+
+
+def span_of(array: Array) -> tuple[str, int, int]:
+    """Its device, and the addresses where its memory begins and ends."""
+    if _is_torch(array):
+        device, start, item = str(array.device), array.data_ptr(), array.element_size()
+        strides = [step * item for step in array.stride()]
+    else:
+        device, start, item, strides = "cpu", array.__array_interface__["data"][0], array.itemsize, array.strides
+    reaches = [step * (length - 1) for step, length in zip(strides, array.shape, strict=True)]
+    return device, start + sum(min(each, 0) for each in reaches), start + sum(max(each, 0) for each in reaches) + item
+
+
+def for_one_transfer(flat: Array) -> Data:
+    """Registering a tensor on the CPU, and not a view of it, would leave it unresizable for good."""
+    return view_of(flat) if _is_torch(flat) and not flat.is_cuda else flat
 
 
 def require_writable(array: Array) -> None:

@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 from . import _native
 from ._buffers import Data
-from ._errors import error
+from ._errors import Error, error
 from ._memory import Region, all_local, register
-from ._operations import finish, perform
+from ._operations import perform
 from ._tree import MAX_HEADER_SIZE, Flattened, Tree, parse
 from ._tree_parts import WHOLE, Assembly, bytes_of_parts
 
-T = TypeVar("T")
-
 _LONGEST_REASON = 600  # In characters, of which JSON may make 12 bytes each.
-
-
-async def _step(mesh: _native.Mesh, operation: _native.Operation[T]) -> T:
-    """Any but the last. A cancellation that came too late to fail this one must still fail the others' next."""
-    try:
-        await finish(operation)
-    except asyncio.CancelledError:
-        if operation.succeeded():
-            mesh.leave_sequence().start()
-        raise
-    return operation.result()
 
 
 class _Consent:
@@ -38,6 +24,7 @@ class _Consent:
     def __init__(self, mesh: _native.Mesh) -> None:
         self._mesh = mesh
         self._failure: Exception | None = None
+        self.is_under_way = True
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
@@ -51,10 +38,12 @@ class _Consent:
         failure, self._failure = self._failure, None
         reason = None if failure is None else str(failure)[:_LONGEST_REASON]
         own = json.dumps(["broadcast", root, header_size, reason]).encode()
-        words = await _step(self._mesh, self._mesh.all_gather(own))
+        words = await perform(self._mesh.all_gather(own))
+        self.is_under_way = False  # If it fails now, it does so on every member.
         if failure:
             raise failure
         sizes = [_check(rank, word, root) for rank, word in enumerate(words)]
+        self.is_under_way = True
         return sizes[root]
 
 
@@ -81,11 +70,26 @@ async def broadcast(
 ) -> Tree:
     if root >= len(mesh.addresses):
         raise error("out_of_range", f"root is {root}, and the mesh has {len(mesh.addresses)} members")
-    if isinstance(tree, Region) or (isinstance(tree, list | tuple) and tree and isinstance(tree[0], Region)):
+    if isinstance(tree, Region) or (
+        isinstance(tree, list | tuple) and tree and all(isinstance(each, Region) for each in tree)
+    ):
         await perform(mesh.broadcast(root, all_local([tree] if isinstance(tree, Region) else tree, "each region")))
         return tree
 
-    consent, is_root = _Consent(mesh), mesh.rank == root
+    consent = _Consent(mesh)
+    try:
+        return await _move_tree(mesh, consent, runtime, tree, root, device, max_bytes)
+    except BaseException:
+        if consent.is_under_way:  # The others would wait for this member's next step.
+            with suppress(Error):
+                mesh.leave_sequence().start()
+        raise
+
+
+async def _move_tree(
+    mesh: _native.Mesh, consent: _Consent, runtime: _native.Handle, tree: Tree, root: int, device: Any, max_bytes: int
+) -> Tree:
+    is_root = mesh.rank == root
     with ExitStack() as held:
 
         def hold(memory: Data) -> Region:
@@ -98,7 +102,7 @@ async def broadcast(
                 header += flat.header
         header_size = await consent.exchange(root, len(header))
         header = header if is_root else bytearray(header_size)
-        await _step(mesh, mesh.broadcast(root, [hold(header)]))
+        await perform(mesh.broadcast(root, [hold(header)]))
 
         with consent.preparing():
             if is_root:
@@ -111,6 +115,7 @@ async def broadcast(
                 regions = [hold(room) for _, room in rooms]
         await consent.exchange(root, 0)
         await perform(mesh.broadcast(root, [*regions]))
+        consent.is_under_way = False
     if is_root:
         return tree
     for part, room in rooms:

@@ -38,7 +38,7 @@ def view_of(data: Any, *, to_register: bool = False) -> memoryview:
 
 def _view_of_dlpack(data: Any, to_register: bool) -> memoryview:
     if not hasattr(data, "__dlpack_device__") and not hasattr(data, "__cuda_array_interface__"):
-        remedy = ": encode it first" if isinstance(data, str) else ""
+        remedy = ": encode it first" if isinstance(data, str) else ": pass bytes() of it" * hasattr(data, "__bytes__")
         raise TypeError(f"expected bytes, an array or a tensor, and got {type(data).__name__}{remedy}")
     if not hasattr(data, "__dlpack_device__") or data.__dlpack_device__()[0] not in _HOST_DEVICES:
         raise _on_a_device(data)

@@ -22,6 +22,8 @@ class Feed(Generic[T]):
 
     def __init__(self) -> None:
         self.ready: deque[T] = deque()
+        self.given = 0
+        """Counts each result as it leaves its operation. No signal's handler can run between the two."""
         _feeds.add(self)
         self.mutex = threading.RLock()  # For blocking calls.
         self._turn = Turn()
@@ -30,7 +32,7 @@ class Feed(Generic[T]):
     def leave_to_parent(self) -> None:
         """In a forked child, which has neither the values nor the threads that held its locks."""
         self.ready.clear()
-        self.mutex, self._turn = threading.RLock(), Turn()
+        self.mutex = threading.RLock()
 
     @property
     def is_asking(self) -> bool:
@@ -64,14 +66,15 @@ class Feed(Generic[T]):
             except asyncio.CancelledError:
                 self._put_back()
                 raise
-            self._open = None
+            self.given, self._open = self.given + operation.succeeded(), None
             return operation.result()
         finally:
             turn.release()
 
     def _put_back(self) -> None:
         assert self._open
-        (operation, put_back), self._open = self._open, None
+        operation, put_back = self._open
+        self.given, self._open = self.given + operation.succeeded(), None
         if operation.succeeded():
             put_back(operation.result())
 

@@ -12,7 +12,7 @@ from ._errors import error
 from ._feed import Feed
 from ._gpu import is_on_gpu
 from ._memory import Region, local, register
-from ._operations import Turn, finish, perform
+from ._operations import Turn, perform
 
 # Small messages of this many bytes may be queued before a send waits. Each counts for its overhead too.
 _SEND_WINDOW = 256 * 1024
@@ -20,7 +20,11 @@ _MESSAGE_OVERHEAD = 64
 
 
 class Lane(Feed[memoryview]):
-    """One lane's messages. All that is ready and was not put back is a preview of what the session holds."""
+    """One lane's messages. All that is ready and was not put back is a preview of what the session holds.
+
+    A signal's handler can raise after any call, so none comes between two steps that must go together. `given` counts
+    the messages that have gone for good, while a tree is being received.
+    """
 
     def __init__(self, native: _native.Session, number: int) -> None:
         super().__init__()
@@ -36,10 +40,6 @@ class Lane(Feed[memoryview]):
         self.trees_arriving = 0
         self.unfinished_tree: Any = None
 
-    def leave_to_parent(self) -> None:
-        super().leave_to_parent()
-        self.sending, self.receiving = Turn(), Turn()
-
     def briefly(self, memory: Data) -> Region:
         return register(self.native.handle, memory, "local", briefly=True)
 
@@ -50,40 +50,34 @@ class Lane(Feed[memoryview]):
             return True
         return False
 
-    async def send(self, data: Data, on_success: Callable[[], object] | None = None) -> None:
+    async def send(self, data: Data, record: list[_native.Operation[None]] | None = None) -> None:
+        """`record` gets the operation, which tells whether a cancellation came too late to stop the message."""
         if isinstance(data, Region):
-            await self.finish_send(self.native.send_region(self.number, local(data, "data")), on_success)
+            sending = self.native.send_region(self.number, local(data, "data"))
         elif is_on_gpu(data):
             with self.briefly(data) as source:
-                await self.finish_send(self.native.send_region(self.number, source), on_success)
+                sending = self.native.send_region(self.number, source)
         else:
-            await self.finish_send(self.native.send(self.number, [view_of(data)]), on_success)
+            sending = self.native.send(self.number, [view_of(data)])
+        if record is not None:
+            record.append(sending)
+        await self.finish_send(sending)
 
-    async def finish_send(
-        self, sending: _native.Operation[None], on_success: Callable[[], object] | None = None
-    ) -> None:
-        """`on_success` is called even if a cancellation came too late to stop the message."""
+    async def finish_send(self, sending: _native.Operation[None]) -> None:
         ahead = self.queued
-        try:
-            await finish(sending)
-        finally:
-            if on_success and sending.succeeded():
-                on_success()
-        sending.result()
+        await perform(sending)
         self.may_queue_until = ahead + _SEND_WINDOW  # Sends succeed in order.
 
-    async def receive(self) -> memoryview:
-        ready = self.ready
-        if not ready and (messages := await self.ask(self.start_receive, self.add)):
+    async def peek(self) -> memoryview:
+        if not self.ready and (messages := await self.ask(self.start_receive, self.add)):
             self.add(messages)
-        message = ready.popleft()
+        return self.ready[0]
+
+    def drop_first(self) -> None:
+        self.given += 1
+        del self.ready[0]
         if self.previewed:
             self.acknowledge()
-        return message
-
-    def put_back(self, message: memoryview) -> None:
-        """Undoes `receive`."""
-        self.ready.appendleft(message)
 
     async def receive_into(self, region: Region | Data) -> int:
         # A handle of its own, which a receive whose task was destroyed still needs.
@@ -92,7 +86,9 @@ class Lane(Feed[memoryview]):
 
         def put_back(size: int) -> None:
             if size <= room:
-                self.ready.append(target._copy_out(size))
+                message = target._copy_out(size)
+                self.given -= 1
+                self.ready.append(message)
             target._release()
 
         try:
@@ -109,24 +105,29 @@ class Lane(Feed[memoryview]):
         may_be_busy = target._gpu() is not None
         if may_be_busy:
             self.forget_previews()  # The session can store them without blocking this thread.
-        while (size := await self.ask(partial(self.native.receive_into, self.number, target), put_back)) is None:
+        while (size := await self.ask(partial(self._start_filling, target), put_back)) is None:
             if may_be_busy:
                 await perform(_native.wait_ready(self.native.handle, target))
                 may_be_busy = False
                 continue
             if (size := len(self.ready[0])) <= target._size():
                 target._copy_in(self.ready[0])
-                self.ready.popleft()
-                self.acknowledge()
+                self.drop_first()
             break
         return size
 
     def start_receive(self) -> _native.Operation[list[memoryview]]:
+        if self.previewed:
+            self.acknowledge()
         return self.native.receive(self.number)
 
+    def _start_filling(self, target: _native.Region) -> _native.Operation[int]:
+        self.acknowledge()
+        return self.native.receive_into(self.number, target)
+
     def add(self, messages: list[memoryview]) -> None:
+        self.previewed, self.given = len(messages) - 1, self.given - 1
         self.ready.extend(messages)
-        self.previewed = len(messages) - 1
 
     def acknowledge(self) -> None:
         """Has the session drop the messages whose previews have been read."""
@@ -137,12 +138,11 @@ class Lane(Feed[memoryview]):
 
     def forget_previews(self) -> None:
         self.acknowledge()
-        for _ in range(self.previewed):
+        while self.previewed:
+            self.previewed -= 1
             self.ready.pop()
-        self.previewed = 0
 
     def forget(self) -> None:
         self.acknowledge()
+        self.previewed, self.unfinished_tree = 0, None
         self.ready.clear()
-        self.previewed = 0
-        self.unfinished_tree = None

@@ -183,7 +183,8 @@ class Region(_native.Region):
 
 def checked(region: Region, name: str) -> Region:
     if not isinstance(region, Region):
-        raise TypeError(f"{name} must be a Region, and got {type(region).__name__}: use Runtime.register")
+        remedy = "the source comes first" if isinstance(region, RemoteRegion) else "use Runtime.register"
+        raise TypeError(f"{name} must be a Region, and got {type(region).__name__}: {remedy}")
     return region
 
 

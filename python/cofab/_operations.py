@@ -19,7 +19,8 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context, ContextVar, copy_context
 from errno import ETIMEDOUT
 from functools import partial
-from typing import Any, TypeVar
+from operator import methodcaller
+from typing import Any, NamedTuple, TypeVar
 
 from . import _native
 from ._arguments import seconds_of
@@ -30,6 +31,7 @@ T = TypeVar("T")
 logger = logging.getLogger("cofab")
 _LOG_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING)
 _tokens = itertools.count()
+_forks = 0
 
 
 def forward_log() -> None:
@@ -176,6 +178,8 @@ _mailboxes: weakref.WeakValueDictionary[int, _Mailbox] = weakref.WeakValueDictio
 
 
 def _after_fork() -> None:
+    global _forks
+    _forks += 1
     for mailbox in list(_mailboxes.values()):
         mailbox.disown()
     _mailboxes.clear()
@@ -211,6 +215,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_release = methodcaller("release")
 
 
 @types.coroutine
@@ -222,6 +227,13 @@ def _blocked_on(awaited: Any) -> Generator[Any, None, None]:
         raise
 
 
+@types.coroutine
+def postpone_timeout(seconds: float) -> Generator[float, None, None]:
+    """Gives a blocking call at least that much longer. A task's timeout is not ours to move."""
+    if _thread.turns is not None:
+        yield seconds
+
+
 def block(work: Any, timeout: float | None, mutex: AbstractContextManager[object] = nullcontext()) -> Any:  # noqa: B008
     """Runs an operation's coroutine on this thread. A timeout or an interrupt cancels it, as it would a task.
 
@@ -229,6 +241,7 @@ def block(work: Any, timeout: float | None, mutex: AbstractContextManager[object
     """
     outer = _thread.turns
     turns: list[threading.RLock] = []
+    releases = map(_release, turns)
     cause: BaseException | None = None
     cancels = False
     try:
@@ -241,7 +254,9 @@ def block(work: Any, timeout: float | None, mutex: AbstractContextManager[object
                         awaited = work.throw(asyncio.CancelledError()) if cancels else work.send(None)
                     finally:
                         _thread.turns, cancels = outer, False
-                if not awaited.wait_or_stop(None if deadline is None else max(deadline - time.monotonic(), 0.0)):
+                if type(awaited) is float:
+                    deadline = deadline and max(deadline, time.monotonic() + awaited)
+                elif not awaited.wait_or_stop(None if deadline is None else max(deadline - time.monotonic(), 0.0)):
                     raise error("timed_out", f"{work.__name__.strip('_')} did not end within {timeout} s", ETIMEDOUT)
             except BaseException as failure:
                 if work.cr_suspended:
@@ -254,14 +269,24 @@ def block(work: Any, timeout: float | None, mutex: AbstractContextManager[object
                     raise
     finally:
         cause = None  # Its traceback has this frame.
-        work.close()
-        for turn in turns:
-            try:  # noqa: SIM105
-                turn.release()
-            except RuntimeError:  # It was never taken.
-                pass
+        try:
+            work.close()
+        finally:
+            (*releases,)  # noqa: B018  # In one step of the interpreter, which no signal's handler can split.
         if _native.has_log():
             forward_log()
+
+
+class _LockWait(NamedTuple):
+    lock: threading.RLock
+    turns: list[threading.RLock]
+
+    def wait_or_stop(self, seconds: float | None) -> bool:
+        # Taking it and noting that are one step of the interpreter.
+        self.turns.extend(filter(methodcaller("acquire", True, -1 if seconds is None else seconds), (self.lock,)))
+        return self.lock in self.turns
+
+    def stop(self) -> None: ...
 
 
 class _ThreadsLock:
@@ -271,15 +296,15 @@ class _ThreadsLock:
         self._lock = threading.RLock()
 
     async def acquire(self) -> None:
-        assert _thread.turns is not None
-        _thread.turns.append(self._lock)
-        if not self._lock.acquire(False):
-            await _blocked_on(self)
-
-    def wait_or_stop(self, seconds: float | None) -> bool:
-        return self._lock.acquire(timeout=-1 if seconds is None else seconds)
-
-    def stop(self) -> None: ...
+        turns = _thread.turns
+        assert turns is not None
+        if self._lock in turns:
+            return
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            raise error("lane_in_use", "a signal's handler has interrupted this thread's own wait on that object")
+        wait = _LockWait(self._lock, turns)
+        if not wait.wait_or_stop(0):
+            await _blocked_on(wait)
 
     def release(self) -> None: ...
 
@@ -295,10 +320,12 @@ class Turn:
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._of_tasks = asyncio.Lock()
-        self._of_threads = _ThreadsLock()
+        self._of_threads, self._forks = _ThreadsLock(), _forks
 
     def lock(self) -> asyncio.Lock | _ThreadsLock:
         if _thread.turns is not None:
+            if self._forks != _forks:  # The thread that may hold it is the parent's.
+                self._of_threads, self._forks = _ThreadsLock(), _forks
             return self._of_threads
         loop = asyncio.get_running_loop()
         if loop is not self._loop:

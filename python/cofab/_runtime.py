@@ -6,7 +6,7 @@ import asyncio
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, NoReturn, TypeAlias, get_args
 
 from . import _native
 from ._arguments import Access, choice, duration, expect, gpu_number, names, rights, unsigned
@@ -168,6 +168,11 @@ class Runtime:
         finally:
             _native.take_returned()
             forward_log()
+
+    def __enter__(self) -> NoReturn:
+        raise TypeError("a cofab.Runtime takes `async with`: for blocking calls, use cofab.sync.Runtime")
+
+    def __exit__(self, *exception: object) -> None: ...
 
     async def __aenter__(self) -> Runtime:
         return self

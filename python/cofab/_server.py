@@ -226,7 +226,14 @@ class Server(Methods[Handler]):
             raise error("invalid_argument", f"{cause}: make a Server for each loop")
 
     async def drain(self) -> None:
-        """Takes no more calls, waits for the handlers, delivers their replies, and closes. Cancelling ends the wait."""
+        """Takes no more calls, waits for the handlers, delivers their replies, and closes. Cancelling ends the wait.
+
+        In a handler it begins that, and returns.
+        """
+        if asyncio.current_task() in list(self._running.values()):
+            _native.drain(self._handle).start()
+            self._drainer = asyncio.create_task(self.drain(), name="cofab drain")
+            return
         await perform(_native.drain(self._handle))
         await self.close()
 

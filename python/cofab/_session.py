@@ -29,7 +29,9 @@ Sizes: TypeAlias = SupportsIndex | Rows
 
 
 def _taken_by_a_tree() -> Error:
-    return error("lane_in_use", "receive_tensors is waiting on this lane, or was interrupted: let it finish first")
+    return error(
+        "lane_in_use", "receive_tensors is waiting on this lane, or has left a tree there: receive or discard that"
+    )
 
 
 class Session:
@@ -110,14 +112,18 @@ class Session:
         A tree that is refused stays queued, with nothing written, and the error names the key.
 
         Cancelling loses nothing, unless part of `into` has been filled. The next call then drops the rest of that tree,
-        and raises. To poll without that risk, use `wait_readable`.
+        and raises. So a blocking call's timeout is put off while the tree keeps landing.
         """
         return await receive_tree(self._lane, into, device, max_bytes)
+
+    async def discard_tensors(self) -> None:
+        """Drops the next tree, such as one that `receive_tensors` refused."""
+        await receive_tree(self._lane, None, None, 0, is_wanted=False)
 
     async def wait_readable(self) -> None:
         """Waits until a message or a tree has begun to arrive, and takes nothing."""
         lane = self._lane
-        if not lane.ready:
+        if not lane.ready and not lane.unfinished_tree:
             lane.acknowledge()
             await perform(self._native.wait_readable(lane.number))
 
@@ -129,7 +135,11 @@ class Session:
         lane = self._lane
         if lane.trees_arriving or lane.unfinished_tree:
             raise _taken_by_a_tree()
-        return lane.ready.popleft() if len(lane.ready) > 1 else await lane.receive()
+        if len(lane.ready) > 1:
+            return lane.ready.popleft()
+        message = await lane.peek()
+        lane.drop_first()
+        return message
 
     async def receive_into(self, region: Region | Data) -> int:
         """Receives the next message into the start of a region, array or tensor, and returns its size.

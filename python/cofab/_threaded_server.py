@@ -100,13 +100,24 @@ class Server(_server.Methods[Handler]):
                 self._dispatching = True
 
     def drain(self, *, timeout: float | None = None) -> None:
-        """Takes no more calls, waits for the handlers, delivers their replies, and closes. A timeout ends the wait."""
+        """Takes no more calls, waits for the handlers, delivers their replies, and closes. A timeout ends the wait.
+
+        In a handler it begins that, and returns.
+        """
+        if threading.current_thread() in self._workers:
+            _native.drain(self._handle).start()
+            threading.Thread(target=self._drain_quietly, name="cofab drain", daemon=True).start()
+            return
 
         async def drain() -> None:
             await perform(_native.drain(self._handle))
 
         block(drain(), timeout)
         self.close(timeout=timeout)
+
+    def _drain_quietly(self) -> None:
+        with suppress(Closed):
+            self.drain()
 
     def close(self, *, timeout: float | None = None) -> None:
         """Closes the listeners and the sessions, cancels the calls, and waits until their handlers have returned."""
@@ -120,6 +131,7 @@ class Server(_server.Methods[Handler]):
     def wait_closed(self, *, timeout: float | None = None) -> None:
         """Waits until the server or its runtime has been closed, as by another thread, and no handler runs."""
         limit = None if timeout is None else seconds_of(timeout)
+        _native.drain(self._handle)  # It is never started, and raises in a forked child.
         with self._state:
             if not self._state.wait_for(lambda: self._closed and not self._dispatching and not self._running, limit):
                 state = f"{len(self._running)} handlers were still running" if self._closed else "the server was open"
@@ -167,8 +179,10 @@ class Server(_server.Methods[Handler]):
                     raise error("closed", "the call was cancelled before its handler began")
                 try:
                     answer(_run(self._handlers[method], call, argument))
-                except SystemExit as leaving:  # It would end only this thread.
-                    raise RuntimeError("a handler cannot end the program: close the server") from leaving
+                except Exception:
+                    raise
+                except BaseException as leaving:  # Such as SystemExit, which would end only this thread.
+                    raise RuntimeError(f"the handler raised {type(leaving).__name__}") from leaving
         finally:
             with self._state:
                 del self._running[number]

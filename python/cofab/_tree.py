@@ -97,7 +97,7 @@ class Flattened:
                 whole = numpy.asarray(value)
                 return ["scalar", _arrays.name_of_dtype(whole.dtype), base64.b64encode(whole.tobytes()).decode()]
         kinds = "arrays, tensors, dicts, lists, tuples, numbers, strings, bytes and None"
-        raise TypeError(f"{name_of(path)} is a {type(value).__name__}, and nothing is pickled: a tree holds {kinds}")
+        raise TypeError(f"{name_of(path)} is {_kind_of(value)}, and nothing is pickled: a tree holds {kinds}")
 
     def _index_of(self, array: Array, path: Path) -> int:
         with about(path):
@@ -126,7 +126,7 @@ def parse(header: memoryview) -> Outline:
                     raise ValueError("its tree and its list of arrays differ")
                 return Outline(skeleton, layouts, part_limit)
         raise ValueError("it is not a limit, a list of arrays and a tree")
-    except (ValueError, RecursionError, ImportError) as failure:
+    except (ValueError, RecursionError, ImportError, SystemError) as failure:
         raise error("invalid_encoding", f"the header of the peer's tree is not valid: {failure!s:.200}") from None
 
 
@@ -135,7 +135,7 @@ def _layout(described: object) -> Layout:
         case ["numpy" | "torch" as library, str(dtype), int(item_size), list(shape), bool(on_gpu)]:
             counts = [item_size, *shape]
             fits = len(shape) <= _MAX_DIMENSIONS and all(type(each) is int and 0 <= each < 2**63 for each in counts)
-            if fits and len(dtype) <= 32 and dtype.isascii() and dtype.isprintable():
+            if fits and item_size and len(dtype) <= 32 and dtype.isascii() and dtype.isprintable():
                 return Layout(library, dtype, item_size, (*shape,), on_gpu)
     raise ValueError("an array has no valid dtype and shape")
 
@@ -149,8 +149,9 @@ def _skeleton(node: Any, depth: int, used: set[int]) -> Tree:
         case ["array", int(index)]:
             used.add(index)
             return Slot(index)
-        case ["dict", *entries] if all(type(each) is list and len(each) == 2 and _is_key(each[0]) for each in entries):
-            return {key: _skeleton(each, depth + 1, used) for key, each in entries}
+        case ["dict", *entries]:
+            if all(type(each) is list and len(each) == 2 and _is_key(each[0]) for each in entries):
+                return {key: _skeleton(each, depth + 1, used) for key, each in entries}
         case ["list" | "tuple" as kind, *members]:
             return (list if kind == "list" else tuple)(_skeleton(each, depth + 1, used) for each in members)
         case ["bytes", str(text)]:
@@ -174,6 +175,8 @@ def slots(skeleton: Tree, path: Path = ()) -> Iterator[tuple[int, Path]]:
 
 def targets(outline: Outline, skeleton: Tree, into: Tree, path: Path = ()) -> Iterator[tuple[int, Path, Array]]:
     """The array of `into` for each slot. Raises at the first key where the trees differ."""
+    if _is_plain(skeleton) and _is_plain(into):
+        return
     if _kind_of(skeleton) != _kind_of(into):
         raise _mismatch(path, _kind_of(skeleton), _kind_of(into))
     if isinstance(skeleton, Slot):
@@ -203,7 +206,18 @@ def _kind_of(value: object) -> str:
         return "an array"
     if isinstance(value, Mapping):
         return "a dict"
-    return "a list or tuple" if isinstance(value, list | tuple) else "a plain value"
+    if isinstance(value, list | tuple):
+        return "a list or tuple"
+    remedy = " (pass its state_dict())" if hasattr(value, "state_dict") else ""
+    return "a plain value" if _is_plain(value) else f"a {type(value).__name__}{remedy}"
+
+
+def _is_plain(value: object) -> bool:
+    """A list of plain values counts as one, so its length may change."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    numpy = sys.modules.get("numpy")
+    return isinstance(value, (*_PLAIN, bytes, complex)) or bool(numpy and isinstance(value, numpy.generic))
 
 
 def _mismatch(path: Path, theirs: str, ours: str) -> Error:
@@ -232,8 +246,8 @@ def updated(into: Tree, skeleton: Tree) -> Tree:
             if into[key] is not each:
                 into[key] = each
         return into
-    if isinstance(skeleton, list | tuple):
-        members = list(map(updated, into, skeleton))
+    if isinstance(skeleton, list | tuple) and (isinstance(into, list) or not _is_plain(skeleton)):
+        members = skeleton if _is_plain(skeleton) else list(map(updated, into, skeleton))
         if isinstance(into, tuple):
             return getattr(into, "_make", tuple)(members)
         into[:] = members

@@ -35,12 +35,12 @@ class Stretch(NamedTuple):
     size: int
 
 
-def parts_of(layouts: list[Layout], limit: int) -> Iterator[Pack | Stretch]:
+def parts_of(layouts: list[Layout], limit: int, *, packed: bool = True) -> Iterator[Pack | Stretch]:
     """None is empty, or larger than `limit`."""
     packs = [Pack([], 0, False), Pack([], 0, True)]
     for index, layout in enumerate(layouts):
         size, place = layout.size, layout.on_gpu
-        if size >= min(_SMALLEST_ALONE, limit):
+        if not packed or size >= min(_SMALLEST_ALONE, limit):
             for start in range(0, size, limit):
                 yield Stretch(index, start, min(limit, size - start))
         elif size:
@@ -60,7 +60,19 @@ def bytes_of_parts(arrays: list[Array], layouts: list[Layout], limit: int) -> It
         else:
             if part.start == 0:
                 whole = _arrays.bytes_of(arrays[part.array])
-            yield whole[part.start : part.start + part.size]
+            yield _arrays.for_one_transfer(whole[part.start : part.start + part.size])
+
+
+def _that_may_overlap(arrays: list[Array]) -> set[int]:
+    """The numbers of those whose memory may hold another's values, or two of their own in one place."""
+    found, furthest = set(), ("", 0, 0)
+    for (device, start, end), number in sorted((_arrays.span_of(each), number) for number, each in enumerate(arrays)):
+        if end - start < arrays[number].nbytes:
+            found.add(number)
+        if device == furthest[0] and start < furthest[1]:
+            found |= {number, furthest[2]}
+        furthest = max(furthest, (device, end, number))
+    return found
 
 
 class Assembly:
@@ -71,7 +83,7 @@ class Assembly:
         self.into = into
         self._targets: list[list[Array]] = [[] for _ in outline.layouts]
         self._dense: dict[int, Array] = {}
-        self._tied_only_here: dict[int, tuple[Path, Path, Array]] = {}
+        self._overlapping: dict[int, list[tuple[Path, Array]]] = {}
         if into is None:
             self._allocate(device, unsigned(max_bytes, "max_bytes"))
         elif device is not None:
@@ -92,19 +104,17 @@ class Assembly:
                     self._targets[index].append(_arrays.allocate(layouts[index], device))
 
     def _match(self) -> None:
-        first_uses: dict[object, tuple[int, Path]] = {}
+        distinct: dict[object, tuple[int, Path, Array]] = {}
         for index, path, array in _tree.targets(self.outline, self.outline.skeleton, self.into):
-            if not self.outline.layouts[index].size:
-                continue
-            first_index, first_path = first_uses.setdefault(_arrays.identity_of(array), (index, path))
-            if first_path is path:
-                self._targets[index].append(array)
-            elif first_index != index:
-                # As after a state_dict was cloned or converted. Its values land aside, and must prove the same.
-                self._tied_only_here[index] = first_path, path, array
-        for index, (_, _, array) in self._tied_only_here.items():
-            if not self._targets[index]:
-                self._targets[index].append(_arrays.dense_like(array))
+            if self.outline.layouts[index].size:
+                distinct.setdefault((index, _arrays.identity_of(array)), (index, path, array))
+        found = list(distinct.values())
+        for index, _, array in found:
+            self._targets[index].append(array)
+        # As when weights are tied here, and the sender's were cloned. Their values land aside, and are compared later.
+        for number in _that_may_overlap([array for _, _, array in found]):
+            index, path, array = found[number]
+            self._overlapping.setdefault(index, []).append((path, array))
 
     def parts(self) -> Iterator[Pack | Stretch]:
         return parts_of(self.outline.layouts, self.outline.part_limit)
@@ -113,7 +123,7 @@ class Assembly:
         """Bytes to fill, and then to give to `store`."""
         if isinstance(part, Pack):
             return _arrays.host_bytes(part.size)
-        return self._bytes(part.array)[part.start : part.start + part.size]
+        return _arrays.for_one_transfer(self._bytes(part.array)[part.start : part.start + part.size])
 
     def store(self, part: Pack | Stretch, filled: Array) -> None:
         if isinstance(part, Stretch):
@@ -133,13 +143,15 @@ class Assembly:
     def _bytes(self, index: int) -> Array:
         if index not in self._dense:
             first = self._targets[index][0]
-            self._dense[index] = first if _arrays.is_dense(first) else _arrays.dense_like(first)
+            self._dense[index] = (
+                first if _arrays.is_dense(first) and index not in self._overlapping else _arrays.dense_like(first)
+            )
             _arrays.note_change(first)
         return _arrays.bytes_of(self._dense[index])
 
     def _spread(self, index: int) -> None:
         """Gives an array's values to the targets in which they have not landed."""
-        landed = self._dense.pop(index)
+        landed = self._dense[index] if index in self._overlapping else self._dense.pop(index)
         first, *others = self._targets[index]
         if first is not landed:
             _arrays.assign(first, landed)
@@ -151,10 +163,11 @@ class Assembly:
     def finish(self) -> Tree:
         if self.into is None:
             return _tree.built(self.outline.skeleton, [targets[0] for targets in self._targets])
-        for index, (first_path, path, array) in self._tied_only_here.items():
-            if not (_arrays.bytes_of(array) == _arrays.beside(_arrays.bytes_of(self._targets[index][0]), array)).all():
-                names = f"{_tree.name_of(first_path)} and {_tree.name_of(path)}"
-                raise error(
-                    "invalid_argument", f"{names} are one tensor here, and the sender's differ: it has the first"
-                )
+        for index, shared in self._overlapping.items():
+            for path, array in shared:
+                if not (_arrays.bytes_of(array) == _arrays.beside(_arrays.bytes_of(self._dense[index]), array)).all():
+                    cause = (
+                        "shares memory with other values here, which differ at the sender, so it could not be filled"
+                    )
+                    raise error("invalid_argument", f"{_tree.name_of(path)} {cause}")
         return _tree.updated(self.into, self.outline.skeleton)

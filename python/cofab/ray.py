@@ -26,11 +26,12 @@ from ray.experimental import (
 )
 
 from . import _native, sync
+from ._arrays import bytes_of
 from ._errors import Error, error
 from ._memory import register as register_memory
 from ._operations import logger
 from ._tree import Flattened, parse
-from ._tree_parts import WHOLE, Assembly, bytes_of_parts
+from ._tree_parts import WHOLE, Assembly, parts_of
 
 __all__ = ["register"]
 
@@ -116,7 +117,8 @@ class _Endpoint:
             return self.runtime.connect(address)
         except Error as failure:
             if not others:
-                raise
+                cause = f"the actor that holds these tensors, at {address}, has died or cannot be reached: {failure}"
+                raise error(failure.code, cause, failure.errno) from None
             logger.warning("trying %s without RDMA, as its RDMA address failed: %s", others[0], failure)
         return self._connect(*others)
 
@@ -159,9 +161,10 @@ class Transport(TensorTransportManager):
         flat, endpoint = Flattened(list(tensors), WHOLE), self._endpoint()
         addresses = endpoint.addresses()
         with ExitStack() as held:
+            # Small ones are not packed, or they alone would keep their values when the actor changes the object.
             parts = [
                 held.enter_context(endpoint.runtime.register(part, access="remote_read")).remote()
-                for part in bytes_of_parts(flat.arrays, flat.layouts, WHOLE)
+                for part in (bytes_of(array) for array in flat.arrays if array.numel())
             ]
             with self._lock:
                 self._exposed[obj_id].push(held.pop_all())
@@ -182,7 +185,7 @@ class Transport(TensorTransportManager):
     ) -> list[Any]:
         exposed, name = tensor_transport_metadata, communicator_metadata.name
         assembly = Assembly(parse(memoryview(exposed.header)), target_buffers or None, None, WHOLE)
-        rooms = [(part, assembly.room_for(part)) for part in assembly.parts()]
+        rooms = [(part, assembly.room_for(part)) for part in parts_of(assembly.outline.layouts, WHOLE, packed=False)]
         try:
             if rooms:
                 self._read(name, exposed, [room for _, room in rooms])

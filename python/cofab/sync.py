@@ -114,6 +114,7 @@ class Session(Closing[_session.Session], Iterating[_session.Session, memoryview]
 
     close = blocking(_session.Session.close)
     compare_swap = blocking(_session.Session.compare_swap)
+    discard_tensors = blocking(_session.Session.discard_tensors)
     fetch_add = blocking(_session.Session.fetch_add)
     read = blocking(_session.Session.read)
     read_batch = blocking(_session.Session.read_batch)

@@ -480,7 +480,7 @@ void operation::finish() noexcept {
   const std::uint64_t token = token_;
   if (logs_failure_) write_failure();
   lock.unlock();
-  if (tell) return tell->put(token);
+  if (tell) tell->put(token);
   end_eagerness();
   blocks_ && home_->wakes_later_ ? home_->to_wake_.push_back(self) : ended_.set();
 }

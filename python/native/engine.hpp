@@ -196,7 +196,7 @@ class operation : public std::enable_shared_from_this<operation> {
   void rely_on(std::shared_ptr<const std::atomic<bool>> flag) noexcept { noticed_ = std::move(flag); }
   void cancel();
   [[nodiscard]] bool done() const noexcept { return done_; }
-  [[nodiscard]] bool succeeded() const noexcept { return done_ && result_; }
+  [[nodiscard]] bool succeeded() const noexcept { return done_ && !failure_; }
   /// Gives the result away, or throws the failure.
   nb::object take_result();
   void discard_result() noexcept;

@@ -74,6 +74,13 @@ def test_tensors_pass_between_actors_and_the_driver(actors):
         time.sleep(0.01)
 
 
+def test_small_and_large_tensors_are_read_at_the_same_moment(actors):
+    ours, tensors = cofab.ray.Transport(), [torch.zeros(1), torch.zeros(MIB)]
+    exposed = ours.extract_tensor_transport_metadata("one", tensors)
+    torch._foreach_add_(tensors, 1)
+    assert all(map(torch.all, ours.recv_multiple_tensors("one", exposed, ours.get_communicator_metadata(None, None))))
+
+
 def test_a_process_without_the_clusters_secret_is_refused(actors):
     address = ray.get(actors[0].apply.remote(lambda: transport()._endpoint().addresses()[-1]))
     with cofab.sync.Runtime() as stranger, pytest.raises(cofab.AccessDenied):

@@ -2,14 +2,16 @@
 
 import asyncio
 import inspect
+import itertools
 import os
 import queue
 import signal
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -320,6 +322,7 @@ def test_plain_functions_answer_stream_fill_loans_and_fail(far, served, caplog):
     server.add("refuse", refuse)
     server.add("crash", lambda call, argument: {}["secret"])
     server.add("exit", lambda call, argument: exit())
+    server.add("interrupt", lambda call, argument: signal.default_int_handler(2, None))
     assert channel.call("echo", b"a", metadata={"who": "b"}, timeout=50) == b"ab"
     assert [bytes(item) for item in channel.stream("count")] == [b"0", b"1", b"2"]
     reader = channel.stream("count")
@@ -327,7 +330,7 @@ def test_plain_functions_answer_stream_fill_loans_and_fail(far, served, caplog):
     lent = np.zeros(MIB, np.uint8)
     channel.call("fill", lend=lent)
     assert np.array_equal(lent, pattern(MIB))
-    for method, number in (("refuse", 7), ("crash", None), ("exit", None)):
+    for method, number in (("refuse", 7), ("crash", None), ("exit", None), ("interrupt", None)):
         with pytest.raises(sync.HandlerError) as caught:
             channel.call(method)
         assert caught.value.number == number and "secret" not in str(caught.value)
@@ -424,3 +427,98 @@ def test_exit_delivers_and_a_forked_child_is_refused():
         "process_changed",
         "still",
     ]
+
+
+def test_polling_for_a_tree_never_leaves_it_half_filled(pair, threads):
+    tree, into = ([np.full(MIB, value, np.uint8) for _ in range(40)] for value in (1, 0))
+    sending = threads.submit(pair[0].send_tensors, tree)
+    while True:
+        try:
+            pair[1].receive_tensors(into=into, timeout=0)
+            break
+        except TimeoutError:
+            assert not into[1].any()
+    assert all(array.all() for array in into) and sending.result() is None
+
+
+def test_a_handler_may_drain_its_server(served):
+    server, channel = served
+    server.add("stop", lambda call, argument: server.drain() or b"stopping")
+    assert channel.call("stop") == b"stopping"
+    server.wait_closed()
+
+
+class Interrupt(Exception):
+    pass
+
+
+def interrupted_at(step, call):
+    """Raises at that point of the package's code where a signal's handler could, and says whether there was one."""
+    seen = 0
+
+    def count(frame, event, _):
+        nonlocal seen
+        is_resuming = event == "call" and frame.f_lineno > frame.f_code.co_firstlineno
+        if event in ("call", "c_return") and not is_resuming and frame.f_globals["__name__"].startswith("cofab."):
+            seen += 1
+            if seen == step and frame.f_code.co_name != "__del__":
+                raise Interrupt
+
+    sys.setprofile(count)
+    try:
+        return False, call()
+    except Interrupt:
+        return True, None
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_an_interrupt_anywhere_in_a_receive_repeats_nothing_and_keeps_no_lock(pair, threads):
+    for step in range(1, 60):
+        for number in range(3):
+            pair[0].send(bytes([number]))
+        pair[0].lane(1).send(b"")
+        pair[1].lane(1).receive()
+        got = [interrupted_at(step, pair[1].receive)[1] for _ in range(3)]
+        pair[0].send(b"\3")
+        while got[-1] != b"\3":
+            got.append(threads.submit(pair[1].receive, timeout=30).result())
+        numbers = [message[0] for message in got if message]
+        assert numbers == sorted(set(numbers)), step
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("end", ["sender", "receiver"])
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_an_interrupt_anywhere_in_a_tree_gives_no_wrong_value(rt, far, threads, end):
+    listener, tree = (
+        far.listen(ANY_PORT),
+        [np.full(256 << 10, 1, np.uint8), np.full(256 << 10, 2, np.uint8), np.ones(1)],
+    )
+    near, there = rt.connect(listener.address), listener.accept()
+    aborts = 0
+
+    def send(step):
+        return interrupted_at(step if end == "sender" else 0, lambda: near.send_tensors(tree))[0], near.send_tensors(
+            "end"
+        )
+
+    for step in itertools.count(1):
+        sending = threads.submit(send, step)
+        hit, got = False, None
+        try:
+            if end == "receiver":
+                hit, got = interrupted_at(step, there.receive_tensors)
+            while got != "end":
+                assert got is None or all(map(np.array_equal, got, tree)), step
+                with suppress(sync.Failure):
+                    got = there.receive_tensors(timeout=30)
+        except sync.Closed:
+            sending.exception()
+            near, there, aborts = rt.connect(listener.address), listener.accept(), aborts + 1
+            continue
+        if not sending.result()[0] and not hit and step > 50:
+            break
+    assert step > 51 and aborts < 10

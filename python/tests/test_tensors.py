@@ -90,8 +90,16 @@ async def test_tied_arrays(pair, size):
     shared = np.zeros(size, np.uint8)
     await move(pair, [one, one.copy()], into=[shared, shared[:]])
     assert np.array_equal(shared, one)
-    with pytest.raises(ValueError, match=r"tree\[0\] and tree\[1\] are one tensor here"):
+    with pytest.raises(ValueError, match=r"tree\[0\] shares memory with other values here"):
         await move(pair, [one, ~one], into=[shared, shared])
+    for sent, into in (
+        ([~one, one, one, one.copy()], [shared, shared, apart[0], apart[0]]),
+        ([one[:4], ~one[2:6]], [shared[:4], shared[2:6]]),
+    ):
+        with pytest.raises(ValueError, match="shares memory"):
+            await move(pair, sent, into=into)
+    await move(pair, [one[::2], one[1::2]], into=[shared[::2], shared[1::2]])
+    assert np.array_equal(shared, one)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +123,13 @@ async def test_a_mismatch_names_its_key_writes_nothing_and_loses_nothing(pair, s
     assert not first.any()
     assert_same(await pair[1].receive_tensors(), sent)
     await sending
+
+
+async def test_a_tree_can_be_discarded(pair):
+    await asyncio.gather(pair[0].send_tensors(sample()), pair[1].discard_tensors())
+    into = {"ids": [], "shape": (1,)}
+    await move(pair, {"ids": [1, 2], "shape": (2, 3)}, into=into)
+    assert into == {"ids": [1, 2], "shape": (2, 3)}
 
 
 async def test_what_cannot_be_sent_is_named_and_nothing_leaves(pair):
@@ -150,6 +165,8 @@ BAD_HEADERS = [
     (header([], ["scalar", "O", "AAAAAAAAAAA="]), "not valid"),
     (header([["os", "uint8", 1, [1], False]]), "no valid dtype"),
     (header([["numpy", "uint8", 1, [-1], False]]), "no valid dtype"),
+    (header([["numpy", "<U0", 0, [2**27], False]]), "no valid dtype"),
+    (header([], ["scalar", "<U1", "/////w=="]), "not valid"),
     (header([["numpy", "object", 8, [1], False]]), "dtype 'object'"),
     (header([["numpy", "float64", 1, [8], False]]), "items of 1 bytes"),
     (header([["numpy", "uint8", 1, [2**40], False]]), "max_bytes is"),
@@ -161,9 +178,14 @@ BAD_HEADERS = [
 async def test_a_peers_header_is_not_trusted(pair):
     for message, words in BAD_HEADERS:
         sending = await started(pair[0].send(message))
-        with pytest.raises(cofab.InvalidArgument, match=words):
+        with pytest.raises(cofab.InvalidArgument, match=words) as refusal:
             await pair[1].receive_tensors()
-        assert await pair[1].receive() == message
+        if "not valid" in str(refusal.value) or "not from" in words:
+            assert await pair[1].receive() == message
+        else:
+            await asyncio.gather(
+                pair[1].discard_tensors(), pair[0].send(b"") if "tree " not in words else asyncio.sleep(0)
+            )
         await sending
     for size in (MIB - 1, MIB + 1):
         await pair[0].send(header([["numpy", "uint8", 1, [MIB], False]], limit=MIB))
@@ -203,7 +225,7 @@ async def test_a_cancelled_receive_loses_nothing_unless_it_had_written(pair):
     await send_half(pair)
     await pair[1].wait_readable()
     receiving = await started(pair[1].receive_tensors())
-    await until(lambda: getattr(pair[1]._lane.unfinished_tree, "has_begun", False))
+    await until(lambda: getattr(pair[1]._lane.unfinished_tree, "stored", 0))
     await cancel_repeatedly(receiving)
     await pair[0].send(b"\2" * 4096)
     assert [array[0] for array in await pair[1].receive_tensors()] == [1, 2]

@@ -201,3 +201,13 @@ async def test_tensors_without_plain_memory_are_named(pair):
 
 def test_the_pages_code_runs():
     exec(blocks_of("docs/tensors.md")[0], {})
+
+
+async def test_a_tensor_can_be_freed_after_a_tree_and_is_then_refused(pair):
+    sent, into = torch.ones(MIB), torch.zeros(1024, 1024)
+    await asyncio.gather(pair[0].send_tensors(sent), pair[1].receive_tensors(into=into.view(-1)))
+    turned = into.T
+    for tensor in (sent, into):
+        tensor.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"tree\[0\] has had its storage freed"):
+        await pair[0].send_tensors([turned])
