@@ -14,6 +14,7 @@ foreach name, parts : {
   'encoding': {'dependencies': [harness_dep, cofab_dep]},
   'blocks': {'dependencies': [harness_dep, cofab_dep]},
   'paths': {'dependencies': [harness_dep, cofab_dep]},
+  'threads': {'dependencies': [harness_dep, cofab_dep]},
   'waiting': {'dependencies': [harness_dep, cofab_dep]},
   'overhead': {'dependencies': [cofab_internal_dep, cli11]},
 }

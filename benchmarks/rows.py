@@ -217,6 +217,16 @@ def blocks() -> list[Row]:
     ]
 
 
+def threads() -> list[Row]:
+    offloaded, posted = (Program("benchmarks/threads", mode) for mode in ("offload", "post"))
+    group, server = (Program("benchmarks/threads", f"{mode} --provider shm --depth 64") for mode in ("group", "server"))
+    visit, work = "`offload` of an empty function, median", "shm: 64 B calls for each of a group's 2 threads"
+    return [
+        Row("threads-offload", visit, "median_us", offloaded, "`asio::post` there and back", posted, at_most=1.3),
+        Row("threads-group", work, "per_second", group, "one `rpc::server`", server, at_least=0.95),
+    ]
+
+
 def waiting() -> list[Row]:
     rows = []
     for provider in "tcp", "shm":
@@ -271,6 +281,7 @@ ROWS = [
     *shared_memory(),
     *rails(),
     *blocks(),
+    *threads(),
     *waiting(),
     *python("tcp", beside_dask=1.2),
     *python("shm", beside_dask=2),

@@ -113,6 +113,8 @@ template struct compiled<collective_operation, handle>;
 template struct compiled<gather_operation, handle, std::vector<std::byte>>;
 template struct compiled<mesh_close_operation, handle>;
 template struct compiled<rpc::detail::drain_operation, handle>;
+template struct compiled<rpc::detail::draining_operation, std::reference_wrapper<loop>,
+                         std::shared_ptr<rpc::detail::server_core>>;
 template struct compiled<rpc::detail::next_operation, handle, bool>;
 template struct compiled<with_sink<rpc::detail::next_operation>, result_sink, handle, bool>;
 template struct compiled<with_sink<rpc::detail::call_operation>, result_sink, handle, rpc::detail::request>;

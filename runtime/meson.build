@@ -54,6 +54,8 @@ cofab_library = static_library(
     'loop/deadline.cpp',
     'loop/fork_guard.cpp',
     'loop/loop.cpp',
+    'loop/loop_thread.cpp',
+    'loop/offload.cpp',
     'loop/poll_uring.cpp',
     'loop/service.cpp',
     'loop/spin_governor.cpp',

@@ -105,7 +105,7 @@ simulate = executable(
 )
 test('simulation', simulate, args: ['--seeds', get_option('b_sanitize') == 'none' ? '2000' : '150'], timeout: 300)
 
-executable('thread_tests', 'core/threads_test.cpp', dependencies: test_dep, build_by_default: false)
+executable('thread_tests', 'core/threads_test.cpp', 'rpc/threads.cpp', dependencies: test_dep, build_by_default: false)
 
 if get_option('fuzz')
   fuzzers = []
@@ -122,6 +122,7 @@ endif
 
 subdir('mesh')
 subdir('rpc')
+subdir('soak')
 subdir('doctor')
 subdir('efa')
 subdir('gpu')

@@ -1,52 +1,77 @@
 // A cache of 4 KiB pages under 64-bit keys, as an LLM's KV cache uses one. A call puts or gets thousands of pages that
 // are scattered over the client's memory, and the client reuses them the moment the call ends, even by a timeout.
+// Clients shard their pages over the replicas, and a replica shards them again, so that its threads seldom meet.
 //
 //   export COFAB_SECRET=...  (for both; or serve with --public)
 //   page_store serve --listen 127.0.0.1:7471 --metrics 127.0.0.1:9471
-//   page_store exercise 127.0.0.1:7471 --pages 4096 --deadline-ms 5
+//   page_store serve --listen 127.0.0.1:7472 --metrics 127.0.0.1:9472
+//   page_store exercise 127.0.0.1:7471 127.0.0.1:7472 --pages 4096 --deadline-ms 5
+#include "page_exercise.hpp"
 #include "service.hpp"
 
 #ifdef WITH_PROMETHEUS
 #include <cofab/prometheus.hpp>
 #endif
 
-#include <CLI/CLI.hpp>
-
 #include <list>
-#include <map>
-#include <random>
+#include <mutex>
+#include <thread>
+#include <unordered_map>
 
 namespace {
 
-namespace rpc = cofab::rpc;
-using namespace std::chrono_literals;
+using namespace pages;
 
-constexpr std::size_t page_size = 4096;
-constexpr std::size_t max_handlers = 4;
+/// Some of the pages, by age. One goes back to the pool when its last handle does, so it is not reused under a get.
+class shard {
+ public:
+  /// Null if it is not here.
+  cofab::region find(key name) {
+    const std::scoped_lock lock(mutex_);
+    const auto stored = by_key_.find(name);
+    if (stored == by_key_.end()) return {};
+    by_age_.splice(by_age_.end(), by_age_, stored->second);
+    return stored->second->second;
+  }
 
-using key = std::uint64_t;
-using keys = std::vector<key>;
-/// For each key asked for, 1 if its page was there.
-using hits = std::vector<std::uint8_t>;
+  void keep(key name, cofab::region page) {
+    const std::scoped_lock lock(mutex_);
+    erase(name);
+    by_key_[name] = by_age_.emplace(by_age_.end(), name, std::move(page));
+  }
 
-constexpr rpc::method<keys> put_pages("put", rpc::repeat::safe);
-constexpr rpc::method<keys, hits> get_pages("get", rpc::repeat::safe);
+  /// Returns whether it had a page.
+  bool evict() {
+    const std::scoped_lock lock(mutex_);
+    if (by_age_.empty()) return false;
+    erase(by_age_.front().first);
+    return true;
+  }
+
+ private:
+  using age_list = std::list<std::pair<key, cofab::region>>;
+
+  void erase(key name) {
+    if (const auto stored = by_key_.extract(name)) by_age_.erase(stored.mapped());
+  }
+
+  std::mutex mutex_;
+  age_list by_age_;
+  std::unordered_map<key, age_list::iterator> by_key_;
+};
 
 class store {
  public:
-  store(const cofab::runtime& runtime, std::size_t capacity)
-      : pages_(runtime, page_size, capacity), max_per_call_(capacity / max_handlers) {}
+  store(const cofab::runtime& runtime, std::size_t capacity, std::size_t calls)
+      : pages_(runtime, page_size, capacity), max_per_call_(capacity / calls), shards_(1 + (max_per_call_ / 128)) {}
 
   /// Reads into fresh pages, and names them only once all have arrived: a put that is cut short stores nothing.
   asio::awaitable<void> put(rpc::call call, keys names) {
     check(call, names);
     std::vector<rpc::transfer> fresh;
-    while (fresh.size() < names.size()) fresh.emplace_back(take_page(), fresh.size());
+    for (const key name : names) fresh.emplace_back(take_page(name), fresh.size());
     co_await call.async_read_batch(fresh);
-    for (std::size_t index = 0; index < names.size(); ++index) {
-      erase(names[index]);
-      by_key_[names[index]] = by_age_.emplace(by_age_.end(), names[index], std::move(fresh[index].local));
-    }
+    for (rpc::transfer& next : fresh) shard_of(names[next.piece]).keep(names[next.piece], std::move(next.local));
   }
 
   asio::awaitable<hits> get(rpc::call call, keys names) {
@@ -54,19 +79,16 @@ class store {
     hits found(names.size());
     std::vector<rpc::transfer> batch;
     for (std::size_t index = 0; index < names.size(); ++index) {
-      const auto stored = by_key_.find(names[index]);
-      if (stored == by_key_.end()) continue;
-      found[index] = 1;
-      by_age_.splice(by_age_.end(), by_age_, stored->second);
-      batch.emplace_back(stored->second->second, index);
+      cofab::region page = shard_of(names[index]).find(names[index]);
+      found[index] = page ? 1 : 0;
+      if (page) batch.emplace_back(std::move(page), index);
     }
     co_await call.async_write_batch(std::move(batch));
     co_return found;
   }
 
  private:
-  /// A page goes back to the pool when its last handle does, so one that is evicted is not reused under a get.
-  using age_list = std::list<std::pair<key, cofab::region>>;
+  shard& shard_of(key name) { return shards_[name % shards_.size()]; }
 
   void check(const rpc::call& call, const keys& names) const {
     if (names.size() > max_per_call_) {
@@ -80,164 +102,72 @@ class store {
     }
   }
 
-  // Running calls cannot hold every page between them, so evicting always frees one in the end.
-  cofab::region take_page() {
-    while (pages_.available() == 0) erase(by_age_.front().first);
-    return pages_.try_acquire();
-  }
-
-  void erase(key name) {
-    if (const auto stored = by_key_.extract(name)) by_age_.erase(stored.mapped());
+  // The calls of all the threads cannot hold every page between them, so evicting frees one in the end.
+  cofab::region take_page(key name) {
+    for (std::size_t empty = 0; empty <= shards_.size(); empty += shard_of(name + empty).evict() ? 0 : 1) {
+      if (cofab::region page = pages_.try_acquire()) return page;
+    }
+    throw rpc::status(std::errc::no_buffer_space, "every page is in use");
   }
 
   cofab::pool pages_;
   std::size_t max_per_call_;
-  age_list by_age_;
-  std::map<key, age_list::iterator> by_key_;
+  std::vector<shard> shards_;
 };
 
 struct settings {
   std::string address = "127.0.0.1:7471";
   std::string metrics = "127.0.0.1:9471";
   std::size_t capacity = 65536;
-  std::size_t pages = 4096;
-  unsigned rounds = 20;
-  double deadline_ms = 10;
-  bool show_rails = false;
+  std::size_t calls = 4;
+  std::size_t threads = std::clamp<std::size_t>(std::thread::hardware_concurrency(), 1, calls);
+  cofab::listen_options listening;
 };
 
-asio::awaitable<void> serve(cofab::runtime runtime, settings given) {
-  const auto pages = std::make_shared<store>(runtime, given.capacity);
-  const rpc::server server(runtime, {.max_handlers = max_handlers});
-  server.add(put_pages, [pages](rpc::call call, keys names) { return pages->put(std::move(call), std::move(names)); });
-  server.add(get_pages, [pages](rpc::call call, keys names) { return pages->get(std::move(call), std::move(names)); });
+void serve(const cofab::options& options, const settings& given) {
+  if (given.calls > given.capacity) throw std::runtime_error("--calls is more than --capacity");
+  cofab::runtime_group group(given.threads, options);
+  const auto kept = std::make_shared<store>(group[0], given.capacity, given.calls);
+  const rpc::server_group servers(group, {.max_handlers = given.calls});
+  servers.add(put_pages, [kept](rpc::call call, keys names) { return kept->put(std::move(call), std::move(names)); });
+  servers.add(get_pages, [kept](rpc::call call, keys names) { return kept->get(std::move(call), std::move(names)); });
 #ifdef WITH_PROMETHEUS
-  cofab::prometheus_exporter metrics(runtime, given.metrics);
-  metrics.watch("pages", server);
+  cofab::prometheus_exporter metrics(group, given.metrics);
+  metrics.watch("pages", servers);
   std::cout << "metrics on port " << metrics.port() << '\n';
 #endif
-  co_await service::serve(runtime, server, given.address);
+  const std::string address = servers.serve(given.address, given.listening);
+  std::cout << "listening on " << address << '\n' << std::flush;
+  std::cout << (servers.run(5s) ? "drained\n" : "stopped, cutting off the clients that were left\n");
 }
 
-/// A client that checks every page it gets, and that nothing touches its pages after a call has ended.
-class exercise {
- public:
-  exercise(const cofab::runtime& runtime, settings given)
-      : given_(std::move(given)),
-        client_(service::dial(runtime, given_.address)),
-        pool_(runtime.allocate(2 * given_.pages * page_size, cofab::access::remote_read_write)),
-        names_(given_.pages) {}
-
-  asio::awaitable<void> run() {
-    const limit deadline(given_.deadline_ms);
-    co_await ping();
-    for (unsigned round = 0; round < given_.rounds; ++round) {
-      std::ranges::generate(names_, std::ref(random_));
-      co_await put(deadline);
-      // Had the server gone on reading after a timeout, it would now hold pages that `put` wiped.
-      co_await get(patience);
-      co_await put(patience);
-      if (!co_await get(deadline)) co_await get(patience);
-    }
-    fmt::print("{} calls, {} timed out; {} pages verified, {} missing\n", calls_, timeouts_, verified_, missing_);
-    if (!given_.show_rails) co_return;
-    const cofab::session server = client_.peers().at(0);
-    for (const cofab::rail_status& rail : server.rails())
-      fmt::print("the path to {} failed {} times {}\n", rail.peer_address, rail.failures, rail.reason);
-    fmt::print("the session moved {} times\n", server.stats().failovers);
+/// Without `plan`, it only asks for no pages, which takes a handler's place as any call does.
+asio::awaitable<void> call(cofab::runtime runtime, std::vector<std::string> addresses,
+                           std::optional<exercise::settings> plan) {
+  const rpc::channel replicas(runtime, addresses, {.max_wait = 2s});
+  if (plan) {
+    exercise client(runtime, replicas, *plan);
+    co_await client.run();
+  } else {
+    co_await replicas.async_call(get_pages, keys(), cofab::within(3s));
   }
-
- private:
-  using limit = std::chrono::duration<double, std::milli>;
-  static constexpr auto patience = 30s;
-
-  asio::awaitable<void> put(limit deadline) {
-    const rpc::loan lent = scatter();
-    for (std::size_t index = 0; index < names_.size(); ++index) std::ranges::fill(words(index), names_[index]);
-    in_time(co_await client_.async_try_call(put_pages, names_, lent, cofab::within(deadline)), deadline);
-    wipe();
-  }
-
-  /// Returns whether it was in time.
-  asio::awaitable<bool> get(limit deadline) {
-    const rpc::loan lent = scatter();
-    const rpc::result<hits> found = co_await client_.async_try_call(get_pages, names_, lent, cofab::within(deadline));
-    for (std::size_t index = 0, count = in_time(found, deadline) ? names_.size() : 0; index < count; ++index) {
-      const bool hit = found.value().at(index) != 0;
-      require_filled(words(index), hit ? names_[index] : 0, "a page came back with the wrong contents");
-      ++(hit ? verified_ : missing_);
-    }
-    wipe();
-    if (found) co_return true;
-    co_await ping();  // Its reply comes behind anything that the server was still writing.
-    require_filled(all_words(), 0, "a page was written after its call had timed out");
-    co_return false;
-  }
-
-  asio::awaitable<hits> ping() { return client_.async_call(get_pages, keys(), cofab::within(patience)); }
-
-  /// Throws any other failure.
-  bool in_time(const rpc::outcome& ended, limit deadline) {
-    ++calls_;
-    if (!ended && (ended.code() != cofab::errc::timed_out || deadline == patience))
-      std::rethrow_exception(ended.exception());
-    timeouts_ += ended ? 0 : 1;
-    return static_cast<bool>(ended);
-  }
-
-  /// Gives each key a new place in the pool.
-  rpc::loan scatter() {
-    offsets_.resize(pool_.size() / page_size);
-    for (std::size_t index = 0; index < offsets_.size(); ++index) offsets_[index] = index * page_size;
-    std::ranges::shuffle(offsets_, random_);
-    offsets_.resize(names_.size());
-    rpc::loan lent;
-    lent.add_pages(pool_, offsets_, page_size);
-    return lent;
-  }
-
-  [[nodiscard]] std::span<key> all_words() const {
-    return {reinterpret_cast<key*>(pool_.bytes().data()), pool_.size() / sizeof(key)};
-  }
-  [[nodiscard]] std::span<key> words(std::size_t index) const {
-    return all_words().subspan(offsets_[index] / sizeof(key), page_size / sizeof(key));
-  }
-  void wipe() const { std::ranges::fill(all_words(), 0); }
-
-  static void require_filled(std::span<const key> memory, key expected, const char* complaint) {
-    if (std::ranges::any_of(memory, [expected](key word) { return word != expected; })) {
-      throw std::runtime_error(complaint);
-    }
-  }
-
-  settings given_;
-  rpc::channel client_;
-  cofab::region pool_;
-  keys names_;
-  std::vector<std::size_t> offsets_;
-  std::mt19937_64 random_{std::random_device()()};
-  std::size_t calls_ = 0;
-  std::size_t timeouts_ = 0;
-  std::size_t verified_ = 0;
-  std::size_t missing_ = 0;
-};
-
-asio::awaitable<void> run_exercise(cofab::runtime runtime, settings given) {
-  exercise client(runtime, std::move(given));
-  co_await client.run();
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  settings given;
   CLI::App app("A cache of 4 KiB pages, and a client that checks it");
   app.require_subcommand(1);
   app.option_defaults()->always_capture_default();
+
+  settings given;
   CLI::App& serving = *app.add_subcommand("serve", "Serve until SIGTERM");
   serving.add_option("--listen", given.address, "HOST:PORT");
-  serving.add_option("--capacity", given.capacity, "Pages to keep; one call takes a quarter of them at most")
-      ->check(CLI::Range(max_handlers, std::size_t{1} << 28U));
+  serving.add_flag("--reuse-port", given.listening.reuse_port, "Share the port with the process before or after");
+  serving.add_option("--capacity", given.capacity, "Pages to keep")->check(CLI::Range(1, 1 << 28));
+  serving.add_option("--calls", given.calls, "Calls at once; each takes at most its share of the capacity")
+      ->check(CLI::Range(1, 1 << 16));
+  serving.add_option("--threads", given.threads, "One for each CPU that it may use")->check(CLI::Range(1, 1024));
 #ifdef WITH_PROMETHEUS
   // A bare port would mean every interface.
   serving.add_option("--metrics", given.metrics, "HOST:PORT for /metrics")->check([](const std::string& address) {
@@ -245,20 +175,29 @@ int main(int argc, char** argv) try {
   });
 #endif
   service::admission admitted(serving);  // NOLINT(misc-const-correctness): the parser writes to it
+
+  std::vector<std::string> addresses;
+  exercise::settings plan;
   CLI::App& exercising = *app.add_subcommand("exercise", "Put and get pages under deadlines, and check them");
-  exercising.add_option("server", given.address, "HOST:PORT")->required();
-  exercising.add_option("--pages", given.pages, "Pages a call")
+  exercising.add_option("servers", addresses, "HOST:PORT of each replica, or a name for them all")->required();
+  exercising.add_option("--pages", plan.pages, "Pages a call")
       ->check(CLI::Range(std::size_t{1}, rpc::loan::max_pieces));
-  exercising.add_option("--rounds", given.rounds, "Each is two puts and two gets, and a third if the last times out")
+  exercising.add_option("--rounds", plan.rounds, "Each is two puts and two gets, and a third if the last times out")
       ->check(CLI::PositiveNumber);
-  exercising.add_option("--deadline-ms", given.deadline_ms, "For one put and one get of each round")
+  exercising.add_option("--deadline-ms", plan.deadline_ms, "For one put and one get of each round")
       ->check(CLI::Range(0.0, 20000.0));
-  exercising.add_flag("--rails", given.show_rails, "Say at the end what became of each path");
+  exercising.add_flag("--rails", plan.show_rails, "Say at the end what became of each path");
+  app.add_subcommand("check", "Succeed if a server answers a call")
+      ->add_option("server", addresses, "HOST:PORT")
+      ->required();
   CLI11_PARSE(app, argc, argv);
 
-  asio::io_context io{1};
-  const cofab::runtime runtime{io, admitted.options()};
-  service::run(io, serving ? serve(runtime, given) : run_exercise(runtime, given));
+  if (serving) {
+    serve(admitted.options(), given);
+  } else {
+    asio::io_context io{1};
+    service::run(io, call(cofab::runtime(io), addresses, exercising ? std::optional(plan) : std::nullopt));
+  }
 } catch (const std::exception& failure) {
   std::cerr << "page_store: " << failure.what() << '\n';
   return 1;

@@ -15,6 +15,7 @@
 #include <cofab/log.hpp>
 #include <cofab/mesh.hpp>
 #include <cofab/message.hpp>
+#include <cofab/offload.hpp>
 #include <cofab/options.hpp>
 #include <cofab/pool.hpp>
 #include <cofab/region.hpp>

@@ -54,6 +54,7 @@ enum class errc {  // NOLINT(performance-enum-size): std::error_code holds an in
   gpu_failure,
   stream_capturing,
   bytes_on_gpu,
+  wrong_thread,
 };
 
 /// The category of every `errc`.

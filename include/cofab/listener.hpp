@@ -18,6 +18,13 @@ struct yielding_session : State {
 
 }  // namespace detail
 
+struct listen_options {
+  /// Shares the port with other listeners of this user that ask for it too, so that a new process can listen before the
+  /// old one has gone. The kernel spreads clients over them. Connected endpoints on an RDMA device cannot do that, and
+  /// listening there fails with errc::not_supported.
+  bool reuse_port = false;
+};
+
 /// A listening address: a shared, nullable handle that stays on its runtime's thread. Dropping the last one closes it.
 class listener {
  public:
@@ -26,7 +33,7 @@ class listener {
   listener() = default;
 
   explicit operator bool() const noexcept { return static_cast<bool>(core_); }
-  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(owner()); }
+  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(core_, "listener"); }
 
   /// The next client that finished its handshake. A bad client never fails this; a provider that fails for good does,
   /// and closes the listener.
@@ -43,7 +50,7 @@ class listener {
   /// Stops listening and drops clients that were not accepted. Pending accepts end with
   /// asio::error::operation_aborted, and later ones with errc::closed. Accepted sessions go on, and take
   /// their rails on another port.
-  void close() const noexcept;
+  void close() const;
 
  private:
   friend struct detail::internals;

@@ -40,7 +40,7 @@ class mesh {
   [[nodiscard]] static mesh from_launcher(const runtime& on, const std::string& host = {});
 
   explicit operator bool() const noexcept { return static_cast<bool>(core_); }
-  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(owner()); }
+  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(core_, "mesh"); }
 
   [[nodiscard]] unsigned rank() const;
   [[nodiscard]] unsigned size() const;

@@ -34,7 +34,7 @@ class pool {
     return detail::initiate<detail::acquire_operation, Token>(owner(), token, std::ref(owner()), core_);
   }
 
-  /// A block, or a null region if none is free or others are waiting.
+  /// A block, or a null region if none is free or others are waiting. Any thread may call this, and `available`.
   [[nodiscard]] region try_acquire() const;
   /// How many blocks are free.
   [[nodiscard]] std::size_t available() const;

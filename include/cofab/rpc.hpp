@@ -11,4 +11,5 @@
 #include <cofab/rpc/observe.hpp>
 #include <cofab/rpc/reader.hpp>
 #include <cofab/rpc/server.hpp>
+#include <cofab/rpc/server_group.hpp>
 #include <cofab/rpc/status.hpp>

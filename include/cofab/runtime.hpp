@@ -23,7 +23,7 @@ class runtime {
 
   /// Listens on "host:port" or "[v6]:port". Port 0 picks one; "0.0.0.0" and "[::]" are the wildcards. A host name is
   /// resolved inside this call. Throws cofab::error.
-  [[nodiscard]] listener listen(const std::string& address) const;
+  [[nodiscard]] listener listen(const std::string& address, const listen_options& how = {}) const;
 
   /// Resolves the address, connects and shakes hands, all within `connect_timeout`.
   ///

@@ -7,6 +7,9 @@
 #include <cofab/runtime.hpp>
 
 namespace cofab {
+namespace rpc {
+class server_group;
+}
 
 enum class affinity : std::uint8_t {
   any_cpu,
@@ -33,7 +36,7 @@ class runtime_group {
 
   /// Listens on one address, with a listener for each runtime. Those that are open get the clients in turn. Call it
   /// before `run`. Throws cofab::error.
-  [[nodiscard]] std::vector<listener> listen(const std::string& address);
+  [[nodiscard]] std::vector<listener> listen(const std::string& address, const listen_options& how = {});
 
   /// Calls `body(index)` on every thread at once, of which the caller's is number 0, and runs the coroutines. If one
   /// throws, or `stop` is called, the others are cancelled. Once all have returned, listeners close, and sessions
@@ -47,7 +50,14 @@ class runtime_group {
   /// Cancels the bodies. Any thread may call it, but not a signal handler: use an asio::signal_set.
   void stop() const;
 
+  /// The whole group's statistics, given those of each runtime. What they share is counted once.
+  [[nodiscard]] static runtime_stats sum(std::span<const runtime_stats> each);
+
  private:
+  friend class rpc::server_group;
+  /// Throws errc::closed, naming the call.
+  void require_not_run(std::string_view call) const;
+
   class core;
   std::unique_ptr<core> core_;
 };

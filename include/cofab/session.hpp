@@ -113,7 +113,7 @@ class session {
   explicit operator bool() const noexcept { return static_cast<bool>(core_); }
   /// Equal when both are the same lane of the same session, or both null.
   bool operator==(const session&) const = default;
-  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(owner()); }
+  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(core_, "session"); }
 
   /// Sends one message of any size, from any memory, which must stay valid until completion. A large message waits
   /// until the peer receives it. Sends arrive, and succeed, in the order they were started, and each leaves once the
@@ -268,7 +268,7 @@ class session {
   }
 
   /// Closes now, delivering nothing more. Pending operations end with errc::closed. Does nothing on a null session.
-  void abort() const noexcept;
+  void abort() const;
 
   /// The same session, with its messages on another of its `lane_count` lanes. Each lane has its own order and its own
   /// back-pressure, so one that is not being read holds up no other. Lane 0 is the default and lane 1 is free for

@@ -18,7 +18,7 @@ class stream {
   explicit stream(const session& over);
 
   explicit operator bool() const noexcept { return static_cast<bool>(core_); }
-  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(owner()); }
+  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(core_, "stream"); }
   [[nodiscard]] stream& lowest_layer() noexcept { return *this; }
   [[nodiscard]] const stream& lowest_layer() const noexcept { return *this; }
 

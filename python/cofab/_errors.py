@@ -120,6 +120,7 @@ CODES: dict[str, type[Error]] = {
     "gpu_failure": Failure,
     "stream_capturing": Failure,
     "bytes_on_gpu": InvalidArgument,
+    "wrong_thread": Failure,
     "operation_aborted": Closed,
     "eof": PeerClosed,
 }

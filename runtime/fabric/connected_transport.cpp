@@ -123,6 +123,24 @@ std::unique_ptr<listening_point> connected_transport::listen(const socket_addres
   }
 }
 
+std::unique_ptr<listening_point> connected_transport::listen_shared(const socket_address& address,
+                                                                    request_handler on_request) {
+  const auto refuse = [](std::string_view cause) {
+    raise(errc::not_supported,
+          "reuse_port is set, and {}: leave it unset, and start the new process once the old one has begun to drain",
+          cause);
+  };
+  for (const planned_listener& next : plan_listeners(address)) {
+    const std::string& provider = next.on->traits().provider;
+    if (next.on->row().domain_per_device || !runs_in_a_copy(provider))
+      refuse(fmt::format("the provider {} cannot share a port", provider));
+  }
+  if (const std::string cause = why_no_copy(); !cause.empty())
+    refuse("sharing a port needs a copy of libfabric, and none can be made, as " + cause);
+  const scoped_port_sharing in_scope;
+  return listen(address, std::move(on_request));
+}
+
 connected_transport::nic_queues& connected_transport::nic_for(const connection_request& request) {
   const auto& asked = static_cast<const fabric_request&>(request);
   // Two devices can share a fabric's name, so a request is matched by its domain's.

@@ -18,6 +18,7 @@ class connected_transport final : public queue_pair_transport {
                       settings config);
 
   std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) override;
+  std::unique_ptr<listening_point> listen_shared(const socket_address& address, request_handler on_request) override;
   std::uint32_t nic_of(const connection_request& request) override { return nic_for(request).index; }
   std::unique_ptr<queue_pair> accept_pair(std::unique_ptr<connection_request>& request) override;
   bool reaches_by_device(const socket_address& peer) override;

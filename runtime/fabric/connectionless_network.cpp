@@ -145,7 +145,15 @@ class connectionless_transport final : public transport {
       : owner_(owner), network_(std::move(nics)), memory_(std::move(memory)), member_(member), turn_(member) {}
 
   std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) override {
-    auto made = std::make_unique<side_listener>(owner_, address, network_->config,
+    return open_listener(address, false, std::move(on_request));
+  }
+  std::unique_ptr<listening_point> listen_shared(const socket_address& address, request_handler on_request) override {
+    return open_listener(address, true, std::move(on_request));
+  }
+
+  std::unique_ptr<listening_point> open_listener(const socket_address& address, bool shares_port,
+                                                 request_handler on_request) {
+    auto made = std::make_unique<side_listener>(owner_, address, shares_port, network_->config,
                                                 [this, pass_on = std::move(on_request)](auto request) {
                                                   request->on_device = is_on_device(local_of(*request));
                                                   pass_on(std::move(request));

@@ -25,6 +25,7 @@ namespace {
 
 thread_local std::optional<std::uint8_t> traffic_class;
 thread_local const gpu_export* gpu_memory = nullptr;
+thread_local bool shares_ports = false;
 
 const char* own_setting(const char* name) noexcept {
   const std::string_view variable = name;
@@ -40,6 +41,7 @@ int set_no_variable(const char* /*name*/, const char* /*value*/, int /*overwrite
 
 int open_socket(int family, int type, int protocol) noexcept {
   const int made = ::socket(family, type | SOCK_CLOEXEC, protocol);
+  if (const int on = 1; made >= 0 && shares_ports) ::setsockopt(made, SOL_SOCKET, SO_REUSEPORT, &on, sizeof on);
   if (made < 0 || !traffic_class) return made;
   const int value = *traffic_class;
   ::setsockopt(made, IPPROTO_IP, IP_TOS, &value, sizeof value);
@@ -212,6 +214,9 @@ bool devices_are_inherited() { return libraries::of_process().inherited(); }
 
 scoped_dmabuf::scoped_dmabuf(const gpu_export* exported) noexcept { gpu_memory = exported; }
 scoped_dmabuf::~scoped_dmabuf() { gpu_memory = nullptr; }
+
+scoped_port_sharing::scoped_port_sharing() noexcept { shares_ports = true; }
+scoped_port_sharing::~scoped_port_sharing() { shares_ports = false; }
 
 scoped_traffic_class::scoped_traffic_class(std::optional<std::uint8_t> value) noexcept { traffic_class = value; }
 scoped_traffic_class::~scoped_traffic_class() { traffic_class.reset(); }

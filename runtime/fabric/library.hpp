@@ -54,6 +54,15 @@ class scoped_dmabuf {
   ~scoped_dmabuf();
 };
 
+/// Gives SO_REUSEPORT to the sockets that this thread has a copy open while it lives.
+class scoped_port_sharing {
+ public:
+  scoped_port_sharing() noexcept;
+  scoped_port_sharing(const scoped_port_sharing&) = delete;
+  scoped_port_sharing& operator=(const scoped_port_sharing&) = delete;
+  ~scoped_port_sharing();
+};
+
 /// Sets the traffic class of the endpoints that this thread makes while it lives.
 class scoped_traffic_class {
  public:

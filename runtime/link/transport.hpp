@@ -61,6 +61,11 @@ class transport {
   virtual ~transport() = default;
 
   virtual std::unique_ptr<listening_point> listen(const socket_address& address, request_handler on_request) = 0;
+  /// On a port that other such listeners may have too.
+  virtual std::unique_ptr<listening_point> listen_shared(const socket_address& /*address*/,
+                                                         request_handler /*on_request*/) {
+    throw error(errc::not_supported, "this provider cannot share a port: leave reuse_port unset");
+  }
 
   /// Takes the request over on success; from then on it can no longer be given a reason.
   virtual link_ptr<frame_link> accept(std::unique_ptr<connection_request>& request) = 0;

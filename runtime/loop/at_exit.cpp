@@ -11,12 +11,6 @@
 namespace cofab::detail {
 namespace {
 
-/// Expires when its thread ends. For the thread that calls `exit`, that is before the exit handlers run.
-std::weak_ptr<void> life_of_this_thread() {
-  thread_local const auto life = std::make_shared<bool>();
-  return life;
-}
-
 class loops_of_process {
  public:
   static loops_of_process& only() {
@@ -91,13 +85,6 @@ class loops_of_process {
 
 }  // namespace
 
-constinit thread_local std::uint64_t thread_number = 0;
-
-std::uint64_t deliver_at_exit(loop& running) {
-  static std::atomic<std::uint64_t> last_number = 0;
-  if (thread_number == 0) thread_number = ++last_number;
-  loops_of_process::only().note(running);
-  return thread_number;
-}
+void deliver_at_exit(loop& running) { loops_of_process::only().note(running); }
 
 }  // namespace cofab::detail

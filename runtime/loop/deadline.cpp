@@ -13,6 +13,7 @@ void report_timeout(operation& op) noexcept {
 }
 
 deadline::deadline(loop& on, const time_limit& limit) : timer(on) {
+  require_thread(on);
   const auto* const delay = std::get_if<duration>(&limit);
   expire_at(delay ? on.now() + *delay : std::get<time_point>(limit));
   cancel = [](operation& op, cancellation type) {

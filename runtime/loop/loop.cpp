@@ -99,7 +99,9 @@ void loop::dispose(std::unique_ptr<disposable> object) noexcept {
 
 void loop::post(std::function<void()> job) {
   if (inherited_) return;
-  with_driver([&job](driver& runner) { runner.post(std::move(job)); });
+  with_driver([&](driver& runner) {
+    if (takes_posts_) runner.post(std::move(job));
+  });
 }
 
 inline bool loop::poll(poller& next) {
@@ -135,11 +137,19 @@ bool loop::poll_each() {
   return any;
 }
 
+void loop::move_to_this_thread() {
+  thread.take();
+  if (std::exchange(turned_on_, thread_number) == thread_number || stopped_ || virtual_clock_) return;
+  thread.note_runner();
+  deliver_at_exit(*this);
+}
+
 duration loop::turn() {
   if (inherited_) return {};
-  if (thread_ != thread_number && !stopped_ && !virtual_clock_) [[unlikely]] {
-    thread_ = deliver_at_exit(*this);
+  if (turned_on_ != thread_number || !thread.is_this()) [[unlikely]] {
+    move_to_this_thread();
   }
+  thread.set_in_turn(true);
   scheduled_ = false;
   turning_ = true;
   turn_began_ = now();
@@ -161,6 +171,7 @@ duration loop::turn() {
   } catch (...) {
     // A handler's exception leaves through run(); the next run() carries on from here.
     turning_ = handling_ = after_claim_ = false;
+    thread.set_in_turn(false);
     ready_.splice(losers_);
     put_back_due();
     request_turn();
@@ -265,6 +276,7 @@ void loop::collect_garbage() noexcept {
 
 void loop::end_turn() {
   turning_ = false;
+  thread.set_in_turn(false);
   const std::optional<time_point> next = next_deadline();
   const bool handlers_wait = !ready_.empty() && !winding_down_;
   if (handlers_wait || !awake_.empty() || !deferred_.empty() || (next && *next <= turn_began_)) return request_turn();
@@ -290,6 +302,7 @@ void loop::wind_down() noexcept {
 }
 
 void loop::deliver_and_stop() noexcept {
+  thread.take();
   // The gate is held here only if a signal handler or the log sink has called `exit`. The loop was then interrupted at
   // an unknown point, and cannot safely turn.
   if (std::exchange(stopped_, true) || inherited_ || virtual_clock_ || gate.held()) return;
@@ -335,6 +348,8 @@ void loop::shut_down() noexcept {
     }
     collect_garbage();
   }
+  // Asio empties its queue next, and takes no lock for that.
+  with_driver([this](driver& /*runner*/) { takes_posts_ = false; });
 }
 
 void loop::detach() noexcept {

@@ -11,6 +11,7 @@
 
 #include "loop/access_gate.hpp"
 #include "loop/driver.hpp"
+#include "loop/loop_thread.hpp"
 #include "loop/spin_governor.hpp"
 #include "loop/timer_heap.hpp"
 
@@ -224,6 +225,7 @@ class loop : public std::enable_shared_from_this<loop> {
   [[nodiscard]] std::uint64_t sleeps() const noexcept { return sleeps_; }
 
   access_gate gate;
+  loop_thread thread;
   std::atomic<std::size_t> open_sessions = 0;
 
  private:
@@ -243,6 +245,7 @@ class loop : public std::enable_shared_from_this<loop> {
   }
   bool look_at_clock() noexcept;
 
+  void move_to_this_thread();
   bool poll(poller& next);
   bool poll_awake();
   bool poll_each();
@@ -267,7 +270,7 @@ class loop : public std::enable_shared_from_this<loop> {
   list<deferred_work> waiting_;
   list<closable> closables_;
   list<poller::awaited_fd> awaited_;
-  std::uint64_t thread_ = UINT64_MAX;  // The `thread_number` of the last turn.
+  std::uint64_t turned_on_ = UINT64_MAX;  // The `thread_number` of the last turn.
   timer_heap timers_;
   spin_governor spins_;
   disposable* garbage_ = nullptr;  // Owned.
@@ -290,6 +293,7 @@ class loop : public std::enable_shared_from_this<loop> {
   bool stopped_ = false;
   bool winding_down_ = false;
   bool inherited_ = false;
+  bool takes_posts_ = true;
   std::mutex driver_mutex_;  // Only for other threads, against shutdown.
 };
 

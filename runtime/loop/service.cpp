@@ -120,7 +120,8 @@ class loop_service final : public asio::execution_context::service, public drive
   ~loop_service() override { loop_->detach(); }
 
   [[noreturn]] static asio::io_context& no_runtime() {
-    raise(errc::invalid_argument, "cofab::within needs a runtime's timers: create a runtime on this io_context first");
+    raise(errc::invalid_argument,
+          "cofab::within and cofab::offload need a runtime's loop: create a runtime on this io_context first");
   }
 
   [[nodiscard]] const std::shared_ptr<loop>& hosted() const noexcept { return loop_; }
@@ -268,6 +269,17 @@ loop& loop_of(asio::execution_context& context) { return *asio::use_service<loop
 const asio::any_io_executor& executor_of(loop& owner) { return service_of(owner).executor(); }
 
 asio::io_context::executor_type io_executor_of(loop& owner) { return service_of(owner).io().get_executor(); }
+
+void require_usable(loop& owner) {
+  service_of(owner);
+  if (!owner.thread.is_this()) require_thread(owner);
+}
+
+void require_thread(loop& owner) {
+  if (owner.thread.is_this()) return;
+  if (owner.inherited() || !owner.runner()) return owner.thread.take();
+  owner.thread.take_if_free(static_cast<loop_service*>(owner.runner())->io());
+}
 
 asio::any_io_executor executor_from_any_thread(loop& owner) {
   asio::any_io_executor home = asio::system_executor();

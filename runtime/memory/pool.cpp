@@ -26,16 +26,18 @@ class pool_core : public std::enable_shared_from_this<pool_core> {
     return free_.size();
   }
 
-  region try_acquire() { return waiting_.empty() ? take(false) : region(); }
+  region try_acquire() { return has_waiters_ ? region() : take(false); }
 
   void submit(acquire_operation& op) {
     waiting_.push_back(op);
+    has_waiters_ = true;
     serve();
   }
 
   static void conclude(acquire_operation& op, std::error_code result) noexcept {
     op.stop();
     op.owner().complete(op, result);
+    op.pool->has_waiters_ = !op.pool->waiting_.empty();
   }
 
   /// On any thread, once no peer can reach the block.
@@ -119,6 +121,7 @@ class pool_core : public std::enable_shared_from_this<pool_core> {
   std::size_t size_;
   bool is_readable_ = false;         // By peers, who must not see what a block's last user left.
   list<acquire_operation> waiting_;  // Only for the loop's thread.
+  std::atomic<bool> has_waiters_ = false;
   std::mutex mutex_;
   std::vector<std::byte*> free_;
   bool awaited_ = false;

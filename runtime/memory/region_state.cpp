@@ -1,5 +1,7 @@
 #include "memory/region_state.hpp"
 
+#include <algorithm>
+
 #include "memory/revocation.hpp"
 #include "protocol/descriptor.hpp"
 #include "support/internals.hpp"

@@ -65,7 +65,7 @@ void revocation::cut_off(const std::shared_ptr<revocation>& self) {
   }
 }
 
-void start_revocation(const region_view& region, std::shared_ptr<revoke_waiter> waiter,
+void start_revocation(const region_view& region, std::shared_ptr<remote_waiter> waiter,
                       std::weak_ptr<revocation>& started) {
   const std::size_t whole_size = region.is_block() ? region.block->memory.size() : region.state->memory().size();
   if (region.bytes.size() != whole_size) return waiter->finish(slice_not_revocable());

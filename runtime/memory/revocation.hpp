@@ -12,7 +12,7 @@ namespace cofab::detail {
 class revocation {
  public:
   /// `region` must not count as a handle, whose end may have to overtake this.
-  explicit revocation(std::shared_ptr<region_state> region, std::shared_ptr<revoke_waiter> waiter = {}) noexcept
+  explicit revocation(std::shared_ptr<region_state> region, std::shared_ptr<remote_waiter> waiter = {}) noexcept
       : region_(std::move(region)), waiter_(std::move(waiter)) {}
   revocation(const revocation&) = delete;
   revocation& operator=(const revocation&) = delete;
@@ -27,7 +27,7 @@ class revocation {
 
  private:
   std::shared_ptr<region_state> region_;
-  std::shared_ptr<revoke_waiter> waiter_;
+  std::shared_ptr<remote_waiter> waiter_;
   std::shared_ptr<revocation> of_whole_;  // It waits for those of its region's parts.
   seat_set claimed_by_;
 };

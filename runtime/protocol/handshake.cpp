@@ -86,7 +86,7 @@ std::error_code client_handshake::on_rejected(std::span<const std::byte> data) n
   const auto reply = handshake::decode(data);
   if (!reply) return errc::connection_refused;
   if (reply->version != wire_version) return errc::incompatible_peer;
-  if (reply->kind == step::challenge && key_ && probing()) {
+  if (reply->kind == step::challenge && key_ && (probing() || reply->server != sent_.server)) {
     doubts_server_ = reply->client != sent_.client || !reply->proved(*key_);
     if (doubts_server_) return errc::not_admitted;
     sent_.kind = step::answer;
@@ -133,7 +133,10 @@ server_handshake::verdict server_handshake::judge(std::span<const std::byte> req
     return asked->kind == step::request ? verdict{true, refusal::none, reply.encode()} : refuse(refusal::secret);
 
   const auto time = static_cast<std::uint64_t>(now.count());
-  if (asked->kind == step::probe) {
+  // An answer to another listener's challenge has come here because the two share a port, or one has replaced the
+  // other.
+  const bool strayed = asked->kind == step::answer && asked->server != identity_ && asked->proved(*key_);
+  if (asked->kind == step::probe || strayed) {
     reply.kind = step::challenge;
     reply.server = identity_;
     reply.issued = time;

@@ -3,6 +3,7 @@
 #include "rpc/client_core.hpp"
 #include "rpc/stream_core.hpp"
 #include "support/log.hpp"
+#include "support/marks.hpp"
 
 namespace cofab::rpc {
 namespace detail {
@@ -121,7 +122,15 @@ void client_core::on_sent(std::uint64_t id, bool whole) {
   send_queued();
 }
 
+void client_core::note_miss(const call_operation& op) {
+  if (op.given_up || op.caller == op.client || !answers_.on_miss(op.began + op.waited, owner().now())) return;
+  mark<"a channel's server stops answering">();
+  log(log_level::info, "{} has stopped answering calls, so its channel prefers any other server",
+      peer().peer_address());
+}
+
 void client_core::cancel(call_operation& op, cancellation type) {
+  note_miss(op);
   if (op.id == 0) {
     --queued_;
     end_call(op, failed(cancelled()));
@@ -157,6 +166,9 @@ void client_core::on_message(const wire::header& fields, message received) {
   if (fields.id > last_id_) protocol::refuse("it answered a call that was never made");
   // Null for a call that has ended, as an answer can cross a cancellation.
   call_operation* const op = sent_.find(fields.id);
+  // A server says that a call was cancelled or has expired without any help from its handler.
+  if (fields.what == wire::kind::item || (fields.what == wire::kind::reply && status != wire::status::expired))
+    answers_.on_answer(owner().recently());
   if (fields.what == wire::kind::reply || fields.what == wire::kind::released) {
     unanswered_ -= unanswered_ != 0 ? 1 : 0;
     if (!op) forget_loan(link().core(), fields.id);
@@ -181,6 +193,7 @@ void client_core::on_reply(call_operation& op, wire::status status, message rece
   outcome how = decode_failure(status, received.bytes().subspan(wire::header_size));
   if (status == wire::status::other_types)
     how = failed(how.code(), fmt::format("{}; the caller has {:?}", how.message(), text_of(op.types)));
+  if (status == wire::status::expired) note_miss(op);
   if (status == wire::status::stopped) return end_unanswered(op, how, fate::unknown);
   if (status != wire::status::draining) {
     served_ = true;

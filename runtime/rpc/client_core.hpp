@@ -1,5 +1,6 @@
 #pragma once
 
+#include "rpc/answer_watch.hpp"
 #include "rpc/call_table.hpp"
 #include "rpc/caller_core.hpp"
 #include "rpc/router.hpp"
@@ -17,6 +18,7 @@ class client_core final : public caller_core, public list_node {
   [[nodiscard]] bool has_been_served() const noexcept { return served_; }
   /// Calls that are unanswered, including those that a silent server has been told to cancel.
   [[nodiscard]] std::size_t load() const noexcept { return queued_ + std::max(sent_.size(), unanswered_); }
+  [[nodiscard]] answer_watch& answers() noexcept { return answers_; }
 
   void submit(call_operation& op) override;
   /// Lets a stream's handler send that much more.
@@ -41,6 +43,7 @@ class client_core final : public caller_core, public list_node {
   void on_sent(std::uint64_t id, bool whole);
 
   void cancel(call_operation& op, cancellation type);
+  void note_miss(const call_operation& op);
 
   void on_reply(call_operation& op, wire::status status, message received);
   void end_queued(const outcome& how);
@@ -58,6 +61,7 @@ class client_core final : public caller_core, public list_node {
   std::size_t unanswered_ = 0;
   std::uint64_t last_id_ = 0;
   outcome refusal_;  // What new calls get, once the server or the session takes no more.
+  answer_watch answers_;
   bool served_ = false;
 };
 

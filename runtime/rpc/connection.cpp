@@ -88,6 +88,8 @@ handle connection::start_call() {
       if (aside == queue) break;
       if (aside) {
         aside->push_back(call);
+      } else if (!server_->shares().secure_place()) {
+        return {};
       } else if (call.now() == served_call::stage::asked) {
         call.admit();
       } else {

@@ -14,6 +14,7 @@ class connection final : public list_node, public message_gate {
   [[nodiscard]] router& link() const noexcept { return link_; }
   [[nodiscard]] bool has_server() const noexcept { return server_ != nullptr; }
   [[nodiscard]] server_core& server() const noexcept { return *server_; }
+  [[nodiscard]] const std::shared_ptr<server_core>& shared_server() const noexcept { return server_; }
   [[nodiscard]] bool is_served() const noexcept { return server_ && !closed_; }
 
   // For the router.

@@ -1,4 +1,6 @@
 rpc_sources = files(
+  'address_book.cpp',
+  'allowance.cpp',
   'caller.cpp',
   'channel.cpp',
   'client.cpp',
@@ -11,6 +13,7 @@ rpc_sources = files(
   'served_call.cpp',
   'served_call_operations.cpp',
   'server.cpp',
+  'server_group.cpp',
   'status.cpp',
   'wire.cpp',
 )

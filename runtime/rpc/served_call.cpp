@@ -132,7 +132,7 @@ void served_call::recharge(std::size_t amount) noexcept {
 bool served_call::may_expect(std::size_t amount) const noexcept {
   const bool is_forecast = !is_stream() && amount > std::max(request_size_, quota::largest_small);
   if (is_forecast && from_.owed() != 0 && from_.owed() + amount > most_expected) return false;
-  return server().shares().has_memory(from_.share(), amount);
+  return server().shares().secure_memory(from_.share(), amount);
 }
 
 // A session with nothing unsent is not held to its share, since it has nothing of its own to wait for.
@@ -176,7 +176,7 @@ bool served_call::reserve_memory() {
     return true;
   }
   // A session that has yet to take large replies gains nothing by a forecast that has faded.
-  if (may_expect(needed) && !(from_.is_behind() && (group().forecast.has_faded() || must_pause()))) {
+  if (!(from_.is_behind() && (group().forecast.has_faded() || must_pause())) && may_expect(needed)) {
     recharge(needed);
     return true;
   }

@@ -9,7 +9,6 @@
 namespace cofab::rpc::detail {
 
 class served_call;
-class server_core;
 
 struct served_method {
   /// Calls whose replies are expected to be alike.
@@ -54,6 +53,7 @@ class served_call final : public invocation, public list_node, public cached {
   [[nodiscard]] std::uint64_t id() const noexcept { return parsed_.id; }
   [[nodiscard]] stage now() const noexcept { return stage_; }
   [[nodiscard]] std::size_t request_size() const noexcept { return request_size_; }
+  [[nodiscard]] const connection& from() const noexcept { return from_; }
   [[nodiscard]] server_core& server() const noexcept;
   [[nodiscard]] const session& peer() const noexcept { return router_.as<router>().peer(); }
   [[nodiscard]] const std::vector<remote_region>& pieces() const noexcept { return parsed_.pieces; }
@@ -91,6 +91,7 @@ class served_call final : public invocation, public list_node, public cached {
   /// With the exception being handled.
   void fail();
   void end_handler();
+  bool has_asked_to_drain = false;  // So another handler that does is not kept waiting for it.
 
   /// Charges what it now expects, as far as its session has room.
   void revise() noexcept;

@@ -169,6 +169,13 @@ std::optional<std::chrono::steady_clock::time_point> call::deadline() const {
 
 const metadata& call::metadata() const { return detail::state_of(state_).metadata(); }
 
+std::shared_ptr<detail::server_core> call::server() const { return detail::state_of(state_).from().shared_server(); }
+
+bool call::draining() const {
+  const detail::connection& from = detail::state_of(state_).from();
+  return !from.has_server() || from.server().draining();
+}
+
 call_options call::onward() const {
   call_options next(metadata());
   next.deadline = deadline();

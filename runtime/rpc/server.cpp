@@ -6,6 +6,8 @@
 
 #include "rpc/connection.hpp"
 #include "rpc/continuation.hpp"
+#include "rpc/observation.hpp"
+#include "session/listener_core.hpp"
 #include "support/log.hpp"
 
 namespace cofab::rpc {
@@ -59,7 +61,15 @@ server_core::server_core(const runtime& on, const server_options& settings)
   unknown_.stats.name = "(unknown)";
 }
 
-handle server_core::open() {
+server_core::~server_core() {
+  if (word_from_group_) word_from_group_->close();
+}
+
+handle server_core::open(std::shared_ptr<ledger> group) {
+  if (group) {
+    word_from_group_ = std::make_shared<remote_wake>(owner(), [this] { on_word_from_group(); });
+    quota_.join(std::move(group), [word = word_from_group_] { word->request(); });
+  }
   self_ = shared_from_this();
   return handle(this);
 }
@@ -71,6 +81,7 @@ void server_core::on_last_handle() noexcept {
 
 void server_core::add(std::string_view name, std::unique_ptr<procedure> handler) {
   wire::check_name(name);
+  const std::scoped_lock lock(methods_mutex_);
   const auto [made, is_new] = methods_.try_emplace(std::string(name));
   if (!is_new) raise(errc::invalid_argument, "the server already has a method called {:?}", name);
   made->second.handler = std::move(handler);
@@ -83,11 +94,20 @@ served_method& server_core::find(std::string_view name) {
   return found == methods_.end() ? unknown_ : *(latest_ = &found->second);
 }
 
-server_stats server_core::stats() const {
-  server_stats now{quota_.running(), waiting_, quota_.memory(), expired_, {}};
-  for (const auto& [name, next] : methods_) now.methods.push_back(next.stats);
-  now.methods.push_back(unknown_.stats);
-  return now;
+void server_core::add_stats(server_stats& total) const {
+  total.handlers += quota_.running();
+  total.waiting += published(waiting_);
+  total.memory += quota_.own_memory();
+  total.expired += published(expired_);
+  if (total.methods.empty()) total.methods.push_back({.name = unknown_.stats.name});
+  add_calls(total.methods.back(), unknown_.stats);
+  const std::scoped_lock lock(methods_mutex_);
+  for (const auto& [name, next] : methods_) {
+    auto place =
+        std::ranges::lower_bound(total.methods.begin(), total.methods.end() - 1, name, {}, &method_stats::name);
+    if (place == total.methods.end() - 1 || place->name != name) place = total.methods.insert(place, {.name = name});
+    add_calls(*place, next.stats);
+  }
 }
 
 void server_core::require_open() const {
@@ -96,30 +116,43 @@ void server_core::require_open() const {
 
 void server_core::serve(const listener& from) {
   require_open();
-  (void)from.get_executor();  // Throws for a null one, before a continuation exists to be abandoned.
-  accept(listeners_.emplace_back(from));
+  require_usable(internals::core(from).checked("listener").owner());  // Before a continuation exists to be abandoned.
+  accept(listeners_.insert(listeners_.end(), from));
 }
 
-void server_core::accept(const listener& from) {
-  from.async_accept(continuation(*this, [from](server_core& self, std::error_code closed, session client) {
-    if (closed || self.draining_) return;
-    self.serve(client);
+void server_core::accept(std::list<listener>::iterator from) {
+  from->async_accept(continuation(*this, [from](server_core& self, std::error_code closed, session client) {
+    if (closed || self.closed_) {
+      self.listeners_.erase(from);
+      return self.advance_drain();
+    }
+    self.on_accepted(client);
     self.accept(from);
   }));
 }
 
+// One that was being admitted when the draining began may have sent calls, and must hear that they did not run.
+void server_core::on_accepted(const session& client) {
+  const handle link = router::of(runtime_, client);
+  connection& opened = link.as<router>().add_server();
+  opened.join(*this);
+  if (draining_) opened.close(false);
+}
+
 void server_core::serve(const session& client) {
   require_open();
-  const handle link = router::of(runtime_, client);
-  link.as<router>().add_server().join(*this);
+  on_accepted(client);
 }
 
 std::list<connection*>::iterator server_core::join(connection& opened) {
+  if (quota_.in_group()) ++quota_.in_group()->group().sessions;
   return connections_.insert(connections_.end(), &opened);
 }
 
 void server_core::leave(std::list<connection*>::iterator place) {
   connections_.erase(place);
+  if (quota_.in_group()) --quota_.in_group()->group().sessions;
+  report_to_group();
   if (connections_.empty()) second_look_.stop();
   // An idle worker would keep io_context::run from returning.
   for (auto& workers : idle_) {
@@ -146,6 +179,11 @@ void server_core::look_again_within(duration delay) {
   if (!second_look_.pending() || second_look_.expiry() > latest) second_look_.expire_at(latest);
 }
 
+void server_core::on_gate_closed(gate& closed) {
+  closed_gates_.push_back(closed);
+  report_to_group();
+}
+
 void server_core::look_at_gates() {
   if (!closed_gates_.empty()) look_again_within(second_look_delay);
 }
@@ -159,11 +197,27 @@ void server_core::look_again() {
       next.revise();
     }
   }
+  if (quota_.in_group()) quota_.in_group()->looked();
   list<gate> looked_at;
   while (!closed_gates_.empty()) looked_at.push_back(closed_gates_.front());
   while (!set_aside_.empty()) line_up(set_aside_.front());
   on_room_freed();
   while (!looked_at.empty()) looked_at.front().release();
+  if (line_.empty()) report_to_group();
+}
+
+void server_core::on_word_from_group() {
+  if (owner().winding_down()) return;
+  const std::shared_ptr<server_core> keep_alive = shared_from_this();
+  if (quota_.in_group()->awaits_room()) look_again_within(second_look_delay);
+  run_calls();
+  quota_.settle();
+}
+
+void server_core::report_to_group() {
+  allowance* const held = quota_.in_group();
+  if (held && held->report(!line_.empty(), !set_aside_.empty() || !closed_gates_.empty()))
+    look_again_within(second_look_delay);
 }
 
 void server_core::run_calls() {
@@ -177,16 +231,20 @@ void server_core::run_calls() {
     run(std::move(call));
     if (!line_.empty()) read_clock();
   }
+  if (!quota_.in_group()) return;
+  quota_.settle();
+  report_to_group();
 }
 
 // One call from each in turn: a connection that has more goes to the back.
 handle server_core::next_call() {
   if (passed_on_) return std::move(passed_on_);
-  while (!line_.empty() && !quota_.is_full()) {
+  while (!line_.empty()) {
     if (clock_ >= slice_end_) {
       owner().defer(next_slice_);
       break;
     }
+    if (quota_.is_full()) break;
     connection& from = line_.front();
     handle call = from.start_call();
     from.in_turn = static_cast<bool>(call);
@@ -241,9 +299,17 @@ asio::awaitable<void> server_core::work(asio::cancellation_signal& signal, std::
   }
 }
 
-void server_core::stop_listening() noexcept {
+void server_core::begin_draining() noexcept {
   draining_ = true;
-  for (const listener& open : std::exchange(listeners_, {})) open.close();
+  while (!awaiting_drain_.empty()) awaiting_drain_.front().end({});
+}
+
+void server_core::each_running(auto visit) {
+  for (auto& [name, method] : methods_) {
+    for (served_method::group& next : method.groups) {
+      for (served_call& call : next.running) visit(call);
+    }
+  }
 }
 
 void server_core::submit(drain_operation& op) {
@@ -251,39 +317,34 @@ void server_core::submit(drain_operation& op) {
     auto& self = static_cast<drain_operation&>(base);
     complete(self.server.as<server_core>().owner(), self, cancelled());
   };
-  (is_awaited_by_handler(op) ? handlers_drains_ : drains_).push_back(op);
-  stop_listening();
+  each_running([&op](served_call& call) {
+    if (call.awaits_in(op.awaited_in)) op.for_handler = call.has_asked_to_drain = true;
+  });
+  (op.for_handler ? handlers_drains_ : drains_).push_back(op);
+  begin_draining();
+  for (const listener& open : listeners_) internals::core(open).as<listener_core>().retire();
   for (connection* const open : connections_) open->refuse_waiting();
   advance_drain();
-}
-
-bool server_core::is_awaited_by_handler(const drain_operation& op) {
-  for (auto& [name, method] : methods_) {
-    for (served_method::group& next : method.groups) {
-      for (const served_call& call : next.running) {
-        if (call.awaits_in(op.awaited_in)) return true;
-      }
-    }
-  }
-  return false;
 }
 
 void server_core::advance_drain() {
   if (!draining_) return;
   std::size_t others = quota_.running();
-  for ([[maybe_unused]] const drain_operation& op : handlers_drains_) --others;
+  if (!handlers_drains_.empty())
+    each_running([&others](const served_call& call) { others -= call.has_asked_to_drain ? 1 : 0; });
   while (others == 0 && !handlers_drains_.empty()) complete(owner(), handlers_drains_.front(), {});
   if (quota_.running() != 0) return;
   if (!std::exchange(closing_sessions_, true)) {
     for (connection* const open : connections_) open->close(false);
   }
-  while (connections_.empty() && !drains_.empty()) complete(owner(), drains_.front(), {});
+  while (connections_.empty() && listeners_.empty() && !drains_.empty()) complete(owner(), drains_.front(), {});
 }
 
 void server_core::close() noexcept {
   if (std::exchange(closed_, true)) return;
   closing_sessions_ = true;
-  stop_listening();
+  begin_draining();
+  for (const listener& open : listeners_) open.close();
   for (connection* const open : connections_) open->close(true);
 }
 
@@ -301,6 +362,22 @@ void server_core::abandon() noexcept {
 
 void drain_operation::start() noexcept { server.as<server_core>().submit(*this); }
 
+void draining_operation::start() noexcept {
+  if (!server) return end({});
+  cancel = [](operation& base, cancellation /*type*/) { static_cast<draining_operation&>(base).end(cancelled()); };
+  try {
+    expire_after(clamped(std::chrono::hours::max()));
+    server->submit(*this);
+  } catch (const std::bad_alloc&) {
+    end(errc::out_of_resources);
+  }
+}
+
+void draining_operation::end(std::error_code outcome) noexcept {
+  stop();
+  complete(owner(), *this, outcome);
+}
+
 }  // namespace detail
 
 server::server(const runtime& on, const server_options& settings)
@@ -313,10 +390,16 @@ void server::add_procedure(std::string_view name, std::unique_ptr<detail::proced
 void server::serve(const listener& from) const { detail::core_of(core_).serve(from); }
 void server::serve(const session& client) const { detail::core_of(core_).serve(client); }
 
-server_stats server::stats() const { return detail::core_of(core_).stats(); }
+std::shared_ptr<detail::server_core> server::shared() const { return detail::core_of(core_).shared_from_this(); }
 
-void server::close() const noexcept {
-  if (const detail::handle held = core_) held.as<detail::server_core>().close();
+server_stats server::stats() const {
+  server_stats now;
+  static_cast<detail::server_core&>(core_.on_any_thread("rpc::server")).add_stats(now);
+  return now;
+}
+
+void server::close() const {
+  if (core_) shared()->close();
 }
 
 }  // namespace cofab::rpc

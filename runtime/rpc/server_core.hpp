@@ -3,6 +3,7 @@
 #include <list>
 #include <map>
 
+#include "loop/remote_wake.hpp"
 #include "rpc/gate.hpp"
 #include "rpc/quota.hpp"
 #include "rpc/served_call.hpp"
@@ -13,16 +14,20 @@ namespace cofab::rpc::detail {
 class server_core final : public counted, public std::enable_shared_from_this<server_core> {
  public:
   server_core(const runtime& on, const server_options& settings);
-  handle open();
+  ~server_core() override;
+  /// With a `group`, the limits hold for all of its servers together.
+  handle open(std::shared_ptr<ledger> group = {});
 
   void add(std::string_view name, std::unique_ptr<procedure> handler);
   /// For an unknown name, one without a handler.
   [[nodiscard]] served_method& find(std::string_view name);
-  [[nodiscard]] server_stats stats() const;
+  /// Adds its figures to those of its group's other servers. Any thread may call it.
+  void add_stats(server_stats& total) const;
 
   void serve(const listener& from);
   void serve(const session& client);
   void submit(drain_operation& op);
+  void submit(draining_operation& op) noexcept { draining_ ? op.end({}) : awaiting_drain_.push_back(op); }
   void close() noexcept;
   void abandon() noexcept;
 
@@ -36,20 +41,23 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   void on_room_freed();
   /// Gives the connections that were set aside another turn.
   void look_again_within(duration delay);
-  void on_gate_closed(gate& closed) noexcept { closed_gates_.push_back(closed); }
+  void on_gate_closed(gate& closed);
   /// A handler that was paused may now be able to go on.
   void look_at_gates();
 
   [[nodiscard]] bool draining() const noexcept { return draining_; }
-  [[nodiscard]] std::size_t sessions() const noexcept { return connections_.size(); }
+  /// In its whole group.
+  [[nodiscard]] std::size_t sessions() const noexcept {
+    return quota_.in_group() ? quota_.in_group()->group().sessions.load() : connections_.size();
+  }
   [[nodiscard]] std::size_t waiting() const noexcept { return waiting_; }
   [[nodiscard]] quota& shares() noexcept { return quota_; }
   [[nodiscard]] const rpc::hook& hook() const noexcept { return hook_; }
   [[nodiscard]] const reply_forecast::rules& forecasting() const noexcept { return forecasting_; }
   [[nodiscard]] duration time_to_send() const noexcept { return time_to_send_; }
   time_point read_clock() noexcept { return clock_ = owner().now(); }
-  void count_waiting(std::size_t left, std::size_t came) noexcept { waiting_ += came - left; }
-  void count_expired() noexcept { ++expired_; }
+  void count_waiting(std::size_t left, std::size_t came) noexcept { publish(waiting_, waiting_ + came - left); }
+  void count_expired() noexcept { publish(expired_, expired_ + 1); }
 
   std::size_t unsent_bytes = 0;
 
@@ -58,10 +66,14 @@ class server_core final : public counted, public std::enable_shared_from_this<se
 
   void on_last_handle() noexcept override;
   void require_open() const;
-  void accept(const listener& from);
-  void stop_listening() noexcept;
+  void accept(std::list<listener>::iterator from);
+  void on_accepted(const session& client);
+  void begin_draining() noexcept;
   void advance_drain();
-  [[nodiscard]] bool is_awaited_by_handler(const drain_operation& op);
+  void each_running(auto visit);
+
+  void on_word_from_group();
+  void report_to_group();
 
   handle next_call();
   void look_again();
@@ -74,10 +86,12 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   reply_forecast::rules forecasting_;
   duration time_to_send_;
   std::shared_ptr<server_core> self_;  // Stands for the handles.
+  std::shared_ptr<remote_wake> word_from_group_;
+  mutable std::mutex methods_mutex_;  // Against adding one while another thread reads the statistics.
   std::map<std::string, served_method, std::less<>> methods_;
   served_method unknown_;
   served_method* latest_ = nullptr;
-  std::vector<listener> listeners_;
+  std::list<listener> listeners_;
 
   std::list<connection*> connections_;
   list<connection> line_;
@@ -93,6 +107,7 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   list<gate> closed_gates_;
   list<drain_operation> drains_;
   list<drain_operation> handlers_drains_;
+  list<draining_operation> awaiting_drain_;
   std::size_t waiting_ = 0;
   std::uint64_t expired_ = 0;
   bool in_slice_ = false;

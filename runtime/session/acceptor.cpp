@@ -19,16 +19,17 @@ void explain_refusals(const listening_point& point) {
 }  // namespace
 
 acceptor::acceptor(runtime_core& first, std::vector<socket_address> choices,
-                   const std::optional<protocol::secret_key>& key)
+                   const std::optional<protocol::secret_key>& key, bool shares_port)
     : first_(first.weak_from_this()),
       home_(first.owner().shared_from_this()),
       admission_(key, random_value<std::uint64_t>(), first.config().connect_timeout),
       refuses_devices_(!key && !first.config().trust_network),
+      shares_port_(shares_port),
       directory_(first.directory()) {
   std::ranges::sort(choices, {}, &socket_address::family);  // IPv4 first: every client has it.
   for (const socket_address& choice : choices) {
     try {
-      auto point = first.links().listen(choice, [this](auto request) { on_request(std::move(request)); });
+      auto point = listen(first.links(), choice, [this](auto request) { on_request(std::move(request)); });
       if (refuses_devices_) explain_refusals(*point);
       points_.push_back(std::move(point));
       break;
@@ -44,6 +45,11 @@ acceptor::acceptor(runtime_core& first, std::vector<socket_address> choices,
   log(log_level::debug, "listening on {}", address_.text());
 }
 
+std::unique_ptr<listening_point> acceptor::listen(transport& links, const socket_address& address,
+                                                  request_handler then) const {
+  return shares_port_ ? links.listen_shared(address, std::move(then)) : links.listen(address, std::move(then));
+}
+
 void acceptor::listen_for_attachments(runtime_core& first, bool every_nic) {
   if (first.config().max_rails == 0) return;
   points_.resize(1);
@@ -55,7 +61,7 @@ void acceptor::listen_for_attachments(runtime_core& first, bool every_nic) {
     if (host.address.same_host(address_)) return false;
     if (!every_nic || first.memory()->traits(host.nic).provider != provider) return true;
     try {
-      points_.push_back(first.links().listen(host.address.with_port(address_.port()), [this](auto request) {
+      points_.push_back(listen(first.links(), host.address.with_port(address_.port()), [this](auto request) {
         if (!request->took_last_fd) route_attachment(request);
       }));
       return false;

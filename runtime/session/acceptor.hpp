@@ -22,7 +22,8 @@ class acceptor final : public std::enable_shared_from_this<acceptor>, closable {
   };
 
   /// Throws cofab::error.
-  acceptor(runtime_core& first, std::vector<socket_address> choices, const std::optional<protocol::secret_key>& key);
+  acceptor(runtime_core& first, std::vector<socket_address> choices, const std::optional<protocol::secret_key>& key,
+           bool shares_port = false);
   acceptor(const acceptor&) = delete;
   acceptor& operator=(const acceptor&) = delete;
   ~acceptor() { acceptor::shut_down(); }
@@ -53,6 +54,7 @@ class acceptor final : public std::enable_shared_from_this<acceptor>, closable {
     std::atomic<target*> listener;  // Null once it has left, and followed only on its own thread.
   };
 
+  std::unique_ptr<listening_point> listen(transport& links, const socket_address& address, request_handler then) const;
   void shut_down() noexcept override;
   /// Returns whether it has taken the request.
   bool route_attachment(std::unique_ptr<connection_request>& request);
@@ -65,6 +67,7 @@ class acceptor final : public std::enable_shared_from_this<acceptor>, closable {
   std::shared_ptr<loop> home_;
   protocol::server_handshake admission_;
   bool refuses_devices_;  // It has no secret, and does not trust the network.
+  bool shares_port_;
   std::shared_ptr<session_directory> directory_;
   std::vector<std::unique_ptr<listening_point>> points_;
   std::optional<requests> held_;  // While the key is awaited.

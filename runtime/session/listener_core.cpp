@@ -13,13 +13,15 @@ listener_core::listener_core(std::shared_ptr<runtime_core> runtime, std::shared_
 }
 
 std::vector<handle> listener_core::open(std::span<const std::shared_ptr<runtime_core>> runtimes,
-                                        const std::string& address, std::string_view secret) {
-  return open(runtimes, resolve_address(split_address(address)), secret);
+                                        const std::string& address, const listen_options& how) {
+  return open(runtimes, resolve_address(split_address(address)), {}, how);
 }
 
 std::vector<handle> listener_core::open(std::span<const std::shared_ptr<runtime_core>> runtimes,
-                                        std::vector<socket_address> choices, std::string_view secret) {
-  const auto shared = std::make_shared<acceptor>(*runtimes.front(), std::move(choices), runtimes.front()->key(secret));
+                                        std::vector<socket_address> choices, std::string_view secret,
+                                        const listen_options& how) {
+  const auto shared =
+      std::make_shared<acceptor>(*runtimes.front(), std::move(choices), runtimes.front()->key(secret), how.reuse_port);
   std::vector<handle> made;
   made.reserve(runtimes.size());
   for (const auto& runtime : runtimes) made.emplace_back(new listener_core(runtime, shared));
@@ -34,9 +36,19 @@ void listener_core::on_last_handle() noexcept {
 
 void listener_core::shut_down() noexcept { close(); }
 
+void listener_core::leave_port() noexcept {
+  if (std::exchange(has_port_, false)) acceptor_->leave(place_);
+}
+
+void listener_core::retire() noexcept {
+  leave_port();
+  hand_on_attachments();
+  hand_over();
+}
+
 void listener_core::close() noexcept {
   if (std::exchange(closed_, true)) return;
-  acceptor_->leave(place_);
+  leave_port();
   while (!handshakes_.empty()) handshakes_.front()->close();
   if (handing_) accepts_.push_front(*std::exchange(handing_, nullptr));
   for (; !ready_.empty(); ready_.pop_front()) ready_.front().as<session_core>().abort();
@@ -102,6 +114,7 @@ void listener_core::submit(accept_operation& op) {
 void listener_core::hand_over() {
   if (handing_ || accepts_.empty()) return;
   while (!ready_.empty() && ready_.front().as<session_core>().failed_silently()) ready_.pop_front();
+  if (ready_.empty() && handshakes_.empty() && !has_port_) return close();
   if (ready_.empty()) return;
   handing_ = &accepts_.front();
   owner().complete_unclaimed(*handing_, [](operation& base) noexcept {
@@ -134,23 +147,30 @@ void listener_core::handshake::close() noexcept {
 }
 
 const acceptor* listener_core::handshake::enrol(attach_point& point) {
-  listener_.attach_points_.push_back(point);
+  enrolled_.push_back(point);
   return listener_.acceptor_.get();
 }
 
 void listener_core::handshake::on_opened() {
   listener_core& listener = listener_;
   handle opened = std::move(session_);
+  listener.attach_points_.splice(enrolled_);
   close();
   listener.ready_.push_back(std::move(opened));
   listener.hand_over();
 }
 
 void listener_core::handshake::on_not_opened(std::error_code /*code*/, std::span<const std::byte> /*rejection*/) {
-  close();
+  give_up();
 }
 
-void listener_core::handshake::on_expiry() { close(); }
+void listener_core::handshake::on_expiry() { give_up(); }
+
+void listener_core::handshake::give_up() {
+  listener_core& listener = listener_;
+  close();
+  listener.hand_over();
+}
 
 void accept_operation::start() noexcept { listener.as<listener_core>().submit(*this); }
 

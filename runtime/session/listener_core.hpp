@@ -3,7 +3,7 @@
 #include <deque>
 #include <list>
 
-#include <cofab/detail/connect_operations.hpp>
+#include <cofab/listener.hpp>
 
 #include "session/acceptor.hpp"
 #include "session/session_core.hpp"
@@ -13,15 +13,19 @@ namespace cofab::detail {
 /// Shakes hands with admitted clients in the background, so that `async_accept` sees only finished sessions.
 class listener_core final : public counted, public disposable, closable, acceptor::target {
  public:
-  /// A listener for each runtime, on one address. A `secret` stands in for theirs. Throws cofab::error.
+  /// A listener for each runtime, on one address. Throws cofab::error.
   static std::vector<handle> open(std::span<const std::shared_ptr<runtime_core>> runtimes, const std::string& address,
-                                  std::string_view secret = {});
-  /// The same for an address that has been resolved, so it never blocks.
+                                  const listen_options& how = {});
+  /// The same for an address that has been resolved, so it never blocks. A `secret` stands in for theirs.
   static std::vector<handle> open(std::span<const std::shared_ptr<runtime_core>> runtimes,
-                                  std::vector<socket_address> choices, std::string_view secret = {});
+                                  std::vector<socket_address> choices, std::string_view secret = {},
+                                  const listen_options& how = {});
 
   void submit(accept_operation& op);
   void close() noexcept;
+  /// Frees the port, and closes once the clients that have been admitted have been accepted too. They may already take
+  /// their sessions to be open.
+  void retire() noexcept;
   /// If it is on an RDMA NIC, its sessions may have rails on every other.
   void offer_every_device();
   /// Clients wait from `await_secret` until `replace_secret`. Only for a listener that has one loop.
@@ -44,8 +48,10 @@ class listener_core final : public counted, public disposable, closable, accepto
     void on_opened() override;
     void on_not_opened(std::error_code code, std::span<const std::byte> rejection) override;
     void on_expiry() override;
+    void give_up();
 
     listener_core& listener_;
+    list<attach_point> enrolled_;  // Its session's, which can be told of no other port until it is open.
     handle session_;
   };
 
@@ -56,6 +62,7 @@ class listener_core final : public counted, public disposable, closable, accepto
   void adopt(std::unique_ptr<connection_request> request, const protocol::handshake_bytes& reply) override;
   void fail(std::error_code code) noexcept override;
   void hand_over();
+  void leave_port() noexcept;
   void hand_on_attachments() noexcept;
 
   std::shared_ptr<runtime_core> runtime_;
@@ -67,6 +74,7 @@ class listener_core final : public counted, public disposable, closable, accepto
   accept_operation* handing_ = nullptr;  // Its handler is queued, and the first of `ready_` is kept for it.
   list<attach_point> attach_points_;
   std::error_code failure_;
+  bool has_port_ = true;
   bool closed_ = false;
 };
 

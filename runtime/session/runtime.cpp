@@ -31,20 +31,23 @@ region make_region(detail::runtime_core& core, std::span<std::byte> memory, acce
 }  // namespace
 
 std::string listener::address() const {
-  return static_cast<detail::listener_core&>(core_.checked("listener")).address().text();
+  return static_cast<detail::listener_core&>(core_.on_any_thread("listener")).address().text();
 }
 
-void listener::close() const noexcept {
-  if (const detail::handle held = core_) held.as<detail::listener_core>().close();
+void listener::close() const {
+  if (!core_) return;
+  const detail::handle held(&core_.checked("listener"));
+  held.as<detail::listener_core>().close();
 }
 
 runtime::runtime(asio::io_context& io, const options& settings) : core_(open_runtime(io, settings)) {}
 
 detail::loop& runtime::owner() const noexcept { return core_->owner(); }
 
-listener runtime::listen(const std::string& address) const {
+listener runtime::listen(const std::string& address, const listen_options& how) const {
+  detail::require_thread(owner());
   listener made;
-  internals::core(made) = detail::listener_core::open({&core_, 1}, address).front();
+  internals::core(made) = detail::listener_core::open({&core_, 1}, address, how).front();
   return made;
 }
 
@@ -92,6 +95,7 @@ options runtime::settings() const {
 }
 
 runtime_stats runtime::stats() const {
+  detail::require_thread(owner());
   runtime_stats now = core_->stats();
   now.event_loop = detail::name_of(core_->event_loop());
   return now;

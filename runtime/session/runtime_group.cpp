@@ -131,12 +131,11 @@ class runtime_group::core {
   }
 
   void require_not_run(std::string_view call) const {
-    if (has_run_)
-      raise(errc::closed, "runtime_group::{} was called after run: a group runs once, and listens before", call);
+    if (has_run_) raise(errc::closed, "{} was called after run: a group runs once, and is set up before", call);
   }
 
   void run(const body_type& body) {
-    require_not_run("run");
+    require_not_run("runtime_group::run");
     for (member& next : members) internals::core(next.handle)->owner().require_own();
     has_run_ = true;
     bodies_left_ = threads_left_ = members.size();
@@ -249,13 +248,13 @@ const runtime& runtime_group::operator[](std::size_t index) const {
   return core_->members[index].handle;
 }
 
-std::vector<listener> runtime_group::listen(const std::string& address) {
-  core_->require_not_run("listen");
+std::vector<listener> runtime_group::listen(const std::string& address, const listen_options& how) {
+  require_not_run("runtime_group::listen");
   std::vector<std::shared_ptr<detail::runtime_core>> runtimes;
   runtimes.reserve(size());
   for (core::member& next : core_->members) runtimes.push_back(internals::core(next.handle));
   std::vector<listener> made;
-  for (detail::handle& next : detail::listener_core::open(runtimes, address))
+  for (detail::handle& next : detail::listener_core::open(runtimes, address, how))
     internals::core(made.emplace_back()) = std::move(next);
   return made;
 }
@@ -263,5 +262,20 @@ std::vector<listener> runtime_group::listen(const std::string& address) {
 void runtime_group::run(const std::function<asio::awaitable<void>(std::size_t)>& body) { core_->run(body); }
 
 void runtime_group::stop() const { core_->stop(); }
+
+void runtime_group::require_not_run(std::string_view call) const { core_->require_not_run(call); }
+
+runtime_stats runtime_group::sum(std::span<const runtime_stats> each) {
+  if (each.empty()) return {};
+  runtime_stats total = each.front();
+  constexpr std::array<std::uint64_t runtime_stats::*, 5> shared{
+      &runtime_stats::pinned_bytes, &runtime_stats::domains, &runtime_stats::registrations,
+      &runtime_stats::internal_registrations, &runtime_stats::staging_bytes};
+  for (const auto& row : detail::statistics_of(total)) {
+    if (std::ranges::find(shared, row.field) != shared.end()) continue;
+    for (const runtime_stats& next : each.subspan(1)) total.*row.field += next.*row.field;
+  }
+  return total;
+}
 
 }  // namespace cofab

@@ -81,9 +81,12 @@ std::optional<message> detail::take_message(const handle& session, unsigned on_l
   return block ? std::optional(hand_over(std::move(block))) : std::nullopt;
 }
 
-void session::abort() const noexcept {
+void session::abort() const {
+  if (!core_) return;
+  session_core& core = core_of(core_);
   // Aborting can release a region's owner, and that could drop this very handle.
-  if (const detail::handle held = core_) held.as<session_core>().abort();
+  const detail::handle held = core_;
+  core.abort();
 }
 
 session session::lane(unsigned index) const {

@@ -108,6 +108,9 @@ constexpr std::array meanings{
     meaning{errc::bytes_on_gpu, std_errc::bad_address,
             "these bytes are in GPU memory, which the CPU cannot touch: pass the region itself to async_send or "
             "async_receive_into, or lend it to the call"},
+    meaning{errc::wrong_thread, std_errc::operation_not_permitted,
+            "this object was used from the wrong thread, while another runs its io_context: asio::post or "
+            "asio::co_spawn the work on its get_executor()"},
 };
 
 const meaning* find_meaning(int value) noexcept {

@@ -23,10 +23,12 @@ service_tests = executable(
   'channels.cpp',
   'disclosure.cpp',
   'fairness.cpp',
+  'replicas.cpp',
   'streams.cpp',
+  'threads.cpp',
   'types.cpp',
   cpp_args: openssl.found() ? ['-DCOFAB_TEST_OPENSSL'] : [],
-  dependencies: [test_dep, openssl],
+  dependencies: [test_dep, openssl, sodium],
 )
 test('rpc services', service_tests, timeout: 300)
 

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import unittest
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -239,7 +240,7 @@ class FileServer(Service):
 class PageStore(Service):
     def setUp(self) -> None:
         has_metrics = "--metrics" in run("serve", "--help").stdout
-        self.settings = ["--capacity", 8192, *(["--metrics", "127.0.0.1:0"] if has_metrics else [])]
+        self.settings = ["--capacity", 8192, "--threads", 3, *(["--metrics", "127.0.0.1:0"] if has_metrics else [])]
         self.start(*self.settings)
         self.metrics_port = int(last_word(self.server)) if has_metrics else None
         self.address = last_word(self.server)
@@ -257,6 +258,17 @@ class PageStore(Service):
         self.assertEqual(self.exercise(20_000, rounds=6), [24, 0, 12 * 2048, 0])
         self.server.terminate()
         self.assert_ends_cleanly()
+
+    def test_replicas_share_the_pages_and_find_them_again(self) -> None:
+        with started("serve", "--public", "--listen", "127.0.0.1:0", *self.settings) as second:
+            other = next(word for word in iter(lambda: last_word(second), "") if ":" in word)
+            done = run("exercise", self.address, other, "--pages", 16, "--rounds", 40, "--deadline-ms", 20_000)
+        self.assertEqual(done.stdout, "160 calls, 0 timed out; 1280 pages verified, 0 missing\n", done.stderr)
+
+    def test_the_health_check_tells_a_frozen_server(self) -> None:
+        self.assertEqual(run("check", self.address).returncode, 0)
+        self.server.send_signal(signal.SIGSTOP)
+        self.assert_fails(run("check", self.address), "no server was ready")
 
     def test_pages_are_reused_straight_after_timeouts(self) -> None:
         timeouts = [self.exercise(deadline, rounds=4)[1] for deadline in (0, 0.5, 2, 5)]
@@ -290,21 +302,24 @@ class PageStore(Service):
     def test_metrics(self) -> None:
         if self.metrics_port is None:
             self.skipTest("built without prometheus-cpp")
-        self.exercise(20_000, rounds=1)
+        for _ in range(2):  # Each on another thread.
+            self.exercise(20_000, rounds=1)
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.metrics_port, TIME_LIMIT)) as scraper:
             scraper.request("GET", "/metrics")
             text = scraper.getresponse().read().decode()
         values = {name: float(value) for name, value in re.findall(r"(?m)^cofab_(\w+) (\S+)$", text)}
-        self.assertEqual(values["read_bytes_total"], 2 * 2048 * 4096)
-        self.assertEqual(values["written_bytes_total"], 2 * 2048 * 4096)
-        self.assertEqual(values["sessions_opened_total"], 1)
+        self.assertEqual(values["read_bytes_total"], 4 * 2048 * 4096)
+        self.assertEqual(values["written_bytes_total"], 4 * 2048 * 4096)
+        self.assertEqual(values["sessions_opened_total"], 2)
         labels = '{service="pages",method="put"'
-        self.assertIn(f"cofab_rpc_server_calls_total{labels}}} 2\n", text)
+        self.assertIn(f"cofab_rpc_server_calls_total{labels}}} 4\n", text)
         self.assertIn(f"cofab_rpc_server_errors_total{labels}}} 0\n", text)
-        self.assertIn(f'cofab_rpc_server_latency_seconds_bucket{labels},le="+Inf"}} 2\n', text)
-        self.assertGreaterEqual(values["pinned_bytes"], 8192 * 4096)
+        self.assertIn(f'cofab_rpc_server_latency_seconds_bucket{labels},le="+Inf"}} 4\n', text)
+        self.assertEqual(values["pinned_bytes"] // (8192 * 4096), 1, "what the threads share counts once")
+        began = time.monotonic()
         self.server.terminate()
         self.assert_ends_cleanly()
+        self.assertLess(time.monotonic() - began, 1.5, "the exporter slept out its 2 s")
 
 
 if __name__ == "__main__":

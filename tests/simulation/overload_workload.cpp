@@ -1,5 +1,5 @@
-// Bursts of calls and streams through channels, to servers that are too small for them, and that drain and restart. The
-// cluster freezes clients in the middle.
+// Bursts of calls and streams through channels, some with keys, to servers that are too small for them, and that drain,
+// restart, and leave and join the channels' lists. The cluster freezes clients in the middle.
 #include <cofab/cofab.hpp>
 
 #include "simulation/handler.hpp"
@@ -66,10 +66,7 @@ class overload final : public workload {
 
   void on_start(std::size_t node) override {
     serve(node);
-    std::vector<std::string> others;
-    for (std::size_t step = 1; step < node_count; ++step)
-      others.push_back(machine::address_of((node + step) % node_count));
-    channels_[node] = rpc::channel(nodes_.runtime(node), others);
+    channels_[node] = rpc::channel(nodes_.runtime(node), others_than(node, node));
   }
 
   void on_stop(std::size_t node) override {
@@ -85,8 +82,10 @@ class overload final : public workload {
     const std::uint64_t roll = w_.below(w_.survivable ? 98 : 100);
     if (roll < 4) {
       for (int count = 0; count < 25; ++count) call(node);
-    } else if (roll < 70) {
+    } else if (roll < 67) {
       call(node);
+    } else if (roll < 70) {
+      channels_[node].set_addresses(others_than(node, w_.below(node_count)));
     } else if (roll < 78) {
       open_stream(node);
     } else if (roll < 98) {
@@ -109,6 +108,14 @@ class overload final : public workload {
   }
 
  private:
+  static std::vector<std::string> others_than(std::size_t node, std::size_t left_out) {
+    std::vector<std::string> others;
+    for (std::size_t other = 0; other < node_count; ++other) {
+      if (other != node && other != left_out) others.push_back(machine::address_of(other));
+    }
+    return others;
+  }
+
   void serve(std::size_t node) {
     const cofab::runtime& runtime = nodes_.runtime(node);
     const rpc::server made(runtime, {handlers_in_all, handlers_per_session, memory_in_all});
@@ -168,7 +175,10 @@ class overload final : public workload {
       require(done.code || done.number == number + 1, "a call got another call's answer");
       require(done.code != errc::server_draining, "a channel did not send a refused call elsewhere");
     });
-    channels_[node].async_call(repeats ? run_again : run_once, wanted, cofab::within(wanted.deadline, std::move(then)));
+    rpc::call_options options;
+    if (w_.one_in(3)) options.key = std::to_string(w_.below(8));
+    channels_[node].async_call(repeats ? run_again : run_once, wanted, options,
+                               cofab::within(wanted.deadline, std::move(then)));
   }
 
   void open_stream(std::size_t node) {

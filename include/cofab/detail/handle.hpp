@@ -1,7 +1,10 @@
 // Reference counting for objects that stay on one thread.
 #pragma once
 
+#include <atomic>
+#include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <system_error>
 #include <utility>
@@ -10,10 +13,17 @@ namespace cofab::detail {
 
 class loop;
 
+/// 0 until the thread has used a loop. Unlike a thread's id, it is never used again.
+extern constinit thread_local std::uint64_t thread_number;
+/// Makes the loop this thread's, or throws errc::wrong_thread if another is running it.
+void require_thread(loop& owner);
+
 /// An object that users hold handles to. It decides what losing the last one means.
 class counted {
  public:
-  explicit counted(loop& owner) noexcept : owner_(owner) {}
+  /// A template, since a loop is complete only inside the library.
+  template <std::same_as<loop> Loop>
+  explicit counted(Loop& owner) noexcept : owner_(owner), user_(owner.thread.user()) {}
   counted(const counted&) = delete;
   counted& operator=(const counted&) = delete;
   virtual ~counted() = default;
@@ -25,6 +35,7 @@ class counted {
   virtual void on_last_handle() noexcept = 0;
 
   loop& owner_;
+  const std::atomic<std::uint64_t>& user_;  // The number of the loop's thread.
   std::size_t handles_ = 0;
 };
 
@@ -57,10 +68,19 @@ class handle {
     return static_cast<T&>(*object_);
   }
 
-  /// Throws errc::null_handle, naming `kind`.
-  [[nodiscard]] counted& checked(const char* kind) const {
+  /// For what any thread may ask of it. Throws errc::null_handle, naming `kind`.
+  [[nodiscard]] counted& on_any_thread(const char* kind) const {
     if (!object_) throw_null_handle(kind);
     return *object_;
+  }
+
+  /// Throws errc::wrong_thread too.
+  [[nodiscard]] counted& checked(const char* kind) const {
+    counted& object = on_any_thread(kind);
+    if (object.user_.load(std::memory_order_relaxed) != thread_number) [[unlikely]] {
+      require_thread(object.owner_);
+    }
+    return object;
   }
 
  private:

@@ -177,7 +177,7 @@ struct initiation {
 template <class State, class Token, class... Args>
 auto initiate_with(loop& owner, Token& token, Args&&... args) {
   // An initiation that throws under co_await terminates the process on Asio 1.22, so this throws first.
-  static_cast<void>(executor_of(owner));
+  require_usable(owner);
   return asio::async_initiate<Token, typename handler_signature<typename State::signature>::type>(
       initiation<State>{&owner}, token, std::forward<Args>(args)...);
 }

@@ -1,7 +1,8 @@
-// The Asio side of region::async_revoke, the one operation that may start and finish on any thread.
+// The Asio side of region::async_revoke, which may start and finish on any thread.
 #pragma once
 
 #include <cofab/detail/initiate.hpp>
+#include <cofab/detail/posted_handler.hpp>
 #include <cofab/detail/region_view.hpp>
 #include <cofab/detail/revoke_waiter.hpp>
 
@@ -9,23 +10,6 @@ namespace cofab::detail {
 
 /// The executor of the runtime that made the region, or the system's once that is gone.
 asio::any_io_executor home_executor(const region_view& region);
-
-template <class Handler>
-class revoke_handler final : public revoke_waiter {
- public:
-  revoke_handler(Handler handler, const asio::any_io_executor& home)
-      : handler_(std::move(handler)),
-        executor_(
-            asio::prefer(asio::get_associated_executor(handler_, home), asio::execution::outstanding_work.tracked)) {}
-
-  void finish(std::error_code result) override {
-    asio::post(executor_, bound_handler<Handler, std::tuple<asio_code>>{std::move(handler_), {for_asio(result)}});
-  }
-
- private:
-  Handler handler_;
-  tracked_executor<asio::associated_executor_t<Handler, asio::any_io_executor>> executor_;
-};
 
 struct revoke_initiation {
   region_view region;
@@ -39,7 +23,7 @@ struct revoke_initiation {
   void operator()(Handler&& handler) const {
     auto slot = asio::get_associated_cancellation_slot(handler);
     const auto allocator = asio::get_associated_allocator(handler);
-    auto waiter = std::allocate_shared<revoke_handler<std::decay_t<Handler>>>(allocator, std::forward<Handler>(handler),
+    auto waiter = std::allocate_shared<posted_handler<std::decay_t<Handler>>>(allocator, std::forward<Handler>(handler),
                                                                               home_executor(region));
     // The slot is filled first: once the revocation starts, the handler may run on another thread.
     auto target = std::make_shared<std::weak_ptr<revocation>>();

@@ -98,6 +98,7 @@ struct drain_operation : operation {
 
   handle server;
   asio::cancellation_slot awaited_in;  // Tells whether one of the server's own handlers awaits it.
+  bool for_handler = false;            // One does, or one of its group's.
 };
 
 }  // namespace cofab::rpc::detail

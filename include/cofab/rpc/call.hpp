@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include <cofab/detail/rpc_signature.hpp>
 #include <cofab/rpc/call_options.hpp>
 #include <cofab/session.hpp>
@@ -48,6 +50,20 @@ struct yield_operation : operation {
   std::span<const std::byte> view;  // Follows `message`.
 };
 
+class server_core;
+
+/// Its timer never expires. It keeps `io_context::run` going, and hears when the io_context goes.
+struct draining_operation : operation, timer {
+  draining_operation(loop& on, std::shared_ptr<server_core> of) noexcept : timer(on), server(std::move(of)) {}
+  ~draining_operation() override { stop(); }
+  void start() noexcept;
+  void end(std::error_code outcome) noexcept;
+  void on_expiry() override { end(cancelled()); }
+  void on_abandoned() override { end(cancelled()); }
+
+  std::shared_ptr<server_core> server;  // No handle, so it does not keep the server open. Null if that has gone.
+};
+
 }  // namespace detail
 
 /// A handler's view of its call: a shared handle that stays on its runtime's thread. The lent memory is reached
@@ -62,6 +78,17 @@ class call {
   [[nodiscard]] const rpc::metadata& metadata() const;
   /// The deadline and the metadata, for a call to the next hop.
   [[nodiscard]] call_options onward() const;
+
+  /// Whether the server is draining or has closed. A handler that could go on for long should then return.
+  [[nodiscard]] bool draining() const;
+  /// Waits until that is so, for a handler that has nothing else to wake it.
+  ///
+  /// Completes with `(std::error_code)`. Cancelling ends it at once.
+  template <class Token = detail::default_token>
+  auto async_wait_draining(Token&& token = {}) const {
+    detail::loop& owner = state_.checked("rpc::call").owner();
+    return detail::initiate<detail::draining_operation, Token>(owner, token, std::ref(owner), server());
+  }
 
   /// Sends an item to a caller that used `open_stream`, and waits if that is slow to read. The caller gets it after the
   /// writes that have completed. A `std::string_view` or `std::span<const std::byte>` must stay valid until completion,
@@ -125,6 +152,7 @@ class call {
   template <class, class>
   friend class detail::typed_procedure;
   explicit call(detail::handle state) noexcept : state_(std::move(state)) {}
+  [[nodiscard]] std::shared_ptr<detail::server_core> server() const;
 
   template <class Token>
   auto start(Token& token, detail::direction way, std::vector<transfer> batch) const {

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <map>
 #include <optional>
+#include <string>
 
 #include <cofab/rpc/loan.hpp>
 
@@ -25,6 +26,8 @@ struct call_options {
   rpc::metadata metadata;
   /// Works as `within` does. It is how a whole stream gets a deadline.
   std::optional<std::chrono::steady_clock::time_point> deadline;
+  /// A channel sends the calls that have one key to one server, while that is up. The key itself is not sent.
+  std::optional<std::string> key;
 };
 
 }  // namespace cofab::rpc

@@ -13,7 +13,7 @@ class caller {
   caller() = default;
 
   explicit operator bool() const noexcept { return static_cast<bool>(core_); }
-  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(owner()); }
+  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(core_, "rpc::client or channel"); }
 
   /// Calls a handler, by its name or its declaration. The name and the argument are copied before this returns.
   /// `Result` may be void, which ignores what the handler returned. If the two ends' types differ, the call fails with

@@ -13,10 +13,13 @@ struct channel_options {
   /// How many times such a call may lose its session before it fails.
   unsigned max_attempts = 3;
   rpc::hook hook{};
+  /// How old a name's addresses may be before a call has them looked up again. A server's failure does that sooner.
+  std::chrono::milliseconds lookup_interval = std::chrono::seconds(10);
 };
 
-/// Makes calls to whichever of its servers is up and least busy. It connects when a call needs it to, and again after a
-/// failure. Once the last handle and call are gone, it closes its sessions.
+/// Makes calls to whichever of its servers is up and least busy, or has their key. Every address of a name is a server.
+/// It connects when a call needs it to, and again after a failure. Once the last handle and call are gone, it closes
+/// its sessions.
 class channel : public caller {
  public:
   channel() = default;
@@ -26,6 +29,13 @@ class channel : public caller {
       : channel(on, std::vector<std::string>(addresses.begin(), addresses.end()), settings) {}
   channel(const runtime& on, std::string_view address, const channel_options& settings = {})
       : channel(on, std::vector{std::string(address)}, settings) {}
+
+  /// Replaces the addresses. Servers that stay keep their sessions, and those that go finish their calls first. With
+  /// none, calls wait. It never blocks. Throws errc::invalid_address, and then changes nothing.
+  void set_addresses(const std::vector<std::string>& addresses) const;
+  void set_addresses(std::initializer_list<std::string_view> addresses) const {
+    set_addresses(std::vector<std::string>(addresses.begin(), addresses.end()));
+  }
 
   /// The sessions that are open now, for their statistics.
   [[nodiscard]] std::vector<session> peers() const;

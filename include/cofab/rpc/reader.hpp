@@ -17,7 +17,7 @@ class reader {
   reader() = default;
 
   explicit operator bool() const noexcept { return static_cast<bool>(core_); }
-  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(owner()); }
+  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(core_, "rpc::reader"); }
 
   /// The next item, or nothing once the handler has returned. A failure comes after the items that were sent before it.
   ///

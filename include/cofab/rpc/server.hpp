@@ -42,7 +42,7 @@ class server {
   explicit server(const runtime& on, const server_options& settings = {});
 
   explicit operator bool() const noexcept { return static_cast<bool>(core_); }
-  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(owner()); }
+  [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(core_, "rpc::server"); }
 
   /// Registers a coroutine that returns `asio::awaitable<Result>` and takes an argument, an `rpc::call`, both or
   /// neither. An argument that is a `std::string_view` or a `std::span<const std::byte>` is not copied, and lasts until
@@ -78,16 +78,29 @@ class server {
     return detail::initiate<detail::drain_operation, Token>(owner(), token, core_);
   }
 
-  /// Closes the listeners, cancels the handlers, and gives the sessions `cancel_grace` to close.
-  void close() const noexcept;
+  /// Waits until the server has begun to drain, or has closed. It does not keep the server open.
+  ///
+  /// Completes with `(std::error_code)`. Cancelling ends it at once.
+  template <class Token = detail::default_token>
+  auto async_wait_draining(Token&& token = {}) const {
+    return detail::initiate<detail::draining_operation, Token>(owner(), token, std::ref(owner()), shared());
+  }
 
+  /// Closes the listeners, cancels the handlers, and gives the sessions `cancel_grace` to close.
+  void close() const;
+
+  /// Any thread may call it.
   [[nodiscard]] server_stats stats() const;
 
  private:
+  friend struct cofab::detail::internals;
+  explicit server(detail::handle core) noexcept : core_(std::move(core)) {}
+
   template <class Handler>
   using typed = detail::typed_procedure<Handler, decltype(std::function(std::declval<Handler>()))>;
 
   [[nodiscard]] detail::loop& owner() const { return core_.checked("rpc::server").owner(); }
+  [[nodiscard]] std::shared_ptr<detail::server_core> shared() const;
   void add_procedure(std::string_view name, std::unique_ptr<detail::procedure> handler) const;
 
   detail::handle core_;

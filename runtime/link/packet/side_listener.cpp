@@ -51,7 +51,7 @@ class side_listener::caller final : public disposable, side_socket::events, time
   side_listener& listener_;
 };
 
-side_listener::side_listener(loop& owner, const socket_address& address, const settings& config,
+side_listener::side_listener(loop& owner, const socket_address& address, bool shares_port, const settings& config,
                              request_handler on_request)
     : poller(owner, {}),
       socket_(side_socket::open(address.family())),
@@ -62,6 +62,7 @@ side_listener::side_listener(loop& owner, const socket_address& address, const s
   const int on = 1;
   const int off = 0;
   ::setsockopt(socket_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  if (shares_port) ::setsockopt(socket_.get(), SOL_SOCKET, SO_REUSEPORT, &on, sizeof on);
   if (address.family() == AF_INET6) ::setsockopt(socket_.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
   if (::bind(socket_.get(), address.data(), address.size()) != 0 || ::listen(socket_.get(), SOMAXCONN) != 0) {
     raise_errno("the socket cannot listen");

@@ -31,7 +31,8 @@ class side_request final : public connection_request {
 class side_listener final : public listening_point, poller {
  public:
   /// Throws cofab::error.
-  side_listener(loop& owner, const socket_address& address, const settings& config, request_handler on_request);
+  side_listener(loop& owner, const socket_address& address, bool shares_port, const settings& config,
+                request_handler on_request);
   ~side_listener() override;
 
   [[nodiscard]] socket_address address() const noexcept override { return socket_address::local_of(socket_.get()); }

@@ -1,0 +1,1 @@
+executable('soak_clients', 'clients.cpp', include_directories: '../../examples/services', dependencies: [service_deps, nlohmann_json])
