@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 BLOCK = re.compile(r"^```cpp *(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PRELUDE = "#include <cofab/cofab.hpp>\n#include <iomanip>\n#include <iostream>\nusing namespace std::chrono_literals;\n"
+HEADERS = ("cofab/cofab.hpp", "filesystem", "iomanip", "iostream")
+PRELUDE = "".join(f"#include <{name}>\n" for name in HEADERS) + "using namespace std::chrono_literals;\n"
 
 
 def main() -> None:

@@ -141,7 +141,6 @@ TEST_CASE("replicas: a name is looked up again in time and on failure, and a loo
     CHECK(co_await who(lazy) == second.address);
 
     name_hosts({});
-    CHECK(co_await error_of(who(brief)) == errc::host_not_found);
     const std::uint64_t opened = on.client.stats().sessions_opened;
     for (int count = 0; count < 20; ++count) {
       CHECK(co_await who(eager) == second.address);

@@ -104,7 +104,7 @@ class Soak:
         self.replicas = [self.start_replica(index) for index in range(3)]
         command = [build / "tests/soak/soak_clients", *self.addresses, "--clients", 12]
         for name, same_host in ("clients on tcp", "0"), ("clients in shared memory", "1"):
-            pause = ["--pause-us", 50_000 if light else 2_000]
+            pause = ["--pause-us", 20_000 if light else 2_000]
             self.clients.append(self.start(name, [*command, *pause], COFAB_SAME_HOST=same_host))
 
     def start(self, name: str, command: list[object], **variables: str) -> Program:
