@@ -112,7 +112,7 @@ class store {
 
   cofab::pool pages_;
   std::size_t max_per_call_;
-  std::vector<shard> shards_;
+  std::vector<shard> shards_;  // Each large enough that its oldest page is an old one.
 };
 
 struct settings {

@@ -277,7 +277,8 @@ void require_usable(loop& owner) {
 
 void require_thread(loop& owner) {
   if (owner.thread.is_this()) return;
-  if (owner.inherited() || !owner.runner()) return owner.thread.take();
+  // Such a loop runs nothing of the program's again, and the destructors of a program that is ending must not throw.
+  if (owner.inherited() || !owner.runner() || owner.winding_down()) return owner.thread.take();
   owner.thread.take_if_free(static_cast<loop_service*>(owner.runner())->io());
 }
 

@@ -344,7 +344,7 @@ void server_core::close() noexcept {
   if (std::exchange(closed_, true)) return;
   closing_sessions_ = true;
   begin_draining();
-  for (const listener& open : listeners_) open.close();
+  for (const listener& open : listeners_) internals::core(open).as<listener_core>().close();
   for (connection* const open : connections_) open->close(true);
 }
 

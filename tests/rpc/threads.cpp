@@ -231,6 +231,8 @@ TEST_CASE("offload: the function runs on the pool, and its result, its exception
     const auto where = [] { return std::make_unique<pid_t>(::gettid()); };
     CHECK(*co_await cofab::offload(pool, where) != here);
     CHECK(::gettid() == here);
+    const pid_t difference = co_await cofab::offload(pool, [&] { return ::gettid() - here; });
+    CHECK(difference != 0);
     const auto fail = [] { throw cofab::error(errc::out_of_range, "on purpose"); };
     CHECK(co_await error_of(cofab::offload(pool.get_executor(), fail)) == errc::out_of_range);
 

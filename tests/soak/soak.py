@@ -113,7 +113,7 @@ class Soak:
         return made
 
     def start_replica(self, index: int) -> Program:
-        settings = ["--listen", self.addresses[index], "--reuse-port", "--capacity", 2048, "--calls", 32]
+        settings = ["--listen", self.addresses[index], "--reuse-port", "--capacity", 4096, "--calls", 16]
         metrics = ["--metrics", "127.0.0.1:0"] if self.has_metrics else []
         made = self.start(f"replica {index}", [self.store, "serve", *settings, "--threads", 2, *metrics])
         self.addresses[index] = self.await_line(made, "listening").split()[-1]
