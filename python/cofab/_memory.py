@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, Self
 
 from . import _native
 from ._arguments import Access, expect, rights, unsigned
 from ._buffers import Data, view_of
-from ._errors import Closed, error
+from ._errors import Closed, Error, error
 from ._gpu import current_streams, device_view, is_on_gpu
 from ._operations import finish, perform, perform_now, watch_running_loop
 
@@ -75,16 +77,18 @@ class Region(_native.Region):
     Each operation on it first waits for the current stream of PyTorch or CuPy, or else for the default stream.
     """
 
-    __slots__ = ("_is_slice", "_runtime", "_streams")
+    __slots__ = ("_is_block", "_is_slice", "_runtime", "_streams")
 
     def __init__(
         self,
         native: _native.Region,
         runtime: _native.Handle,
         *,
+        is_block: bool = False,
         is_slice: bool = False,
         streams: tuple[object, ...] = (),
     ) -> None:
+        self._is_block = is_block
         super().__init__(native)
         self._streams = streams  # Kept, so that they are not destroyed.
         self._is_slice = is_slice
@@ -93,8 +97,11 @@ class Region(_native.Region):
     def __len__(self) -> int:
         return self._size()
 
-    def __getitem__(self, part: slice) -> Region:
-        return Region(self._slice(*_bounds(part, self._size())), self._runtime, is_slice=True, streams=self._streams)
+    def __getitem__(self, part: slice) -> Self:
+        return self._part(self._slice(*_bounds(part, self._size())), self._streams)
+
+    def _part(self, native: _native.Region, streams: tuple[object, ...]) -> Self:
+        return type(self)(native, self._runtime, is_slice=True, streams=streams)
 
     @property
     def gpu(self) -> int | None:
@@ -107,10 +114,10 @@ class Region(_native.Region):
             raise AttributeError("this region is in host memory")
         return {"shape": (len(self),), "typestr": "|u1", "data": self._address(), "version": 3}
 
-    def after(self, stream: Any) -> Region:
+    def after(self, stream: Any) -> Self:
         """The same GPU memory, on which each operation also waits for this stream: PyTorch's, CuPy's or a handle."""
         handle = unsigned(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)), "a stream's handle")
-        return Region(self._after(handle), self._runtime, is_slice=True, streams=(*self._streams, stream))
+        return self._part(self._after(handle), (*self._streams, stream))
 
     async def ready(self) -> None:
         """Waits as an operation on this region would. Peers do not wait for your streams, so await this before you tell
@@ -137,7 +144,15 @@ class Region(_native.Region):
 
         `torch.frombuffer` keeps no view of what it is given, so give it `memoryview(region)`.
         """
+        if self._is_block:  # On a GPU it goes back only after the work that the current stream holds now.
+            with suppress(Error):  # It has been released already, or its GPU takes no more work.
+                if (gpu := self._gpu()) is not None:
+                    self._return_after(current_streams(gpu))
         self._release()
+
+    def __del__(self) -> None:
+        if getattr(self, "_is_block", False) and not sys.is_finalizing():
+            self.release()
 
     def __enter__(self) -> Region:
         return self
@@ -176,6 +191,10 @@ def local(region: Region, name: str) -> _native.Region:
     """The region, for an operation that starts now."""
     gpu = checked(region, name)._gpu()
     return region if gpu is None else region._after_queued(current_streams(gpu))
+
+
+def all_local(regions: Iterable[Region], name: str) -> list[_native.Region]:
+    return [local(each, name) for each in regions]
 
 
 def register(on: _native.Handle, memory: Data, access: Access | None, *, briefly: bool = False) -> Region:

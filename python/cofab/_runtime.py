@@ -30,6 +30,8 @@ class Runtime:
     Use it in `async with`, or await `close`. It belongs to no one event loop.
     """
 
+    _for_blocking_calls = False
+
     def __init__(
         self,
         *,
@@ -56,9 +58,14 @@ class Runtime:
         max_staging_bytes: int | None = None,
         gpu_direct: bool | None = None,
     ) -> None:
+        if self._for_blocking_calls:
+            if event_loop is None and not os.environ.get("COFAB_EVENT_LOOP"):
+                event_loop = "epoll"  # Only there can a waiting thread run the loop itself.
+        elif spin is None and not os.environ.get("COFAB_SPIN"):
+            spin = 0
         options = _native.Options()
         times = {
-            "spin": 0 if spin is None and not os.environ.get("COFAB_SPIN") else spin,
+            "spin": spin,
             "connect_timeout": connect_timeout,
             "peer_timeout": peer_timeout,
             "cancel_grace": cancel_grace,
@@ -105,7 +112,7 @@ class Runtime:
         _native.capture_log(not os.environ.get("COFAB_LOG"))
         watch_running_loop()
         deliver_when_a_child_ends()
-        launched = _native.launch()
+        launched = _native.launch(self._for_blocking_calls)
         try:
             perform_now(_native.open_runtime(launched, options))
             self._handle = launched
