@@ -95,6 +95,7 @@ simulated_world = static_library(
 test('scripts', executable('script_tests', 'simulation/scripts.cpp', link_with: simulated_world, dependencies: [test_dep, sodium]), timeout: 120)
 simulate = executable(
   'simulate',
+  'simulation/broadcast_workload.cpp',
   'simulation/core_workload.cpp',
   'simulation/main.cpp',
   'simulation/overload_workload.cpp',

@@ -14,7 +14,7 @@ endif
 # It uses whichever libcuda.so.1 the linker finds.
 gpu_tests = executable(
   'gpu_tests',
-  files('program.cpp', 'direct.cpp', 'faults.cpp', 'messages.cpp', 'threads.cpp', 'transfers.cpp'),
+  files('program.cpp', 'broadcast.cpp', 'direct.cpp', 'faults.cpp', 'messages.cpp', 'threads.cpp', 'transfers.cpp'),
   link_depends: cuda_stand_in,
   dependencies: test_dep,
 )

@@ -67,7 +67,7 @@ task<> check_all(std::vector<broadcasting> calls, std::uint64_t seed) {
   }
 }
 
-std::size_t large_size() { return scaled(24 * MiB, 3 * MiB); }
+std::size_t large_size() { return scaled(12 * MiB, 6 * MiB); }
 
 TEST_CASE("a broadcast's tree reaches every member once, and is a chain when it is large") {
   for (const unsigned members : {1U, 2U, 8U, 100U}) {
@@ -118,7 +118,7 @@ TEST_CASE("the root of a large broadcast sends each byte once, and the memory is
   cluster all(3);
   all.run([&]() -> task<> {
     co_await all.form();
-    const std::size_t size = scaled(70 * MiB, 3 * MiB);  // More than is exposed at once.
+    const std::size_t size = scaled(66 * MiB, 3 * MiB);  // More than is exposed at once.
     const std::vector<broadcasting> calls = start_all(all, 1, size, 7);
     co_await check_all(calls, 7);
     CHECK(all.members[1].peer(2).stats().bytes_written == size);

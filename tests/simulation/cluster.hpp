@@ -103,6 +103,7 @@ class cluster {
   bool serving_ = false;
 };
 
+std::unique_ptr<workload> broadcast_workload(world& w, cluster& nodes);
 std::unique_ptr<workload> core_workload(world& w, cluster& nodes);
 std::unique_ptr<workload> overload_workload(world& w, cluster& nodes);
 std::unique_ptr<workload> services_workload(world& w, cluster& nodes);

@@ -12,6 +12,7 @@ struct outcome {
   cofab::message message{};
   cofab::session session{};
   std::uint64_t number = 0;
+  std::string words{};
   bool limited = false;
 
   [[nodiscard]] bool cancelled() const {
@@ -34,6 +35,14 @@ struct handler {
     finish({.code = code, .session = std::move(made)});
   }
   void operator()(std::error_code code, std::uint64_t before) const { finish({.code = code, .number = before}); }
+  void operator()(const std::exception_ptr& failure) const {
+    try {
+      if (failure) std::rethrow_exception(failure);
+    } catch (const cofab::error& cause) {
+      return finish({.code = cause.code(), .words = cause.what()});
+    }
+    finish({.code = {}});
+  }
 
   void finish(outcome done) const {
     done.limited = limited;

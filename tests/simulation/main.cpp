@@ -9,6 +9,7 @@
 // - a cancelled operation ends within cancel_grace, and nothing of a write lands after a later message or write;
 // - messages arrive whole, once and in order, and a transfer that succeeded has landed;
 // - a message follows its lane's writes, the loser of a race takes none, and a program that ends delivers them all;
+// - a broadcast that succeeds has the root's bytes, and one that loses a member names a member;
 // - no frame meets a missing receive, and unread messages stay within their window;
 // - no session outlives a silent peer for too long, and no loop spins;
 // - no session passes its share of a server, no call starts after its deadline, and none runs twice unless it may;
@@ -37,9 +38,10 @@ summary run_seed(std::uint64_t seed, bool tracing) {
   world.fault_in_handshakes = seed % 100 == 27;
   world.has_gpus = seed % 7 < 2;
   simulation::cluster nodes(world);
-  const auto make = seed % 5 == 0                      ? simulation::services_workload
-                    : seed % 20 == 3 || seed % 20 == 7 ? simulation::overload_workload
-                                                       : simulation::core_workload;
+  const auto make = seed % 5 == 0                                          ? simulation::services_workload
+                    : seed % 20 == 9 || seed % 40 == 11 || seed % 40 == 17 ? simulation::broadcast_workload
+                    : seed % 20 == 3 || seed % 20 == 7                     ? simulation::overload_workload
+                                                                           : simulation::core_workload;
   const auto work = make(world, nodes);
   try {
     nodes.run(*work);

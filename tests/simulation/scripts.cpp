@@ -172,6 +172,49 @@ TEST_CASE("an all-gather does not mix the incarnations of a member that restarts
   CHECK(s.await(gathered[0]).code == cofab::errc::member_lost);
 }
 
+TEST_CASE("the others name the member that dies or freezes in a broadcast, wherever it is in the chain") {
+  bool freezes = false;
+  SUBCASE("it dies") {}
+  SUBCASE("it freezes") { freezes = true; }
+  for (const provider like : {provider::tcp, provider::roce, provider::iwarp, provider::connectionless}) {
+    for (unsigned victim = 0; victim < node_count; ++victim) {
+      CAPTURE(static_cast<int>(like));
+      CAPTURE(victim);
+      std::array memory{test::pattern(6 * MiB, 1), std::vector<std::byte>(6 * MiB), std::vector<std::byte>(6 * MiB)};
+      script s(like, 1);
+      std::array<cofab::mesh, node_count> members;
+      std::array<script::result, node_count> ended;
+      for (unsigned rank = 0; rank < node_count; ++rank) {
+        members[rank] = cofab::mesh(s.nodes.runtime(rank), rank,
+                                    {machine::address_of(0, 2), machine::address_of(1, 2), machine::address_of(2, 2)});
+        members[rank].async_broadcast(0, s.nodes.runtime(rank).register_memory(memory[rank]),
+                                      s.noting(ended[rank], rank));
+      }
+      for (int left = 1000; left > 0 && test::all_zero(memory[2]); --left) s.wait(one_way / 2);
+      REQUIRE((!test::all_zero(memory[2]) && memory[2] != memory[0]));
+
+      const time_point began = s.w.now;
+      s.each_end([&](endpoint& end) {
+        if (freezes && end.home->index == victim) end.home->frozen_until = began + 2 * peer_timeout;
+      });
+      if (!freezes) {
+        s.nodes.stop(victim);
+        members[victim] = {};
+      }
+      for (unsigned rank = 0; rank < node_count; ++rank) {
+        if (rank == victim) continue;
+        CHECK(s.await(ended[rank]).code == cofab::errc::member_lost);
+        const std::string& words = s.await(ended[rank]).words;
+        CHECK_MESSAGE(words.find(fmt::format("lost rank {} at", victim)) != std::string::npos, words);
+      }
+      CHECK(s.w.now - began <= peer_timeout * 5 / 4 + 2 * one_way);
+      const auto then = memory;
+      s.wait(3 * peer_timeout);
+      for (unsigned rank = 0; rank < node_count; ++rank) CHECK((rank == victim || memory[rank] == then[rank]));
+    }
+  }
+}
+
 TEST_CASE("frames find the one path of three that carries full packets") {
   for (const provider like : {provider::tcp, provider::roce, provider::iwarp, provider::connectionless}) {
     for (const std::size_t from : {0U, 1U}) {
