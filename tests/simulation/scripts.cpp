@@ -7,6 +7,7 @@
 #include "session/session_core.hpp"
 #include "simulation/connection.hpp"
 #include "simulation/handler.hpp"
+#include "simulation/simulated_gpu.hpp"
 #include "support/marks.hpp"
 #include "support/pattern.hpp"
 
@@ -213,6 +214,37 @@ TEST_CASE("the others name the member that dies or freezes in a broadcast, where
       for (unsigned rank = 0; rank < node_count; ++rank) CHECK((rank == victim || memory[rank] == then[rank]));
     }
   }
+}
+
+TEST_CASE("a session that was refused a staging block between pumps, and no longer asks, holds up no other") {
+  std::vector<std::byte> bytes = test::pattern(100, 1);
+  script s(provider::tcp, 1);
+  s.connect();
+  const cofab::session refused = s.dialled;
+  const cofab::session its_peer = s.accepted;
+  s.connect();
+
+  // These stand for other sessions' transfers.
+  detail::staging_pool& pool = *detail::internals::core(s.nodes.runtime(0))->staging().own;
+  std::vector<std::shared_ptr<detail::staging_block>> others;
+  const auto taker =
+      std::make_shared<detail::remote_wake>(detail::internals::core(refused).as<detail::counted>().owner(), [] {});
+  while (auto block = pool.take(taker, 0)) others.push_back(std::move(block));
+  pool.leave(taker);
+  {
+    detail::staging_area::turn asker;
+    REQUIRE(!detail::internals::core(refused).as<detail::session_core>().context().staged().own.take(1, asker));
+  }
+  others.pop_back();  // The one pump that this causes is the session's only chance to leave the line.
+  s.wait(one_way);
+  CHECK(!pool.contended());
+
+  script::result sent;
+  script::result received;
+  s.dialled.async_send(register_in(s.nodes.runtime(0), true, bytes), s.noting(sent, 0));
+  s.accepted.async_receive(s.noting(received, 1));
+  s.wait(10 * one_way);
+  CHECK((*received && test::holds((*received)->message.bytes(), 1)));
 }
 
 TEST_CASE("frames find the one path of three that carries full packets") {
