@@ -60,11 +60,14 @@ class Program:
     link_rates: tuple[str, ...] = ()
     variables: tuple[str, ...] = ()
     cpu_percent: int | None = None
+    switched_hosts: int = 0
 
     def report(self, bench: Bench) -> Figures:
         duration = bench.duration * self.duration_scale
         command = [str(bench.build / self.path), *self.arguments.split(), "--duration", f"{duration:g}"]
-        if self.link_rates:
+        if self.switched_hosts:
+            command = [str(TOOLS / "switched-hosts"), str(self.switched_hosts), *self.link_rates, "--", *command]
+        elif self.link_rates:
             command = [str(TOOLS / "two-hosts"), *self.link_rates, "--", *command]
         if self.variables:
             command = ["env", *self.variables, *command]
@@ -194,6 +197,11 @@ def service(arguments: str, duration_scale: float = 1) -> Program:
 
 def grpc(arguments: str) -> Program:
     return Program("benchmarks/grpc_peer", arguments)
+
+
+def switched_broadcast(receivers: int, size: int, rate: str) -> Program:
+    arguments = f"switched --sessions {receivers} --size {size}"
+    return Program("benchmarks/broadcast", arguments, link_rates=(rate,), switched_hosts=receivers + 1)
 
 
 def over_links(arguments: str, *rates: str) -> Program:

@@ -13,6 +13,7 @@ foreach name, parts : {
   'calls': {'dependencies': [harness_dep, cofab_dep]},
   'encoding': {'dependencies': [harness_dep, cofab_dep]},
   'blocks': {'dependencies': [harness_dep, cofab_dep]},
+  'broadcast': {'dependencies': [harness_dep, cofab_dep]},
   'paths': {'dependencies': [harness_dep, cofab_dep]},
   'threads': {'dependencies': [harness_dep, cofab_dep]},
   'waiting': {'dependencies': [harness_dep, cofab_dep]},

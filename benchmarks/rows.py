@@ -16,6 +16,7 @@ from contenders import (
     libfabric,
     over_links,
     service,
+    switched_broadcast,
 )
 
 KIB = 1024
@@ -175,6 +176,12 @@ def costs() -> list[Row]:
     return [*rows, Row("idle", "CPU use with 100 idle sessions", "cpu_percent", idle, at_most=0.5)]
 
 
+def broadcasts() -> list[Row]:
+    seven, one = (switched_broadcast(receivers, 64 * MIB, "1gbit") for receivers in (7, 1))
+    work = "A broadcast of 64 MiB to 7 members, over links"
+    return [Row("broadcast", work, "mean_us", seven, "to 1", one, at_most=1.3)]
+
+
 def rails() -> list[Row]:
     link, figure = "1gbit", "bytes_per_second"
     rows = []
@@ -305,6 +312,7 @@ ROWS = [
     *costs(),
     *shared_memory(),
     *rails(),
+    *broadcasts(),
     *blocks(),
     *threads(),
     *waiting(),
@@ -341,7 +349,7 @@ IN_MANUAL = [
     *BESIDE_UCX,
     *("latency", "rate", "rate-try", "small-write", "bulk-write-1m", "bulk-write-16m", "batch"),
     *("rpc-rate", "rpc-grpc", "rpc-shm", "rpc-frozen", "rpc-overload-100us"),
-    *("sessions-pinned", "timer-sending-large", "rails-write-4", "rails-down"),
+    *("sessions-pinned", "timer-sending-large", "rails-write-4", "rails-down", "broadcast"),
     *("block-lend", "block-expose", "rpc-encode"),
     *(f"python-tcp-{name}" for name in ("rate", "latency", "arrays", "batch", "dask")),
     *("blocking-latency", "blocking-poll", "tensors-tcp", "tensors-shm", "tensors-ray"),
