@@ -21,6 +21,7 @@ from ._errors import (
 )
 from ._memory import Region, RemoteRegion
 from ._mesh import Mesh, MeshEvent
+from ._offload import offload
 from ._pool import Pool
 from ._runtime import Runtime
 from ._server import Call, Server
@@ -55,6 +56,7 @@ __all__ = [
     "Server",
     "Session",
     "TimedOut",
+    "offload",
 ]
 
 # Tracebacks and pickles then give the public names.

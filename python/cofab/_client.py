@@ -148,6 +148,7 @@ def _request(
     lend: Loan | Region | Data | None,
     metadata: Mapping[str, str] | None,
     timeout: float | None,
+    key: str | bytes | None,
 ) -> _native.Request:
     if lend is None or isinstance(lend, Loan):
         loan = lend
@@ -161,6 +162,7 @@ def _request(
         {expect(k, str, "a metadata key"): expect(v, str, "a metadata value") for k, v in (metadata or {}).items()},
         # What is left of a deadline that has passed is negative.
         None if timeout is None else duration(max(timeout, 0), "timeout"),
+        None if key is None else key.encode() if isinstance(key, str) else bytes(view_of(key)),
     )
 
 
@@ -177,6 +179,7 @@ class Caller:
         lend: Loan | Region | Data | None = None,
         metadata: Mapping[str, str] | None = None,
         timeout: float | None = None,
+        key: str | bytes | None = None,
     ) -> memoryview:
         """Calls a handler with the bytes of `argument`, and returns the bytes of its result.
 
@@ -185,10 +188,14 @@ class Caller:
         Once the await has ended, for any reason, the server no longer touches what was lent. Cancelling cancels the
         handler. `timeout` is in seconds and travels with the call, so the server can skip work that would be late.
         Raises HandlerError if the handler raised.
+
+        A channel sends the calls that have one `key` to one server while that is up, the same one as in C++.
         """
         through = self._handle
         try:
-            return await perform(_native.call(through, _request(through, method, argument, lend, metadata, timeout)))
+            return await perform(
+                _native.call(through, _request(through, method, argument, lend, metadata, timeout, key))
+            )
         finally:
             del lend  # A failure's traceback keeps this frame, and would keep a block from its pool.
 
@@ -200,9 +207,12 @@ class Caller:
         lend: Loan | Region | Data | None = None,
         metadata: Mapping[str, str] | None = None,
         timeout: float | None = None,
+        key: str | bytes | None = None,
     ) -> Reader:
         """Starts a call whose handler yields items; otherwise as `call`. `timeout` is for the whole stream."""
-        opening = _native.open_stream(self._handle, _request(self._handle, method, argument, lend, metadata, timeout))
+        opening = _native.open_stream(
+            self._handle, _request(self._handle, method, argument, lend, metadata, timeout, key)
+        )
         return Reader(perform_now(opening), lend is not None)
 
     def stats(self) -> dict[str, dict[str, Any]]:
@@ -236,6 +246,9 @@ class Client(Caller):
 class Channel(Caller):
     """Makes calls to whichever of its servers is up and least busy. It connects when needed, and after a failure.
 
+    Every address of a name is a server, and a name is looked up again after `lookup_interval` seconds or a failure. A
+    server that stops answering calls is left out, and probed later.
+
     A call waits `max_wait` seconds for a server; by default until its timeout, or for `peer_timeout`. One whose session
     is lost is sent again only if its method is in `safe_to_repeat`, and `max_attempts` times in all.
     """
@@ -248,6 +261,7 @@ class Channel(Caller):
         max_wait: float | None = None,
         safe_to_repeat: Iterable[str] = (),
         max_attempts: int = 3,
+        lookup_interval: float = 10,
     ) -> None:
         making = _native.make_channel(
             expect(runtime, Runtime, "runtime")._handle,
@@ -255,8 +269,13 @@ class Channel(Caller):
             None if max_wait is None else duration(max_wait, "max_wait"),
             names(safe_to_repeat, "safe_to_repeat"),
             unsigned(max_attempts, "max_attempts", 32),
+            duration(lookup_interval, "lookup_interval"),
         )
         self._handle = perform_now(making)
+
+    def set_addresses(self, addresses: str | Iterable[str]) -> None:
+        """Replaces the servers. Those that stay keep their sessions, and those that go finish their calls first."""
+        perform_now(_native.set_addresses(self._handle, names(addresses, "addresses")))
 
     async def close(self) -> None:
         """Ends pending and later calls with Closed, and closes the sessions."""

@@ -119,9 +119,16 @@ class Runtime:
         finally:
             del launched  # A traceback must not keep the thread.
 
-    def listen(self, address: str) -> Listener:
-        """Listens on "host:port" or "[v6]:port". Port 0 picks one; "0.0.0.0" and "[::]" are the wildcards."""
-        return Listener(perform_now(_native.listen(self._handle, expect(address, str, "address"))))
+    def listen(self, address: str, *, reuse_port: bool = False) -> Listener:
+        """Listens on "host:port" or "[v6]:port". Port 0 picks one; "0.0.0.0" and "[::]" are the wildcards.
+
+        With `reuse_port`, processes of this user that all ask for it share the port, and the kernel spreads clients
+        over them. That raises on an RDMA device, which cannot do it.
+        """
+        listening = _native.listen(
+            self._handle, expect(address, str, "address"), expect(reuse_port, bool, "reuse_port")
+        )
+        return Listener(perform_now(listening))
 
     async def connect(self, address: str) -> Session:
         """Resolves "host:port", connects and shakes hands, all within `connect_timeout`."""

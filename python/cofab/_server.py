@@ -47,6 +47,18 @@ class Call:
         """Seconds until the caller's `timeout`, when the handler is cancelled; None if it gave none."""
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
 
+    def draining(self) -> bool:
+        """Whether the server is draining or has closed. A handler that could go on for long should then return."""
+        try:
+            return perform_now(_native.draining(self._handle))
+        except Closed:
+            return True
+
+    async def wait_draining(self) -> None:
+        """Waits until that is so, for a handler that has nothing else to wake it."""
+        with suppress(Closed):
+            await perform(_native.wait_draining(self._handle))
+
     @cached_property
     def piece_sizes(self) -> tuple[int, ...]:
         """The size of each lent piece."""

@@ -30,10 +30,12 @@ class Call(Face[_server.Call], of=_server.Call):
     peer_address = attribute("peer_address", _server.Call)
     piece_sizes = attribute("piece_sizes", _server.Call)
     pieces = attribute("pieces", _server.Call)
+    draining = same(_server.Call.draining)
     read = blocking(_server.Call.read)
     read_batch = blocking(_server.Call.read_batch)
     send = blocking(_server.Call.send)
     time_left = same(_server.Call.time_left)
+    wait_draining = blocking(_server.Call.wait_draining)
     write = blocking(_server.Call.write)
     write_batch = blocking(_server.Call.write_batch)
 

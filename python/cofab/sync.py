@@ -248,6 +248,7 @@ class Channel(Caller, of=_client.Channel):
     __doc__ = _client.Channel.__doc__
 
     close = blocking(_client.Channel.close)
+    set_addresses = same(_client.Channel.set_addresses)
 
 
 class MeshEvents(Iterating[Any, MeshEvent]):

@@ -95,14 +95,16 @@ void bind_callers(nb::module_& module) {
       .def(
           "__init__",
           [](python_request* self, const caller_handle& through, std::string method, nb::handle argument,
-             python_loan* lent, rpc::metadata entries, std::optional<std::chrono::microseconds> timeout) {
+             python_loan* lent, rpc::metadata entries, std::optional<std::chrono::microseconds> timeout,
+             const std::optional<nb::bytes>& key) {
             rpc::call_options options(std::move(entries));
             if (lent) options.lent = lent->get();
+            if (key) options.key.emplace(key->c_str(), key->size());
             order_after_streams(options.lent);
             if (timeout) options.deadline = steady_clock::now() + *timeout;
             new (self) python_request(make_request(through, std::move(method), argument, std::move(options)));
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none());
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg().none());
 
   module.def("make_client", [](const session_handle& over) {
     return ask_of<session_ptr>(over.object, [](const session_ptr& entry, engine& home) {
@@ -113,8 +115,8 @@ void bind_callers(nb::module_& module) {
   module.def(
       "make_channel",
       [](const handle& on, const std::vector<std::string>& addresses, std::optional<std::chrono::milliseconds> max_wait,
-         std::vector<std::string> safe_to_repeat, unsigned max_attempts) {
-        const rpc::channel_options settings{max_wait, std::move(safe_to_repeat), max_attempts};
+         std::vector<std::string> safe_to_repeat, unsigned max_attempts, std::chrono::milliseconds lookup_interval) {
+        const rpc::channel_options settings{max_wait, std::move(safe_to_repeat), max_attempts, {}, lookup_interval};
         return ask_runtime(on, [addresses, settings](const runtime& owner, engine& home) {
           const rpc::channel made(owner, addresses, settings);
           // A server's limit may be lower, and is known only once there is a session.
@@ -122,7 +124,11 @@ void bind_callers(nb::module_& module) {
           return caller_handle{home.adopt(caller_entry{made, made}), own};
         });
       },
-      nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+  module.def("set_addresses", [](const handle& channel, const std::vector<std::string>& addresses) {
+    return ask_of<caller_entry>(
+        channel, [addresses](const caller_entry& entry, engine& /*home*/) { entry.channel.set_addresses(addresses); });
+  });
   module.def("close_channel", [](const handle& channel) {
     return ask_of<caller_entry>(channel, [](const caller_entry& entry, engine& /*home*/) { entry.channel.close(); });
   });

@@ -231,15 +231,18 @@ void engine::run_and_lend() {
       wake_all(ended);
       continue;
     }
+    detail::loop& loop = detail::loop_of(*io_);
     baton_.lend([&] { wake_all(ended); });
+    loop.thread.take();
     // At exit, a loop belongs to the thread that gave it its last turn.
-    detail::loop_of(*io_).request_turn();
+    loop.request_turn();
   }
 }
 
 void engine::drive(const operation* awaited, steady_clock::time_point limit) noexcept {
   const auto is_waiting = [awaited] { return awaited && !awaited->done(); };
-  const detail::loop& loop = detail::loop_of(*io_);
+  detail::loop& loop = detail::loop_of(*io_);
+  loop.thread.take();
   run_to_the_end([&, first = loop.round()] {
     run_commands();
     while (is_waiting() && io_->run_one_until(limit) != 0) continue;

@@ -86,7 +86,7 @@ void bind_joining(nb::module_& module) {
           on.require_same_runtime(own->object);
           return ask_of<listener>(own->object, join);
         }
-        if (rank < addresses.size()) return listening(on, detail::trimmed(addresses[rank]), join);
+        if (rank < addresses.size()) return listening(on, detail::trimmed(addresses[rank]), {}, join);
         // The library refuses this one, in its own words.
         return ask_runtime(on, [rank, addresses](const runtime& owner, engine& home) {
           return adopt_mesh(home, mesh(owner, rank, addresses));

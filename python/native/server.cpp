@@ -200,6 +200,13 @@ void bind_calls(nb::module_& module) {
       entry->call.async_yield(std::span<const std::byte>(kept.bytes), end(op));
     });
   });
+  module.def("draining", [](const handle& call) {
+    return ask_of<call_ptr>(call, [](const call_ptr& entry, engine& /*home*/) { return entry->call.draining(); });
+  });
+  module.def("wait_draining", [](const handle& call) {
+    return begin_on<call_ptr>(
+        call, [](const call_ptr& entry, const operation_ptr& op) { entry->call.async_wait_draining(end(op)); });
+  });
   module.def("piece_sizes", [](const handle& call) {
     return ask_of<call_ptr>(call, [](const call_ptr& entry, engine& /*home*/) {
       std::vector<std::size_t> sizes;

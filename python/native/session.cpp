@@ -316,8 +316,8 @@ void bind_connecting(nb::module_& module) {
       asio::co_spawn(owner.get_executor(), owner.async_connect(address), adopting(op));
     });
   });
-  module.def("listen", [](const handle& on, const std::string& address) {
-    return listening(on, address, [](const listener& made, engine& home) {
+  module.def("listen", [](const handle& on, const std::string& address, bool reuse_port) {
+    return listening(on, address, {reuse_port}, [](const listener& made, engine& home) {
       return listener_handle{home.adopt(made), made.address()};
     });
   });
@@ -394,10 +394,10 @@ session_handle adopt_session(engine& home, session peer) {
   return {home.adopt(entry), entry->state, limit, peer.provider(), peer.peer_address()};
 }
 
-listener listen_on(const runtime& owner, std::vector<detail::socket_address> choices) {
+listener listen_on(const runtime& owner, std::vector<detail::socket_address> choices, listen_options how) {
   listener made;
   detail::internals::core(made) =
-      detail::listener_core::open({&detail::internals::core(owner), 1}, std::move(choices)).front();
+      detail::listener_core::open({&detail::internals::core(owner), 1}, std::move(choices), {}, how).front();
   return made;
 }
 

@@ -65,18 +65,18 @@ struct listener_handle {
 };
 
 /// Listens on the first of the addresses that this host has.
-listener listen_on(const runtime& owner, std::vector<detail::socket_address> choices);
+listener listen_on(const runtime& owner, std::vector<detail::socket_address> choices, listen_options how);
 
 /// An operation that listens on `address`, and whose result is `then(listener, engine)`. The name service may take
 /// seconds, so it is asked on another thread.
 template <class Then>
-python_operation listening(const handle& on, std::string_view address, Then then) {
+python_operation listening(const handle& on, std::string_view address, listen_options how, Then then) {
   const auto resolve = [split = detail::split_address(address)](const runtime& /*owner*/) {
     return detail::resolve_address(split);
   };
-  return on_engine(on, [resolve, then](const operation_ptr& op) {
-    op->succeed_after(resolve, [then](std::vector<detail::socket_address> choices, engine& home) {
-      return then(listen_on(home.runtime(), std::move(choices)), home);
+  return on_engine(on, [resolve, how, then](const operation_ptr& op) {
+    op->succeed_after(resolve, [how, then](std::vector<detail::socket_address> choices, engine& home) {
+      return then(listen_on(home.runtime(), std::move(choices), how), home);
     });
   });
 }

@@ -76,7 +76,7 @@ def assert_nothing_lands(peer, remote, thaw, array, rt):
 
 @pytest.mark.once
 def test_the_faces_have_the_same_members_and_every_wait_takes_a_timeout():
-    for name in cofab.__all__:
+    for name in set(cofab.__all__) - {"offload"}:
         theirs, ours = getattr(cofab, name), getattr(sync, name)
         for member, value in inspect.getmembers(theirs):
             if member.startswith("_"):
