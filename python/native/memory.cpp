@@ -20,7 +20,9 @@ namespace {
 int export_region(PyObject* self, Py_buffer* view, int flags) {
   view->obj = nullptr;
   const nb::object whole = nb::steal(PyObject_CallMethod(self, "_view", nullptr));
-  return whole.is_valid() ? PyObject_GetBuffer(PyMemoryView_GET_BASE(whole.ptr()), view, flags) : -1;
+  if (!whole.is_valid()) return -1;
+  const nb::object owner = nb::steal(PyObject_GetAttrString(whole.ptr(), "obj"));
+  return owner.is_valid() ? PyObject_GetBuffer(owner.ptr(), view, flags) : -1;
 }
 
 // Without this slot, NumPy would keep the region in place of its view.

@@ -96,20 +96,16 @@ kept_bytes copy_of(std::span<const std::byte> bytes) {
   return {*copy, std::move(copy)};
 }
 
-namespace {
-
-kept_bytes copy_up_to(std::size_t limit, nb::handle exporter) {
+kept_bytes borrow_or_copy(nb::handle exporter) {
   const exported_bytes source(exporter);
-  return source.bytes().size() <= limit ? copy_of(source.bytes()) : borrow(exporter);
+  return source.bytes().size() <= largest_copied ? copy_of(source.bytes()) : borrow(exporter);
 }
 
-}  // namespace
-
-kept_bytes borrow_or_copy(nb::handle exporter) { return copy_up_to(largest_copied, exporter); }
-
 kept_bytes snapshot(nb::handle exporter) {
-  PyObject* const source = PyMemoryView_Check(exporter.ptr()) ? PyMemoryView_GET_BASE(exporter.ptr()) : exporter.ptr();
-  return copy_up_to(source && PyBytes_CheckExact(source) ? largest_copied : SIZE_MAX, exporter);
+  const exported_bytes source(exporter);
+  if (source.bytes().size() <= largest_copied) return copy_of(source.bytes());
+  const nb::object base = PyMemoryView_Check(exporter.ptr()) ? nb::getattr(exporter, "obj") : nb::borrow(exporter);
+  return PyBytes_CheckExact(base.ptr()) ? borrow(exporter) : copy_of(source.bytes());
 }
 
 nb::object to_python(kept_bytes&& kept, bool readonly) {
