@@ -1,6 +1,6 @@
 #include "cli/perf/report.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "support/settings.hpp"
