@@ -55,10 +55,17 @@ if with_boost
 endif
 
 threads = dependency('threads')
+dl = dependency('dl')
 liburing = dependency('liburing', version: '>= 2.3')
 libfabric = dependency('libfabric', version: '>= 1.17')
 rdmacm = dependency('librdmacm')
 verbs = dependency('libibverbs')
+if get_option('portable')
+  assert(get_option('wheel'), 'the portable option is for a wheel')
+  subdir('python/wheel')
+  rdmacm = optional_rdma
+  verbs = optional_rdma
+endif
 fmt = dependency('fmt', version: '>= 9')
 sodium = dependency('libsodium')
 pmix = dependency('pmix', include_type: 'system', required: get_option('pmix'))
@@ -67,6 +74,7 @@ pmix = dependency('pmix', include_type: 'system', required: get_option('pmix'))
 libfabric_headers = libfabric.partial_dependency(compile_args: true, includes: true)
 pmix_headers = pmix.partial_dependency(compile_args: true, includes: true)
 library_directories = ['-DCOFAB_LIBFABRIC_DIRECTORY="@0@"'.format(libfabric.get_variable('libdir', default_value: ''))]
+library_directories += '-DCOFAB_BUNDLED_LIBFABRIC="@0@"'.format(get_option('portable') ? 'libcofab-fabric.so' : '')
 if pmix.found()
   library_directories += '-DCOFAB_PMIX_DIRECTORY="@0@"'.format(pmix.get_variable('libdir', default_value: ''))
 endif
@@ -101,13 +109,16 @@ cofab_internal_dep = declare_dependency(dependencies: [cofab_dep, fmt], include_
 
 subdir('packaging')
 
+if get_option('wheel') or not meson.is_subproject()
+  subdir('tools')
+endif
+
 if get_option('wheel') or get_option('python') != ''
   subdir('python')
 endif
 
 if not meson.is_subproject() and not get_option('wheel')
   subdir('examples')
-  subdir('tools')
   subdir('benchmarks')
   subdir('tests')
 endif

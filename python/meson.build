@@ -10,9 +10,11 @@ if nanobind_dir == ''
   nanobind_dir = found.stdout().strip()
 endif
 
+stable_abi = get_option('portable') ? ['-DPy_LIMITED_API=0x030C0000'] : []
+
 # As flags, since Meson refuses an absolute include directory in the source tree, where a virtual environment may be.
 nanobind_headers = declare_dependency(
-  compile_args: ['-isystem' + nanobind_dir / 'include', '-isystem' + nanobind_dir / 'ext/robin_map/include'],
+  compile_args: ['-isystem' + nanobind_dir / 'include', '-isystem' + nanobind_dir / 'ext/robin_map/include'] + stable_abi,
   dependencies: python.dependency(include_type: 'system'),
 )
 nanobind = static_library(
@@ -37,10 +39,11 @@ extension = python.extension_module(
     'native/server.cpp',
     'native/session.cpp',
   ),
-  dependencies: [cofab_internal_dep, nanobind_headers],
+  dependencies: [cofab_internal_dep, nanobind_headers, tool_dep],
   link_with: nanobind,
-  # Another copy of cofab, or of Asio, may be in the same process.
-  link_args: '-Wl,--exclude-libs,ALL',
+  # Another copy of cofab, of Asio or of the C++ library may be in the same process.
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
+  link_depends: 'exports.map',
   build_by_default: for_wheel,
   install: for_wheel,
   install_tag: 'python-runtime',

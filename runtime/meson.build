@@ -1,7 +1,7 @@
 subdir('mesh')
 subdir('rpc')
 
-library_dependencies = [asio, liburing, threads, libfabric_headers, rdmacm, verbs, fmt, sodium, pmix_headers]
+library_dependencies = [asio, liburing, threads, dl, libfabric_headers, rdmacm, verbs, fmt, sodium, pmix_headers]
 
 cofab_library = static_library(
   'cofab',

@@ -29,13 +29,16 @@ cli_dep = declare_dependency(link_with: cli_library, dependencies: [cofab_dep, m
 
 subdir('cli/doctor')
 
-cofab_tool = executable(
-  'cofab',
-  'cli/main.cpp',
-  link_with: doctor_library,
-  dependencies: cli_dep,
-  install: true,
+tool_dep = declare_dependency(
+  link_with: static_library('tool', 'cli/tool.cpp', link_with: doctor_library, dependencies: cli_dep),
+  include_directories: include_directories('.'),
 )
+
+if get_option('wheel')
+  subdir_done()
+endif
+
+cofab_tool = executable('cofab', 'cli/main.cpp', dependencies: tool_dep, install: true)
 
 test('perf', find_program('tests/perf.py'), args: cofab_tool, timeout: 300)
 

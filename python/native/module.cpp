@@ -4,6 +4,7 @@
 #include <cofab/rpc/status.hpp>
 
 #include "bindings.hpp"
+#include "cli/tool.hpp"
 #include "memory.hpp"
 #include "session.hpp"
 
@@ -59,6 +60,12 @@ std::vector<Byte> contents_of(const nb::bytes& given) {
   return {first, first + given.size()};
 }
 
+int run_tool(const nb::list& arguments) {
+  std::vector<const char*> words{"cofab"};
+  for (const nb::handle next : arguments) words.push_back(nb::cast<nb::bytes>(next).c_str());
+  return cli::run_tool(static_cast<int>(words.size()), words.data());
+}
+
 void bind_runtime(nb::module_& module) {
   nb::class_<options>(module, "Options")
       .def(nb::init<>())
@@ -106,6 +113,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);  // What the fabric can reach at exit is left alone on purpose.
   nb::register_exception_translator(&translate);
   module.attr("version") = COFAB_VERSION;
+  module.def("run_tool", &run_tool);
   bind_process(module);
   bind_engine(module);
   bind_runtime(module);

@@ -14,4 +14,11 @@ struct context_limits {
 /// Of the library that is loaded, as in "1.17".
 std::string libfabric_version();
 
+struct libfabric_origin {
+  std::string file;
+  std::string why_bundled;  // Why the host's libfabric is not the one in use. Empty if it is.
+};
+
+libfabric_origin origin_of_libfabric();
+
 }  // namespace cofab::detail::fabric

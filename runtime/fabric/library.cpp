@@ -13,6 +13,7 @@
 #include <mutex>
 #include <utility>
 
+#include "fabric/facts.hpp"
 #include "fabric/provider_table.hpp"
 #include "fabric/rdma_ports.hpp"
 #include "support/log.hpp"
@@ -20,6 +21,9 @@
 
 namespace cofab::detail::fabric {
 namespace {
+
+constexpr const char* libfabric_name = "libfabric.so.1";
+constexpr std::uint32_t oldest_libfabric = FI_VERSION(1, 17);
 
 // What the copy calls in place of the C library's and rdma-core's functions.
 
@@ -111,7 +115,7 @@ library functions_of(const shared_library& loaded) {
 /// Starts the providers. Throws if the copy must do without one that it is for.
 library started(const library& copy) {
   fi_info* providers = nullptr;
-  copy.getinfo(FI_VERSION(1, 17), nullptr, nullptr, FI_PROV_ATTR_ONLY, nullptr, &providers);
+  copy.getinfo(oldest_libfabric, nullptr, nullptr, FI_PROV_ATTR_ONLY, nullptr, &providers);
   copy.freeinfo(providers);
   if (missed_plug_in.empty()) return copy;
   raise(errc::provider_unavailable, "the provider in {:?} is a plug-in", std::exchange(missed_plug_in, {}));
@@ -124,6 +128,25 @@ bool take_wrapper(Function*& function, const char* name) noexcept {
   return first && std::exchange(function, first) != first;
 }
 
+struct libfabric_file {
+  shared_library loaded;
+  std::string why_bundled;
+};
+
+// The host's comes first, since it may have providers and settings for the host's NICs. Only a wheel has another.
+libfabric_file load_libfabric() {
+  try {
+    const shared_library hosts(libfabric_name, COFAB_LIBFABRIC_DIRECTORY);
+    const std::uint32_t version = hosts.find<decltype(::fi_version)>("fi_version")();
+    if (version >= oldest_libfabric) return {hosts, {}};
+    raise(errc::provider_unavailable, "{} is libfabric {}.{}, and cofab needs {}.{} or newer", hosts.path(),
+          FI_MAJOR(version), FI_MINOR(version), FI_MAJOR(oldest_libfabric), FI_MINOR(oldest_libfabric));
+  } catch (const error& failure) {
+    if (std::string_view(COFAB_BUNDLED_LIBFABRIC).empty()) throw;
+    return {shared_library(COFAB_BUNDLED_LIBFABRIC, {}), failure.what()};
+  }
+}
+
 class libraries {
  public:
   static libraries& of_process() {
@@ -132,6 +155,7 @@ class libraries {
   }
 
   [[nodiscard]] const library& shared() const noexcept { return shared_; }
+  [[nodiscard]] const libfabric_file& file() const noexcept { return file_; }
   [[nodiscard]] bool inherited() const noexcept { return loaded_by_ != ::getpid(); }
 
   const library& own() {
@@ -154,9 +178,10 @@ class libraries {
 
  private:
   libraries() {
+    if (!file_.why_bundled.empty()) return;  // Any other functions of these names belong to another libfabric.
     const bool wraps_getinfo = take_wrapper(shared_.getinfo, "fi_getinfo");
     if (!take_wrapper(shared_.fabric, "fi_fabric") && !wraps_getinfo) return;
-    ::dlopen(file_name, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);  // A wrapper looks for the real one there.
+    ::dlopen(libfabric_name, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);  // A wrapper looks for the real one there.
     own_ = &shared_;
     why_no_copy_ = "the program, or LD_PRELOAD, wraps its functions";
   }
@@ -171,7 +196,7 @@ class libraries {
                                   entry{"rdma_accept", &accept_rdma_id},   entry{"dlsym", &find_symbol}};
     known_ = std::move(addresses);
     try {
-      own_ = &copies_.emplace_front(started(functions_of(file_.copy(replacements))));
+      own_ = &copies_.emplace_front(started(functions_of(file_.loaded.copy(replacements))));
     } catch (const error& failure) {
       log(log_level::info, "libfabric is shared with the rest of the process, as no copy can be made: {}",
           failure.what());
@@ -181,11 +206,9 @@ class libraries {
     }
   }
 
-  static constexpr const char* file_name = "libfabric.so.1";
-
   const pid_t loaded_by_ = ::getpid();
-  shared_library file_{file_name, COFAB_LIBFABRIC_DIRECTORY};
-  library shared_ = functions_of(file_);
+  libfabric_file file_ = load_libfabric();
+  library shared_ = functions_of(file_.loaded);
   std::mutex mutex_;
   std::forward_list<library> copies_;
   const library* own_ = nullptr;
@@ -199,6 +222,11 @@ const library& libfabric() { return libraries::of_process().shared(); }
 
 const library& libfabric_for(std::string_view provider) {
   return runs_in_a_copy(provider) ? libraries::of_process().own() : libfabric();
+}
+
+libfabric_origin origin_of_libfabric() {
+  const libfabric_file& file = libraries::of_process().file();
+  return {std::filesystem::path(file.loaded.path()).lexically_normal(), file.why_bundled};
 }
 
 std::string why_no_copy() { return libraries::of_process().why_no_copy(); }

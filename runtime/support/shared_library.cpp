@@ -119,7 +119,7 @@ shared_library::shared_library(const std::string& name, const std::string& direc
   handle_ = ::dlopen(name.c_str(), RTLD_NOW | RTLD_NODELETE);
   if (handle_) return;
   const std::string cause = last_failure();
-  handle_ = ::dlopen((directory + '/' + name).c_str(), RTLD_NOW | RTLD_NODELETE);
+  if (!directory.empty()) handle_ = ::dlopen((directory + '/' + name).c_str(), RTLD_NOW | RTLD_NODELETE);
   if (handle_) return;
   raise(errc::provider_unavailable, "{} cannot be loaded ({}): install it, or add its directory to LD_LIBRARY_PATH",
         name, cause);

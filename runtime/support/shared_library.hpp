@@ -19,11 +19,13 @@ class shared_library {
     void* address;
   };
 
-  /// Looks for it as the dynamic linker does, and then in `directory`. Signal handlers are left as they were.
+  /// Looks for it as the dynamic linker does, and then in any `directory`. Signal handlers are left as they were.
   shared_library(const std::string& name, const std::string& directory);
 
   /// Loads its file again, as a library with state of its own that no other code can find.
   [[nodiscard]] shared_library copy(std::span<const replacement> replacements) const;
+
+  [[nodiscard]] const char* path() const noexcept;
 
   /// Null if neither it nor what it depends on has the function.
   template <class Function>
@@ -40,7 +42,6 @@ class shared_library {
   explicit shared_library(void* loaded) noexcept : handle_(loaded) {}
   [[nodiscard]] void* address_of(const char* name) const noexcept;
   [[noreturn]] void refuse_missing(const char* name) const;
-  [[nodiscard]] const char* path() const noexcept;
 
   void* handle_;
 };

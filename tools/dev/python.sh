@@ -92,30 +92,3 @@ dev_python() {
   if [[ $* == rxe ]]; then python_in_guest; else python_on_this_host "$@"; fi
   report_counted
 }
-
-dev_wheel() {
-  [[ $# == 1 && -n $1 ]] || misuse "wheel takes one argument, the directory to put it in"
-  local python directory nanobind modules name
-  python=$(command -v "${PYTHON:-python3}") || fail "there is no interpreter called '${PYTHON:-python3}'"
-  python=$("$python" -c 'import sys; assert sys.version_info >= (3, 11); print(sys.executable)' 2>/dev/null) ||
-    fail "${PYTHON:-python3} is not Python 3.11 or newer"
-  mkdir -p -- "$1"
-  directory=$(realpath -- "$1")
-  need_packages "${build_packages[@]}" python3-dev libasio-dev libpmix-dev
-  nanobind=$(find_nanobind "$python")
-  if modules=$(conda_modules meson-python 0.20); then
-    local -x PYTHONPATH=$modules MESON=${modules%/lib/*}/bin/meson
-  else
-    "$python" -c 'import mesonpy' 2>/dev/null || fail "meson-python is missing: install micromamba, or it for $python"
-  fi
-  # Meson remembers an interpreter, so each gets a directory.
-  name=wheel-$(sha256sum <<<"$python" | head -c 8)
-  cd "$root" || exit
-  "$python" - "$directory" "build/$name" "$nanobind" "$jobs" <<'PYTHON' >&2
-import os, sys, mesonpy
-directory, build, nanobind, jobs = sys.argv[1:]
-os.makedirs(build, exist_ok=True)
-settings = {"build-dir": build, "setup-args": f"-Dnanobind={nanobind}", "compile-args": f"-j{jobs}"}
-print("dev: built", os.path.join(directory, mesonpy.build_wheel(directory, settings)))
-PYTHON
-}

@@ -1,4 +1,5 @@
 // Each RDMA device's state, and what keeps cofab from using it.
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -138,6 +139,15 @@ void name_hiding_variables(report& out, const rdma_device& unused) {
   }
 }
 
+// A wheel starts without these, and loads them if it can.
+void diagnose_libraries(report& out, severity level) {
+  for (const char* name : {"libibverbs.so.1", "librdmacm.so.1"}) {
+    if (::dlopen(name, RTLD_LAZY | RTLD_NOLOAD)) continue;
+    out.add(level, fmt::format("this host has an RDMA device, but no {}", name),
+            "install rdma-core's libraries and drivers: `apt-get install librdmacm1 ibverbs-providers`");
+  }
+}
+
 void diagnose_connection_manager(report& out, severity level) {
   if (::access("/dev/infiniband/rdma_cm", R_OK | W_OK) == 0) return;
   const int code = errno;
@@ -171,6 +181,7 @@ void check_devices(report& out, const detail::settings& config, const nic_list& 
   const bool rdma_in_use = std::ranges::any_of(in_use, &nic_survey::is_device);
   const severity level = rdma_wanted && !rdma_in_use ? severity::problem : severity::warning;
   const std::size_t findings_before = out.count(level);
+  diagnose_libraries(out, level);
   std::set<std::string> interfaces;
   for (const rdma_device& device : devices) {
     json ports = json::array();

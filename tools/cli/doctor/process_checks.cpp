@@ -64,12 +64,17 @@ detail::settings check_settings(report& out, const options& given) {
     }
   }
   detail::settings config = detail::resolve_settings(given);
+  const auto [file, why_bundled] = detail::fabric::origin_of_libfabric();
   facts = {{"libfabric", detail::fabric::libfabric_version()},
+           {"libfabric_file", file},
+           {"libfabric_bundled", !why_bundled.empty()},
            {"provider", config.provider.empty() ? json() : json(config.provider)},
            {"nics", config.nics},
            {"endpoints", config.endpoints ? json(detail::name_of(*config.endpoints)) : json()},
            {"secret", !config.secret.empty()}};
-  out.show("libfabric", detail::fabric::libfabric_version());
+  out.show("libfabric", fmt::format("{}, {}: {}", detail::fabric::libfabric_version(),
+                                    why_bundled.empty() ? "the host's" : "the wheel's own", file));
+  if (!why_bundled.empty()) out.show("", "the host's is not used, as " + why_bundled);
   out.show("provider", config.provider.empty() ? "chosen by address" : fmt::format("{:?}", config.provider));
   out.show("NICs", config.nics.empty() ? "all" : fmt::format("{}", config.nics));
   out.show("endpoints", std::string(config.endpoints ? detail::name_of(*config.endpoints) : "the provider's usual"));

@@ -1,0 +1,115 @@
+/* Everything that cofab and the bundled libfabric take from rdma-core and libnl. */
+
+ibv_get_device_list = absent_list;
+rdma_get_devices = absent_list;
+
+/* These return a pointer, nothing, or a zero that means "no". */
+efadv_cq_from_ibv_cq_ex = absent_null;
+efadv_create_cq = absent_null;
+efadv_create_qp_ex = absent_null;
+ibv_ack_cq_events = absent_null;
+ibv_alloc_pd = absent_null;
+ibv_create_ah = absent_null;
+ibv_create_comp_channel = absent_null;
+ibv_create_cq = absent_null;
+ibv_create_qp = absent_null;
+ibv_create_srq = absent_null;
+ibv_free_device_list = absent_null;
+ibv_get_device_name = absent_null;
+ibv_is_fork_initialized = absent_null;
+ibv_open_device = absent_null;
+ibv_port_state_str = absent_null;
+ibv_qp_to_qp_ex = absent_null;
+ibv_query_qp_data_in_order = absent_null;
+ibv_reg_dmabuf_mr = absent_null;
+ibv_reg_mr = absent_null;
+ibv_reg_mr_iova2 = absent_null;
+ibv_wc_status_str = absent_null;
+nl_close = absent_null;
+nl_nlmsgtype2str = absent_null;
+nl_socket_alloc = absent_null;
+nl_socket_disable_seq_check = absent_null;
+nl_socket_free = absent_null;
+nl_socket_get_local_port = absent_null;
+nla_get_u32 = absent_null;
+nlmsg_alloc_simple = absent_null;
+nlmsg_data = absent_null;
+nlmsg_free = absent_null;
+nlmsg_hdr = absent_null;
+nlmsg_set_proto = absent_null;
+nlmsg_size = absent_null;
+rdma_create_event_channel = absent_null;
+rdma_destroy_ep = absent_null;
+rdma_destroy_event_channel = absent_null;
+rdma_event_str = absent_null;
+rdma_free_devices = absent_null;
+rdma_freeaddrinfo = absent_null;
+rdma_get_src_port = absent_null;
+
+/* These return a status. */
+_ibv_query_gid_ex = absent_error;
+efadv_query_ah = absent_error;
+efadv_query_cq = absent_error;
+efadv_query_device = absent_error;
+efadv_query_mr = absent_error;
+efadv_query_qp_wqs = absent_error;
+ibv_close_device = absent_error;
+ibv_dealloc_pd = absent_error;
+ibv_dereg_mr = absent_error;
+ibv_destroy_ah = absent_error;
+ibv_destroy_comp_channel = absent_error;
+ibv_destroy_cq = absent_error;
+ibv_destroy_qp = absent_error;
+ibv_destroy_srq = absent_error;
+ibv_fork_init = absent_error;
+ibv_get_cq_event = absent_error;
+ibv_modify_qp = absent_error;
+ibv_query_device = absent_error;
+ibv_query_gid = absent_error;
+ibv_query_pkey = absent_error;
+ibv_query_port = absent_error;
+nl_connect = absent_error;
+nl_recvmsgs_default = absent_error;
+nl_send = absent_error;
+nl_socket_get_fd = absent_error;
+nl_socket_modify_cb = absent_error;
+nla_put_u32 = absent_error;
+nlmsg_append = absent_error;
+nlmsg_parse = absent_error;
+rdma_accept = absent_error;
+rdma_ack_cm_event = absent_error;
+rdma_bind_addr = absent_error;
+rdma_connect = absent_error;
+rdma_create_id = absent_error;
+rdma_create_qp = absent_error;
+rdma_create_qp_ex = absent_error;
+rdma_destroy_id = absent_error;
+rdma_disconnect = absent_error;
+rdma_establish = absent_error;
+rdma_get_cm_event = absent_error;
+rdma_getaddrinfo = absent_error;
+rdma_listen = absent_error;
+rdma_migrate_id = absent_error;
+rdma_reject = absent_error;
+rdma_resolve_addr = absent_error;
+rdma_resolve_route = absent_error;
+rdma_set_option = absent_error;
+
+/* The host's function takes the place of ours only if their versions are the same. */
+VERSION {
+  IBVERBS_1.0 { global: ibv_create_comp_channel; ibv_destroy_comp_channel; local: absent_*; };
+  IBVERBS_1.1 { ibv_*; };
+  IBVERBS_1.6 { ibv_qp_to_qp_ex; };
+  IBVERBS_1.8 { ibv_reg_mr_iova2; };
+  IBVERBS_1.11 { _ibv_query_gid_ex; };
+  IBVERBS_1.12 { ibv_reg_dmabuf_mr; };
+  IBVERBS_1.13 { ibv_is_fork_initialized; };
+  IBVERBS_1.14 { ibv_query_qp_data_in_order; };
+  RDMACM_1.0 { rdma_*; };
+  RDMACM_1.2 { rdma_establish; };
+  EFA_1.1 { efadv_create_qp_ex; efadv_query_ah; efadv_query_device; };
+  EFA_1.2 { efadv_cq_from_ibv_cq_ex; efadv_create_cq; };
+  EFA_1.3 { efadv_query_mr; };
+  EFA_1.4 { efadv_query_cq; efadv_query_qp_wqs; };
+  libnl_3 { nl*; };
+}
