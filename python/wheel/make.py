@@ -1,4 +1,4 @@
-"""Builds the portable wheel. `./dev wheel` runs this, with the Python whose prefix has the compiler and the libraries."""
+"""Builds the portable wheel. `./dev wheel` runs this, with the Python whose prefix has the compiler."""
 
 import argparse
 import json

@@ -76,8 +76,8 @@ class Host:
     def tool(self, *arguments: str, status: int = 0, **variables: str) -> Any:
         return json.loads(self.run("-m", "cofab", "--json", *arguments, status=status, **variables))
 
-    def exchange(self, provider: str, *others: str, **variables: str) -> Any:
-        report = json.loads(self.run(HERE / "exchange.py", *others, COFAB_PROVIDER=provider, **variables))
+    def exchange(self, provider: str, *others: str) -> Any:
+        report = json.loads(self.run(HERE / "exchange.py", *others, COFAB_PROVIDER=provider))
         assert report["provider"] == provider, report
         return report
 
