@@ -45,10 +45,12 @@ class Lane(Feed[memoryview]):
 
     def try_queue(self, data: Data) -> bool:
         """Copies and queues a small message, if there is room for it."""
-        if self.queued < self.may_queue_until and (size := self.native.queue_small(self.number, data)) >= 0:
+        if self.trees_leaving or self.queued >= self.may_queue_until:
+            return False
+        size = self.native.queue_small(self.number, data)
+        if size >= 0:
             self.queued += size + _MESSAGE_OVERHEAD
-            return True
-        return False
+        return size >= 0
 
     async def send(self, data: Data, record: list[_native.Operation[None]] | None = None) -> None:
         """`record` gets the operation, which tells whether a cancellation came too late to stop the message."""

@@ -215,7 +215,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_release = methodcaller("release")
+_try_acquire, _release = methodcaller("acquire", False), methodcaller("release")
 
 
 @types.coroutine
@@ -302,9 +302,9 @@ class _ThreadsLock:
             return
         if self._lock._is_owned():  # type: ignore[attr-defined]
             raise error("lane_in_use", "a signal's handler has interrupted this thread's own wait on that object")
-        wait = _LockWait(self._lock, turns)
-        if not wait.wait_or_stop(0):
-            await _blocked_on(wait)
+        turns += filter(_try_acquire, (self._lock,))  # As in `_LockWait`.
+        if self._lock not in turns:
+            await _blocked_on(_LockWait(self._lock, turns))
 
     def release(self) -> None: ...
 

@@ -83,11 +83,9 @@ class Session:
         follows the writes started before it on its lane. A send that is cancelled arrives whole or not at all.
         """
         lane = self._lane
-        if lane.trees_leaving:
-            async with lane.sending.lock():
+        if not lane.try_queue(data):
+            async with lane.sending.lock() if lane.trees_leaving else nullcontext():
                 await lane.send(data)
-        elif not lane.try_queue(data):
-            await lane.send(data)
 
     async def send_gather(self, parts: Iterable[Data]) -> None:
         """Sends several buffers of host memory as one message; otherwise as `send`."""

@@ -11,6 +11,8 @@ from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from . import _client, _memory, _mesh, _pool, _runtime, _session
+from ._arguments import seconds_of
+from ._buffers import Data
 from ._client import Loan
 from ._errors import (
     AccessDenied,
@@ -121,13 +123,21 @@ class Session(Closing[_session.Session], Iterating[_session.Session, memoryview]
     receive = blocking(_session.Session.receive)
     receive_into = blocking(_session.Session.receive_into)
     receive_tensors = blocking(_session.Session.receive_tensors)
-    send = blocking(_session.Session.send)
+    _send = blocking(_session.Session.send)
     send_gather = blocking(_session.Session.send_gather)
     send_tensors = blocking(_session.Session.send_tensors)
     wait_closed = blocking(_session.Session.wait_closed)
     wait_readable = blocking(_session.Session.wait_readable)
     write = blocking(_session.Session.write)
     write_batch = blocking(_session.Session.write_batch)
+
+    def send(self, data: Data, *, timeout: float | None = None) -> None:
+        if timeout is not None:
+            seconds_of(timeout)
+        if not self._of._lane.try_queue(data):
+            self._send(data, timeout=timeout)
+
+    send.__doc__ = _session.Session.send.__doc__
 
     def start_write(self, source: _memory.Region, target: RemoteRegion) -> Job:
         """Starts a `write`, and returns at once. A message that is sent later on this lane arrives after it."""
