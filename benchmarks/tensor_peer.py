@@ -102,7 +102,7 @@ def between_actors(way: str) -> float:
             assert tensor[0] == tensor[-1] == 1
 
     ray.method(tensor_transport=way)(Actor.give)
-    ray.init(num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", logging_level=logging.ERROR)
+    ray.init(num_cpus=2, include_dashboard=False, logging_level=logging.ERROR)
     source, target = actors = [ray.remote(Actor).remote() for _ in range(2)]
     if way == "gloo":
         create_collective_group(actors, backend="torch_gloo")
@@ -123,8 +123,10 @@ def main() -> None:
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "RAY_USAGE_STATS_ENABLED": "0"}
     if given.provider:
         os.environ["COFAB_PROVIDER"] = given.provider
+    results = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Gloo and Ray print there.
     rate = (weights if given.test == "weights" else between_actors)(given.way)
-    print(json.dumps({"results": [{"bytes_per_second": rate}]}))
+    print(json.dumps({"results": [{"bytes_per_second": rate}]}), file=results, flush=True)
 
 
 if __name__ == "__main__":
