@@ -17,7 +17,7 @@ constexpr std::size_t largest_buffer = std::size_t{1} << 20U;
 
 }  // namespace
 
-class landing::revocation_watch final : public revoke_waiter {
+class landing::revocation_watch final : public remote_waiter {
  public:
   explicit revocation_watch(std::shared_ptr<remote_wake> wake) noexcept : wake_(std::move(wake)) {}
 
