@@ -102,6 +102,7 @@ class Soak:
         # Clients dial from 127.0.0.1, so none of their sockets can take a port that a replica has left for a moment.
         self.addresses = [f"127.0.0.{2 + index}:0" for index in range(3)]
         self.replicas = [self.start_replica(index) for index in range(3)]
+        self.idle_descriptors = [self.replicas[0].footprint()[1]]
         command = [build / "tests/soak/soak_clients", *self.addresses, "--clients", 12]
         for name, same_host in ("clients on tcp", "0"), ("clients in shared memory", "1"):
             pause = ["--pause-us", 20_000 if light else 2_000]
@@ -173,7 +174,7 @@ class Soak:
             self.drain(older)
 
     def troubles(self) -> Iterator[tuple[str, Callable[[], None]]]:
-        """Replica 0 is only ever frozen, so that a leak in it has the whole run to show."""
+        """After the first roll replica 0 is only frozen, so that a leak in it has the whole run to show."""
         kinds: list[tuple[str, Callable[[], None]]] = [
             ("kill", lambda: self.kill(random.choice([1, 2]))),
             ("restart", lambda: self.restart(random.choice([1, 2]))),
@@ -202,18 +203,19 @@ class Soak:
 
     def run(self, minutes: float) -> None:
         self.attend(1)
+        self.go_through("roll", lambda: self.roll(0, 1, 2))
         for count, (phase, trouble) in enumerate(self.troubles()):
-            if count >= 5 and time.monotonic() - self.began > 60 * minutes - 6:
+            if count >= 5 and time.monotonic() - self.began > 60 * minutes - 4:
                 break
             self.go_through(phase, trouble)
             for _ in range(3):
                 self.attend(0.25)
                 self.sample()
-        self.go_through("roll", lambda: self.roll(0, 1, 2))
         for client in self.clients:
             client.process.terminate()
             self.await_end(client)
-        self.attend(0.02)
+        self.attend(0.5)
+        self.idle_descriptors.append(self.replicas[0].footprint()[1])
         for replica in self.replicas:
             self.drain(replica)
 
@@ -234,6 +236,9 @@ class Soak:
             if len(trend.values) >= 4:
                 print(f"{name}, {figure}: {trend}")
                 faults += [] if trend.is_flat() else [f"the {figure} of {name} grew"]
+        print("replica 0, descriptors without clients:", " and then ".join(map(str, self.idle_descriptors)))
+        if self.idle_descriptors[-1] > self.idle_descriptors[0] + 4:  # A few are opened at their first use.
+            faults.append("replica 0 kept descriptors of clients that had gone")
         return faults
 
 
