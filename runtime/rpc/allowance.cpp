@@ -54,7 +54,6 @@ bool allowance::take_places() {
   const std::size_t count = std::min(1 + spare(spare_places_), max_places_ - group_->places_);
   group_->places_ += count;
   places_ += count;
-  may_have_spare_ = may_have_spare_ || group_->waiting_servers_ == 0;
   return count != 0;
 }
 
@@ -62,7 +61,6 @@ void allowance::return_places(std::size_t running, std::size_t busy_sessions) no
   const std::scoped_lock lock(group_->mutex_);
   group_->busy_sessions_ += busy_sessions - std::exchange(busy_sessions_, busy_sessions);
   const std::size_t kept = std::min(places_, running + spare(spare_places_));
-  may_have_spare_ = may_have_spare_ || group_->waiting_servers_ == 0;
   free_places(std::exchange(places_, kept) - kept);
 }
 
@@ -81,7 +79,6 @@ void allowance::free_places(std::size_t count) noexcept {
 void allowance::hold_memory(std::size_t kind, std::size_t amount) noexcept {
   const std::size_t before = std::exchange(memory_[kind], amount);
   group_->memory_[kind] += amount - before;
-  may_have_spare_ = may_have_spare_ || group_->waiting_servers_ == 0;
   if (amount < before) announce_return();
 }
 
@@ -97,9 +94,11 @@ void allowance::announce_return() noexcept {
 
 void allowance::set_waiting(bool waits) noexcept {
   if (std::exchange(waits_, waits) == waits) return;
-  waits ? ++group_->waiting_servers_ : --group_->waiting_servers_;
+  if (!waits) return void(--group_->waiting_servers_);
+  if (group_->waiting_servers_++ != 0) return;
+  // Any that holds something may have stopped using it, without a word to the ledger.
   for (allowance* const next : group_->members_) {
-    if (waits && std::exchange(next->may_have_spare_, false)) next->wake_();
+    if (next->places_ != 0 || next->memory_[0] != 0) next->wake_();
   }
 }
 

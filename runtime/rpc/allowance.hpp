@@ -113,17 +113,14 @@ class allowance {
   std::size_t spare_places_;
   std::array<std::size_t, 2> spare_memory_;
 
-  std::size_t places_ = 0;
+  std::size_t places_ = 0;  // These two change only under the lock.
   std::array<std::size_t, 2> memory_{};
   std::size_t busy_sessions_ = 0;  // As the ledger has it.
   std::uint64_t returns_seen_ = 0;
   bool in_line_ = false;  // Or it has yet to collect its place.
   bool waits_ = false;
   bool awaits_room_ = false;
-
-  // Other servers use these, under the lock.
-  bool has_been_given_place_ = false;
-  bool may_have_spare_ = false;
+  bool has_been_given_place_ = false;  // Other servers set it, under the lock.
 };
 
 }  // namespace cofab::rpc::detail

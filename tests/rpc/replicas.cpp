@@ -330,7 +330,8 @@ TEST_CASE("replicas: listeners share a port only if all ask, and a secret is pro
 }
 
 task<> keep_calling(rpc::channel channel, cofab::region page, const bool& done, std::size_t& calls) {
-  for (; !done; ++calls) {
+  while (!done) {
+    ++calls;
     fill(page.bytes(), canary);
     co_await channel.async_call<void>("fill", "", rpc::loan(page));
     CHECK(holds(page.bytes(), 1));

@@ -8,6 +8,7 @@
 
 #include <cofab/task.hpp>
 
+#include "rpc/allowance.hpp"
 #include "rpc/fixture.hpp"
 
 namespace test {
@@ -141,6 +142,27 @@ TEST_CASE("server group: one thread can use all the handlers, and one that it fr
     CHECK(co_await late.result() == success);
     co_await other.servers.async_drain();
   });
+}
+
+TEST_CASE(
+    "server group: a place that was taken while servers waited, and then left idle, goes to the next that waits") {
+  constexpr std::size_t limit = 64;
+  const auto whole = std::make_shared<rpc::detail::ledger>(2);
+  bool busy_was_woken = false;
+  rpc::detail::allowance busy(whole, limit, MiB, [&] { busy_was_woken = true; });
+  rpc::detail::allowance late(whole, limit, MiB, [] {});
+  (void)busy.report(false, true);
+  for (std::size_t running = 0; running < limit; ++running) REQUIRE(busy.secure_place(running));
+  (void)busy.report(false, false);
+  busy.settle_places(limit - 1, 1);
+  busy_was_woken = false;
+
+  CHECK(!late.has_place(0));
+  (void)late.report(true, false);
+  CHECK(busy_was_woken);
+  busy.settle_places(limit - 1, 1);
+  CHECK((late.has_place(0) && late.secure_place(0)));
+  CHECK(!busy.has_place(limit - 1));
 }
 
 TEST_CASE("server group: max_memory holds for the whole") {

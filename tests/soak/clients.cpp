@@ -78,9 +78,10 @@ class client {
   }
 
   asio::awaitable<void> run(const bool& stopping) {
-    for (std::size_t turn = 0; !stopping; ++turn) {
+    std::size_t turn = 0;
+    while (!stopping) {
       if (!replicas_ || one_in(200)) replicas_ = rpc::channel(on_, given_.addresses);
-      arena& pages = arenas_[turn % arenas_.size()];
+      arena& pages = arenas_[turn++ % arenas_.size()];
       check_canaries(pages);
       co_await call(pages);
       pages.wipe();
