@@ -81,8 +81,8 @@ TEST_CASE("server group: a handler that is added once runs on every thread, and 
   running_group other;
   other.servers.add("where", []() -> task<pid_t> { co_return ::gettid(); });
   other.servers[1].add("alone", []() -> task<> { co_return; });
-  other.start();
   stage s;
+  other.start();
   s.run([&]() -> task<> {
     std::set<pid_t> seen;
     std::size_t unknown = 0;
@@ -107,8 +107,8 @@ TEST_CASE("server group: max_handlers holds for the whole, and a busy thread sta
     high_water running;
     running_group other({.max_handlers = limit});
     other.servers.add("work", [&running] { return running.hold(1); });
-    other.start();
     stage s;
+    other.start();
     s.run([&]() -> task<> {
       const std::vector<rpc::client> clients = co_await other.dial(s.client);
       co_await flood(clients, 60);
@@ -129,8 +129,8 @@ TEST_CASE("server group: max_handlers holds for the whole, and a busy thread sta
 TEST_CASE("server group: one thread can use all the handlers, and one that it frees goes to another") {
   constexpr std::size_t limit = 100;
   running_group other({.max_handlers = limit, .max_handlers_per_session = limit});
-  other.start();
   stage s;
+  other.start();
   s.run([&]() -> task<> {
     const std::vector<rpc::client> clients = co_await other.dial(s.client);  // Now each thread holds some to spare.
     std::deque<started_call> held;
@@ -169,8 +169,8 @@ TEST_CASE("server group: max_memory holds for the whole") {
   high_water bytes;
   running_group other({.max_memory = MiB});
   other.servers.add("work", [&bytes](std::string_view argument) { return bytes.hold(argument.size()); });
-  other.start();
   stage s;
+  other.start();
   s.run([&]() -> task<> {
     const std::vector<rpc::client> clients = co_await other.dial(s.client);
     for (const std::size_t size : {60 * KiB, 600 * KiB}) co_await flood(clients, scaled(10, 3), text_of(size, 1));
@@ -189,8 +189,8 @@ TEST_CASE("server group: on SIGTERM running calls finish, and a stream ends earl
     }
     co_return sent;
   });
-  other.start();
   stage s;
+  other.start();
   s.run([&]() -> task<> {
     const std::vector<rpc::client> clients = co_await other.dial(s.client);
     std::deque<started_call> running;
@@ -214,8 +214,8 @@ TEST_CASE("server group: handlers on different threads may each drain it, and ar
     both.arrive_and_wait();
     co_await other.servers.async_drain();
   });
-  other.start();
   stage s;
+  other.start();
   s.run([&]() -> task<> {
     const std::vector<rpc::client> clients = co_await other.dial(s.client);
     const started_call first(clients[1], "leave", "");
@@ -387,8 +387,8 @@ TEST_CASE("offload: work outlives a group whose time to drain has run out") {
   {
     running_group other;
     other.servers.add("block", blocked.handler());
-    other.start(10ms);
     stage s;
+    other.start(10ms);
     s.run([&]() -> task<> {
       const std::vector<rpc::client> clients = co_await other.dial(s.client);
       co_await blocked.outlive_call(s.client, clients[1]);
