@@ -292,7 +292,7 @@ class session {
  private:
   friend struct detail::internals;
 
-  [[nodiscard]] detail::loop& owner() const { return core_.checked("session").owner(); }
+  [[nodiscard, gnu::always_inline]] detail::loop& owner() const { return core_.checked("session").owner(); }
 
   template <class Token>
   auto start_batch(Token& token, detail::direction way, std::vector<transfer> batch,

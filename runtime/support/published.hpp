@@ -8,7 +8,7 @@ namespace cofab::detail {
 
 /// For the thread that owns the count, which may read it as it likes.
 template <class T>
-void publish(T& count, std::type_identity_t<T> value) noexcept {
+[[gnu::always_inline]] inline void publish(T& count, std::type_identity_t<T> value) noexcept {
   std::atomic_ref(count).store(value, std::memory_order_relaxed);
 }
 

@@ -69,13 +69,13 @@ class handle {
   }
 
   /// For what any thread may ask of it. Throws errc::null_handle, naming `kind`.
-  [[nodiscard]] counted& on_any_thread(const char* kind) const {
+  [[nodiscard, gnu::always_inline]] counted& on_any_thread(const char* kind) const {
     if (!object_) throw_null_handle(kind);
     return *object_;
   }
 
   /// Throws errc::wrong_thread too.
-  [[nodiscard]] counted& checked(const char* kind) const {
+  [[nodiscard, gnu::always_inline]] counted& checked(const char* kind) const {
     counted& object = on_any_thread(kind);
     if (object.user_.load(std::memory_order_relaxed) != thread_number) [[unlikely]] {
       require_thread(object.owner_);
