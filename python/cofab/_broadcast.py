@@ -10,7 +10,7 @@ from typing import Any
 from . import _native
 from ._buffers import Data
 from ._errors import Error, error
-from ._memory import Region, all_local, register
+from ._memory import Region, all_local, register_all
 from ._operations import perform
 from ._tree import MAX_HEADER_SIZE, Flattened, Tree, parse
 from ._tree_parts import WHOLE, Assembly, bytes_of_parts
@@ -92,8 +92,8 @@ async def _move_tree(
     is_root = mesh.rank == root
     with ExitStack() as held:
 
-        def hold(memory: Data) -> Region:
-            return held.enter_context(register(runtime, memory, "local", briefly=True))
+        def hold(memories: list[Data]) -> list[_native.Region]:
+            return [held.enter_context(each) for each in register_all(runtime, memories, "local", briefly=True)]
 
         header = bytearray()
         if is_root:
@@ -102,19 +102,19 @@ async def _move_tree(
                 header += flat.header
         header_size = await consent.exchange(root, len(header))
         header = header if is_root else bytearray(header_size)
-        await perform(mesh.broadcast(root, [hold(header)]))
+        await perform(mesh.broadcast(root, hold([header])))
 
         with consent.preparing():
             if is_root:
-                regions = list(map(hold, bytes_of_parts(flat.arrays, flat.layouts, WHOLE)))
+                regions = hold(list(bytes_of_parts(flat.arrays, flat.layouts, WHOLE)))
             else:
                 outline = parse(memoryview(header))
                 outline.part_limit = WHOLE
                 assembly = Assembly(outline, tree, device, max_bytes)
                 rooms = [(part, assembly.room_for(part)) for part in assembly.parts()]
-                regions = [hold(room) for _, room in rooms]
+                regions = hold([room for _, room in rooms])
         await consent.exchange(root, 0)
-        await perform(mesh.broadcast(root, [*regions]))
+        await perform(mesh.broadcast(root, regions))
         consent.is_under_way = False
     if is_root:
         return tree

@@ -200,17 +200,33 @@ def all_local(regions: Iterable[Region], name: str) -> list[_native.Region]:
 
 def register(on: _native.Handle, memory: Data, access: Access | None, *, briefly: bool = False) -> Region:
     """With no `access`, peers may do what the memory allows. `briefly` is for one operation, which nothing outlasts."""
-    on_gpu = is_on_gpu(memory)
-    view, streams = device_view(memory, to_register=not briefly) if on_gpu else (view_of(memory, to_register=True), [])
-    if view.readonly and access in ("remote_write", "remote_read_write"):
-        kind = type(memory).__name__
-        raise error("access_denied", f'this {kind} is read-only, so peers cannot write it: use "remote_read"')
-    allowed = rights(access or ("remote_read" if view.readonly else "remote_read_write"))
+    return register_all(on, [memory], access, briefly=briefly)[0]
+
+
+def register_all(on: _native.Handle, memories: list[Data], access: Access | None, *, briefly: bool) -> list[Region]:
+    """As `register`, in one trip to the native thread."""
+    found = [
+        device_view(each, to_register=not briefly) if is_on_gpu(each) else (view_of(each, to_register=True), [])
+        for each in memories
+    ]
+    views = [view for view, _ in found]
+    readonly = [type(each).__name__ for each, view in zip(memories, views, strict=True) if view.readonly]
+    if readonly and access in ("remote_write", "remote_read_write"):
+        raise error("access_denied", f'this {readonly[0]} is read-only, so peers cannot write it: use "remote_read"')
+    allowed = rights(access or ("remote_read" if readonly else "remote_read_write"))
     watch_running_loop()
-    made = Region(perform_now(_native.register(on, view, allowed, view.readonly, briefly)), on)
+    natives = perform_now(_native.register(on, views, allowed, briefly))
+    return [
+        _after_its_streams(Region(native, on), memory, streams, briefly)
+        for native, memory, (_, streams) in zip(natives, memories, found, strict=True)
+    ]
+
+
+def _after_its_streams(made: Region, memory: Data, streams: list[int], briefly: bool) -> Region:
+    on = made._runtime
     gpu = made._gpu()
     if gpu is None:
-        if on_gpu and len(made):
+        if is_on_gpu(memory) and len(made):
             raise error("not_supported", f"CUDA's driver does not know this {type(memory).__name__}'s memory")
         return made
     ordered = made._after_queued(streams + current_streams(gpu))

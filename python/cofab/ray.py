@@ -28,7 +28,7 @@ from ray.experimental import (
 from . import _native, sync
 from ._arrays import bytes_of
 from ._errors import Error, error
-from ._memory import register as register_memory
+from ._memory import register_all
 from ._operations import logger
 from ._tree import Flattened, parse
 from ._tree_parts import WHOLE, Assembly, parts_of
@@ -199,7 +199,7 @@ class Transport(TensorTransportManager):
     def _read(self, name: str, exposed: _Exposed, rooms: list[Any]) -> None:
         endpoint = self._endpoint()
         peer = endpoint.session_to(exposed.addresses)
-        regions = [register_memory(endpoint.runtime._of._handle, room, "local", briefly=True) for room in rooms]
+        regions = register_all(endpoint.runtime._of._handle, rooms, "local", briefly=True)
         with self._lock:
             if name in self._reads:
                 raise error("operation_aborted", "Ray aborted this transfer before it began")

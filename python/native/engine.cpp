@@ -245,6 +245,7 @@ void engine::drive(const operation* awaited, steady_clock::time_point limit) noe
   loop.thread.take();
   run_to_the_end([&, first = loop.round()] {
     run_commands();
+    if (!awaited && loop.turn_is_due()) loop.turn();  // The message leaves without a trip through Asio's reactor.
     while (is_waiting() && io_->run_one_until(limit) != 0) continue;
     // Even a call that is over at once gives a turn, or a run of them would keep the loop from the peers.
     while (loop.round() == first && io_->poll_one() != 0) continue;

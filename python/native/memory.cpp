@@ -43,7 +43,7 @@ python_operation registering(const handle& on, std::size_t size, Make make) {
   constexpr std::size_t largest_quick = std::size_t{1} << 20U;
   return on_engine(on, [size, make = std::move(make)](const operation_ptr& op) mutable {
     if (size <= largest_quick) return op->succeed_with([&] { return make(op->home().runtime()); });
-    op->succeed_after(std::move(make), [](held_region made, engine& /*home*/) { return made; });
+    op->succeed_after(std::move(make), [](auto made, engine& /*home*/) { return made; });
   });
 }
 
@@ -51,6 +51,13 @@ python_region with_view(python_region& same, detail::region_view view) {
   held_region made = same.get();
   detail::internals::view(made.memory) = std::move(view);
   return python_region(std::move(made));
+}
+
+region register_for_long(const runtime& owner, kept_bytes kept, access rights) {
+  region made = owner.register_memory(kept.bytes, rights, std::move(kept.owner));
+  // The program still has the array when its region goes, and may reuse it at once.
+  if (rights != access::local) detail::internals::view(made).state->cut_off_when_dropped();
+  return made;
 }
 
 region register_briefly(const runtime& owner, kept_bytes kept, access rights) {
@@ -157,15 +164,18 @@ void bind_regions(nb::module_& module) {
     return registering(on, size,
                        [=](const runtime& owner) { return held_region{owner.allocate(size, access{rights})}; });
   });
-  module.def("register", [](const handle& on, nb::handle buffer, std::uint8_t rights, bool readonly, bool briefly) {
-    kept_bytes kept = borrow(buffer);
-    const std::size_t size = kept.bytes.size();
-    return registering(on, size, [kept = std::move(kept), rights, readonly, briefly](const runtime& owner) mutable {
-      if (briefly) return held_region{register_briefly(owner, std::move(kept), access{rights}), readonly};
-      region made = owner.register_memory(kept.bytes, access{rights}, std::move(kept.owner));
-      // The program still has the array when its region goes, and may reuse it at once.
-      if (access{rights} != access::local) detail::internals::view(made).state->cut_off_when_dropped();
-      return held_region{std::move(made), readonly};
+  module.def("register", [](const handle& on, const nb::list& views, std::uint8_t rights, bool briefly) {
+    std::vector<std::pair<kept_bytes, bool>> all;
+    std::size_t size = 0;
+    for (const nb::handle next : views)
+      size += all.emplace_back(borrow(next), nb::cast<bool>(next.attr("readonly"))).first.bytes.size();
+    return registering(on, size, [all = std::move(all), rights, briefly](const runtime& owner) mutable {
+      std::vector<held_region> made;
+      made.reserve(all.size());
+      for (auto& [kept, readonly] : all)
+        made.push_back(
+            {(briefly ? register_briefly : register_for_long)(owner, std::move(kept), access{rights}), readonly});
+      return made;
     });
   });
   module.def("revoke", [](const handle& on, python_region& exposed) {

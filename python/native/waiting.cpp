@@ -4,13 +4,16 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <climits>
 
 namespace cofab::python {
 namespace {
 
-// The longest that nobody serves the peers, after a blocking call has returned.
+// The native thread takes back a baton that has lain for this long, and looks this often.
 constexpr std::chrono::microseconds lease{200};
+// After a long run of calls it looks less often, since each look by the native thread takes the CPU from the caller.
+constexpr std::chrono::microseconds longest_lease{1000};
 
 }  // namespace
 
@@ -29,11 +32,12 @@ void one_time_event::wait_until(steady_clock::time_point limit) noexcept {
 void baton::lend(const std::function<void()>& then) {
   put_down(false);
   then();
+  const auto began = steady_clock::now();
   std::unique_lock lock(mutex_);
-  for (auto now = steady_clock::now(); place_ == place::borrowed || (place_ == place::lying && now < lies_until_);
+  for (auto now = began; place_ == place::borrowed || (place_ == place::lying && now < lies_until_);
        now = steady_clock::now()) {
     // A borrower does not say that it has gone, which would cost it a system call.
-    returned_.wait_until(lock, place_ == place::lying ? lies_until_ : now + lease);
+    returned_.wait_until(lock, now + std::clamp<steady_clock::duration>((now - began) / 16, lease, longest_lease));
   }
   place_ = place::native;
 }
