@@ -134,7 +134,7 @@ class mesh {
   }
 
   /// Closes now and aborts every session, so that the others see this member as lost. Does nothing on a null mesh.
-  void abort() const noexcept;
+  void abort() const;
 
  private:
   friend struct detail::internals;

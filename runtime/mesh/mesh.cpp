@@ -101,8 +101,10 @@ void mesh::require_other(unsigned rank) const {
   if (rank == this->rank()) raise(errc::out_of_range, "rank {} is this member, which has no session to itself", rank);
 }
 
-void mesh::abort() const noexcept {
-  if (const detail::handle held = core_) held.as<mesh_core>().abort(errc::closed);
+void mesh::abort() const {
+  if (!core_) return;
+  const detail::handle held(&core_.checked("mesh"));
+  held.as<mesh_core>().abort(errc::closed);
 }
 
 void detail::mesh_ready_operation::start() noexcept {

@@ -82,6 +82,11 @@ void allowance::hold_memory(std::size_t kind, std::size_t amount) noexcept {
   if (amount < before) announce_return();
 }
 
+void allowance::wake_the_others() noexcept {
+  const std::scoped_lock lock(group_->mutex_);
+  announce_return();
+}
+
 // A server sees to its own calls when it frees something.
 void allowance::announce_return() noexcept {
   ++group_->returns_;

@@ -89,6 +89,8 @@ class allowance {
   /// From a report that it needs room until `looked`, it is woken at most once.
   [[nodiscard]] bool awaits_room() const noexcept { return awaits_room_; }
   void looked() noexcept { awaits_room_ = false; }
+  /// For when something other than a place or memory has stopped holding their calls back.
+  void wake_the_others() noexcept;
 
  private:
   [[nodiscard]] std::size_t spare(std::size_t usual) const noexcept {

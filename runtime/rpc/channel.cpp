@@ -174,13 +174,13 @@ class channel_core final : public caller_core, public std::enable_shared_from_th
     return static_cast<bool>(next->client);
   }
 
-  // A server that has drained may have a successor on its port, so its keys wait for one dial.
+  // A server that has drained may have a successor on its port, so it is dialled at once, and its keys wait for that.
   void retire(endpoint& lost) {
     if (lost.server().has_been_served()) lost.pauses = {};
     const bool was_well = lost.server().has_been_served() && !lost.server().answers().is_stuck();
     lost.expected_by = was_well ? owner().now() + patience_for_keys_ : time_point::min();
     lost.client = {};
-    lost.next_dial = owner().now() + lost.pauses.next();
+    lost.next_dial = owner().now() + (was_well ? duration::zero() : duration(lost.pauses.next()));
     book_.doubt(lost.given);
   }
 

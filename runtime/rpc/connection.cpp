@@ -112,8 +112,10 @@ void connection::on_left_queues(served_call::window_cost cost) {
   used.freed += cost.bytes;
   --queued_;
   if (server_) server_->count_waiting(1, 0);
-  if (server_ && share_.starved && asked_.empty() && needing_memory_.empty())
+  if (server_ && share_.starved && asked_.empty() && needing_memory_.empty()) {
     server_->shares().set_waiting_for_memory(share_, false);
+    if (allowance* const shared = server_->shares().in_group()) shared->wake_the_others();
+  }
   if (used.freed >= wire::call_window / 4) return_room();
 }
 

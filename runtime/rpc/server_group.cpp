@@ -70,7 +70,10 @@ struct member_drain final : drain_operation {
 
 asio::awaitable<void> drain_at_signal(server_group servers, std::chrono::milliseconds grace, bool& drained) {
   asio::signal_set signals(servers[0].get_executor(), SIGTERM, SIGINT);
-  co_await signals.async_wait(default_token());
+  signals.async_wait([servers](const asio_code& failure, int /*signal*/) {
+    if (!failure) servers.async_drain([](const asio_code& /*result*/) {});
+  });
+  co_await servers[0].async_wait_draining();
   asio_code late;
   auto limit = within(grace, asio::redirect_error(default_token(), late));
   co_await servers.async_drain(limit);

@@ -329,6 +329,23 @@ TEST_CASE("replicas: listeners share a port only if all ask, and a secret is pro
   });
 }
 
+TEST_CASE("replicas: a server that has drained is dialled again without a pause") {
+  stage on;
+  on.run([&]() -> task<> {
+    const store older(on.server);
+    const rpc::channel channel(on.client, older.address);
+    co_await who(channel);
+    co_await older.handlers.async_drain();
+    co_await eventually(on.client, [&] { return on.client.stats().sessions == 0; });
+    const store newer(cofab::runtime(on.io), older.address);
+    const auto has_dialled = [&] { return on.client.stats().sessions != 0; };
+    const started_call call(channel, "who", "");
+    for (int turns = 0; turns < 20 && !has_dialled(); ++turns) co_await on.client.async_sleep(1us);
+    CHECK(has_dialled());
+    CHECK(co_await call.result() == success);
+  });
+}
+
 task<> keep_calling(rpc::channel channel, cofab::region page, const bool& done, std::size_t& calls) {
   while (!done) {
     ++calls;

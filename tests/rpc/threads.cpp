@@ -207,12 +207,12 @@ TEST_CASE("server group: on SIGTERM running calls finish, and a stream ends earl
   });
 }
 
-TEST_CASE("server group: handlers on different threads may each drain it, and are answered") {
+TEST_CASE("server group: handlers on different threads may each drain it under a limit, and that ends its run") {
   running_group other;
   std::latch both(2);
   other.servers.add("leave", [&]() -> task<> {
     both.arrive_and_wait();
-    co_await other.servers.async_drain();
+    co_await other.servers.async_drain(cofab::within(1h));
   });
   stage s;
   other.start();
@@ -222,6 +222,7 @@ TEST_CASE("server group: handlers on different threads may each drain it, and ar
     const started_call second(clients[2], "leave", "");
     CHECK(co_await first.result() == success);
     CHECK(co_await second.result() == success);
+    CHECK(co_await other.end(s.client));
   });
 }
 

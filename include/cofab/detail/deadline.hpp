@@ -26,6 +26,7 @@ class deadline : public operation, public timer {
 
   asio::cancellation_signal signal;
   time_point due;  // Of a `within` further out.
+  asio::cancellation_slot awaited_in;
 
  private:
   bool expired_ = false;
@@ -52,6 +53,7 @@ class deadline_handler {
   [[nodiscard]] cancellation_slot_type get_cancellation_slot() const noexcept { return state_->signal.slot(); }
   [[nodiscard]] loop& owner() const noexcept { return state_->owner(); }
   [[nodiscard]] time_point cofab_deadline() const noexcept { return std::min(state_->expiry(), state_->due); }
+  [[nodiscard]] asio::cancellation_slot cofab_awaited_in() const noexcept { return state_->awaited_in; }
 
   void operator()(Results... results) {
     auto& stored = state_->results.emplace(std::move(results)...);

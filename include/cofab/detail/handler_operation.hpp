@@ -66,6 +66,18 @@ struct associated_deadline {
   }
 };
 
+/// The slot of the coroutine that awaits an operation, even from behind a `within`. It tells which coroutine that is.
+template <class Handler>
+asio::cancellation_slot outermost_slot(const Handler& handler) noexcept {
+  if constexpr (requires { handler.cofab_awaited_in(); }) {
+    return handler.cofab_awaited_in();
+  } else if constexpr (std::same_as<asio::associated_cancellation_slot_t<Handler>, asio::cancellation_slot>) {
+    return asio::get_associated_cancellation_slot(handler);
+  } else {
+    return {};
+  }
+}
+
 /// A handler with its arguments, on its way to the handler's own executor.
 template <class Handler, class Arguments>
 struct bound_handler {
@@ -104,10 +116,7 @@ class handler_operation final : public State {
     ::new (static_cast<void*>(memory.get()))
         handler_operation(home, std::forward<Given>(handler), std::forward<Args>(args)...);
     if constexpr (requires { memory->due; }) memory->due = associated_deadline<Handler>::get(memory->handler_);
-    if constexpr (requires { memory->awaited_in; }) {
-      if constexpr (std::same_as<asio::associated_cancellation_slot_t<Handler>, asio::cancellation_slot>)
-        memory->awaited_in = asio::get_associated_cancellation_slot(memory->handler_);
-    }
+    if constexpr (requires { memory->awaited_in; }) memory->awaited_in = outermost_slot(memory->handler_);
     return *memory.release();
   }
 

@@ -29,8 +29,10 @@ struct group_drain_initiation {
     // The slot is filled first: once the draining starts, the handler may run on another thread.
     const auto cancel = std::make_shared<std::function<void()>>();
     if (slot.is_connected()) slot.assign([cancel](asio::cancellation_type /*type*/) { (*cancel)(); });
-    *cancel = start_drain(
-        *servers, std::make_unique<posted_handler<std::decay_t<Handler>>>(std::forward<Handler>(handler), home), slot);
+    const asio::cancellation_slot awaited_in = outermost_slot(handler);
+    *cancel = start_drain(*servers,
+                          std::make_unique<posted_handler<std::decay_t<Handler>>>(std::forward<Handler>(handler), home),
+                          awaited_in);
   }
 };
 

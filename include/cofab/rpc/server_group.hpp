@@ -30,11 +30,13 @@ class server_group {
   /// cofab::error.
   std::string serve(const std::string& address, const listen_options& how = {}) const;
 
-  /// Runs the group until SIGTERM or SIGINT, drains it for at most `grace`, and closes it. Returns whether it
-  /// drained. Throws as `runtime_group::run` does.
+  /// Runs the group until SIGTERM or SIGINT comes or the program drains or closes it. Then it drains for at most
+  /// `grace`, and closes. Returns whether the calls ended and the clients acknowledged in that time. Throws as
+  /// `runtime_group::run` does.
   bool run(std::chrono::milliseconds grace = std::chrono::seconds(10)) const;
 
-  /// As `server::async_drain`, for every thread. Any thread may start it.
+  /// As `server::async_drain`, for every thread. Any thread may start it, and the group's own may put it
+  /// `within` a limit.
   template <class Token = detail::default_token>
   auto async_drain(Token&& token = {}) const {
     return asio::async_initiate<Token, void(detail::asio_code)>(
