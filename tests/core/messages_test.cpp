@@ -180,8 +180,10 @@ TEST_CASE("a large message goes through frames when either side cannot register 
           tampered_runtime(s.io, controls, {.max_pinned_bytes = at_limit ? 2 * MiB : 64 * MiB});
       s.run_connected([&](session a, session b) -> task<> {
         const std::vector<std::size_t> sizes{3 * MiB, 7, (2 * MiB) + 1};
-        co_await exchange(s.client, a, b, sizes);
         const bool registers = has_rma(a) && (!sender_fails || traits_of(a).registers_local_memory);
+        // A sender registers its bytes only as a rail reaches them.
+        if (registers && sender_fails && !at_limit) co_await warm_rail(s, a);
+        co_await exchange(s.client, a, b, sizes);
         CHECK((failures != 0) == (registers && !at_limit));
         CHECK((a.stats().frames_sent > 70) == (registers || !has_rma(a)));
       });
