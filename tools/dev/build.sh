@@ -54,7 +54,9 @@ configure() {
   # The installed files find each other by relative paths, so `install` can put them under any prefix.
   local options=(--prefix=/ --libdir=lib --wrap-mode=nodownload) compiler=${CXX:-g++} recipe
   describe_build
-  options+=(-Dunity=on -Dunity_size=16) # Asio's headers take most of the time, so files are compiled together.
+  # Asio's headers take most of the time, so files are compiled together: fewer at once where one is often edited.
+  if [[ $build_name =~ ^(release|checked|lint) ]]; then options+=(-Dunity_size=16); else options+=(-Dunity_size=64); fi
+  options+=(-Dunity=on)
   if have ccache; then compiler="ccache $compiler"; fi
   recipe="PKG_CONFIG_PATH=${PKG_CONFIG_PATH-} $compiler ${options[*]}"
   if have dpkg-query; then recipe+=" without $(missing_packages "${optional_packages[@]}" | xargs)"; fi

@@ -39,8 +39,9 @@ suite_in_guest() {
   shift
   local guest=(env --chdir "$build_dir" "$root/tools/guest/run" "$driver" env "$@")
   local only=()
-  # With other settings than the plain ones, CI spares the emulator the tests that do not move memory.
-  [[ $# == 0 || -z ${BRIEF_GUEST_SUITES-} ]] || only=('--source-file=*/rma_test.cpp,*/rails_test.cpp,*/safety_test.cpp,*/messages_test.cpp')
+  # Other than on plain Soft-RoCE, CI spares the emulator the tests that do not move memory.
+  [[ $driver$# == rxe0 || -z ${BRIEF_GUEST_SUITES-} ]] ||
+    only=('--source-file=*/rma_test.cpp,*/rails_test.cpp,*/safety_test.cpp,*/messages_test.cpp')
   counted "the suite on $driver" "${guest[@]}" tests/cofab_tests "${only[@]}"
   if [[ $driver == rxe && $# == 0 ]]; then
     # Preloaded, the stand-in gives Soft-RoCE dmabufs.
