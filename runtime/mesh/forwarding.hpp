@@ -3,6 +3,7 @@
 #include <deque>
 #include <functional>
 
+#include <cofab/error.hpp>
 #include <cofab/session.hpp>
 
 #include "mesh/byte_run.hpp"
