@@ -54,8 +54,8 @@ configure() {
   # The installed files find each other by relative paths, so `install` can put them under any prefix.
   local options=(--prefix=/ --libdir=lib --wrap-mode=nodownload) compiler=${CXX:-g++} recipe
   describe_build
-  # Asio's headers take most of the time, so files are compiled together: fewer at once where one is often edited.
-  if [[ $build_name =~ ^(release|checked|lint) ]]; then options+=(-Dunity_size=16); else options+=(-Dunity_size=64); fi
+  # Asio's headers take most of the time, so files are compiled together, and more at once where none is optimised.
+  if [[ $build_name =~ ^(sanitized|threads|boost)$ ]]; then options+=(-Dunity_size=64); else options+=(-Dunity_size=16); fi
   options+=(-Dunity=on)
   if have ccache; then compiler="ccache $compiler"; fi
   recipe="PKG_CONFIG_PATH=${PKG_CONFIG_PATH-} $compiler ${options[*]}"
