@@ -80,6 +80,17 @@ class Iterating(Face[T], Generic[T, R]):
         return self._next(self._of, None)  # type: ignore[no-any-return]
 
 
+class Stepping(Iterating[T, R]):
+    """One whose object has no other way to wait for a single value."""
+
+    def next(self, *, timeout: float | None = None) -> R | None:
+        """The next value, or None after the last."""
+        try:
+            return self._next(self._of, timeout)  # type: ignore[no-any-return]
+        except StopIteration:
+            return None
+
+
 def behind(value: Any) -> Any:
     if isinstance(value, Face):
         return value._of

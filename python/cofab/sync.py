@@ -27,7 +27,7 @@ from ._errors import (
     Refused,
     TimedOut,
 )
-from ._faces import Closing, Face, Iterating, attribute, behind, blocking, same
+from ._faces import Closing, Face, Iterating, Stepping, attribute, behind, blocking, same
 from ._job import Job
 from ._memory import RemoteRegion
 from ._mesh import MeshEvent
@@ -206,7 +206,7 @@ class Pool(Face[_pool.Pool], of=_pool.Pool):
     memory = same(_pool.Pool.memory, _region)
 
 
-class Reader(Closing[_client.Reader], Iterating[_client.Reader, memoryview], of=_client.Reader):
+class Reader(Closing[_client.Reader], Stepping[_client.Reader, memoryview], of=_client.Reader):
     """The items of a call, from `Client.stream`, for `for`. A failure is raised after the items before it.
 
     A stream that lends memory stops, and the loan is back, as soon as a wait times out, a `for` is left in any way, or
@@ -215,13 +215,6 @@ class Reader(Closing[_client.Reader], Iterating[_client.Reader, memoryview], of=
 
     result = attribute("result", _client.Reader)
     close = blocking(_client.Reader.close)
-
-    def next(self, *, timeout: float | None = None) -> memoryview | None:
-        """The next item, or None after the last."""
-        try:
-            return self._next(self._of, timeout)  # type: ignore[no-any-return]
-        except StopIteration:
-            return None
 
     def __iter__(self) -> Iterator[memoryview]:
         items = aiter(self._of)  # Which takes a loan back when it is dropped.
@@ -261,15 +254,8 @@ class Channel(Caller, of=_client.Channel):
     set_addresses = same(_client.Channel.set_addresses)
 
 
-class MeshEvents(Iterating[Any, MeshEvent]):
-    """Members' comings and goings, oldest first, for `for`, until the mesh closes."""
-
-    def next(self, *, timeout: float | None = None) -> MeshEvent | None:
-        """The next event, or None once the mesh has closed. A timeout loses none."""
-        try:
-            return self._next(self._of, timeout)  # type: ignore[no-any-return]
-        except StopIteration:
-            return None
+class MeshEvents(Stepping[Any, MeshEvent]):
+    """Members' comings and goings, oldest first, for `for`, until the mesh closes. A timeout loses none."""
 
     def _mutex(self) -> AbstractContextManager[object]:
         return self._of._mesh._events.mutex  # type: ignore[no-any-return]
