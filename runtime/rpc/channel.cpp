@@ -190,7 +190,8 @@ class channel_core final : public caller_core, public std::enable_shared_from_th
     };
     runtime_.async_connect(target->address, continuation(*this, dialled, target->dial.slot()));
     target->dialling = true;
-    if (!target->expected_by) target->expected_by = owner().now() + patience_for_keys_;
+    if (target->expected_by) return mark<"a channel dials a server again">();
+    target->expected_by = owner().now() + patience_for_keys_;
   }
 
   void on_dialled(endpoint& target, std::error_code result, const session& made) {

@@ -4,6 +4,7 @@
 #include "rpc/answer_watch.hpp"
 #include "rpc/fixture.hpp"
 #include "rpc/key_score.hpp"
+#include "support/marks.hpp"
 #include "support/process.hpp"
 
 namespace test {
@@ -338,7 +339,9 @@ TEST_CASE("replicas: a server that has drained is dialled again without a pause"
     co_await older.handlers.async_drain();
     co_await eventually(on.client, [&] { return on.client.stats().sessions == 0; });
     const store newer(cofab::runtime(on.io), older.address);
-    const auto has_dialled = [&] { return on.client.stats().sessions != 0; };
+    // Its sessions would not show it in time: on verbs, a dial begins on another thread.
+    const auto& dials = cofab::detail::count_of_mark<"a channel dials a server again">.times;
+    const auto has_dialled = [&dials, before = dials.load()] { return dials != before; };
     const started_call call(channel, "who", "");
     for (int turns = 0; turns < 20 && !has_dialled(); ++turns) co_await on.client.async_sleep(1us);
     CHECK(has_dialled());
