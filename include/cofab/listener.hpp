@@ -18,6 +18,7 @@ struct yielding_session : State {
 
 }  // namespace detail
 
+/// How a listener takes its port.
 struct listen_options {
   /// Shares the port with other listeners of this user that ask for it too, so that a new process can listen before the
   /// old one has gone. The kernel spreads clients over them. Connected endpoints on an RDMA device cannot do that, and

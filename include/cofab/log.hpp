@@ -6,7 +6,13 @@
 
 namespace cofab {
 
-enum class log_level : std::uint8_t { debug, info, warning, off };
+/// How severe a line of the log is. `COFAB_LOG` takes the same names.
+enum class log_level : std::uint8_t {
+  debug,    ///< Every event of a connection.
+  info,     ///< Such as a lost session.
+  warning,  ///< What an operator should look into.
+  off,      ///< As the least severe level, it silences the log.
+};
 
 /// Receives one line of text, without its newline. Called on runtimes' threads, one call at a time.
 /// It must not call into cofab. If it throws, the line goes to standard error.

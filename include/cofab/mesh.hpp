@@ -36,14 +36,17 @@ class mesh {
 
   /// Takes its rank and the addresses from the innermost launcher, and blocks until every rank has made this call. It
   /// listens on `host`, or else on an address that it picks. If the runtime has no secret, the ranks share a new one,
-  /// for the mesh's sessions. Throws cofab::error.
+  /// for the mesh's sessions. It gives up after 12 times `connect_timeout`. Throws cofab::error.
   [[nodiscard]] static mesh from_launcher(const runtime& on, const std::string& host = {});
 
   explicit operator bool() const noexcept { return static_cast<bool>(core_); }
   [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(core_, "mesh"); }
 
+  /// This member's place in `addresses`.
   [[nodiscard]] unsigned rank() const;
+  /// How many members there are.
   [[nodiscard]] unsigned size() const;
+  /// Each member's "host:port", by rank.
   [[nodiscard]] std::vector<std::string> addresses() const;
 
   /// The session to a member. While the member is down, that is its last session if messages remain to be read there,
@@ -109,7 +112,13 @@ class mesh {
   /// member has all the bytes. After a failure the regions may hold any part of them, and nothing more lands.
   ///
   /// Nothing is written, and every member fails, if they differ in the root or the total, or if one's regions are
-  /// null, another runtime's, or (other than at the root) read-only or overlapping. That does not count as a loss.
+  /// null, another runtime's, or (other than at the root) read-only or overlapping. That does not count as a loss. The
+  /// code is errc::invalid_argument, errc::access_denied, errc::null_handle, errc::foreign_region or
+  /// errc::out_of_range. A member that cannot go on later, as when its GPU fails, gets that code itself and counts as
+  /// lost.
+  ///
+  /// A receiver registers its memory a second time as the bytes come, about 64 MiB at once, which on an RDMA NIC counts
+  /// towards `ulimit -l`. Stopping a failed broadcast can close rails, which open again.
   ///
   /// Completes with `(std::exception_ptr)`, which holds a cofab::error that names the member at fault. Otherwise it
   /// fails and cancels as `async_barrier`.

@@ -32,6 +32,7 @@ class message {
  public:
   message() = default;
 
+  /// Copies the bytes.
   message(const message& other) : block_(other.block_ ? detail::copy_message(other.bytes()) : nullptr) {}
   message(message&& other) noexcept : block_(std::exchange(other.block_, nullptr)) {}
   message& operator=(message other) noexcept {
@@ -42,7 +43,9 @@ class message {
     if (block_) detail::release_message(block_);
   }
 
+  /// In bytes.
   [[nodiscard]] std::size_t size() const noexcept { return block_ ? block_->size : 0; }
+  /// They last as long as the message.
   [[nodiscard]] std::span<const std::byte> bytes() const noexcept { return {block_ ? block_->data : nullptr, size()}; }
   /// The same bytes as characters.
   [[nodiscard]] std::string_view text() const noexcept {

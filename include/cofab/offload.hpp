@@ -26,6 +26,7 @@ auto offload(asio::any_io_executor pool, Function&& function, Token&& token = {}
   return begin();
 }
 
+/// As above, on the pool's executor.
 template <std::derived_from<asio::execution_context> Pool, class Function, class Token = detail::default_token>
 auto offload(Pool& pool, Function&& function, Token&& token = {}) {
   return offload(asio::any_io_executor(pool.get_executor()), std::forward<Function>(function),

@@ -19,28 +19,36 @@ enum class endpoint_kind : std::uint8_t {
 };
 
 /// How the loop waits for libfabric. The program's own sockets and timers stay on Asio's epoll with either.
-enum class event_loop_kind : std::uint8_t { io_uring, epoll };
+enum class event_loop_kind : std::uint8_t {
+  io_uring,  ///< On a small io_uring of its own.
+  epoll,     ///< On Asio's epoll, which also works where io_uring is denied.
+};
 
-/// A runtime's settings. A field left unset is read from COFAB_<FIELD>, and otherwise has the default given here.
-/// A COFAB_ variable that names no setting is errc::invalid_option.
+/// A runtime's settings. A field left unset is read from the environment, as in `COFAB_PEER_TIMEOUT=2s` or
+/// `COFAB_MAX_MESSAGE_SIZE=64MiB`, and otherwise has the default given here. A bare time there is in milliseconds, or
+/// for `spin` in microseconds.
+///
+/// A `COFAB_` variable that names no setting is errc::invalid_option. Those that Kubernetes makes for a service are let
+/// be, as are `COFAB_ROOT`, `COFAB_DIR`, `COFAB_HOME` and `COFAB_VERSION`.
 struct options {
   /// A libfabric provider ("tcp", "verbs", "efa", ...), or "shm" for shared memory and nothing else. Default: verbs for
   /// an address on an RDMA NIC, else tcp.
   std::optional<std::string> provider{};
   /// RDMA devices or network interfaces to use. Default: every active one.
   std::optional<std::vector<std::string>> nics{};
-  /// Default: connected where cofab can use that, else connectionless.
+  /// Default: connected where cofab can use that, else connectionless. tcp, verbs, efa and cxi have no scalable
+  /// endpoints, and only the sockets provider's have been tested.
   std::optional<endpoint_kind> endpoints{};
   /// How long to poll after activity before sleeping; 0 never spins. Up to 250 us, which is the default, the loop
   /// stops spinning for as long as that costs more than it saves. A longer spin is always spun in full.
   std::optional<std::chrono::microseconds> spin{};
   /// Bounds name resolution, connection and handshake together. Default: 5 s.
   std::optional<std::chrono::milliseconds> connect_timeout{};
-  /// How long a silent peer is taken to be alive. Default: 10 s.
+  /// How long a silent peer is taken to be alive. Blocking your loop this long loses its sessions. Default: 10 s.
   std::optional<std::chrono::milliseconds> peer_timeout{};
   /// How long a cancelled operation that the fabric holds may take before it is cut off. Default: 100 ms.
   std::optional<std::chrono::milliseconds> cancel_grace{};
-  /// A session's limit is the lower of its two ends'. Default: 1 GiB.
+  /// The largest message, in bytes. A session's limit is the lower of its two ends'. Default: 1 GiB.
   std::optional<std::size_t> max_message_size{};
 
   /// Sessions open at once. Default: 16,384.
@@ -68,15 +76,21 @@ struct options {
   /// the lower of its two ends'. Default: one for each usable NIC.
   std::optional<std::size_t> max_rails{};
   /// The IP traffic class of connected endpoints, up to 255: four times the DSCP, and the ECN bits. A RoCE network
-  /// usually keeps one class lossless. Default: the kernel's.
+  /// usually keeps one class lossless. It is refused on connectionless endpoints and on providers other than tcp and
+  /// verbs, and has been tested only on tcp. Default: the kernel's.
   std::optional<std::size_t> traffic_class{};
   /// libfabric's authorization key for the domain, which on Slingshot chooses the VNI. COFAB_AUTH_KEY is in
   /// hexadecimal. Default: the provider's.
   std::optional<std::vector<std::byte>> auth_key{};
-  /// The runtimes of one io_context share it. Default: io_uring, or epoll where the kernel refuses that.
+  /// How the loop waits, which the runtimes of one io_context share. Default: io_uring, or epoll where the kernel
+  /// refuses that.
   std::optional<event_loop_kind> event_loop{};
   /// Pinned host memory through which GPU memory is copied, whatever the number of sessions and transfers. It is taken
-  /// as it is needed, and is at least 2 MiB. Default: 256 MiB.
+  /// as it is needed, and is at least 2 MiB. A group shares it. Default: 256 MiB.
+  ///
+  /// Half is for the runtime's own operations, and half for its peers'. A session takes at most 16 MiB of each half,
+  /// and less as that fills. When it is full, sessions wait in turn. A frozen peer holds its share until
+  /// `peer_timeout`, so about 18 at once, or one with the least budget, can make the others wait that long.
   std::optional<std::size_t> max_staging_bytes{};
   /// Lets the NICs that can reach a GPU's memory do so. With false, all of it is staged. Default: true.
   std::optional<bool> gpu_direct{};

@@ -43,11 +43,14 @@ class prometheus_exporter {
 
   /// Adds its methods' figures, with `name` as their label "service". It replaces one of its kind that had that name.
   void watch(const std::string& name, const rpc::server& server) { add(servers_, name, server, server.get_executor()); }
+  /// As above, with the sums over a group's servers.
   void watch(const std::string& name, const rpc::server_group& servers) {
     add(servers_, name, servers, servers[0].get_executor());
   }
+  /// As above, for a client or a channel.
   void watch(const std::string& name, const rpc::caller& caller) { add(callers_, name, caller, caller.get_executor()); }
 
+  /// The port that was really bound.
   [[nodiscard]] int port() const { return listening_.port(); }
 
  private:

@@ -14,13 +14,15 @@ class region {
   region() = default;
 
   explicit operator bool() const noexcept { return view_.state != nullptr; }
+  /// In bytes; 0 for a null region.
   [[nodiscard]] std::size_t size() const noexcept { return bytes().size(); }
-  /// On a GPU these are device addresses, for kernels and CUDA's copies. Give cofab the region itself.
+  /// The memory itself. On a GPU these are device addresses, for kernels and CUDA's copies. Give cofab the region
+  /// itself.
   [[nodiscard]] std::span<std::byte> bytes() const noexcept {
     return view_.state ? view_.bytes : std::span<std::byte>{};
   }
 
-  /// Shares this region's ownership and key. Throws errc::out_of_range.
+  /// A part of the region, which shares its ownership and key. Throws errc::out_of_range.
   [[nodiscard]] region slice(std::size_t offset, std::size_t size) const;
 
   /// The number of the GPU whose memory this is; none for the host's.
@@ -60,10 +62,11 @@ class region {
 /// One entry of a batched read or write: `local.size()` bytes move.
 struct transfer {
   transfer() = default;
+  /// Pairs local memory with the peer's.
   transfer(region here, remote_region there) noexcept : local(std::move(here)), remote(std::move(there)) {}
 
-  region local;
-  remote_region remote;
+  region local;          ///< The source of a write, or the target of a read.
+  remote_region remote;  ///< At least as large as `local`.
 };
 
 }  // namespace cofab

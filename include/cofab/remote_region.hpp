@@ -9,7 +9,12 @@
 namespace cofab {
 
 /// What peers may do to a region.
-enum class access : std::uint8_t { local, remote_read, remote_write, remote_read_write };
+enum class access : std::uint8_t {
+  local,              ///< Nothing. The region serves only its owner's operations.
+  remote_read,        ///< Read it.
+  remote_write,       ///< Write it.
+  remote_read_write,  ///< Read it, write it, and use atomics on it.
+};
 
 namespace detail {
 struct internals;
@@ -25,14 +30,15 @@ class remote_region {
   remote_region() = default;
 
   explicit operator bool() const noexcept { return descriptor_ != nullptr; }
+  /// In bytes.
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
 
-  /// Throws errc::out_of_range.
+  /// Names a part of the same memory. Throws errc::out_of_range.
   [[nodiscard]] remote_region slice(std::size_t offset, std::size_t size) const;
 
   /// Bytes to send or store. Every later version of cofab decodes them.
   [[nodiscard]] std::vector<std::byte> encode() const;
-  /// Throws errc::invalid_descriptor.
+  /// The reverse of `encode`. Throws errc::invalid_descriptor.
   static remote_region decode(std::span<const std::byte> bytes);
 
  private:

@@ -71,6 +71,7 @@ class runtime {
   /// The options in force, with every field set except `secret`, `auth_key` and those left to the runtime's choice.
   [[nodiscard]] options settings() const;
 
+  /// The sums over every session that it has had, and its own figures.
   [[nodiscard]] runtime_stats stats() const;
 
  private:

@@ -11,13 +11,20 @@ namespace rpc {
 class server_group;
 }
 
+/// Where a group's threads run.
 enum class affinity : std::uint8_t {
-  any_cpu,
+  any_cpu,       ///< Wherever the kernel puts them.
   one_cpu_each,  ///< Thread n stays on the nth CPU that the creating thread may use; `taskset` chooses which those are.
 };
 
 /// Several runtimes, each with an io_context and a thread of its own. They share their NICs and their regions: one that
 /// any of them allocates may be used by all, and its descriptor is good on a session with any of them.
+///
+/// From libfabric 1.18 on tcp, and 1.19 on RDMA NICs, each thread has a domain of its own, and a region then counts
+/// against `ulimit -l` once for each thread. Past 64 domains on RDMA NICs, threads share them.
+///
+/// Small messages and transfers take no lock of cofab's, except on a thread's first use of a region. Threads that share
+/// one remote_region share its reference count, so decode a copy on each.
 class runtime_group {
  public:
   /// Opens the NICs, and starts no thread yet. `max_pinned_bytes` is for the whole group, and the other limits for each
@@ -28,10 +35,11 @@ class runtime_group {
   runtime_group& operator=(const runtime_group&) = delete;
   ~runtime_group();
 
+  /// How many threads, and so runtimes, it has.
   [[nodiscard]] std::size_t size() const noexcept;
 
-  /// During `run`, other threads may call only its `allocate`, `register_memory`, `settings` and `get_executor`. Throws
-  /// errc::out_of_range.
+  /// One thread's runtime. During `run`, other threads may call only its `allocate`, `register_memory`, `settings` and
+  /// `get_executor`. Throws errc::out_of_range.
   [[nodiscard]] const runtime& operator[](std::size_t index) const;
 
   /// Listens on one address, with a listener for each runtime. Those that are open get the clients in turn. Call it

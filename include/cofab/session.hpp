@@ -106,6 +106,7 @@ class session {
  public:
   using executor_type = asio::io_context::executor_type;
 
+  /// How many lanes a session has.
   static constexpr unsigned lane_count = 4;
 
   session() = default;
@@ -272,8 +273,9 @@ class session {
 
   /// The same session, with its messages on another of its `lane_count` lanes. Each lane has its own order and its own
   /// back-pressure, so one that is not being read holds up no other. Lane 0 is the default and lane 1 is free for
-  /// applications; the mesh uses 3, and RPC 0 and 2, where a receive then fails with errc::lane_in_use. Lanes other
-  /// than 0 buffer less. Throws errc::out_of_range.
+  /// applications; the mesh uses 3, and RPC 0 and 2, where a receive then fails with errc::lane_in_use. Lane 0 holds
+  /// 512 KiB of unread messages, and treats one over 128 KiB as large. The others hold 32 KiB, and treat one over 8 KiB
+  /// as large. Throws errc::out_of_range.
   [[nodiscard]] session lane(unsigned index) const;
 
   /// False once either side has begun to close, or the session has failed.
@@ -284,6 +286,7 @@ class session {
   [[nodiscard]] std::string provider() const;
   /// The other end, as a numeric "host:port".
   [[nodiscard]] std::string peer_address() const;
+  /// What the session has done, on all its lanes.
   [[nodiscard]] session_stats stats() const;
   /// Every pair of addresses that this side knows of: all that it considered if it dialled, and otherwise those that
   /// the peer has used. Empty for a session that takes no rails.

@@ -59,28 +59,29 @@ struct runtime_stats : session_stats {
 
 /// How one of this process's GPUs meets a NIC, as its latest region found.
 struct gpu_path {
-  int gpu = 0;
+  int gpu = 0;          ///< As CUDA numbers them.
   bool direct = false;  ///< Otherwise its bytes are staged through host memory.
   std::string reason;   ///< Why they are.
 };
 
 /// A pair of addresses between which a session has, or could have, a rail.
 struct rail_status {
+  /// Whether the pair is in use.
   enum class state_type : std::uint8_t {
     idle,        ///< No rail is needed on it now.
     connecting,  ///< A rail is being opened.
-    open,
-    failed,   ///< It is down, or its last rail failed. It will be tried again.
-    refused,  ///< It is never used.
+    open,        ///< It has a rail.
+    failed,      ///< It is down, or its last rail failed. It will be tried again.
+    refused,     ///< It is never used.
   };
 
-  std::string local_address;  ///< A numeric host; empty if none pairs with the peer's.
-  std::string peer_address;   ///< A numeric host.
-  state_type state = state_type::idle;
-  std::uint64_t bytes = 0;  ///< That this side's reads, writes and large messages have moved on it.
-  std::uint64_t failures = 0;
-  std::string reason;            ///< Why it is refused, or last failed.
-  std::vector<gpu_path> gpus{};  ///< For each GPU that the runtime has had a region on.
+  std::string local_address;            ///< A numeric host; empty if none pairs with the peer's.
+  std::string peer_address;             ///< A numeric host.
+  state_type state = state_type::idle;  ///< At the time of the call.
+  std::uint64_t bytes = 0;              ///< That this side's reads, writes and large messages have moved on it.
+  std::uint64_t failures = 0;           ///< Times that a rail on it has failed.
+  std::string reason;                   ///< Why it is refused, or last failed.
+  std::vector<gpu_path> gpus{};         ///< For each GPU that the runtime has had a region on.
 };
 
 namespace detail {

@@ -11,6 +11,7 @@ namespace cofab {
 class stream {
  public:
   using executor_type = asio::io_context::executor_type;
+  /// For `asio::ssl::stream`, which encrypts this stream alone, and not remote reads or writes.
   using lowest_layer_type = stream;
 
   stream() = default;
@@ -19,7 +20,9 @@ class stream {
 
   explicit operator bool() const noexcept { return static_cast<bool>(core_); }
   [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(core_, "stream"); }
+  /// The stream itself.
   [[nodiscard]] stream& lowest_layer() noexcept { return *this; }
+  /// As above.
   [[nodiscard]] const stream& lowest_layer() const noexcept { return *this; }
 
   /// Reads at least one byte. One read may be pending at a time; a second gets asio::error::in_progress.

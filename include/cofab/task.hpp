@@ -16,6 +16,7 @@ namespace cofab {
 /// asio::error::operation_aborted without starting; `get_executor()`, on which other operations resume it; and
 /// `cofab_abandoned()`, which is called in place of resuming it when the io_context is destroyed.
 struct use_awaiter_t {};
+/// The token itself. cofab::use_awaiter_t has the rules.
 inline constexpr use_awaiter_t use_awaiter;
 
 /// A coroutine that starts when another task awaits it, or when it is given to `spawn`. Like a function call, each
@@ -23,6 +24,7 @@ inline constexpr use_awaiter_t use_awaiter;
 template <class T = void>
 class [[nodiscard]] task {
  public:
+  /// For the compiler.
   using promise_type = detail::task_promise<T>;
 
   task() = default;
@@ -94,6 +96,7 @@ auto spawn(asio::any_io_executor executor, task<T> body, Token&& token = {}) {
       detail::spawn_initiation{std::move(executor)}, token, std::move(body));
 }
 
+/// As above, on the context's executor.
 template <class T, class Token = detail::default_token>
 auto spawn(asio::io_context& io, task<T> body, Token&& token = {}) {
   return spawn(asio::any_io_executor(io.get_executor()), std::move(body), std::forward<Token>(token));

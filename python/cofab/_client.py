@@ -185,7 +185,7 @@ class Caller:
 
         An array or tensor that is lent is registered for this call, and the handler may read and write it.
 
-        Once the await has ended, for any reason, the server no longer touches what was lent. Cancelling cancels the
+        Once the call has ended, for any reason, the server no longer touches what was lent. Cancelling cancels the
         handler. `timeout` is in seconds and travels with the call, so the server can skip work that would be late.
         Raises HandlerError if the handler raised.
 

@@ -6,7 +6,8 @@ from typing import Any
 class Error(Exception):
     """The base of cofab's exceptions.
 
-    `code` is the name that docs/errors.md lists, such as "peer_lost". Where there is a matching one, `errno` is set.
+    `code` is the name of a C++ `cofab::errc`, such as "peer_lost", or else "eof" or "operation_aborted". Where there is
+    a matching one, `errno` is set.
     """
 
     code: str

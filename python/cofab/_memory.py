@@ -120,7 +120,7 @@ class Region(_native.Region):
         return self._part(self._after(handle), (*self._streams, stream))
 
     async def ready(self) -> None:
-        """Waits as an operation on this region would. Peers do not wait for your streams, so await this before you tell
+        """Waits as an operation on this region would. Peers do not wait for your streams, so use this before you tell
         one that the memory is ready.
         """
         await perform(_native.wait_ready(self._runtime, local(self, "region")))

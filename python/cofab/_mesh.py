@@ -21,15 +21,18 @@ from ._tree import MAX_BYTES, Tree
 
 @dataclass(frozen=True)
 class MeshEvent:
-    """A member came up or went down. Each member's events alternate, starting with up."""
+    """A member came up or went down. Each member's events alternate, starting with up.
+
+    `rank` is the member's, and `up` says which happened. With `restarted`, it is not the process that last had this
+    rank, so that one's remote regions are gone. `incarnation` is random, and the same for the whole life of the
+    member's mesh. `reason` says why it went down.
+    """
 
     rank: int
     up: bool
     restarted: bool
-    """It is not the process that last had this rank, so that one's remote regions are gone."""
     incarnation: int
     reason: str
-    """Why it went down."""
 
 
 def _holds_own_messages(session: Session) -> bool:

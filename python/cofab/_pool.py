@@ -24,7 +24,10 @@ class Pool:
         )
 
     async def acquire(self) -> Region:
-        """Takes a block, and waits in turn if all are out. Cancelling loses no block."""
+        """Takes a block, and waits in turn if all are out. Cancelling loses no block.
+
+        Hold the block in `with`, since an exception's traceback can otherwise keep it from the pool for long.
+        """
         return Region(await perform(_native.acquire(self._handle)), self._handle, is_block=True)
 
     def available(self) -> int:

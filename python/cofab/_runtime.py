@@ -24,7 +24,7 @@ EventLoop: TypeAlias = Literal["io_uring", "epoll"]
 class Runtime:
     """Opens the NICs, and runs their sessions on a native thread that never takes the GIL.
 
-    The options are those of C++'s `cofab::options`, with times in seconds. One that is not given is read from COFAB_
+    The options are those of C++'s `cofab::options`, with times in seconds. One that is not given is read from `COFAB_`
     and its name in capitals. Only the default of `spin` differs: it is 0, which leaves the cores to Python.
 
     Use it in `async with`, or await `close`. It belongs to no one event loop.
@@ -150,6 +150,10 @@ class Runtime:
         The object stays alive, and refuses to be resized or moved, for as long as the fabric can reach it. Registering
         is slow, so register a few large arrays and slice the regions. With memory on a GPU, it also waits for the
         current stream.
+
+        To refuse a tensor's `share_memory_`, cofab wraps the two methods of `torch.UntypedStorage` that move a storage.
+        A tensor that has been registered stays unresizable, as after `Tensor.numpy`. On a GPU cofab wraps `resize_`
+        instead, which does not stop an `out=` argument from growing it.
         """
         rights(access)  # Which refuses None too.
         return register(self._handle, memory, access)

@@ -98,7 +98,10 @@ class Session:
         """Sends a NumPy array or a PyTorch tensor, or dicts, lists and tuples of those and of plain values.
 
         Plain values are None, booleans, numbers, strings and bytes. The tensors are read in place until this returns.
-        If it is cancelled, the peer gets the whole tree, nothing, or an error that says so.
+        If it is cancelled, the peer gets the whole tree, nothing, or an error with the code "outcome_unknown".
+
+        Keys are strings or integers. Keys and plain values may take 16 MiB together, and nest 64 deep. Tensors under
+        256 KiB share a transfer, and strided ones are copied on the way. Tied tensors travel once, and arrive tied.
         """
         await send_tree(self._lane, tree)
 
@@ -110,7 +113,10 @@ class Session:
         A tree that is refused stays queued, with nothing written, and the error names the key.
 
         Cancelling loses nothing, unless part of `into` has been filled. The next call then drops the rest of that tree,
-        and raises. So a blocking call's timeout is put off while the tree keeps landing.
+        and raises. So a blocking call's timeout is put off while parts land within a second of each other. With
+        asyncio, put a short timeout around `wait_readable` instead.
+
+        If tensors share memory only in `into`, and the sender's values for them differ, this raises after writing.
         """
         return await receive_tree(self._lane, into, device, max_bytes)
 
@@ -152,7 +158,7 @@ class Session:
     async def write(self, source: Region, target: RemoteRegion) -> None:
         """Writes all of `source` to the start of `target`. When this returns, the bytes have landed.
 
-        A write that is cancelled or fails may be partly applied. `source` is free again once the await has ended.
+        A write that is cancelled or fails may be partly applied. `source` is free again once this has ended.
         """
         await perform(self._write(source, target))
 
@@ -160,7 +166,7 @@ class Session:
         return self._native.write(self._lane.number, local(source, "source"), remote_of(target, "target"))
 
     async def read(self, source: RemoteRegion, target: Region) -> None:
-        """Fills all of `target` from the start of `source`. Nothing lands in `target` after the await has ended."""
+        """Fills all of `target` from the start of `source`. Nothing lands in `target` after this has ended."""
         await perform(self._read(source, target))
 
     def _read(self, source: RemoteRegion, target: Region) -> _native.Operation[None]:

@@ -86,10 +86,13 @@ class payload {
  public:
   payload() = default;
 
+  /// In bytes.
   [[nodiscard]] std::size_t size() const noexcept { return bytes().size(); }
+  /// They last as long as the payload.
   [[nodiscard]] std::span<const std::byte> bytes() const noexcept {
     return whole_.size() > skipped_ ? whole_.bytes().subspan(skipped_) : std::span<const std::byte>{};
   }
+  /// The same bytes as characters.
   [[nodiscard]] std::string_view text() const noexcept {
     return {reinterpret_cast<const char*>(bytes().data()), size()};
   }
@@ -103,8 +106,14 @@ class payload {
   std::size_t skipped_ = 0;
 };
 
-/// Numbers, strings, containers, optionals, variants, tuples and plain structs of those need nothing from you. For any
-/// other type, specialise this with:
+/// Numbers, strings, containers, optionals, variants, tuples and plain structs of those need nothing from you. Nor do
+/// enums, `std::chrono` times, remote_region and protobuf messages. A plain struct has up to 24 public fields, and no
+/// base. Another trivially copyable class needs a `constexpr` constructor, and no pointer, union, `bool` or padding.
+///
+/// Bytes that are no value of their type, such as a `bool` of 2, fail with errc::invalid_encoding. An enum with an
+/// underlying type has every value of that type. A vector of structs that have no padding is one copy.
+///
+/// For any other type, specialise this with:
 ///
 ///     static void encode(const T& value, rpc::output& out);
 ///     static T decode(std::span<const std::byte> bytes);  // Throws if they are not a T.
@@ -145,6 +154,7 @@ concept view_like = std::ranges::view<T> || asio_buffer<T> || (text_like<T> && s
 
 }  // namespace detail
 
+/// \cond
 template <detail::text_like T>
 struct codec<T> {
   static void encode(std::string_view value, output& out) { out.append(std::as_bytes(std::span(value))); }
@@ -191,5 +201,6 @@ struct codec<T> {
  private:
   static constexpr std::size_t largest = std::numeric_limits<int>::max();
 };
+/// \endcond
 
 }  // namespace cofab::rpc

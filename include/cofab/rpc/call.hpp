@@ -11,12 +11,13 @@ namespace cofab::rpc {
 /// One entry of a handler's batch: `local.size()` bytes move to or from lent piece number `piece`, at `offset` in it.
 struct transfer {
   transfer() = default;
+  /// Pairs local memory with a place in the loan.
   transfer(region here, std::size_t number, std::size_t at = 0) noexcept
       : local(std::move(here)), piece(number), offset(at) {}
 
-  region local;
-  std::size_t piece = 0;
-  std::size_t offset = 0;
+  region local;            ///< The handler's own memory.
+  std::size_t piece = 0;   ///< Counted from 0.
+  std::size_t offset = 0;  ///< In bytes.
 };
 
 namespace detail {
@@ -75,6 +76,7 @@ class call {
 
   /// When the caller gives up, on this runtime's clock. The handler is cancelled then.
   [[nodiscard]] std::optional<std::chrono::steady_clock::time_point> deadline() const;
+  /// What the caller gave, after any hook.
   [[nodiscard]] const rpc::metadata& metadata() const;
   /// The deadline and the metadata, for a call to the next hop.
   [[nodiscard]] call_options onward() const;
@@ -118,7 +120,7 @@ class call {
 
   /// How many pieces the caller lent.
   [[nodiscard]] std::size_t pieces() const;
-  /// Throws errc::out_of_range.
+  /// In bytes. Throws errc::out_of_range.
   [[nodiscard]] std::size_t piece_size(std::size_t piece) const;
 
   /// Writes every entry into the caller's memory, in no particular order. Success means that they have landed.

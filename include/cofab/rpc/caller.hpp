@@ -28,16 +28,19 @@ class caller {
   auto async_call(std::string_view name, Given&& argument, Token&& token = {}) const {
     return start<detail::typed_call<Result>, Given, Token>(token, encode<Result>(detail::request(name), argument));
   }
+  /// As above, with a loan, metadata, a deadline or a key.
   template <class Result = payload, class Given, class Token = detail::default_token>
   auto async_call(std::string_view name, Given&& argument, call_options options, Token&& token = {}) const {
     return start<detail::typed_call<Result>, Given, Token>(
         token, encode<Result>({owner(), name, std::move(options)}, argument));
   }
+  /// As above, by a declaration.
   template <class Argument, class Result, detail::argument_for<Argument> Given = detail::or_nothing<Argument>,
             detail::completion_token Token = detail::default_token>
   auto async_call(const method<Argument, Result>& which, Given&& argument, Token&& token = {}) const {
     return start<detail::typed_call<Result>, Given, Token>(token, encode(detail::request(which.name), argument, which));
   }
+  /// As above, by a declaration and with options.
   template <class Argument, class Result, detail::argument_for<Argument> Given = detail::or_nothing<Argument>,
             class Token = detail::default_token>
   auto async_call(const method<Argument, Result>& which, Given&& argument, call_options options,
@@ -51,16 +54,19 @@ class caller {
   auto async_try_call(std::string_view name, Given&& argument, Token&& token = {}) const {
     return start<detail::tried_call<Result>, Given, Token>(token, encode<Result>(detail::request(name), argument));
   }
+  /// As above, with a loan, metadata, a deadline or a key.
   template <class Result = payload, class Given, class Token = detail::default_token>
   auto async_try_call(std::string_view name, Given&& argument, call_options options, Token&& token = {}) const {
     return start<detail::tried_call<Result>, Given, Token>(
         token, encode<Result>({owner(), name, std::move(options)}, argument));
   }
+  /// As above, by a declaration.
   template <class Argument, class Result, detail::argument_for<Argument> Given = detail::or_nothing<Argument>,
             detail::completion_token Token = detail::default_token>
   auto async_try_call(const method<Argument, Result>& which, Given&& argument, Token&& token = {}) const {
     return start<detail::tried_call<Result>, Given, Token>(token, encode(detail::request(which.name), argument, which));
   }
+  /// As above, by a declaration and with options.
   template <class Argument, class Result, detail::argument_for<Argument> Given = detail::or_nothing<Argument>,
             class Token = detail::default_token>
   auto async_try_call(const method<Argument, Result>& which, Given&& argument, call_options options,
@@ -76,6 +82,7 @@ class caller {
     return reader<Item, Result>(
         detail::open_stream(core_, encode<Result, Item>({owner(), name, std::move(options)}, argument)));
   }
+  /// As above, by a declaration.
   template <class Argument, class Result, class Item,
             detail::argument_for<Argument> Given = detail::or_nothing<Argument>>
   [[nodiscard]] reader<Item, Result> open_stream(const method<Argument, Result, Item>& which, Given&& argument,
@@ -84,7 +91,7 @@ class caller {
         detail::open_stream(core_, encode({owner(), which.name, std::move(options)}, argument, which)));
   }
 
-  /// By name. Past 256 names, the rest count together as "(other)".
+  /// Each method's calls, errors and latencies, by name. Past 256 names, the rest count together as "(other)".
   [[nodiscard]] std::vector<method_stats> stats() const;
 
  private:

@@ -5,7 +5,9 @@
 
 namespace cofab::rpc {
 
+/// A client's settings.
 struct client_options {
+  /// Runs around each call.
   rpc::hook hook{};
 };
 

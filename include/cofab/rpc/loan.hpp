@@ -18,6 +18,7 @@ std::vector<region>& regions_of(loan& lent) noexcept;
 /// have done the work that they held when it was started.
 class loan {
  public:
+  /// The most that one loan holds.
   static constexpr std::size_t max_pieces = std::size_t{1} << 20U;
 
   loan() = default;

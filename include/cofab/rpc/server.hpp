@@ -7,14 +7,17 @@
 
 namespace cofab::rpc {
 
+/// A server's limits. A call that does not fit them yet waits.
 struct server_options {
   /// Handlers running at once, over all sessions. Further calls wait in their sessions, and hold up their senders.
   std::size_t max_handlers = 1024;
-  /// Default: a share that shrinks as the server fills, and is smaller for calls that lend memory or stream.
+  /// Those of one session. Default: a share that shrinks as the server fills, and is smaller for calls that lend memory
+  /// or stream.
   std::optional<std::size_t> max_handlers_per_session{};
   /// Bytes in the requests of calls that have been taken, and in replies and items that are expected or not yet sent.
   /// Default: 2 GiB, or what the runtime's `max_received_bytes` and `max_message_size` call for.
   std::optional<std::size_t> max_memory{};
+  /// Runs around each handler.
   rpc::hook hook{};
 };
 
@@ -25,6 +28,7 @@ struct server_options {
   X(memory, gauge, "rpc_server_memory_bytes", "Memory counted against max_memory")                           \
   X(expired, counter, "rpc_server_expired", "Calls that were not started, since their time was up")
 
+/// What a server holds now, and what it has done.
 struct server_stats {
   COFAB_SERVER_STATISTICS(COFAB_STATISTIC_FIELD)
   /// One for each handler, by name, and then "(unknown)".

@@ -42,8 +42,11 @@ void register_category(const std::error_category& category);
 /// as a status too, but its text goes to the server's log, and the caller's has only a reference to that line.
 class status : public error {
  public:
+  /// A code of your own category needs rpc::register_category at the caller.
   status(std::error_code code, const std::string& text);
+  /// With a standard code.
   status(std::errc code, const std::string& text) : status(std::make_error_code(code), text) {}
+  /// With a plain number or enum, which the caller tests with `is`.
   template <detail::status_number Number>
   status(Number code, const std::string& text)
       : status(std::error_code(static_cast<int>(code), status_category()), text) {}
@@ -69,17 +72,21 @@ class status : public error {
 /// Success, or what a call would have thrown.
 class outcome {
  public:
+  /// Success.
   outcome() = default;
 
+  /// Whether the call succeeded.
   explicit operator bool() const noexcept { return !code_; }
+  /// Empty for success.
   [[nodiscard]] std::error_code code() const noexcept { return code_; }
   /// As `status::cause()`; empty unless the handler threw.
   [[nodiscard]] std::error_code cause() const noexcept { return core_ ? core_->cause : std::error_code(); }
-  /// These two are as a status's.
+  /// As `status::is`.
   template <detail::status_number Number>
   [[nodiscard]] bool is(Number number) const noexcept {
     return cause() == std::error_code(static_cast<int>(number), status_category());
   }
+  /// As `status::text()`.
   [[nodiscard]] std::string text() const { return core_ ? core_->text : std::string(); }
   /// What `what()` would give.
   [[nodiscard]] std::string message() const;
@@ -101,9 +108,11 @@ template <class T>
 class result : public outcome {
  public:
   result() = default;
+  /// The value counts only if `how` is success.
   result(outcome how, T value) : outcome(std::move(how)), value_(std::move(value)) {}
 
-  /// These throw the failure, if there is one.
+  ///@{
+  /// Gives the value, or throws the failure.
   [[nodiscard]] T& value() & {
     if (code()) std::rethrow_exception(exception());
     return value_;
@@ -115,15 +124,18 @@ class result : public outcome {
   [[nodiscard]] T operator*() && { return std::move(value()); }
   T* operator->() { return &value(); }
   const T* operator->() const { return &value(); }
+  ///@}
 
  private:
   T value_{};
 };
 
+/// The outcome of a call that returns nothing.
 template <>
 class result<void> : public outcome {
  public:
   result() = default;
+  /// It adds nothing to `how`.
   explicit result(outcome how) noexcept : outcome(std::move(how)) {}
 };
 
