@@ -1,4 +1,13 @@
-"""The shape of a tree of tensors, and the header that carries it. docs/wire-format.md has the format."""
+"""The shape of a tree of tensors, and the header that carries it.
+
+The header is the line `cofab tree 1`, and then the JSON of `[limit, arrays, node]`. `limit` bounds a part. Each of
+`arrays` is `[library, dtype, item size, shape, whether it is on a GPU]`. A node is a null, boolean, number or string,
+or one of these:
+
+    ["array", index]
+    ["list", node...], ["tuple", node...], ["dict", [key, node]...]
+    ["bytes", base64], ["scalar", dtype, base64], ["complex", real, imaginary]
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,7 @@
 // The steps of `mesh::from_launcher`. Those that block may run on any thread, so a caller whose loop is already running
 // can keep it going meanwhile.
+//
+// Each rank gives the others its address. Rank 0's is `SECRET@ADDRESS`, where the secret is empty if the user has one.
 #pragma once
 
 #include <functional>

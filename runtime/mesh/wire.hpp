@@ -1,4 +1,26 @@
-// The messages on a mesh's lane. docs/wire-format.md gives their layout.
+// The messages on a mesh's lane. The first byte is the kind. Any that is malformed or out of turn ends the session.
+//
+//   1 hello         "mesh", size (4), the sender's and the receiver's ranks (4, 4), incarnation (8), digest (16)
+//   2 keep
+//   3 contribution  epoch (8), view (8), the kind of round (1), the value
+//   4 new epoch     epoch (8), the cause as a text
+//   5 goodbye       settled (1)
+//   6 place         epoch (8), a descriptor
+//   7 landed        epoch (8), offset (8), size (8)
+//
+// The digest is the BLAKE2b of the addresses, each followed by a line feed. A text is its length (2) and printable
+// ASCII. The rounds are 0 a barrier, 1 an all-gather, 2 a broadcast's terms and 3 its end. The fields of
+// `broadcast_terms` travel in order.
+//
+// The dialler sends a hello, and the acceptor answers with its own. If the pair has no session yet, its lower rank
+// sends keep, and otherwise closes this one. A live rank is replaced only if another incarnation answers at its listed
+// address.
+//
+// A broadcast ends with its terms if a member refuses, if they differ, or if the root enclosed the bytes and nobody has
+// GPU memory. Otherwise each member sends its parent places for the bytes in order. The parent writes into them, and
+// sends landed after each piece. A member contributes to the end once it and its children have every byte, and it has
+// revoked its places. A place or landed of another epoch is ignored. A member that fails announces the first cause that
+// it knew of, so one that hears only at second hand still names the one at fault.
 #pragma once
 
 #include <array>

@@ -1,4 +1,8 @@
 // The handshake of a link that joins an open session. It proves the session, so it needs no probe.
+//
+// The steps are attach and attached. The nonce's first byte is the link's use, and the challenge's two fields hold the
+// session's id and the link's epoch. The proof's key is the BLAKE2b of the session's secret, keyed with the runtimes'
+// key or with zeros.
 #pragma once
 
 #include "protocol/handshake.hpp"

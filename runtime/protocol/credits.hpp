@@ -1,6 +1,10 @@
 // Flow control has two levels. Frame credits stand for posted receives and come back as soon as a frame is parsed,
 // whatever the application does, so control records always get through. A lane's window stands for unread messages
 // and comes back as the application reads.
+//
+// A frame is a `frame_header` and any number of records. One with none is a heartbeat, or returns credits. It may be as
+// large as the receive that it will meet, and the first receives are all small. A connectionless link names no sizes,
+// and takes wide frames. A frame that continues is joined to the next before it is parsed, up to a wide frame in all.
 #pragma once
 
 #include <algorithm>

@@ -3,6 +3,19 @@
 // A connected endpoint can already use keys, so a secret must be proved before there is one. That takes two
 // connections. The first is always rejected, and the rejection carries a challenge and the server's proof; the second
 // carries the client's proof, which is good once.
+//
+// Without a secret, the client sends a request and gets an accept, whose nonce, challenge and proof are zeros. With
+// one, the steps are probe, challenge, answer and accept, and the last three carry proofs. A refusal is the data of a
+// rejection. A proved answer to another listener's challenge gets a new challenge, since listeners can share a port.
+//
+//   bytes  field
+//   4      "cofb"
+//   1      the step
+//   1, 1   the version, twice; a refusal's reader reports the second
+//   1      the reason for a refusal
+//   12     the client's nonce
+//   8, 8   the challenge: the listener's random identity, and the time on its clock
+//   16     the proof: BLAKE2b of the 36 bytes before it, keyed with the 32-byte BLAKE2b of the secret
 #pragma once
 
 #include <array>

@@ -1,4 +1,5 @@
-// What a connectionless link puts in its packets. docs/wire-format.md is the reference.
+// What a connectionless link puts in its packets. A message on the endpoint is the receiver's token and a packet.
+// Packets are numbered from 0, may arrive in any order, and are handled in that one.
 #pragma once
 
 #include <map>

@@ -1,6 +1,8 @@
 // The records by which a peer reaches GPU memory that no NIC can. The owner lends it a place in host memory for each
 // portion, and copies between that and the GPU.
 //
+// Portions count from 1, and each is ended once, even if it was refused.
+//
 //   asker                                  owner
 //     | ---- ask: the pieces --------------> | for a read, loads them
 //     | <--- lend: a descriptor ------------ | or an answer, which refuses
@@ -37,7 +39,7 @@ struct portion_ask {
 struct portion_lent {
   static constexpr std::uint8_t type = 37;
   std::uint64_t id;
-  std::span<const std::byte> payload{};
+  std::span<const std::byte> payload{};  // The place's descriptor.
   auto fields() { return std::tie(id); }
 };
 

@@ -1,4 +1,16 @@
-// Frames and the records in them. docs/wire-format.md is the reference.
+// The records in a frame. Each is its type (1 byte), its lane (1), the length of its body (2) and the body, which is
+// its `fields` in order and then any `payload`. Integers are little-endian, with no padding.
+//
+// A message takes its place in its lane's order with its `whole`, `announce` or `offer`, and ids count from 0 on each
+// lane. A sender that shows no progress on its granted messages for twice `peer_timeout` loses the session.
+//
+// A rail's frames hold only `fence`, `fenced`, `region_revoked` and `padding`, and the dialler sends a fence first. A
+// rail that must prove its path has medium receives. Each end sends 10,000 bytes of padding there before its first
+// record, and the dialler announces the rail only when its fence has been answered.
+//
+// After a move to numbered frames, each side counts its frames that have records, from 0. On a new frame link the
+// dialler speaks first. Each side's first frame there is only a number (8): that of its oldest frame whose credit never
+// came back. It sends the frames from there on again, and the peer drops those that it has had.
 #pragma once
 
 #include <algorithm>
@@ -27,7 +39,7 @@ constexpr std::size_t max_reads = 1024;
 constexpr std::size_t max_writes = 8192;
 constexpr std::size_t max_recalled = std::size_t{1} << 18U;
 
-/// The first record each way.
+/// The first record each way, the dialler's first.
 struct hello {
   static constexpr std::uint8_t type = 1;
   std::uint64_t incarnation, max_message_size;
@@ -57,6 +69,7 @@ struct ring_invitation {
 /// An IPv6 address, or an IPv4 one in its mapped form.
 using host_bytes = std::array<std::byte, 16>;
 
+/// Its fields travel in this order, with a count (1 byte) before the hosts.
 struct hello_tail {
   std::uint64_t features = 0;
   ring_invitation invitation{};
@@ -72,6 +85,7 @@ struct hello_tail {
   static hello_tail decode(std::span<const std::byte> tail);
 };
 
+/// A message.
 struct whole {
   static constexpr std::uint8_t type = 2;
   std::span<const std::byte> payload;
@@ -89,10 +103,12 @@ struct announce {
 struct offer {
   static constexpr std::uint8_t type = 4;
   std::uint64_t id, size;
-  std::uint64_t tag = 0;  // Tells the receiver what the message is, before it decides to fetch it.
+  std::uint64_t tag = 0;  // Tells the receiver what it would fetch. On the call lane, it is the call's number.
   auto fields() { return std::tie(id, size, tag); }
 };
 
+/// Write the offered message there, though the sender may always send pieces instead. A second grant, which is not
+/// writable, takes the place back.
 struct grant {
   static constexpr std::uint8_t type = 5;
   std::uint64_t id, key, address;
@@ -101,7 +117,7 @@ struct grant {
 };
 
 /// A grant from a waiting receiver for the lane's next id, ahead of its offer. It holds if that id is an offer that
-/// fits.
+/// fits, and otherwise both ends forget it.
 struct early_grant {
   static constexpr std::uint8_t type = 35;
   std::uint64_t id, key, address, size;
@@ -126,6 +142,7 @@ struct part_landed {
   auto fields() { return std::tie(id, size); }
 };
 
+/// The next part of a message. An empty one says that granted messages are still on their way.
 struct piece {
   static constexpr std::uint8_t type = 6;
   std::uint64_t id;
@@ -141,7 +158,7 @@ struct numbered {
 };
 
 using landed = numbered<7>;    // A granted message has been written.
-using withdraw = numbered<8>;  // The sender takes an unfinished message back.
+using withdraw = numbered<8>;  // The sender takes an unfinished message back, or uses up the early grant for this id.
 using decline = numbered<9>;   // The receiver is closing and will not grant this offer.
 using window = numbered<10>;   // This many bytes of the lane's window are free again.
 using fence = numbered<11>;    // Answer once everything before this has been handled.
@@ -156,7 +173,7 @@ struct bare {
 };
 
 using stalled = bare<32>;    // The lane's sends have been waiting for its receiver to read.
-using cut_short = bare<33>;  // The sender's program has ended with sends on this lane unfinished.
+using cut_short = bare<33>;  // The sender's program has ended with sends on this lane unfinished: `peer_lost`.
 
 struct atomic_request {
   static constexpr std::uint8_t type = 14;
@@ -165,6 +182,7 @@ struct atomic_request {
   auto fields() { return std::tie(region, offset, operand, expected, kind); }
 };
 
+/// Answers the oldest unanswered atomic.
 struct atomic_result {
   static constexpr std::uint8_t type = 15;
   std::uint64_t before;
@@ -202,9 +220,9 @@ struct read_reply {
   static auto fields() { return std::tie(); }
 };
 
-using write_refused = numbered<21>;  // That `write_bytes` was not stored. It confirms those before it.
+using write_refused = numbered<21>;  // That `write_bytes`, counted from 1, was not stored. It confirms earlier ones.
 using read_refused = numbered<22>;   // The rest of that `read_bytes`, the oldest, does not come.
-using borrow = numbered<23>;         // The reads and writes that follow are of this loan; 0 for none.
+using borrow = numbered<23>;         // The reads and writes that follow are of this call's loan; 0 for none.
 
 /// The lender has taken a loan's memory back; or, later, has seen its call released.
 struct recall {

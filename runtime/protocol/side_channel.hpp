@@ -1,4 +1,11 @@
-// What travels on the TCP socket beside a connectionless link. docs/wire-format.md is the reference.
+// What travels on the TCP socket beside a connectionless link: records as in a frame, on lane 0.
+//
+// An introduction is "cofs", the token, the packet size, the receive context, the sizes of the fabric's name and of the
+// address (1 byte each), those two, and a handshake. Over IP the address is a port (2), and the host is the socket's. A
+// `reject` holds a handshake, or nothing.
+//
+// A rail has a socket of its own, whose introductions carry an attach and an attached, with no token or packet size.
+// Its endpoint carries only RMA, and its frames' records follow on the socket.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,30 @@
-// RPC's messages, as docs/wire-format.md describes them. No I/O and no Asio.
+// RPC's messages. No I/O and no Asio. Each starts with a `header`, whose fields travel in order, and are 0 where they
+// do not apply. Calls are numbered upwards from 1, perhaps with gaps, and each gets exactly one reply or release.
+//
+//   kind      from    after the header
+//   call      client  the name, the loan groups, the argument, the terms
+//   reply     server  the result, or the text of an error
+//   ask       client  the name, the size of a large call (8), and its timing if it has one
+//   item      server  the item
+//   the rest  either  nothing: the client sends cancel and more, and the server released and room
+//
+// A loan group is the descriptor's size (4), the number of pieces (4, not 0), the size of each (8), the descriptor, and
+// each piece's offset in it (8 each).
+//
+// The terms come in the order of their flags, and are read from the end. Metadata is, for each entry, the sizes of its
+// key and value (2 each) and both texts, and then the size of all that (4). Each of the types is the start of the
+// 16-byte BLAKE2b of a description, with the lowest bit set. A description reads like `{name: bytes, numbers: [i32],
+// tag: [u8; 3], owner: u64 or none}`.
+//
+// A coded failure holds whether it was an rpc::status (1), the length of its category's name (1), the code (4), the
+// name and the text. A server that closes sends `rest_refused` with the number after the last call that it had: neither
+// that call nor a later one will be taken.
+//
+// The client withdraws a large call's offer if its ask is answered. `room` refills a call window: 1 for small calls
+// that lend or stream, and 0 for all else. `more` refills a stream's. An item may be sent while any of that is left,
+// and only when the stream's last item has landed.
+//
+// Anything else is a violation. The side that sees it logs the cause at level `info`, and aborts that session only.
 #pragma once
 
 #include <cofab/detail/rpc_signature.hpp>

@@ -3,6 +3,10 @@
 // The dialler listens on a Unix socket with a random, abstract name, and puts that and a secret in its hello. An
 // acceptor that can connect to it is a neighbour. It sends the secret and the file before its own hello, so neither
 // side ever waits.
+//
+// The socket's name is `cofab-` and 32 hex digits. The file is a sealed memfd with two rings, of which the dialler
+// writes the first. The dialler answers with a `move` on the first connection. If that takes the memory, the acceptor
+// closes the connection, and confirms with the same record in the ring. Any later byte on the socket is a wake-up.
 #pragma once
 
 #include "protocol/records.hpp"
