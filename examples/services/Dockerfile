@@ -1,5 +1,5 @@
 # From the root of the repository: docker build --file examples/services/Dockerfile --tag page_store .
-# docs/containers.md says how to run it.
+# docs/processes.md says how to run it.
 FROM debian:12-slim AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ meson ninja-build pkgconf cmake python3 \
     libasio-dev libfabric-dev librdmacm-dev libibverbs-dev liburing-dev libfmt-dev libsodium-dev libcli11-dev \

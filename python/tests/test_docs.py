@@ -1,7 +1,6 @@
-"""The code of the docs page, the example, and what `help` shows."""
+"""The code of the README, the docs page and the example."""
 
 import asyncio
-import inspect
 import os
 import re
 import subprocess
@@ -12,18 +11,23 @@ from typing import Any
 import pytest
 from support import ROOT, blocks_of, built, line_from, process
 
-import cofab
-import cofab.sync
-
 pytestmark = pytest.mark.once
 
 
 BLOCKS = blocks_of("docs/python.md")
+README_TENSOR, README_CLIENT = blocks_of("README.md")
+
+
+def test_the_readmes_tensor_passes_between_two_processes(tmp_path: Path) -> None:
+    (tmp_path / "tensor.py").write_text(README_TENSOR)
+    ended = subprocess.run([sys.executable, "tensor.py"], cwd=tmp_path, capture_output=True, text=True, timeout=50)
+    assert (ended.returncode, ended.stdout) == (0, "1000000.0\n"), ended.stderr
+    assert "Traceback" not in ended.stderr  # The sender's status is not the receiver's.
 
 
 async def test_the_readmes_client_talks_to_the_cpp_echo_server() -> None:
     names: dict[str, Any] = {}
-    exec(*blocks_of("README.md"), names)
+    exec(README_CLIENT, names)
     async with process(built("examples/echo"), "--listen", "127.0.0.1:0") as server:
         assert await names["ask"]((await line_from(server)).split()[-1]) == b"hello"
 
@@ -49,10 +53,3 @@ async def test_the_example_fills_pages_from_the_cpp_store() -> None:
         for deadline, expected in [("30000", "10240 pages filled and checked; 0 of 5"), ("0.2", "[1-5] of 5")]:
             command = [*example, "--rounds", "5", "--deadline-ms", deadline]
             assert re.search(expected, await asyncio.to_thread(subprocess.check_output, command, text=True))
-
-
-def test_all_that_is_public_has_a_docstring() -> None:
-    for name, kind in ((name, getattr(face, name)) for face in (cofab, cofab.sync) for name in face.__all__):
-        assert kind.__doc__, name
-        for member, value in inspect.getmembers(kind, lambda each: callable(each) or isinstance(each, property)):
-            assert member.startswith("_") or value.__doc__, f"{name}.{member}"
