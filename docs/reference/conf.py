@@ -64,7 +64,7 @@ def signature_as_written(app: Any, what: str, name: str, member: Any, *_: object
 
 def require_docstring(app: Any, what: str, name: str, member: Any, options: object, lines: list[str]) -> None:
     if not any(lines) or what in ("class", "exception") and not member.__doc__:
-        logging.getLogger(__name__).warning("error: %s has no docstring", name)
+        logging.getLogger(__name__).warning("%s has no docstring", name)
 
 
 def name_bases(app: Any, what: str, name: str, member: Any, options: object, lines: list[str]) -> None:

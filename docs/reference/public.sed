@@ -11,6 +11,9 @@ s/detail::status_number /IntegerOrEnum /
 s/^detail::within_token<std::decay_t<Token>> /auto /
 s/(using promise_type =).*/\1 unspecified;/
 
+# Doxygen misreads this, and the parameter's name says the same.
+s/^ *requires asio::is_.*::value$//
+
 # What is defined outside the scope that it belongs to is never for users.
 /^struct std::/s/.*/;/
 /^(struct|class) (detail|COFAB_ASIO_NAMESPACE|task<T>)::/,/^};/s/.*/;/

@@ -9,7 +9,8 @@ dev_docs() {
   make_scratch
   rm -rf "$reference"
   mkdir -p "$reference"
-  counted "the C++ reference" env REFERENCE="$reference" doxygen docs/reference/Doxyfile
+  counted "the C++ reference" env REFERENCE="$reference" XML="$scratch/xml" doxygen docs/reference/Doxyfile
+  counted "its classes and enumerators" "$system_python" tools/dev/undescribed.py "$scratch/xml"
   counted "the Python reference" "$system_python" -m sphinx -q -W --keep-going -d "$scratch/trees" docs/reference "$reference"
   counted "the manual" "$system_python" tools/dev/manual.py "$root"
   say "the reference is at $reference/index.html"

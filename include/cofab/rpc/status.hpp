@@ -112,6 +112,7 @@ class result : public outcome {
   result(outcome how, T value) : outcome(std::move(how)), value_(std::move(value)) {}
 
   ///@{
+
   /// Gives the value, or throws the failure.
   [[nodiscard]] T& value() & {
     if (code()) std::rethrow_exception(exception());
