@@ -28,7 +28,10 @@ completion_queue::completion_queue(loop& owner, duration spin, std::shared_ptr<n
   attributes.format = FI_CQ_FORMAT_MSG;
   if (first && row.links_without_epoll != 0) list_.emplace();
   attributes.wait_obj = list_ ? FI_WAIT_POLLFD : FI_WAIT_FD;
-  queue_ = open<fid_cq>("fi_cq_open", [&](auto out) { return fi_cq_open(nic_->handle(), &attributes, out, nullptr); });
+  queue_ = open<fid_cq>("fi_cq_open", [&](auto out) {
+    const queue_signal::opening watched(row.signals_each_completion ? &signal_ : nullptr);
+    return fi_cq_open(nic_->handle(), &attributes, out, nullptr);
+  });
   taken_.reserve(batch_size);
   watch(list_ ? list_->fd() : wait_fd_of(queue_->fid));
 }
@@ -43,6 +46,7 @@ void completion_queue::give_up(const char* call, long status) {
 bool completion_queue::take_batch() {
   if (failed_) return false;
   std::array<fi_cq_msg_entry, batch_size> entries;  // NOLINT(*-member-init): filled by the read
+  const queue_signal::reading quietly(signal_);
   const ssize_t count = fi_cq_read(handle(), entries.data(), entries.size());
   for (ssize_t index = 0; index < count; ++index) {
     const fi_cq_msg_entry& entry = entries[static_cast<std::size_t>(index)];
@@ -115,6 +119,7 @@ bool completion_queue::may_sleep() {
   fid* queue = &queue_->fid;
   if (retired_) return true;
   if (failed_ || !taken_.empty()) return taken_.empty();
+  if (!signal_.settle()) return false;
   const int status = fi_trywait(nic_->fabric(), &queue, 1);
   if (waits_.lasts(status)) give_up("fi_trywait", status);
   return taken_.empty() && status != -FI_EAGAIN && (!list_ || list_->follow(*queue));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "fabric/event_queue.hpp"
+#include "fabric/library.hpp"
 #include "fabric/poll_list.hpp"
 #include "link/connected/queue_pair.hpp"
 
@@ -85,6 +86,7 @@ class completion_queue final : public poller {
 
   std::shared_ptr<nic> nic_;
   std::shared_ptr<event_queue> events_;
+  queue_signal signal_;
   owned<fid_cq> queue_;
   std::optional<poll_list> list_;
   std::vector<completion> taken_;

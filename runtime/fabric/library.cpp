@@ -30,6 +30,8 @@ constexpr std::uint32_t oldest_libfabric = FI_VERSION(1, 17);
 thread_local std::optional<std::uint8_t> traffic_class;
 thread_local const gpu_export* gpu_memory = nullptr;
 thread_local bool shares_ports = false;
+thread_local queue_signal* signal_being_made = nullptr;
+thread_local queue_signal* signal_put_off = nullptr;
 
 const char* own_setting(const char* name) noexcept {
   const std::string_view variable = name;
@@ -54,7 +56,14 @@ int open_socket(int family, int type, int protocol) noexcept {
 }
 
 int open_socket_pair(int family, int type, int protocol, int* ends) noexcept {
-  return ::socketpair(family, type | SOCK_CLOEXEC, protocol, ends);
+  const int status = ::socketpair(family, type | SOCK_CLOEXEC, protocol, ends);
+  if (status == 0 && signal_being_made) std::exchange(signal_being_made, nullptr)->fd = ends[1];
+  return status;
+}
+ssize_t write_unless_put_off(int fd, const void* bytes, std::size_t size) {
+  if (!signal_put_off || signal_put_off->fd != fd || size != 1) return ::write(fd, bytes, size);
+  signal_put_off->is_owed = true;
+  return 1;
 }
 int accept_socket(int listener, sockaddr* peer, socklen_t* size) {
   return ::accept4(listener, peer, size, SOCK_CLOEXEC);
@@ -195,7 +204,8 @@ class libraries {
                                   entry{"accept", &accept_socket},         entry{"epoll_create", &open_epoll},
                                   entry{"epoll_create1", &open_epoll},     entry{"rdma_create_id", &open_rdma_id},
                                   entry{"ibv_reg_mr", &register_in_place}, entry{"ibv_reg_mr_iova2", &register_at},
-                                  entry{"rdma_accept", &accept_rdma_id},   entry{"dlsym", &find_symbol}};
+                                  entry{"rdma_accept", &accept_rdma_id},   entry{"dlsym", &find_symbol},
+                                  entry{"write", &write_unless_put_off}};
     known_ = std::move(addresses);
     try {
       own_ = &copies_.emplace_front(started(functions_of(file_.loaded.copy(replacements))));
@@ -242,6 +252,17 @@ bool devices_are_inherited() { return libraries::of_process().inherited(); }
 
 scoped_dmabuf::scoped_dmabuf(const gpu_export* exported) noexcept { gpu_memory = exported; }
 scoped_dmabuf::~scoped_dmabuf() { gpu_memory = nullptr; }
+
+queue_signal::opening::opening(queue_signal* of) noexcept { signal_being_made = of; }
+queue_signal::opening::~opening() { signal_being_made = nullptr; }
+
+queue_signal::reading::reading(queue_signal& of) noexcept { signal_put_off = &of; }
+queue_signal::reading::~reading() { signal_put_off = nullptr; }
+
+bool queue_signal::settle() noexcept {
+  if (is_owed && ::write(fd, "", 1) == 1) is_owed = false;
+  return !is_owed;
+}
 
 scoped_port_sharing::scoped_port_sharing() noexcept { shares_ports = true; }
 scoped_port_sharing::~scoped_port_sharing() { shares_ports = false; }

@@ -54,6 +54,31 @@ class scoped_dmabuf {
   ~scoped_dmabuf();
 };
 
+/// What a completion queue of a copy wakes other threads with. None waits for it, so a signal that is raised while we
+/// read the queue is put off. The provider then raises no other until `fi_trywait`, which saves two system calls for
+/// each completion.
+struct queue_signal {
+  /// While this lives, the first socket pair that the thread has a copy open is the signal.
+  struct opening {
+    explicit opening(queue_signal* of) noexcept;
+    opening(const opening&) = delete;
+    opening& operator=(const opening&) = delete;
+    ~opening();
+  };
+  struct reading {
+    explicit reading(queue_signal& of) noexcept;
+    reading(const reading&) = delete;
+    reading& operator=(const reading&) = delete;
+    ~reading();
+  };
+
+  /// Must succeed before `fi_trywait`, which would wait for the byte.
+  [[nodiscard]] bool settle() noexcept;
+
+  int fd = -1;  // The provider's.
+  bool is_owed = false;
+};
+
 /// Gives SO_REUSEPORT to the sockets that this thread has a copy open while it lives.
 class scoped_port_sharing {
  public:

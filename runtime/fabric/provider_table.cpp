@@ -22,7 +22,8 @@ quirks tcp_before_1_18() noexcept {
   quirks row = tcp();
   // Each read visits every endpoint of the queue, and each queue costs 400 KiB.
   row.links_per_queue = 32;
-  row.links_without_epoll = 4;           // epoll adds a fifth to a round trip, and poll() as much for every 30 sockets.
+  row.links_without_epoll = 4;  // epoll adds a fifth to a round trip, and poll() as much for every 30 sockets.
+  row.signals_each_completion = true;
   row.break_socket_before_close = true;  // Otherwise the reply's record is freed twice, which corrupts the queue.
   return row;
 }

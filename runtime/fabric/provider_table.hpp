@@ -39,6 +39,8 @@ struct quirks {
 
   /// A runtime's first queue takes this many links and is opened with FI_WAIT_POLLFD, so that it is read with poll().
   std::size_t links_without_epoll = 0;
+  /// It writes a byte to the first socket pair that a queue opens for each completion, and reads it back next time.
+  bool signals_each_completion = false;
   /// Connections arrive on a kernel socket that the provider reads with blocking calls and never times out.
   bool guard_accepts = false;
   /// An endpoint must not be closed in the middle of a read's reply.
