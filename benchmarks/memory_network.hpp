@@ -53,7 +53,10 @@ class memory_link final : public detail::frame_link {
     return room_wanted_ ? std::span<std::byte>() : out_.room();
   }
 
-  void send_frame(std::size_t size) override { out_.publish(size); }
+  void send_frame(std::size_t size) override {
+    out_.publish(size);
+    out_.expect(size);
+  }
 
   std::function<void(std::span<const std::byte>)> on_dial;
 
@@ -71,7 +74,7 @@ class memory_link final : public detail::frame_link {
 
   bool poll() {
     if (!accepted_.empty()) report_connection();
-    if (!peer_ || !peer_->read_by_peer_.ready()) return false;
+    if (!peer_ || !peer_->read_by_peer_.poll()) return false;
     for (auto& in = peer_->read_by_peer_; in.ready(); in.release()) events_->on_frame(in.take());
     if (std::exchange(peer_->room_wanted_, false)) peer_->events_->on_writable();
     return true;

@@ -1,39 +1,17 @@
 // The floor on one host: round trips through two bare rings in shared memory, with both ends spinning.
 #include <sys/mman.h>
 
-#include <array>
-#include <atomic>
-#include <cstring>
 #include <memory>
 #include <stdexcept>
 
+#include "bare_ring.hpp"
 #include "harness.hpp"
 #include "measure/process.hpp"
 
 namespace cofab::bench {
 namespace {
 
-constexpr std::size_t largest_size = 120;
-
-struct alignas(128) slot {
-  std::atomic<std::uint64_t> number;
-  std::array<std::byte, largest_size> bytes;
-};
-using ring = std::array<slot, 256>;
-using payload = std::array<std::byte, largest_size>;
-
-void send(ring& to, std::uint64_t number, const payload& from, std::size_t size) {
-  slot& next = to[number % to.size()];
-  std::memcpy(next.bytes.data(), from.data(), size);
-  next.number.store(number, std::memory_order_release);
-}
-
-void receive(const ring& from, std::uint64_t number, payload& into, std::size_t size) {
-  const slot& next = from[number % from.size()];
-  while (next.number.load(std::memory_order_acquire) != number) {
-  }
-  std::memcpy(into.data(), next.bytes.data(), size);
-}
+using namespace bare;
 
 std::vector<figures> run(const arguments& given) {
   const std::size_t size = given.sizes.front();

@@ -1,6 +1,7 @@
 // The seam under a session's records: begin a frame, send it, be handed a frame.
 #pragma once
 
+#include <cstring>
 #include <optional>
 
 #include "link/link.hpp"
@@ -21,6 +22,11 @@ class frame_link : public link {
   /// `on_writable` follows. Room must be used, by `send_frame`, before the turn ends. Both may throw std::bad_alloc.
   virtual std::span<std::byte> begin_frame(std::size_t wanted) = 0;
   virtual void send_frame(std::size_t size) = 0;
+
+  /// Copies a long run of bytes into the open frame.
+  virtual void fill(std::byte* place, std::span<const std::byte> bytes) noexcept {
+    std::memcpy(place, bytes.data(), bytes.size());
+  }
 
   /// Whether the peer gets the frames that have been sent even if this end closes now.
   [[nodiscard]] virtual bool outlives_sender() const noexcept { return false; }

@@ -28,8 +28,8 @@ class frame_writer {
   /// Takes `size` bytes of a frame for one record, or returns null if there is no frame for it now. `note_departure` or
   /// `flush` must follow.
   [[gnu::always_inline]] std::byte* try_reserve(std::size_t size) {
-    if (size > room() && !open_next_frame(size)) return nullptr;
-    return advance(size);
+    if (size <= room()) return advance(size);
+    return open_next_frame(size) ? std::exchange(cursor_, cursor_ + size) : nullptr;
   }
 
   template <class Record>
@@ -59,7 +59,12 @@ class frame_writer {
     const std::size_t least = header + std::min(record.payload.size(), smallest_part);
     if (share_used_up() || (least > room() && !open_next_frame(least))) return 0;
     record.payload = record.payload.first(std::min(record.payload.size(), room() - header));
-    protocol::encode(record, lane, advance(header + record.payload.size()));
+    std::byte* const place = protocol::encode_fields(record, lane, advance(header + record.payload.size()));
+    if (record.payload.size() < long_run) {
+      protocol::writer(place).put_bytes(record.payload);
+    } else {
+      link_->fill(place, record.payload);
+    }
     copied_ += record.payload.size();
     owner_.defer(at_end_of_turn_);
     return record.payload.size();
@@ -108,11 +113,12 @@ class frame_writer {
   [[nodiscard]] std::size_t backlog() const noexcept { return backlog_.size(); }
 
  private:
+  static constexpr std::size_t long_run = std::size_t{8} << 10U;
   // More in one turn would make timers late.
   static constexpr std::size_t share_of_a_turn = std::size_t{512} << 10U;
 
   [[nodiscard]] std::size_t room() const noexcept { return static_cast<std::size_t>(limit_ - cursor_); }
-  // Another core, or a NIC, read these lines last. A store that has to wait for one soon stalls everything behind it.
+  // Another core, or a NIC, read these lines last. In a burst, a store that has to wait for one stalls all behind it.
   std::byte* advance(std::size_t size) noexcept {
     constexpr std::size_t lead = 1024;
     claim_cache_line(cursor_, lead);
@@ -121,7 +127,7 @@ class frame_writer {
   }
   [[nodiscard]] bool share_used_up() const noexcept { return copied_ >= share_of_a_turn; }
   /// Leaves a frame open with `wanted` bytes of room and the backlog written, or none open at all.
-  bool open_next_frame(std::size_t wanted) {
+  [[gnu::always_inline]] bool open_next_frame(std::size_t wanted) {
     if (!link_ || !backlog_.empty()) [[unlikely]] {
       return link_ && write_backlog(wanted);
     }
@@ -129,7 +135,7 @@ class frame_writer {
   }
   bool write_backlog(std::size_t wanted);
 
-  bool reopen(std::size_t wanted) {
+  [[gnu::always_inline]] bool reopen(std::size_t wanted) {
     end_frame();
     const std::span<std::byte> frame = link_->begin_frame(wanted);
     start_ = cursor_ = frame.data();

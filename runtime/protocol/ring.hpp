@@ -1,4 +1,4 @@
-// One direction of a link in shared memory. docs/wire-format.md is the reference.
+// One direction of a link in shared memory.
 //
 // The peer can write anything anywhere in it at any time. So each end keeps its own place to itself, reads what the
 // other wrote once, and checks it before using it as an offset or a size.
@@ -58,6 +58,11 @@ class ring_reader : public ring_cursor {
   using ring_cursor::ring_cursor;
 
   [[nodiscard]] bool ready() const noexcept { return word(offset_).load(std::memory_order_acquire) != 0; }
+  /// As `ready`, for a reader that waits. It watches the entry's second line too, so that both cross together.
+  [[nodiscard]] bool poll() const noexcept {
+    __builtin_prefetch(memory_ + offset_ + ring_control::line);
+    return ready();
+  }
 
   /// Moves past the next entry, which is `ready`. Its frame lasts until `release`; a wrap gives an empty one. Throws a
   /// violation.
@@ -113,15 +118,21 @@ class ring_writer : public ring_cursor {
   void publish(std::size_t size) noexcept {
     assert(size <= room().size() && limit_ - offset_ > ring_control::line);
     const std::size_t next = offset_ + ring_control::extent(size);
-    word(next).store(0, std::memory_order_relaxed);
+    if (next != cleared_) word(next).store(0, std::memory_order_relaxed);
     word(offset_).store(ring_control::frame + size, std::memory_order_release);
     offset_ = next;
+  }
+
+  /// Clears the word behind a next frame of this size, which then need not wait for that line before it is ready.
+  void expect(std::size_t size) noexcept {
+    const std::size_t next = offset_ + ring_control::extent(size);
+    if (next < limit_) word(cleared_ = next).store(0, std::memory_order_relaxed);
   }
 
   void wrap() noexcept {
     word(first).store(0, std::memory_order_relaxed);
     word(offset_).store(ring_control::wrap, std::memory_order_release);
-    limit_ = offset_ = first;
+    limit_ = offset_ = cleared_ = first;
     ++lap_;
   }
 
@@ -139,6 +150,7 @@ class ring_writer : public ring_cursor {
  private:
   std::size_t used_ = ring_control::least_used;
   std::size_t limit_ = used_;
+  std::size_t cleared_ = first;  // If it is beyond `offset_`, its word is zero.
 };
 
 }  // namespace cofab::detail::protocol

@@ -3,6 +3,7 @@
 #include <memory>
 #include <random>
 
+#include "link/ring/copy_choice.hpp"
 #include "paths/pairing.hpp"
 #include "protocol/lifecycle.hpp"
 #include "protocol/rail_life.hpp"
@@ -105,8 +106,9 @@ TEST_CASE("a ring delivers every frame in order while it wraps, grows and shrink
   std::mt19937 chance(1);  // NOLINT(cert-*): the same every run
   std::deque<std::pair<std::size_t, std::uint64_t>> sent;
   std::size_t most_used = 0;
+  std::size_t size = 0;
   for (std::uint64_t step = 0; step < 30'000; ++step) {
-    const std::size_t size = 1 + (chance() % 16'380 >> (chance() % 8));
+    if (step % 2 == 0) size = 1 + (chance() % 16'380 >> (chance() % 8));
     const bool reader_is_idle = !in.ready();
     const ring_writer::step next = out.find_room(size, step % 4000 > 2000);
     REQUIRE((next != ring_writer::step::wait || !reader_is_idle));
@@ -115,6 +117,7 @@ TEST_CASE("a ring delivers every frame in order while it wraps, grows and shrink
     if (next == ring_writer::step::write) {
       fill(out.room().first(size), step);
       out.publish(size);
+      if (step % 3 != 0) out.expect(size);
       sent.emplace_back(size, step);
     }
     if (step % 4000 == 0) out.use(ring_control::least_used);
@@ -126,6 +129,42 @@ TEST_CASE("a ring delivers every frame in order while it wraps, grows and shrink
     }
   }
   CHECK(most_used == ring_control::memory_size);
+}
+
+TEST_CASE("a copy past the cache writes just its bytes, at any alignment") {
+  std::vector<std::byte> from(300);
+  fill(from, 1);
+  for (const std::size_t size : {1U, 63U, 64U, 65U, 200U}) {
+    for (std::size_t offset = 0; offset < 70; ++offset) {
+      std::vector<std::byte> made(300);
+      std::vector<std::byte> wanted(300);
+      std::copy_n(&from[offset % 7], size, &wanted[offset]);
+      cofab::detail::copy_past_cache(&made[offset], std::span(from).subspan(offset % 7, size));
+      REQUIRE(made == wanted);
+    }
+  }
+}
+
+TEST_CASE("a ring's writer keeps to the faster way of copying, and follows when that changes") {
+  using cofab::detail::copy_choice;
+  copy_choice choice;
+  copy_choice::time_point now;
+  const auto share_bypassing = [&](std::chrono::nanoseconds cached, std::chrono::nanoseconds bypassing) {
+    constexpr unsigned copies = 200'000;
+    unsigned count = 0;
+    for (unsigned index = 0; index < copies; ++index) {
+      count += choice.bypasses_cache() ? 1 : 0;
+      now += choice.bypasses_cache() ? bypassing : cached;
+      if (index % 1000 == 0) now += std::chrono::seconds(1);
+      choice.note_copy(16'384, now);
+    }
+    return 100 * count / copies;
+  };
+  using std::chrono::nanoseconds;
+  CHECK(share_bypassing(nanoseconds(1700), nanoseconds(1000)) > 90);
+  CHECK(share_bypassing(nanoseconds(700), nanoseconds(1000)) < 10);
+  CHECK(share_bypassing(nanoseconds(1700), nanoseconds(1000)) > 90);
+  CHECK(share_bypassing(nanoseconds(1050), nanoseconds(1000)) < 10);
 }
 
 TEST_CASE("an attachment needs the session's token and the secret, and is good once") {

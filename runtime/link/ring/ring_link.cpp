@@ -2,7 +2,6 @@
 
 #include <sys/socket.h>
 
-#include "support/cache_line.hpp"
 #include "support/log.hpp"
 
 namespace cofab::detail {
@@ -72,6 +71,11 @@ bool ring_link::make_room(std::size_t wanted) noexcept {
   }
 }
 
+void ring_link::fill(std::byte* place, std::span<const std::byte> bytes) noexcept {
+  copies_.bypasses_cache() ? copy_past_cache(place, bytes) : frame_link::fill(place, bytes);
+  copies_.note_copy(bytes.size(), owner_.now());
+}
+
 void ring_link::send_frame(std::size_t size) {
   frame_is_open_ = false;
   records_since_tick_ = true;
@@ -80,8 +84,7 @@ void ring_link::send_frame(std::size_t size) {
   // Bulk is left alone, since polling for it at once was measured to halve its speed.
   const std::size_t answered = std::exchange(bytes_since_send_, 0);
   if (answered != 0 && answered + size <= largest_exchange) rings_.expect_answer();
-  // The reader is about to poll the next entry's first line, but those behind it can be ours before they are needed.
-  for (const std::size_t line : {1U, 2U}) claim_cache_line(out_.room().data(), line * protocol::ring_control::line);
+  out_.expect(size);
 }
 
 // Either the reader sees the entry after saying that it sleeps, or we see that it does.
@@ -117,7 +120,7 @@ bool ring_link::poll_rings() {
     in_.control().reader_asleep.store(0, std::memory_order_relaxed);
     out_.control().writer_asleep.store(0, std::memory_order_relaxed);
   }
-  bool found = in_.ready();
+  bool found = in_.poll();
   if (found && !read_frames()) return true;
   wake_peer(in_.control().writer_asleep);  // `may_sleep` catches a request that this misses.
   if (room_wanted_ != 0 && (frame_is_open_ || make_room(room_wanted_))) {

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "link/frame_link.hpp"
+#include "link/ring/copy_choice.hpp"
 #include "link/ring/ring_memory.hpp"
 #include "protocol/ring.hpp"
 
@@ -24,6 +25,7 @@ class ring_link final : public frame_link {
 
   std::span<std::byte> begin_frame(std::size_t wanted) override;
   void send_frame(std::size_t size) override;
+  void fill(std::byte* place, std::span<const std::byte> bytes) noexcept override;
   void tick() override;
   [[nodiscard]] bool outlives_sender() const noexcept override { return true; }
   [[nodiscard]] std::size_t bytes_held() const noexcept override { return memory_->backed(); }
@@ -66,6 +68,7 @@ class ring_link final : public frame_link {
   protocol::ring_writer out_;
   protocol::ring_reader in_;
   socket_address peer_;
+  copy_choice copies_;
   std::size_t room_wanted_ = 0;
   bool frame_is_open_ = false;
   bool may_grow_ = true;  // Spares a failing attempt for every frame.
