@@ -19,7 +19,7 @@ s/^ *requires asio::is_.*::value$//
 /^(struct|class) (detail|COFAB_ASIO_NAMESPACE|task<T>)::/,/^};/s/.*/;/
 /^inline .* detail::.*}$/s/.*//
 /^std::span<std::byte> detail::.*}$/s/.*//
-/^std::span<std::byte> detail::/,/^}/s/.*//
+/^(std::span<std::byte>|output) detail::/,/^}/s/.*//
 /^ *friend .*;$/s/.*/;/
 
 # Every handle has these, so the headers do not comment on them.

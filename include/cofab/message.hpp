@@ -6,6 +6,8 @@
 #include <string_view>
 #include <utility>
 
+#include <cofab/detail/block_cache.hpp>
+
 namespace cofab {
 namespace detail {
 
@@ -21,7 +23,10 @@ struct message_block {
   bool large = false;
 };
 
-void release_message(message_block* block) noexcept;
+void release_large_message(message_block* block) noexcept;
+[[gnu::always_inline]] inline void release_message(message_block* block) noexcept {
+  block->large ? release_large_message(block) : release_block(block, sizeof(message_block) + block->size);
+}
 message_block* copy_message(std::span<const std::byte> bytes);
 
 }  // namespace detail

@@ -9,8 +9,8 @@ namespace cofab {
 /// A completion token that gives a plain C++20 awaiter, for any coroutine type but `asio::awaitable`, which takes none.
 /// The operation starts when it is awaited, and a failure is thrown as Asio's `system_error`.
 ///
-/// A session's operation lives in the coroutine's frame, and resumes it directly on the runtime's thread. Destroying a
-/// coroutine that waits cancels its operation with no grace.
+/// A session's operation, or a call, lives in the coroutine's frame and resumes it directly on the runtime's thread.
+/// Destroying a coroutine that waits cancels its operation with no grace.
 ///
 /// The coroutine's promise may have `get_cancellation_slot()`; `cofab_cancelled()`, after which an await throws
 /// asio::error::operation_aborted without starting; `get_executor()`, on which other operations resume it; and
@@ -49,6 +49,7 @@ class [[nodiscard]] task {
   friend promise_type;
   template <class, class>
   friend class detail::spawned_task;
+  friend class detail::hosted_chain;
 
   class awaiter;
 
@@ -84,6 +85,27 @@ class task<T>::awaiter {
 
 inline task<void> detail::task_promise<void>::get_return_object() noexcept { return task<void>(*this); }
 
+/// A chain that its owner starts on the spot, and may use again.
+class detail::hosted_chain : public task_chain {
+ public:
+  using task_chain::task_chain;
+
+  friend void start_in(hosted_chain& chain, task<> first) { chain.start(std::move(first)); }
+
+ protected:
+  /// Destroys the task that has returned, and throws what it did.
+  void take_result() { std::exchange(first_, {}).promise().result(); }
+
+ private:
+  void start(task<> first) {
+    first_ = std::move(first);
+    first_.promise().chain = this;
+    first_.coroutine_.resume();
+  }
+
+  task<> first_;
+};
+
 /// Runs a task on an executor, as `asio::co_spawn` runs an awaitable. Throws errc::null_handle for a null one.
 ///
 /// Completes with `(std::exception_ptr, T)`, or without the `T` if that is void; after an exception it is `T()`.
@@ -102,11 +124,11 @@ auto spawn(asio::io_context& io, task<T> body, Token&& token = {}) {
   return spawn(asio::any_io_executor(io.get_executor()), std::move(body), std::forward<Token>(token));
 }
 
-template <std::derived_from<detail::session_part> State>
+template <std::derived_from<detail::fits_in_frame> State>
 struct detail::in_place<use_awaiter_t, State> {
   template <class... Args>
   static auto make(loop& /*owner*/, Args&&... args) {
-    return session_awaiter<State, std::decay_t<Args>...>(std::in_place, std::forward<Args>(args)...);
+    return frame_awaiter<State, std::decay_t<Args>...>(std::in_place, std::forward<Args>(args)...);
   }
 };
 

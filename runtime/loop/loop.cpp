@@ -184,7 +184,7 @@ duration loop::turn() {
 // Returning to Asio and being called again takes longer than a poll, so a turn may poll many times. It does so for
 // `polling_slice` if the last turn found nothing, and otherwise for half of that if polls only read memory.
 void loop::poll_briefly() {
-  constexpr unsigned loads_per_clock_read = 8;
+  const unsigned loads_per_clock_read = awake_.empty() || &awake_.front() == &awake_.back() ? 32 : 8;
   const duration slice = found_nothing_ ? polling_slice : polls_are_loads_ ? polling_slice / 2 : duration::zero();
   const time_point limit = turn_began_ + (virtual_clock_ ? duration::zero() : slice);
   for (unsigned polls = 1;; ++polls) {
@@ -194,7 +194,7 @@ void loop::poll_briefly() {
     }
     if (awake_.empty()) break;
     spins_.on_empty_poll(turn_began_);
-    if (polls_are_loads_ && polls % loads_per_clock_read != 0 && !virtual_clock_) continue;
+    if (polls_are_loads_ && (polls & (loads_per_clock_read - 1)) != 0 && !virtual_clock_) continue;
     turn_began_ = now();
     if (turn_began_ >= limit) break;
   }
@@ -238,9 +238,8 @@ inline void loop::run_claiming(operation& op) {
   ready_.splice(losers_);
 }
 
-void loop::run_handlers() {
+[[gnu::always_inline]] inline void loop::run_handlers() {
   handling_ = true;
-  tick_ = kernel_tick();
   steps_to_look_ = handlers_per_clock_read;
   looks_ = 0;
   do {
@@ -253,6 +252,7 @@ void loop::run_handlers() {
 }
 
 bool loop::look_at_clock() noexcept {
+  tick_ = kernel_tick();
   steps_to_look_ = handlers_per_clock_read;
   return handling_ = ++looks_ < handler_count_budget / handlers_per_clock_read && now() - turn_began_ <= time_budget;
 }

@@ -4,8 +4,7 @@
 
 namespace cofab::detail {
 
-void release_message(message_block* block) noexcept {
-  if (!block->large) return release_block(block, sizeof(message_block) + block->size);
+void release_large_message(message_block* block) noexcept {
   std::unique_ptr<large_block>(static_cast<large_block*>(block)).reset();
 }
 

@@ -54,7 +54,6 @@ void discard_call(call_operation& op) noexcept {
 }
 
 method_stats& caller_core::stats_for(std::string_view method) {
-  if (latest_->name == method) return *latest_;
   auto found = stats_.find(method);
   if (found == stats_.end()) {
     if (stats_.size() == most_names) return others_;
@@ -80,7 +79,8 @@ void caller_core::run_hook(call_operation& op) {
 
 void caller_core::prepare(call_operation& op) {
   op.began = owner().now();
-  op.stats = &stats_for(wire::method_of(op.message));
+  const std::string_view method = wire::method_of(op.message);
+  op.stats = wire::is_same_name(latest_->name, method) ? latest_ : &stats_for(method);
   if (op.extras) op.due = std::min(op.due, op.extras->options.deadline.value_or(op.due));
   if (op.due > op.began + for_ever) op.due = time_point::max();
   if (hook_) run_hook(op);
@@ -133,8 +133,15 @@ void call_operation::start() noexcept {
   due <= began ? end_call(*this, failed(errc::timed_out)) : through.submit(*this);
 }
 
-outcome call_operation::conclude(outcome refusal) noexcept {
-  outcome how = result ? internals::make<outcome>(result, std::move(trouble)) : std::move(refusal);
+outcome call_operation::conclude_undecoded() {
+  outcome refusal = undecodable("result");
+  result = refusal.code();
+  trouble = internals::core(refusal);
+  return conclude();
+}
+
+outcome call_operation::conclude() noexcept {
+  outcome how = internals::make<outcome>(result, result ? std::move(trouble) : nullptr);
   if (stats) count_call(*stats, caller.as<caller_core>().owner().recently() - began, static_cast<bool>(how));
   if (extras) run_after(extras->after, how);
   return how;

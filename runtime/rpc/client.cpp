@@ -155,7 +155,7 @@ void client_core::grant_items(const call_operation& op, std::size_t bytes) {
   link().send(wire::main_lane, wire::notice(wire::kind::more, op.id, static_cast<std::uint32_t>(bytes)));
 }
 
-void client_core::on_message(const wire::header& fields, message received) {
+void client_core::on_message(const wire::header& fields, message&& received) {
   const auto status = static_cast<wire::status>(fields.word);
   if (fields.what == wire::kind::room) {
     if (fields.count > wire::call_window - room_.at(fields.word))
@@ -174,7 +174,8 @@ void client_core::on_message(const wire::header& fields, message received) {
     if (!op) forget_loan(link().core(), fields.id);
   }
   if (!op) return;
-  if (fields.what == wire::kind::reply) return on_reply(*op, status, std::move(received));
+  if (fields.what == wire::kind::reply)
+    return status == wire::status::ok ? on_result(*op, std::move(received)) : on_failure(*op, status, received);
   if (fields.what == wire::kind::released) {
     if (!op->given_up) protocol::refuse("it released a call that was not cancelled");
     conclude(*op, failed(cancelled()));
@@ -184,12 +185,15 @@ void client_core::on_message(const wire::header& fields, message received) {
   }
 }
 
-void client_core::on_reply(call_operation& op, wire::status status, message received) {
-  if (status == wire::status::ok) {
-    served_ = true;
-    op.reply = internals::make<payload>(std::move(received), wire::header_size);
-    return conclude(op, {});
-  }
+void client_core::on_result(call_operation& op, message&& received) {
+  served_ = true;
+  op.reply = internals::make<payload>(std::move(received), wire::header_size);
+  if (op.extras || op.sending || op.unsent) return conclude(op, {});
+  sent_.erase(std::exchange(op.id, 0));
+  owner().complete(op);
+}
+
+[[gnu::noinline]] void client_core::on_failure(call_operation& op, wire::status status, const message& received) {
   outcome how = decode_failure(status, received.bytes().subspan(wire::header_size));
   if (status == wire::status::other_types)
     how = failed(how.code(), fmt::format("{}; the caller has {:?}", how.message(), text_of(op.types)));

@@ -25,7 +25,7 @@ class client_core final : public caller_core, public list_node {
   void grant_items(const call_operation& op, std::size_t bytes);
 
   /// Throws a violation.
-  void on_message(const wire::header& fields, message received);
+  void on_message(const wire::header& fields, message&& received);
   /// The server has taken none of the calls from `first` on, and will take no more.
   void refuse_from(std::uint64_t first);
   /// Ends every call, now and later.
@@ -45,7 +45,8 @@ class client_core final : public caller_core, public list_node {
   void cancel(call_operation& op, cancellation type);
   void note_miss(const call_operation& op);
 
-  void on_reply(call_operation& op, wire::status status, message received);
+  void on_result(call_operation& op, message&& received);
+  void on_failure(call_operation& op, wire::status status, const message& received);
   void end_queued(const outcome& how);
   void end_unanswered(call_operation& op, const outcome& how, fate known);
   void let_go(call_operation& op, bool needs_message = false);

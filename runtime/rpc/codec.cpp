@@ -20,12 +20,11 @@ constinit thread_local unsigned nesting = 0;
 }  // namespace
 
 void output::grow(std::size_t count) {
-  constexpr std::size_t least = 256;
   if (count > std::size_t{PTRDIFF_MAX} - size_) throw std::bad_alloc();
   // Room for a call's terms, so that adding them does not copy a large argument again.
   const std::size_t spare = std::min<std::size_t>(count / 16, 2 * detail::wire::max_metadata);
   output larger;
-  larger.capacity_ = std::max({size_ + count + spare, 2 * capacity_, least});
+  larger.capacity_ = std::max({size_ + count + spare, 2 * capacity_, least_capacity});
   larger.data_ = static_cast<std::byte*>(detail::allocate_block(larger.capacity_));
   larger.size_ = size_;
   detail::protocol::writer(larger.data_).put_bytes({data_, size_});

@@ -1,5 +1,7 @@
 #include "rpc/connection.hpp"
 
+#include "rpc/observation.hpp"
+
 namespace cofab::rpc::detail {
 
 void connection::join(server_core& server) {
@@ -11,14 +13,14 @@ void connection::join(server_core& server) {
   closed_ ? leave_if_done() : on_room_freed();
 }
 
-void connection::on_message(const wire::header& fields, message received) {
+void connection::on_message(const wire::header& fields, message&& received) {
   if (closed_) return;
   if (fields.what == wire::kind::cancel) return on_cancel(fields.id);
   if (fields.what != wire::kind::more) return on_call(fields, std::move(received));
   if (served_call* const call = calls_.find(fields.id)) call->grant_items(fields.count);
 }
 
-void connection::on_call(const wire::header& fields, message received) {
+void connection::on_call(const wire::header& fields, message&& received) {
   if (received.size() > wire::largest_small) {
     if (fields.what == wire::kind::ask) protocol::refuse("it sent an ask that is too long");
     served_call* const admitted = calls_.find(fields.id);
@@ -30,10 +32,49 @@ void connection::on_call(const wire::header& fields, message received) {
   }
   if (fields.id <= last_id_) protocol::refuse("its calls' numbers do not rise");
   last_id_ = fields.id;
+  if (server_ && server_->may_answer_at_once() && answer_at_once(fields, received)) return;
   served_call& call = *new served_call(*this, fields, std::move(received));
   if (fields.what == wire::kind::ask) link_.look_at_large_calls();
   if (server_ && server_->draining()) return call.refuse(wire::status::draining);
   waiting_.push_back(call);
+}
+
+// Such a call is over before anything else can happen, so it needs no record, no queue and no memory set aside. It gets
+// those only if it throws, or its reply cannot leave now.
+bool connection::answer_at_once(const wire::header& fields, message& received) {
+  const bool is_bare = fields.what == wire::kind::call && fields.count == 0 &&
+                       !(fields.flags & (wire::flag::stream | wire::flag::metadata));
+  if (!is_bare || queued_ != 0 || unsent_main_ + unsent_side_ != 0) return false;
+  const wire::call parsed = wire::parse_call(fields, received.bytes());
+  served_method& method = server_->find(parsed.method);
+  if (!method.is_light() || ((fields.flags & wire::flag::types) && method.has_other_types(parsed.types))) return false;
+  const bool is_timed = (fields.flags & wire::flag::timing) != 0;
+  const time_point began = is_timed ? link_.owner().now() : link_.owner().recently();
+  if (is_timed && deadline_of(parsed.timing, began) <= began) return false;
+  quota& shares = server_->shares();
+  if (shares.is_full() || !shares.has_place(share_, server_->sessions()) ||
+      shares.memory() + received.size() > shares.max_memory() || !shares.secure_place())
+    return false;
+
+  shares.take_place(share_, false);
+  call_bytes current{parsed.argument, wire::begin_reply(fields.id)};
+  std::exception_ptr thrown;
+  try {
+    static_cast<function_procedure&>(*method.handler).run(current);
+  } catch (...) {
+    thrown = std::current_exception();
+  }
+  if (thrown || !link_.try_send(wire::main_lane, bytes_of(current.reply))) {
+    (new served_call(*this, fields, std::move(received)))->take_over(method, std::move(current), thrown);
+    return true;
+  }
+  shares.leave_place(share_, false);
+  const time_point now = server_->read_clock();
+  if (is_timed) method.note_run(now - began);
+  count_call(method.stats, now - link_.owner().recently(), true);
+  free_window({0, wire::call_cost(received.size())});
+  if (server_->draining() || closed_) on_room_freed();
+  return true;
 }
 
 // The offer of a call that has ended waits for its client to withdraw it. A whole call waits while its ask is in line,
@@ -107,16 +148,19 @@ void connection::refuse_waiting() {
 }
 
 void connection::on_left_queues(served_call::window_cost cost) {
-  window& used = windows_[cost.window];
-  used.queued -= cost.bytes;
-  used.freed += cost.bytes;
+  windows_[cost.window].queued -= cost.bytes;
   --queued_;
   if (server_) server_->count_waiting(1, 0);
   if (server_ && share_.starved && asked_.empty() && needing_memory_.empty()) {
     server_->shares().set_waiting_for_memory(share_, false);
     if (allowance* const shared = server_->shares().in_group()) shared->wake_the_others();
   }
-  if (used.freed >= wire::call_window / 4) return_room();
+  free_window(cost);
+}
+
+void connection::free_window(served_call::window_cost cost) {
+  windows_[cost.window].freed += cost.bytes;
+  if (windows_[cost.window].freed >= wire::call_window / 4) return_room();
 }
 
 void connection::return_room() {

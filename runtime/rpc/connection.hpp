@@ -19,8 +19,8 @@ class connection final : public list_node, public message_gate {
 
   // For the router.
 
-  /// Throws a violation.
-  void on_message(const wire::header& fields, message received);
+  /// May run a handler. Throws a violation.
+  void on_message(const wire::header& fields, message&& received);
   /// A large call is fetched once it has been admitted.
   [[nodiscard]] bool holds_back(std::uint64_t tag, std::size_t size, bool whole) const noexcept override;
   [[nodiscard]] bool has_room_to_spare() const noexcept override { return server_ && server_->shares().is_ample(); }
@@ -41,7 +41,9 @@ class connection final : public list_node, public message_gate {
   // For its calls.
 
   [[nodiscard]] quota::share& share() noexcept { return share_; }
-  [[nodiscard]] peer_clock& clock() noexcept { return clock_; }
+  [[nodiscard]] time_point deadline_of(const wire::timing& given, time_point now) noexcept {
+    return now + duration_from(given.left) - clock_.delay_of(given.sent_at, now);
+  }
   /// Throws a violation.
   void add(served_call& call, served_call::window_cost cost);
   void forget(std::uint64_t id) noexcept { calls_.erase(id); }
@@ -79,7 +81,10 @@ class connection final : public list_node, public message_gate {
   // A client that does not read what it is sent starts nothing more.
   static constexpr std::size_t most_unsent = 16;
 
-  void on_call(const wire::header& fields, message received);
+  void on_call(const wire::header& fields, message&& received);
+  /// Runs a plain function straight from its message, if nothing waits that should go first. Returns whether it did.
+  bool answer_at_once(const wire::header& fields, message& received);
+  void free_window(served_call::window_cost cost);
   void on_cancel(std::uint64_t id);
   /// Where the call must wait, or null if it has been given its memory.
   list<served_call>* obstacle_for(served_call& call, const list<served_call>& queue);

@@ -15,6 +15,10 @@ namespace cofab::rpc::detail {
 using cofab::detail::duration;
 using cofab::detail::time_point;
 
+inline duration duration_from(std::uint64_t nanoseconds) noexcept {
+  return cofab::detail::clamped(std::chrono::duration<std::uint64_t, std::nano>(nanoseconds));
+}
+
 /// A handler that has started cannot be kept from returning, so memory for its reply is set aside before. While calls
 /// run and none answers, the forecast halves at intervals: calls that last are usually many, and their replies small.
 class reply_forecast {

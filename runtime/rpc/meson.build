@@ -16,4 +16,5 @@ rpc_sources = files(
   'server_group.cpp',
   'status.cpp',
   'wire.cpp',
+  'workers.cpp',
 )

@@ -11,6 +11,8 @@ namespace cofab::rpc::detail {
 outcome failed(std::error_code code, std::string text = {});
 /// The exception being handled, as a handler's caller gets it.
 outcome thrown_by_handler();
+/// The same exception, as errc::invalid_encoding.
+outcome undecodable(const char* what);
 /// Its text, whatever its type.
 std::string text_of_exception();
 

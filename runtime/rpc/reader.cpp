@@ -37,8 +37,11 @@ void stream_core::on_last_handle() noexcept {
 
 void stream_core::on_call_over() noexcept {
   over_ = true;
-  if (ending_.code() && call_.result != errc::timed_out) call_.result = {};
-  ending_ = call_.conclude(ending_);
+  if (ending_.code() && call_.result != errc::timed_out) {
+    call_.result = ending_.code();
+    call_.trouble = internals::core(ending_);
+  }
+  ending_ = call_.conclude();
   call_.extras.reset();
   call_.client = {};
   call_.caller = {};

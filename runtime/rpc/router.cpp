@@ -18,10 +18,7 @@ bool is_for_server(wire::kind what) noexcept {
 }  // namespace
 
 router::router(const runtime& on, const session& peer)
-    : counted(internals::core(peer).as<counted>().owner()),
-      runtime_(on),
-      main_(peer.lane(wire::main_lane)),
-      side_(peer.lane(wire::side_lane)) {
+    : counted(internals::core(peer).as<counted>().owner()), runtime_(on), main_(peer.lane(wire::main_lane)) {
   rpc_router_of(core()) = this;
 }
 
@@ -82,8 +79,7 @@ void router::look_at_large_calls() {
   gate_large_calls(core(), connection_.get());
 }
 
-void router::watch(unsigned lane) {
-  if (watching_[lane] || ended_) return;
+void router::start_watching(unsigned lane) {
   const auto readable = [this](wait_readable_operation& op) {
     watching_[op.lane] = false;
     on_readable(op.lane, op.result);
@@ -100,20 +96,28 @@ void router::on_readable(unsigned lane, std::error_code result) {
   } catch (const wire::violation& cause) {
     return give_up(errc::protocol_violation, fmt::format("the peer broke the RPC protocol: {}", cause.what()));
   }
-  const std::size_t refused = result == errc::limit_reached ? next_message_size(core(), lane) : 0;
+  if (result && !survives(lane, result)) return;
+  if (lane == wire::call_lane) watch(lane);  // So that an early grant for the next call goes ahead of the reply.
+  if (connection_) connection_->run_calls();
+  listen();
+}
+
+[[gnu::noinline]] bool router::survives(unsigned lane, std::error_code failure) {
+  const std::size_t refused = failure == errc::limit_reached ? next_message_size(core(), lane) : 0;
+  if (failure == errc::limit_reached && refused == 0) return true;
   if (refused != 0 && refused <= receive_room(core())) {
     after(memory_retry, [this, lane] {
       watching_[lane] = false;
       listen();
     });
-    watching_[lane] = true;
-  } else if (result && (result != errc::limit_reached || refused != 0)) {
-    if (main_.is_open() || refused != 0) return give_up(result, "a message could not be received: " + result.message());
-    return end(result, "the session has ended: " + main_.close_reason());
+    return watching_[lane] = true;
   }
-  if (lane == wire::call_lane) watch(lane);  // So that an early grant for the next call goes ahead of the reply.
-  if (connection_) connection_->run_calls();
-  listen();
+  if (main_.is_open() || refused != 0) {
+    give_up(failure, "a message could not be received: " + failure.message());
+  } else {
+    end(failure, "the session has ended: " + main_.close_reason());
+  }
+  return false;
 }
 
 // A stream's items stay in order although large ones take the side lane. Its next message leaves only when the last has
@@ -130,13 +134,14 @@ void router::take_messages() {
   }
 }
 
-bool router::take_message(unsigned lane) {
-  std::optional<message> next = cofab::detail::take_message(core(), lane);
-  if (next) route(lane, std::move(*next));
-  return next.has_value();
+[[gnu::always_inline]] inline bool router::take_message(unsigned lane) {
+  message_ptr next = cofab::detail::take_message(core(), lane);
+  if (!next) return false;
+  route(lane, hand_over(std::move(next)));
+  return true;
 }
 
-void router::route(unsigned lane, message received) {
+void router::route(unsigned lane, message&& received) {
   const wire::header fields = wire::parse_header(received.bytes());
   const unsigned lane_if_large = is_for_server(fields.what) ? wire::call_lane : wire::side_lane;
   if (lane != (received.size() > wire::largest_small ? lane_if_large : wire::main_lane))

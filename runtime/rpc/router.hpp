@@ -56,7 +56,7 @@ class router final : public counted {
   void give_up(std::error_code code, const std::string& text);
 
   [[nodiscard]] bool try_send(unsigned lane, std::span<const std::byte> bytes) const {
-    return (lane == wire::main_lane ? main_ : side_).try_send(bytes);
+    return cofab::detail::try_send(core(), lane, bytes);
   }
   /// `then(parcel&)` runs once the send is over.
   template <class Then>
@@ -104,18 +104,22 @@ class router final : public counted {
     return op;
   }
 
-  void watch(unsigned lane);
+  void watch(unsigned lane) {
+    if (!watching_[lane] && !ended_) start_watching(lane);
+  }
+  void start_watching(unsigned lane);
+  /// Returns whether RPC goes on.
+  bool survives(unsigned lane, std::error_code failure);
   void on_readable(unsigned lane, std::error_code result);
   void take_messages();
   bool take_message(unsigned lane);
-  void route(unsigned lane, message received);
+  void route(unsigned lane, message&& received);
   void end(std::error_code code, const std::string& text);
   /// The io_context is going.
   void abandon() noexcept;
 
   runtime runtime_;
   session main_;
-  session side_;
   client_core* client_ = nullptr;
   std::unique_ptr<connection> connection_;
   bool had_client_ = false;

@@ -10,10 +10,6 @@ constexpr std::size_t most_expected = std::size_t{128} << 20U;
 // What a reply needs to reach its caller in time, beyond its handler's run.
 constexpr std::chrono::milliseconds way_back{5};
 
-duration duration_from(std::uint64_t count) noexcept {
-  return clamped(std::chrono::duration<std::uint64_t, std::nano>(count));
-}
-
 }  // namespace
 
 served_call::served_call(connection& from, const wire::header& fields, message request)
@@ -37,8 +33,7 @@ void served_call::parse(const wire::header& fields, message request) {
   request_size_ = fields.what == wire::kind::ask ? parsed_.asked_size : request_.size();
   argument = parsed_.argument;
   if (!(parsed_.flags & wire::flag::timing) || stage_ == stage::admitted) return;  // Its ask had the timing.
-  const time_point now = owner().now();
-  due_ = now + duration_from(parsed_.timing.left) - from_.clock().delay_of(parsed_.timing.sent_at, now);
+  due_ = from_.deadline_of(parsed_.timing, owner().now());
 }
 
 std::optional<time_point> served_call::deadline() const noexcept {
@@ -47,20 +42,19 @@ std::optional<time_point> served_call::deadline() const noexcept {
 
 server_core& served_call::server() const noexcept { return from_.server(); }
 
-bool served_call::has_other_types() const noexcept {
-  const auto differ = [](std::uint32_t theirs, const description* ours) {
-    return theirs != 0 && ours && theirs != ours->hash;
+bool served_method::has_other_types(const wire::types& theirs) const noexcept {
+  const auto differ = [](std::uint32_t hash, const description* ours) {
+    return hash != 0 && ours && hash != ours->hash;
   };
-  const signature& ours = method_->handler->types;
-  return differ(parsed_.types.argument, ours.argument) || differ(parsed_.types.result, ours.result) ||
-         differ(parsed_.types.item, ours.item);
+  const signature& ours = handler->types;
+  return differ(theirs.argument, ours.argument) || differ(theirs.result, ours.result) || differ(theirs.item, ours.item);
 }
 
 bool served_call::refuse_if_hopeless(bool others_wait) {
   if (!method_) method_ = &server().find(parsed_.method);
   if (!method_->handler) {
     refuse(wire::status::unknown_method, parsed_.method);
-  } else if (has_other_types()) {
+  } else if (method_->has_other_types(parsed_.types)) {
     refuse(wire::status::other_types, fmt::format("{}: {}", parsed_.method, text_of(method_->handler->types)));
   } else if (request_size_ > server().shares().max_memory() ||
              (stage_ == stage::asked && request_size_ > receive_room(from_.link().core()))) {
@@ -210,16 +204,34 @@ void served_call::on_timer() {
   refuse(wire::status::expired, "the call was not sent when it was admitted");
 }
 
-handle served_call::start() {
+void served_call::enter_running() {
   stage_ = stage::running;
   if (due_ == time_point::max()) started_ = owner().recently();
   group().running.push_back(*this);
-  server().shares().take_place(from_.share(), lingers());
   from_.on_left_queues(window_cost_);
+}
+
+handle served_call::start() {
+  server().shares().take_place(from_.share(), lingers());
+  enter_running();
   return std::move(self_);
 }
 
-procedure* served_call::begin_handler(asio::cancellation_signal& signal, asio::cancellation_slot awaits_in) {
+void served_call::take_over(served_method& method, call_bytes done, const std::exception_ptr& thrown) {
+  const handle last = std::move(self_);
+  method_ = &method;
+  started_ = arrived_;
+  enter_running();
+  static_cast<call_bytes&>(*this) = std::move(done);
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (...) {
+    fail();
+  }
+  end_handler();
+}
+
+procedure* served_call::begin_handler(asio::cancellation_signal* signal, asio::cancellation_slot awaits_in) {
   if (stopped_ != stop::none) return nullptr;
   reply = wire::begin_reply(id());
   if (!parsed_.metadata.empty()) metadata_ = wire::parse_metadata(parsed_.metadata);
@@ -229,7 +241,7 @@ procedure* served_call::begin_handler(asio::cancellation_signal& signal, asio::c
     after_ = around({call_info::side::handler, parsed_.method, metadata_, deadline()});
     decoded = false;
   }
-  handler_ = &signal;
+  handler_ = signal;
   slot_ = awaits_in;
   return stopped_ == stop::none ? method_->handler.get() : nullptr;
 }
@@ -243,7 +255,7 @@ void served_call::fail() {
   }
   if (refused_item_size_ != 0 && outcome_.cause() == errc::message_too_large)
     return reply_too_large("an item", refused_item_size_);
-  // cofab's own words about an argument say nothing of the server().
+  // cofab's own words about an argument say nothing of the server.
   const bool is_ours = !decoded && outcome_.cause().category() == error_category();
   const outcome told = is_ours ? outcome_ : disclosed(outcome_, method_->stats.name, peer().peer_address());
   reply = decoded ? encode_failure(id(), told) : wire::failure(id(), wire::status::invalid_argument, told.text());
@@ -298,7 +310,7 @@ void served_call::settle() {
   }
   if (!sending_) from_.forget(id());
   const time_point now = server().read_clock();
-  if (due_ != time_point::max()) method_->typical_run += (now - started_ - method_->typical_run) / 8;
+  if (due_ != time_point::max()) method_->note_run(now - started_);
   count_call(method_->stats, now - arrived_, static_cast<bool>(outcome_));
   run_after(after_, outcome_);
   from_.on_room_freed();

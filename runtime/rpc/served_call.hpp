@@ -21,6 +21,14 @@ struct served_method {
     std::size_t largest_lately = 0;  // Of its replies, since the server last had no large one unsent.
   };
 
+  [[nodiscard]] bool has_other_types(const wire::types& theirs) const noexcept;
+  /// Whether it is a function of its argument alone, whose replies have been small.
+  [[nodiscard]] bool is_light() const noexcept {
+    return handler && handler->shape == procedure::form::function && !handler->takes_call &&
+           std::max(groups[0].forecast.size(), handler->result_size.value_or(0)) <= quota::largest_small;
+  }
+  void note_run(duration length) noexcept { typical_run += (length - typical_run) / 8; }
+
   std::unique_ptr<procedure> handler;  // Null for the one that stands for unknown names.
   method_stats stats;
   duration typical_run{};       // Of calls with a deadline.
@@ -76,13 +84,16 @@ class served_call final : public invocation, public list_node, public cached {
   void on_body(const wire::header& fields, message request);
   /// Takes a handler's place, and gives up its own handle.
   handle start();
+  /// In place of that, for one whose function has run in a place that it still has, and gave `done` or threw.
+  void take_over(served_method& method, call_bytes done, const std::exception_ptr& thrown);
   void abandon() noexcept;
 
   // In its worker.
 
-  /// The handler, which `signal` cancels; or nothing, if the call was cancelled before it began. Throws what the hook
-  /// does.
-  [[nodiscard]] procedure* begin_handler(asio::cancellation_signal& signal, asio::cancellation_slot awaits_in);
+  [[nodiscard]] procedure::form shape() const noexcept { return method_->handler->shape; }
+  /// The handler, which any `signal` cancels; or nothing, if the call was cancelled before it began. Throws what the
+  /// hook does.
+  [[nodiscard]] procedure* begin_handler(asio::cancellation_signal* signal, asio::cancellation_slot awaits_in);
   [[nodiscard]] bool awaits_in(const asio::cancellation_slot& slot) const noexcept { return handler_ && slot == slot_; }
   /// Whether nothing but its handler decides how large its reply is.
   [[nodiscard]] bool may_pause() const noexcept { return !is_stream() && !method_->handler->result_size; }
@@ -106,7 +117,7 @@ class served_call final : public invocation, public list_node, public cached {
   [[nodiscard]] bool is_stream() const noexcept { return (parsed_.flags & wire::flag::stream) != 0; }
   [[nodiscard]] served_method::group& group() const noexcept;
   [[nodiscard]] std::size_t memory_needed() const noexcept;
-  [[nodiscard]] bool has_other_types() const noexcept;
+  void enter_running();
   void parse(const wire::header& fields, message request);
   void recharge(std::size_t amount) noexcept;
   [[nodiscard]] bool may_expect(std::size_t amount) const noexcept;

@@ -1,7 +1,3 @@
-#include <asio/bind_executor.hpp>
-#include <asio/co_spawn.hpp>
-#include <asio/this_coro.hpp>
-
 #include <cofab/detail/deadline.hpp>
 
 #include "rpc/connection.hpp"
@@ -14,8 +10,6 @@ namespace cofab::rpc {
 namespace detail {
 namespace {
 
-// Handlers that never suspend run one after another for this long, before the loop's other work gets a turn.
-constexpr std::chrono::microseconds time_slice{100};
 constexpr std::chrono::milliseconds second_look_delay{1};
 constexpr std::size_t mebibyte = std::size_t{1} << 20U;
 
@@ -40,14 +34,6 @@ reply_forecast::rules rules_for(const quota& shares) {
 }
 
 }  // namespace
-
-/// Completes with a worker's next call, or with none to dismiss it.
-struct server_core::idle_worker : operation_with<handle> {
-  explicit idle_worker(list<operation_with<handle>>* among) noexcept : others(*among) {}
-  void start() noexcept { others.push_back(*this); }
-
-  list<operation_with<handle>>& others;
-};
 
 server_core::server_core(const runtime& on, const server_options& settings)
     : counted(loop_of(on.get_executor().context())),
@@ -84,12 +70,13 @@ void server_core::add(std::string_view name, std::unique_ptr<procedure> handler)
   const std::scoped_lock lock(methods_mutex_);
   const auto [made, is_new] = methods_.try_emplace(std::string(name));
   if (!is_new) raise(errc::invalid_argument, "the server already has a method called {:?}", name);
+  has_functions_ = has_functions_ || handler->shape == procedure::form::function;
+  latest_ = &made->second;
   made->second.handler = std::move(handler);
   made->second.stats.name = name;
 }
 
-served_method& server_core::find(std::string_view name) {
-  if (latest_ && latest_->stats.name == name) return *latest_;
+served_method& server_core::look_up(std::string_view name) {
   const auto found = methods_.find(name);
   return found == methods_.end() ? unknown_ : *(latest_ = &found->second);
 }
@@ -153,10 +140,9 @@ void server_core::leave(std::list<connection*>::iterator place) {
   connections_.erase(place);
   if (quota_.in_group()) --quota_.in_group()->group().sessions;
   report_to_group();
-  if (connections_.empty()) second_look_.stop();
-  // An idle worker would keep io_context::run from returning.
-  for (auto& workers : idle_) {
-    while (connections_.empty() && !workers.empty()) complete(owner(), workers.front(), {});
+  if (connections_.empty()) {
+    second_look_.stop();
+    dismiss_idle_workers();
   }
   advance_drain();
 }
@@ -252,51 +238,6 @@ handle server_core::next_call() {
     if (call) return call;
   }
   return {};
-}
-
-// Workers are kept between calls: co_spawn allocates, and puts off a coroutine's end to a later turn.
-void server_core::run(handle call) {
-  const bool gated = call.as<served_call>().may_pause();
-  if (auto& workers = idle_[gated ? 1 : 0]; !workers.empty()) {
-    operation_with<handle>& worker = workers.pop_front();
-    worker.value = std::move(call);
-    return worker.finish(worker, true);
-  }
-  auto signal = std::make_unique<asio::cancellation_signal>();
-  const asio::cancellation_slot slot = signal->slot();
-  const std::shared_ptr<gate> way = gated ? std::make_shared<gate>() : nullptr;
-  asio::awaitable<void> worker = work(*signal, way, std::move(call));
-  auto ended = [kept = std::move(signal)](server_core& /*self*/, const std::exception_ptr& failure) {
-    if (failure) std::rethrow_exception(failure);
-  };
-  asio::co_spawn(way ? way->executor(owner()) : executor_of(owner()), std::move(worker),
-                 continuation(*this, std::move(ended), slot));
-}
-
-asio::awaitable<void> server_core::work(asio::cancellation_signal& signal, std::shared_ptr<gate> way, handle call) {
-  // An idle worker's gate is open, so it is woken without the cost of passing that.
-  auto token = asio::bind_executor(io_executor_of(owner()), default_token());
-  const std::unique_ptr<gate, void (*)(gate*)> leave_gate(way.get(), [](gate* left) { left->call = nullptr; });
-  while (call) {
-    auto& current = call.as<served_call>();
-    asio::cancellation_state state = co_await asio::this_coro::cancellation_state;
-    if (way) way->call = &current;
-    try {
-      if (procedure* const handler = current.begin_handler(signal, state.slot())) co_await handler->run(current);
-    } catch (...) {
-      current.fail();
-    }
-    if (way) way->call = nullptr;
-    current.end_handler();
-    call = {};
-    // The next handler inherits neither this one's cancellation nor its settings.
-    co_await asio::this_coro::reset_cancellation_state();
-    co_await asio::this_coro::throw_if_cancelled(true);
-    if (in_slice_) call = next_call();
-    if (call && call.as<served_call>().may_pause() != (way != nullptr)) passed_on_ = std::exchange(call, {});
-    if (!call && !connections_.empty())
-      call = co_await initiate_with<idle_worker, decltype(token)&>(owner(), token, &idle_[way ? 1 : 0]);
-  }
 }
 
 void server_core::begin_draining() noexcept {

@@ -3,6 +3,8 @@
 #include <list>
 #include <map>
 
+#include <cofab/detail/task_promise.hpp>
+
 #include "loop/remote_wake.hpp"
 #include "rpc/gate.hpp"
 #include "rpc/quota.hpp"
@@ -20,7 +22,9 @@ class server_core final : public counted, public std::enable_shared_from_this<se
 
   void add(std::string_view name, std::unique_ptr<procedure> handler);
   /// For an unknown name, one without a handler.
-  [[nodiscard]] served_method& find(std::string_view name);
+  [[nodiscard, gnu::always_inline]] served_method& find(std::string_view name) {
+    return wire::is_same_name(latest_->stats.name, name) ? *latest_ : look_up(name);
+  }
   /// Adds its figures to those of its group's other servers. Any thread may call it.
   void add_stats(server_stats& total) const;
 
@@ -38,6 +42,10 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   void line_up(connection& waiting) noexcept;
   /// Runs handlers inside this call, each as far as its first suspension.
   void run_calls();
+  /// Whether a call that arrives now would overtake none, and the loop can spare the time.
+  [[nodiscard]] bool may_answer_at_once() const noexcept {
+    return has_functions_ && !draining_ && !hook_ && line_.empty() && clock_ < owner().recently() + time_slice;
+  }
   void on_room_freed();
   /// Gives the connections that were set aside another turn.
   void look_again_within(duration delay);
@@ -63,8 +71,13 @@ class server_core final : public counted, public std::enable_shared_from_this<se
 
  private:
   struct idle_worker;
+  class task_worker;
+
+  // Handlers that never suspend run one after another for this long, before the loop's other work gets a turn.
+  static constexpr std::chrono::microseconds time_slice{100};
 
   void on_last_handle() noexcept override;
+  served_method& look_up(std::string_view name);
   void require_open() const;
   void accept(std::list<listener>::iterator from);
   void on_accepted(const session& client);
@@ -77,7 +90,11 @@ class server_core final : public counted, public std::enable_shared_from_this<se
 
   handle next_call();
   void look_again();
+
+  // In workers.cpp.
   void run(handle call);
+  void run_awaitable(handle call);
+  void dismiss_idle_workers();
   asio::awaitable<void> work(asio::cancellation_signal& signal, std::shared_ptr<gate> way, handle call);
 
   runtime runtime_;
@@ -90,7 +107,7 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   mutable std::mutex methods_mutex_;  // Against adding one while another thread reads the statistics.
   std::map<std::string, served_method, std::less<>> methods_;
   served_method unknown_;
-  served_method* latest_ = nullptr;
+  served_method* latest_ = &unknown_;
   std::list<listener> listeners_;
 
   std::list<connection*> connections_;
@@ -102,14 +119,16 @@ class server_core final : public counted, public std::enable_shared_from_this<se
   member_work<server_core, &server_core::run_calls> next_slice_;
   time_point clock_;
   time_point slice_end_;
-  std::array<list<operation_with<handle>>, 2> idle_;  // Workers without a gate, and with one.
-  handle passed_on_;                                  // A call whose turn came in a worker of the other kind.
+  std::array<list<operation_with<handle>>, 2> idle_;                     // Workers without a gate, and with one.
+  std::array<std::vector<std::unique_ptr<task_chain>>, 2> idle_chains_;  // Likewise, for tasks.
+  handle passed_on_;  // A call whose turn came in a worker of the other kind.
   list<gate> closed_gates_;
   list<drain_operation> drains_;
   list<drain_operation> handlers_drains_;
   list<draining_operation> awaiting_drain_;
   std::size_t waiting_ = 0;
   std::uint64_t expired_ = 0;
+  bool has_functions_ = false;
   bool in_slice_ = false;
   bool draining_ = false;
   bool closing_sessions_ = false;

@@ -22,8 +22,8 @@ void put(output& message, Numbers... values) {
   protocol::writer(unfilled(message, (sizeof values + ...)).data()).put(values...);
 }
 
-output begin(const header& fields) {
-  output message;
+[[gnu::always_inline]] inline output begin(const header& fields) {
+  output message = usual_output();
   put(message, static_cast<std::uint8_t>(fields.what), fields.flags, fields.word, fields.count, fields.id);
   return message;
 }
@@ -72,7 +72,7 @@ void check_reply(const header& fields, std::size_t body_size) {
     protocol::refuse("an error's text is too long");
 }
 
-void read_group(protocol::reader& in, std::vector<remote_region>& pieces) {
+[[gnu::noinline]] void read_group(protocol::reader& in, std::vector<remote_region>& pieces) {
   std::uint32_t descriptor_size = 0;
   std::uint32_t count = 0;
   std::uint64_t piece_size = 0;
@@ -167,7 +167,7 @@ output ask(const output& call, bool timed) {
   return message;
 }
 
-output begin_reply(std::uint64_t id) { return notice(kind::reply, id); }
+output begin_reply(std::uint64_t id) { return begin({.what = kind::reply, .id = id}); }
 output begin_item() { return notice(kind::item, 0); }
 
 output failure(std::uint64_t id, status outcome, std::string_view text) {
@@ -192,14 +192,9 @@ output room(std::size_t window, std::size_t bytes) {
   return begin({kind::room, 0, static_cast<std::uint16_t>(window), static_cast<std::uint32_t>(bytes), 0});
 }
 
-header parse_header(std::span<const std::byte> bytes) {
-  protocol::reader in(bytes);
-  header fields;
-  std::uint8_t number = 0;
-  in.get(number, fields.flags, fields.word, fields.count, fields.id);
-  fields.what = kind{number};
-  if (number == 0 || fields.what > kind::more)
-    throw violation(fmt::format("it sent kind {}, which does not exist", number));
+void check_header(const header& fields, std::size_t body_size) {
+  if (fields.what == kind{} || fields.what > kind::more)
+    throw violation(fmt::format("it sent kind {}, which does not exist", static_cast<unsigned>(fields.what)));
   if ((fields.id == 0) != (fields.what == kind::room))
     protocol::refuse("it named call 0, or a call where none belongs");
   if (fields.count != 0 && fields.what != kind::call && fields.what != kind::room && fields.what != kind::more)
@@ -207,12 +202,11 @@ header parse_header(std::span<const std::byte> bytes) {
   if (fields.flags >= (fields.what == kind::call || fields.what == kind::ask ? 2 * flag::timing : 1))
     protocol::refuse("a message has unknown flags");
   if (fields.what == kind::reply) {
-    check_reply(fields, in.rest().size());
+    check_reply(fields, body_size);
   } else if (fields.what != kind::call && fields.what != kind::ask) {
-    if (fields.word > (fields.what == kind::room ? 1 : 0) || (fields.what != kind::item && !in.rest().empty()))
+    if (fields.word > (fields.what == kind::room ? 1 : 0) || (fields.what != kind::item && body_size != 0))
       protocol::refuse("a notice carries more than a call's number");
   }
-  return fields;
 }
 
 call parse_call(const header& fields, std::span<const std::byte> bytes) {

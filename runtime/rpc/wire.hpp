@@ -123,6 +123,11 @@ struct coded_error {
   std::string_view text;
 };
 
+/// As `==`, which costs two calls for what is usually a few bytes.
+inline bool is_same_name(std::string_view one, std::string_view other) noexcept {
+  return one.size() == other.size() && std::memcmp(one.data(), other.data(), one.size()) == 0;
+}
+
 /// Throws errc::invalid_argument.
 void check_name(std::string_view method);
 
@@ -151,8 +156,19 @@ output room(std::size_t window, std::size_t bytes);
 /// A message that is only a header.
 output notice(kind what, std::uint64_t id, std::uint32_t count = 0);
 
-/// These throw a violation, and their views point into `bytes`. The first checks all but a call's contents.
-header parse_header(std::span<const std::byte> bytes);
+/// These throw a violation, and their views point into `bytes`. The first two check all but a call's contents.
+void check_header(const header& fields, std::size_t body_size);
+[[gnu::always_inline]] inline header parse_header(std::span<const std::byte> bytes) {
+  protocol::reader in(bytes);
+  header fields;
+  std::uint8_t number = 0;
+  in.get(number, fields.flags, fields.word, fields.count, fields.id);
+  fields.what = kind{number};
+  const bool is_call = fields.what == kind::call && fields.flags < 2 * flag::timing;
+  const bool is_result = fields.what == kind::reply && fields.flags == 0 && fields.word == 0 && fields.count == 0;
+  if (fields.id == 0 || (!is_call && !is_result)) check_header(fields, in.rest().size());
+  return fields;
+}
 call parse_call(const header& fields, std::span<const std::byte> bytes);
 coded_error parse_coded(std::span<const std::byte> bytes);
 rpc::metadata parse_metadata(std::span<const std::byte> bytes);

@@ -127,7 +127,7 @@ class inbox {
     context_.stats.bytes_received += size;
   }
   void return_window() noexcept;
-  void release_window(std::size_t size) noexcept {
+  [[gnu::always_inline]] void release_window(std::size_t size) noexcept {
     window_.release(size);
     if (window_.return_due()) return_window();
   }
@@ -214,6 +214,7 @@ class inbox {
   first_ = block->next;
   if (!first_) {
     last_ = &first_;
+    refused_to_poller_ = false;
     if (end_) context_.wake();  // An ended session's share of the limits may now go.
   }
   if (block->large) release_large(*block);
@@ -227,11 +228,15 @@ class inbox {
   window_.admit(size);
   message_ptr block = allocate_message(size);
   protocol::writer(block->data).put_bytes(record.payload);
-  const bool awaited = !first_ && !receivers_.empty() && with_regions_ == 0;
+  const bool is_first = !first_;
   append(std::move(block));
-  if (!awaited) return true;
-  --receiver_count_;
-  hand_to(receivers_.front());
+  if (!is_first || with_regions_ != 0 || end_) return true;
+  if (receivers_.empty()) {
+    while (!waiters_.empty()) context_.complete(waiters_.front());
+  } else {
+    --receiver_count_;
+    hand_to(receivers_.front());
+  }
   return false;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cofab/session.hpp>
 
+#include "memory/messages.hpp"
 #include "session/message_gate.hpp"
 
 namespace cofab::detail {
@@ -35,8 +36,10 @@ void gate_large_calls(const handle& session, const message_gate* gate) noexcept;
 [[nodiscard]] std::size_t message_limit(const handle& session) noexcept;
 /// The largest message that `max_received_bytes` has room for, once those on their way have been taken.
 [[nodiscard]] std::size_t receive_room(const handle& session) noexcept;
-/// As `session::try_receive`, which refuses RPC's lanes.
-[[nodiscard]] std::optional<message> take_message(const handle& session, unsigned lane);
+/// As `session::try_receive`, which refuses RPC's lanes. Null if there is none.
+[[nodiscard]] message_ptr take_message(const handle& session, unsigned lane) noexcept;
+/// As `session::try_send`, for bytes that are known to be the host's, on the loop's thread.
+[[nodiscard]] bool try_send(const handle& session, unsigned lane, std::span<const std::byte> bytes) noexcept;
 
 /// Whether `try_receive` would give a message, rather than start to fetch one.
 [[nodiscard]] bool has_whole_message(const handle& session, unsigned lane) noexcept;

@@ -22,6 +22,12 @@ session_core& core_of(const detail::handle& from) { return static_cast<session_c
   throw error(errc::lane_in_use, make_error_code(errc::lane_in_use).message());
 }
 
+[[gnu::noinline]] detail::message_ptr fetch_message(session_core& core, detail::inbox& from) noexcept {
+  detail::message_ptr block;
+  core.guarded([&] { block = from.try_receive(); });
+  return block;
+}
+
 detail::transfer_entry entry_of(const transfer& pair) noexcept { return {internals::view(pair.local), pair.remote}; }
 
 }  // namespace
@@ -57,28 +63,30 @@ session detail::make_session(handle core) noexcept {
   return made;
 }
 
-bool session::try_send(detail::byte_source bytes) const {
-  session_core& core = core_of(core_);
+bool detail::try_send(const handle& session, unsigned on_lane, std::span<const std::byte> bytes) noexcept {
+  auto& core = session.as<session_core>();
   bool sent = false;
-  if (is_open() && !detail::is_on_gpu(bytes.bytes))
-    core.guarded([&] { sent = core.lane(static_cast<std::uint8_t>(lane_)).out.try_send(bytes.bytes); });
+  if (core.life().is(protocol::lifecycle::state::open))
+    core.guarded([&] { sent = core.lane(static_cast<std::uint8_t>(on_lane)).out.try_send(bytes); });
   return sent;
 }
 
-std::optional<message> session::try_receive() const {
-  session_core& core = core_of(core_);
-  if (core.is_read_by_rpc(lane_)) refuse_lane();
-  if (core.has_message(lane_)) return detail::hand_over(core.lane(static_cast<std::uint8_t>(lane_)).in.take_whole());
-  return detail::take_message(core_, lane_);
+bool session::try_send(detail::byte_source bytes) const {
+  (void)core_of(core_);
+  return !detail::is_on_gpu(bytes.bytes) && detail::try_send(core_, lane_, bytes.bytes);
 }
 
-std::optional<message> detail::take_message(const handle& session, unsigned on_lane) {
+std::optional<message> session::try_receive() const {
+  if (core_of(core_).is_read_by_rpc(lane_)) refuse_lane();
+  detail::message_ptr block = detail::take_message(core_, lane_);
+  return block ? std::optional(detail::hand_over(std::move(block))) : std::nullopt;
+}
+
+detail::message_ptr detail::take_message(const handle& session, unsigned on_lane) noexcept {
   auto& core = session.as<session_core>();
-  const auto lane = static_cast<std::uint8_t>(on_lane);
-  if (lane != protocol::call_lane && core.has_message(lane)) return hand_over(core.lane(lane).in.take_whole());
-  message_ptr block;
-  core.guarded([&] { block = core.lane(lane).in.try_receive(); });
-  return block ? std::optional(hand_over(std::move(block))) : std::nullopt;
+  if (!core.has_unread(on_lane)) return nullptr;
+  inbox& from = core.lane(static_cast<std::uint8_t>(on_lane)).in;
+  return on_lane != protocol::call_lane && from.has_whole() ? from.take_whole() : fetch_message(core, from);
 }
 
 void session::abort() const {

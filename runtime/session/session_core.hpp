@@ -100,7 +100,7 @@ class session_core final : public counted, public list_node, public disposable, 
   void end(std::error_code code, std::string_view reason) noexcept;
   /// Calls `step`, and ends the session if that throws.
   template <class Step>
-  void guarded(Step step) noexcept {
+  [[gnu::always_inline]] void guarded(Step step) noexcept {
     if (owner().inherited()) [[unlikely]]
       return;
     try {

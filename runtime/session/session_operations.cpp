@@ -22,6 +22,13 @@ bool refused_message(session_core& session, send_operation& op) noexcept {
   return true;
 }
 
+// Apart, so that a receive which must wait does not pay for the registers that this needs.
+[[gnu::noinline]] bool take_at_once(session_core& session, unsigned lane, message& into) noexcept {
+  if (session.is_read_by_rpc(lane) || !session.context().may_go_on()) return false;
+  internals::block(into) = session.lane(static_cast<std::uint8_t>(lane)).in.take_whole().release();
+  return true;
+}
+
 bool withdraw_send(session_core& session, send_operation& op, cancellation type) {
   return session.lane(op.lane).out.cancel(op, type);
 }
@@ -62,9 +69,7 @@ bool send_now(const handle& session, unsigned lane, std::span<const std::byte> b
 
 bool receive_now(const handle& session, unsigned lane, message& into) noexcept {
   auto& core = session.as<session_core>();
-  if (!core.has_message(lane) || core.is_read_by_rpc(lane) || !core.context().may_go_on()) return false;
-  internals::block(into) = core.lane(static_cast<std::uint8_t>(lane)).in.take_whole().release();
-  return true;
+  return core.has_message(lane) && take_at_once(core, lane, into);
 }
 
 bool recall_loan(const handle& session, std::uint64_t loan) noexcept { return session.as<session_core>().recall(loan); }

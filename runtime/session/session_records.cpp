@@ -66,7 +66,7 @@ template <class Record>
 void session_core::on_frame(std::span<const std::byte> records) {
   silence_.feed();
   if (records.empty()) return;
-  guarded([&] {
+  guarded([&]() __attribute__((always_inline)) {
     const std::size_t backlog_before = context_.frames.backlog();
     protocol::parse_records(protocol::reader(records),
                             [this](const auto& record, std::uint8_t on_lane) { on_record(record, on_lane); });

@@ -1,4 +1,4 @@
-rpc_test_sources = files('calls.cpp', 'loans.cpp', 'wire.cpp')
+rpc_test_sources = files('calls.cpp', 'handlers.cpp', 'loans.cpp', 'wire.cpp')
 rpc_test_flags = []
 
 protoc = find_program('protoc', required: false)

@@ -9,6 +9,8 @@
 
 namespace cofab::detail {
 
+class promise_base;
+
 // A coroutine's promise may have any of these members, and need have none.
 
 template <class Promise>
@@ -36,16 +38,26 @@ void abandon_coroutine(std::coroutine_handle<> waiting) {
   if constexpr (requires { typed.promise().cofab_abandoned(); }) typed.promise().cofab_abandoned();
 }
 
-/// A session's operation, which lives in the awaiting coroutine's frame and resumes it straight from the loop.
+template <class Promise>
+[[gnu::always_inline]] inline void resume_coroutine(std::coroutine_handle<> waiting) {
+  if constexpr (std::derived_from<Promise, promise_base>) {
+    std::coroutine_handle<Promise>::from_address(waiting.address()).promise().resume(waiting);
+  } else {
+    waiting.resume();
+  }
+}
+
+/// An operation that lives in the awaiting coroutine's frame, and resumes it straight from the loop. Its first argument
+/// is a handle, and a final cancellation ends it at once.
 template <class State, class... Args>
-class [[nodiscard]] session_awaiter {
+class [[nodiscard]] frame_awaiter {
  public:
   template <class... Given>
-  explicit session_awaiter(std::in_place_t /*tag*/, Given&&... args) : args_(std::forward<Given>(args)...) {}
+  explicit frame_awaiter(std::in_place_t /*tag*/, Given&&... args) : args_(std::forward<Given>(args)...) {}
   /// Only before it is awaited.
-  session_awaiter(session_awaiter&& other) noexcept : args_(std::move(other.args_)) {}
-  session_awaiter& operator=(session_awaiter&&) = delete;
-  [[gnu::always_inline]] ~session_awaiter() {
+  frame_awaiter(frame_awaiter&& other) noexcept : args_(std::move(other.args_)) {}
+  frame_awaiter& operator=(frame_awaiter&&) = delete;
+  [[gnu::always_inline]] ~frame_awaiter() {
     if (op_) [[unlikely]] {
       abandon();  // The coroutine is being destroyed while it waits.
     }
@@ -92,14 +104,14 @@ class [[nodiscard]] session_awaiter {
     op.finish = [](operation& base, bool invoke) {
       const bool wanted = leave_slot(base);
       const std::coroutine_handle<> coroutine = static_cast<in_frame&>(base).waiting;
-      invoke&& wanted ? coroutine.resume() : abandon_coroutine<Promise>(coroutine);
+      invoke&& wanted ? resume_coroutine<Promise>(coroutine) : abandon_coroutine<Promise>(coroutine);
     };
     op.start();
     if (asio::cancellation_slot slot = slot_of(waiting); slot.is_connected() && op.cancel) slot.emplace<canceller>(op);
   }
 
   // The operation goes now, so that a named awaiter does not keep its session open.
-  auto finish() {
+  [[gnu::always_inline]] auto finish() {
     auto results = op_->take();
     op_.reset();
     return unpack(std::move(results));
@@ -108,6 +120,7 @@ class [[nodiscard]] session_awaiter {
   [[gnu::cold]] void abandon() noexcept {
     if (op_->in_slot) op_->in_slot->detach();
     if (op_->cancel) op_->cancel(*op_, cancellation::abandon);
+    if constexpr (requires { op_->conclude(); }) op_->conclude();
   }
 
   std::tuple<Args...> args_;
@@ -119,6 +132,7 @@ class [[nodiscard]] session_awaiter {
 template <class... Results>
 struct await_state {
   asio::cancellation_signal signal;
+  asio::cancellation_slot awaited_in;  // The coroutine's own.
   std::optional<std::tuple<Results...>> results;
   std::coroutine_handle<> waiting;
   std::atomic<void (*)(std::coroutine_handle<>)> abandon = nullptr;  // Set once the operation has started.
@@ -140,6 +154,7 @@ class await_handler {
   }
 
   [[nodiscard]] cancellation_slot_type get_cancellation_slot() const noexcept { return state_->signal.slot(); }
+  [[nodiscard]] cancellation_slot_type cofab_awaited_in() const noexcept { return state_->awaited_in; }
 
   void operator()(Results... results) {
     const auto state = std::move(state_);
@@ -182,6 +197,7 @@ class [[nodiscard]] operation_awaiter {
     const auto state = state_ = std::allocate_shared<await_state<Results...>>(cached_allocator<std::byte>());
     if (slot.is_connected()) slot.assign([state](asio::cancellation_type type) { state->signal.emit(type); });
     state->waiting = waiting;
+    state->awaited_in = slot;
     Start start = std::move(start_);
     if constexpr (has_executor<Promise>) {
       start(homing_await_handler<Results...>{await_handler<Results...>(state), waiting.promise().get_executor()});

@@ -39,6 +39,9 @@ struct operation : list_node {
   std::tuple<std::error_code> take() noexcept { return {result}; }
 };
 
+/// A base of the operations that can do without a handler, in the frame of the coroutine that awaits them.
+struct fits_in_frame {};
+
 template <class T>
 struct operation_with : operation {
   using signature = void(std::error_code, T);

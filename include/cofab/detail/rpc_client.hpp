@@ -27,14 +27,13 @@ struct request {
   repeat repeats = repeat::never;
 };
 
-/// The exception being handled, as errc::invalid_encoding.
-outcome undecodable(const char* what);
-
-struct call_operation : operation, request {
-  call_operation(handle through, request what) noexcept : request(std::move(what)), caller(std::move(through)) {}
+struct call_operation : operation, request, fits_in_frame {
+  call_operation(handle through, request&& what) noexcept : request(std::move(what)), caller(std::move(through)) {}
   void start() noexcept;
-  /// Counts the call, and runs what its hook returned. `refusal` overrides a success.
-  outcome conclude(outcome refusal = {}) noexcept;
+  /// Counts the call, and runs what its hook returned.
+  outcome conclude() noexcept;
+  /// The same, for one that had succeeded, and whose result could not be decoded. With that exception being handled.
+  outcome conclude_undecoded();
 
   template <class Result>
   outcome conclude_into(Result& value) {
@@ -46,7 +45,7 @@ struct call_operation : operation, request {
         value = codec<Result>::decode(reply.bytes());
       }
     } catch (...) {
-      return conclude(undecodable("result"));
+      return conclude_undecoded();
     }
     return conclude();
   }

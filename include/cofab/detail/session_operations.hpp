@@ -18,7 +18,7 @@ class gpu_source;
 class gpu_sink;
 
 /// What an operation has in common with the others of its session.
-struct session_part {
+struct session_part : fits_in_frame {
   session_part(handle target, unsigned on_lane) noexcept
       : session(std::move(target)), lane(static_cast<std::uint8_t>(on_lane)) {}
 

@@ -10,6 +10,8 @@ class task;
 
 namespace detail {
 
+class hosted_chain;
+
 /// Shared by a spawned task and those that it awaits.
 class task_chain {
  public:
@@ -22,6 +24,8 @@ class task_chain {
   /// The first task has returned. Destroys the chain.
   virtual void finish() noexcept = 0;
 
+  /// If set, an operation that lives in a task's frame calls this in place of resuming it.
+  void (*detour)(task_chain&, std::coroutine_handle<>) = nullptr;
   asio::any_io_executor executor;
   asio::cancellation_state cancellation;
 
@@ -53,6 +57,8 @@ class promise_base : public cached {
     return chain->cancellation.cancelled() != asio::cancellation_type::none;
   }
   void cofab_abandoned() const noexcept { std::unique_ptr<task_chain>(chain).reset(); }
+
+  void resume(std::coroutine_handle<> own) const { chain->detour ? chain->detour(*chain, own) : own.resume(); }
 
   /// Of the caller's suspension and this task's end, the later goes on with the caller. Handing over by symmetric
   /// transfer would grow the stack wherever the compiler makes no tail call.

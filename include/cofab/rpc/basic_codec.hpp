@@ -31,13 +31,18 @@ using namespace cofab::detail;
 inline std::span<std::byte> bytes_of(const output& message) noexcept;
 /// Adds `count` bytes of whatever the heap held, for code that fills them all.
 inline std::span<std::byte> unfilled(output& message, std::size_t count);
+/// An empty one, with room for most messages.
+inline output usual_output();
 }  // namespace detail
 
 /// The message that a codec adds its bytes to.
 class output {
  public:
   output() = default;
-  output(output&& other) noexcept { swap(other); }
+  output(output&& other) noexcept
+      : data_(std::exchange(other.data_, nullptr)),
+        size_(std::exchange(other.size_, 0)),
+        capacity_(std::exchange(other.capacity_, 0)) {}
   output& operator=(output other) noexcept {
     swap(other);
     return *this;
@@ -61,6 +66,9 @@ class output {
  private:
   friend std::span<std::byte> detail::bytes_of(const output& message) noexcept;
   friend std::span<std::byte> detail::unfilled(output& message, std::size_t count);
+  friend output detail::usual_output();
+
+  static constexpr std::size_t least_capacity = 256;
 
   void grow(std::size_t count);
   void swap(output& other) noexcept {
@@ -79,6 +87,12 @@ std::span<std::byte> detail::bytes_of(const output& message) noexcept { return {
 std::span<std::byte> detail::unfilled(output& message, std::size_t count) {
   if (count > message.capacity_ - message.size_) message.grow(count);
   return {message.data_ + std::exchange(message.size_, message.size_ + count), count};
+}
+
+output detail::usual_output() {
+  output made;
+  made.data_ = static_cast<std::byte*>(allocate_block(made.capacity_ = output::least_capacity));
+  return made;
 }
 
 /// A result as the bytes that arrived, without a copy. It owns them.

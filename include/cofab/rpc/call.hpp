@@ -22,8 +22,8 @@ struct transfer {
 
 namespace detail {
 
-template <class Handler, class Function>
-class typed_procedure;
+template <class Base, class Handler, class Result, class... Parameters>
+class typed_handler;
 
 struct loan_operation : operation {
   loan_operation(handle of, direction which, std::vector<transfer> batch) noexcept
@@ -151,8 +151,8 @@ class call {
   }
 
  private:
-  template <class, class>
-  friend class detail::typed_procedure;
+  template <class, class, class, class...>
+  friend class detail::typed_handler;
   explicit call(detail::handle state) noexcept : state_(std::move(state)) {}
   [[nodiscard]] std::shared_ptr<detail::server_core> server() const;
 

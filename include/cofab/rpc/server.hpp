@@ -48,8 +48,10 @@ class server {
   explicit operator bool() const noexcept { return static_cast<bool>(core_); }
   [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(core_, "rpc::server"); }
 
-  /// Registers a coroutine that returns `asio::awaitable<Result>` and takes an argument, an `rpc::call`, both or
-  /// neither. An argument that is a `std::string_view` or a `std::span<const std::byte>` is not copied, and lasts until
+  /// Registers a handler, which takes an argument, an `rpc::call`, both or neither. It returns its result; or, if it
+  /// has to wait, an `asio::awaitable<Result>` or a `cofab::task<Result>`. A plain function is the fastest.
+  ///
+  /// An argument that is a `std::string_view` or a `std::span<const std::byte>` is not copied, and lasts until
   /// the result has been encoded. The server keeps the handler, so a lambda's captures outlive its calls.
   ///
   /// Throws errc::invalid_argument if the name is taken, or is not 1 to 255 bytes long.

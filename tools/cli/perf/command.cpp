@@ -125,10 +125,7 @@ void add_client_options(CLI::App& command, const test& kind, arguments& given) {
   if (kind.takes_try) {
     command.add_flag("--try", given.common.use_try, "Use try_send and try_receive, and await only when they fail");
   }
-  if (kind.takes_awaiter) {
-    command.add_flag("--awaiter", given.common.use_awaiter,
-                     "Await with use_awaiter from a task, not with use_awaitable");
-  }
+  command.add_flag("--awaiter", given.common.use_awaiter, "Await with use_awaiter from a task, not with use_awaitable");
   if (kind.takes_gpu) add_gpu_option(command, given.common.gpu);
   if (kind.takes_batch) {
     command.add_option("--batch", given.common.batch, "Move this many scattered entries of --size in each call")

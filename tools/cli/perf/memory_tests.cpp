@@ -89,8 +89,7 @@ class transfer_client final : public client_end {
     const bool verify = wanted().verify;
     const bool writes = way_ == direction::write;
     const std::vector<transfer>& batch = batches_[verify ? worker : 0];
-    // Reading the clock costs a good part of a small operation that shares its frame.
-    const std::uint64_t timed_every = wanted().depth > 1 && wanted().batch == 0 && wanted().size <= 1024 ? 16 : 1;
+    const std::uint64_t timed_every = wanted().timed_every();
     for (std::uint64_t count = 0; pace.admit(); ++count) {
       const note current{.buffer = worker, .number = ++last_number_};
       if (verify) {

@@ -61,7 +61,6 @@ void check(const plan& wanted) {
   if (wanted.batch != 0 && !kind.takes_batch) refuse("{} has no batched form", kind.name);
   if (wanted.gpu && !kind.takes_gpu) refuse("{} has no form with GPU memory", kind.name);
   if (wanted.use_try && !kind.takes_try) refuse("{} has no form with try_send", kind.name);
-  if (wanted.use_awaiter && !kind.takes_awaiter) refuse("{} has no form with use_awaiter", kind.name);
   if (wanted.batch > max_batch / wanted.depth) {
     refuse("{} batches of {} entries are over the limit of {} entries in flight", wanted.depth, wanted.batch,
            max_batch);

@@ -31,6 +31,8 @@ struct plan {
   [[nodiscard]] measure::scatter layout() const noexcept { return {batch == 0 ? 1 : batch, size}; }
   /// Operations in flight share one buffer, as in other fabric benchmarks, unless their contents matter.
   [[nodiscard]] std::size_t buffers() const noexcept { return verify ? depth : 1; }
+  /// Reading the clock costs a good part of a small operation that shares its frame, so only some of those are timed.
+  [[nodiscard]] std::uint64_t timed_every() const noexcept { return depth > 1 && batch == 0 && size <= 1024 ? 16 : 1; }
   /// The most that either end holds for it.
   [[nodiscard]] std::size_t memory() const noexcept { return layout().extent() * (batch == 0 ? depth : buffers()); }
 };

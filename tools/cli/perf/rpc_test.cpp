@@ -18,26 +18,26 @@ class rpc_client final : public client_end {
 
   asio::awaitable<tally> run_round(measure::meter& pace) override {
     tally seen;
-    const starter start = [&](std::size_t index, const completion& done) {
-      asio::co_spawn(peer().get_executor(), call_all(index, pace, seen), done);
-    };
-    co_await run_started(start);
+    const auto worker = [&](auto token, std::size_t index) { return call_all(token, index, pace, seen); };
+    co_await run_workers(worker);
     co_await peer().lane(control_lane).async_send("over");
     co_return seen;
   }
 
  private:
-  asio::awaitable<void> call_all(std::size_t worker, measure::meter& pace, tally& seen) {
+  template <class Token>
+  coroutine<Token> call_all(Token token, std::size_t worker, measure::meter& pace, tally& seen) {
     const auto argument = std::span(memory_).subspan(worker % wanted().buffers() * wanted().size, wanted().size);
     const bool verify = wanted().verify;
-    for (auto began = measure::clock::now(); pace.admit();) {
+    const std::uint64_t timed_every = wanted().timed_every();
+    auto began = measure::clock::now();
+    for (std::uint64_t count = 0; pace.admit(); ++count) {
       const std::uint64_t number = pace.admitted();
-      if (verify) {
-        fill_pattern(argument, number);
-        began = measure::clock::now();
-      }
-      const rpc::payload echo = co_await client_.async_call(method, argument);
-      began = pace.lap(began);
+      if (verify) fill_pattern(argument, number);
+      const bool timed = (count & (timed_every - 1)) == 0;
+      if (timed && (verify || timed_every != 1)) began = measure::clock::now();
+      const rpc::payload echo = co_await client_.async_call(method, argument, token);
+      if (timed) began = pace.lap(began);
       if (echo.size() != argument.size() || (verify && !has_pattern(echo.bytes(), number))) ++seen.corrupt;
     }
   }
@@ -52,9 +52,9 @@ struct echo_service {
 
   explicit echo_service(const setting& given) : server(given.fabric) {
     using bytes = std::span<const std::byte>;
-    server.add(method, [count = calls](bytes argument) -> asio::awaitable<bytes> {
+    server.add(method, [count = calls](bytes argument) {
       ++*count;
-      co_return argument;
+      return argument;
     });
     server.serve(given.peer);
   }

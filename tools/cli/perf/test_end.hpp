@@ -46,12 +46,11 @@ class test_end {
     co_await run_started(start);
   }
 
+ private:
   using completion = std::function<void(const std::exception_ptr&)>;
   using starter = std::function<void(std::size_t index, const completion& done)>;
-  /// The same, for workers that `start` spawns.
   asio::awaitable<void> run_started(const starter& start) const;
 
- private:
   session peer_;
   plan plan_;
 };

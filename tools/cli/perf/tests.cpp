@@ -64,8 +64,7 @@ constexpr std::array tests{
          .make_client = make_rpc_client,
          .make_server = make_rpc_server,
          .default_size = 64,
-         .greatest_size = max_size / 2,
-         .takes_awaiter = false},
+         .greatest_size = max_size / 2},
 };
 
 }  // namespace

@@ -29,7 +29,6 @@ struct test {
   bool takes_batch = false;
   bool takes_gpu = false;
   bool takes_try = false;
-  bool takes_awaiter = true;
 };
 
 std::span<const test> all_tests();
