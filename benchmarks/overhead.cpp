@@ -4,6 +4,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include "bare_ring.hpp"
 #include "loop/service.hpp"
 #include "memory_network.hpp"
 #include "session/runtime_core.hpp"
@@ -13,8 +14,8 @@ namespace {
 
 using cofab::session;
 
-template <class Token>
-using coroutine = std::conditional_t<std::same_as<Token, cofab::use_awaiter_t>, cofab::task<>, asio::awaitable<void>>;
+template <class Token, class T = void>
+using coroutine = std::conditional_t<std::same_as<Token, cofab::use_awaiter_t>, cofab::task<T>, asio::awaitable<T>>;
 
 void rethrow(const std::exception_ptr& failure) {
   if (failure) std::rethrow_exception(failure);
@@ -40,6 +41,13 @@ coroutine<Token> call(Token token, cofab::rpc::client client, std::size_t& left,
 }
 
 template <class Token>
+coroutine<Token> write(Token token, session peer, cofab::region local, cofab::remote_region remote, std::size_t& left,
+                       asio::io_context& io) {
+  for (; left > 0; left -= left > 0 ? 1 : 0) co_await peer.async_write(local, remote, token);
+  io.stop();
+}
+
+template <class Token>
 coroutine<Token> repeat(Token token, asio::io_context& io, cofab::runtime runtime, std::string mode,
                         std::size_t count) {
   const cofab::listener listener = runtime.listen("127.0.0.1:1");
@@ -53,12 +61,19 @@ coroutine<Token> repeat(Token token, asio::io_context& io, cofab::runtime runtim
 
   if (mode == "asio") {
     for (; count > 0; --count) co_await asio::post(io, token);
-  } else if (mode == "calls") {
+  } else if (mode == "calls" || mode == "call" || mode == "coroutine-calls") {
     const cofab::rpc::server server(runtime);
-    server.add("echo", [](std::string_view text) -> asio::awaitable<std::string_view> { co_return text; });
+    if (mode == "coroutine-calls") {
+      server.add("echo", [](std::string_view text) -> coroutine<Token, std::string_view> { co_return text; });
+    } else {
+      server.add("echo", [](std::string_view text) { return text; });
+    }
     server.serve(theirs);
     const cofab::rpc::client client(runtime, ours);
-    for (int worker = 0; worker < 64; ++worker) start(io, call(token, client, count, io));
+    for (int worker = 0; worker < (mode == "call" ? 1 : 64); ++worker) start(io, call(token, client, count, io));
+    co_await ours.async_wait_closed(token);
+  } else if (mode == "writes") {
+    for (int worker = 0; worker < 64; ++worker) start(io, write(token, ours, local, remote, count, io));
     co_await ours.async_wait_closed(token);
   } else if (mode == "write") {
     for (; count > 0; --count) co_await ours.async_write(local, remote, token);
@@ -76,6 +91,18 @@ coroutine<Token> repeat(Token token, asio::io_context& io, cofab::runtime runtim
   io.stop();
 }
 
+[[gnu::noinline]] void pass_through_bare_rings(std::size_t count, std::size_t size) {
+  namespace bare = cofab::bench::bare;
+  std::vector<bare::ring> rings(2);
+  bare::payload bytes{};
+  for (std::uint64_t number = 1; number <= count; ++number) {
+    for (bare::ring& way : rings) {
+      bare::send(way, number, bytes, size);
+      bare::receive(way, number, bytes, size);
+    }
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -85,10 +112,17 @@ int main(int argc, char** argv) {
   CLI::App app("Repeats an operation over an in-memory link");
   app.add_option("mode", mode)
       ->required()
-      ->check(CLI::IsMember({"asio", "await", "try", "round-trip", "write", "read", "calls"}));
+      ->check(CLI::IsMember({"floor", "asio", "await", "try", "round-trip", "write", "read", "writes", "call", "calls",
+                             "coroutine-calls"}));
   app.add_option("count", count)->required();
   app.add_flag("--awaiter", awaiter, "Await with use_awaiter from a task");
   CLI11_PARSE(app, argc, argv);
+
+  if (mode == "floor") {
+    const volatile std::size_t size = 64;  // As unknown to the compiler as a message's is.
+    pass_through_bare_rings(count, size);
+    return 0;
+  }
 
   namespace detail = cofab::detail;
   // A clock that stands still: under callgrind a real one would end each turn a hundred times too early.

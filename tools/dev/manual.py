@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 MOST_WORDS = 17_000
-GENERATED = re.compile(r"<!-- results -->.*?<!-- end of results -->", re.DOTALL)
+GENERATED = re.compile(r"<!-- (\w+) -->.*?<!-- end of \1 -->", re.DOTALL)
 CODE = re.compile(r"^```.*?^```|`[^`\n]*`", re.DOTALL | re.MULTILINE)
 LINK = re.compile(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)")
 HEADING = re.compile(r"^#+ (.*)$", re.MULTILINE)
