@@ -95,6 +95,7 @@ class detail::hosted_chain : public task_chain {
  protected:
   /// Destroys the task that has returned, and throws what it did.
   void take_result() { std::exchange(first_, {}).promise().result(); }
+  void destroy_task() noexcept { first_ = {}; }
 
  private:
   void start(task<> first) {

@@ -46,6 +46,7 @@ class server_core::task_worker final : chain_supports, public hosted_chain {
   ~task_worker() override {
     if (way) way->call = nullptr;
     if (server_) server_->abandon();
+    destroy_task();  // Its locals may use the handler's captures and the call's argument.
   }
 
   void run(server_core& server, handle call) {
@@ -75,9 +76,9 @@ class server_core::task_worker final : chain_supports, public hosted_chain {
 
   // The reply is counted at once, since the next handler's gate depends on it.
   void finish() noexcept override {
-    if (!owner_.thread.is_this())
-      return asio::post(executor, [self = std::unique_ptr<task_worker>(this)]() mutable { self.release()->finish(); });
     const tracked home = *work_;  // NOLINT(bugprone-unchecked-optional-access): it is running
+    if (!owner_.thread.is_this() && !home.running_in_this_thread())
+      return asio::post(executor, [self = std::unique_ptr<task_worker>(this)]() mutable { self.release()->finish(); });
     try {
       try {
         take_result();

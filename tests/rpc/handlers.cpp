@@ -208,8 +208,15 @@ TEST_CASE("task handlers: they wait, fail, use loans, end on any thread, and are
 TEST_CASE("task handlers: one that drains its own server is answered") {
   service on;
   on.handlers.add("stop", [&]() -> cofab::task<> { co_await on.handlers.async_drain(use_awaiter); });
+  on.handlers.add("adapted", [&]() -> cofab::task<> {
+    std::error_code ignored;
+    co_await on.handlers.async_drain(asio::redirect_error(use_awaiter, ignored));
+  });
+  std::string method = "stop";
+  SUBCASE("with the bare token") {}
+  SUBCASE("with an adapted one") { method = "adapted"; }
   on.run_client([&](rpc::client client) -> task<> {
-    co_await client.async_call<void>("stop", "");
+    co_await client.async_call<void>(method, "");
     co_await client.peer().async_wait_closed();
     CHECK(on.handlers.stats().handlers == 0);
   });
@@ -250,6 +257,61 @@ TEST_CASE("task handlers: large replies are made only when there is room, and th
   }
   CHECK(most <= 5 * size);  // One that has its memory already is counted twice.
   CHECK(witness.use_count() == 1);
+}
+
+void serve_one_client(stage& on, const rpc::server& server, rpc::client& client) {
+  const cofab::listener door = on.server.listen(any_port());
+  server.serve(door);
+  on.client.async_connect(door.address(),
+                          [&](std::error_code, const cofab::session& made) { client = rpc::client(on.client, made); });
+  while (!client) on.io.run_one();
+}
+
+TEST_CASE("task handlers: one that the io_context's end destroys goes before its captures") {
+  std::weak_ptr<int> capture;
+  std::optional<bool> had_capture;
+  {
+    stage on;
+    const rpc::server server(on.server);
+    rpc::client client;
+    bool started = false;
+    auto made = std::make_shared<int>();
+    capture = made;
+    server.add("stuck", [&, kept = std::move(made)]() -> cofab::task<> {
+      const std::shared_ptr<void> guard(nullptr, [&](void*) { had_capture = !capture.expired(); });
+      started = true;
+      asio::steady_timer never(on.io, asio::steady_timer::time_point::max());
+      co_await never.async_wait(asio::bind_cancellation_slot(asio::cancellation_slot(), use_awaiter));
+    });
+    serve_one_client(on, server, client);
+    client.async_call<void>("stuck", "", asio::detached);
+    while (!started) on.io.run_one();
+  }
+  CHECK(had_capture == true);
+}
+
+TEST_CASE("task handlers: one ends at once after its io_context has moved to another thread") {
+  stage on({.spin = 0us});
+  const rpc::server server(on.server);
+  rpc::client client;
+  asio::steady_timer wake(on.io, asio::steady_timer::time_point::max());
+  bool started = false;
+  bool resumed = false;
+  server.add("wait", [&]() -> cofab::task<> {
+    started = true;
+    std::error_code ignored;
+    co_await wake.async_wait(asio::redirect_error(use_awaiter, ignored));
+    resumed = true;
+  });
+  serve_one_client(on, server, client);
+  client.async_call<void>("wait", "", asio::detached);
+  while (!started) on.io.run_one();
+  for (int handlers = 0; handlers < 100 && on.io.poll_one() != 0;) ++handlers;
+  std::jthread([&] {
+    wake.cancel();
+    while (!resumed) on.io.run_one();
+    CHECK(server.stats().handlers == 0);
+  }).join();
 }
 
 TEST_CASE("a call in a task's frame gives its result or its failure, and ends with its task") {

@@ -66,16 +66,28 @@ struct associated_deadline {
   }
 };
 
-/// The slot of the coroutine that awaits an operation, even from behind a `within`. It tells which coroutine that is.
+/// The slot of the coroutine that awaits an operation, from behind any tokens. It tells which coroutine that is.
+template <class Handler, class Default = asio::cancellation_slot>
+struct associated_await {
+  using type = asio::cancellation_slot;
+
+  static type get(const Handler& handler, const Default& none = {}) noexcept {
+    using wrapper = asio::associator<detail::associated_await, Handler, Default>;
+    if constexpr (requires { handler.cofab_awaited_in(); }) {
+      return handler.cofab_awaited_in();
+    } else if constexpr (requires { wrapper::get(handler, none); }) {
+      return wrapper::get(handler, none);
+    } else if constexpr (std::same_as<asio::associated_cancellation_slot_t<Handler>, asio::cancellation_slot>) {
+      return asio::get_associated_cancellation_slot(handler);
+    } else {
+      return none;
+    }
+  }
+};
+
 template <class Handler>
 asio::cancellation_slot outermost_slot(const Handler& handler) noexcept {
-  if constexpr (requires { handler.cofab_awaited_in(); }) {
-    return handler.cofab_awaited_in();
-  } else if constexpr (std::same_as<asio::associated_cancellation_slot_t<Handler>, asio::cancellation_slot>) {
-    return asio::get_associated_cancellation_slot(handler);
-  } else {
-    return {};
-  }
+  return associated_await<Handler>::get(handler);
 }
 
 /// A handler with its arguments, on its way to the handler's own executor.
