@@ -35,6 +35,7 @@ extension = python.extension_module(
     'native/memory.cpp',
     'native/mesh.cpp',
     'native/module.cpp',
+    'native/operation.cpp',
     'native/process.cpp',
     'native/server.cpp',
     'native/session.cpp',

@@ -9,8 +9,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <future>
+#include <thread>
 
 #include "loop/loop.hpp"
+#include "operation.hpp"
 #include "session/runtime_core.hpp"
 #include "support/internals.hpp"
 #include "support/log.hpp"
@@ -23,9 +25,6 @@ using namespace std::chrono_literals;
 // Waking the thread costs as much as queueing dozens of small messages.
 constexpr std::size_t long_run = 8;
 constexpr auto nap_length = 100us;
-
-// How long a waiting thread runs the loop, during which it takes no signal. Then it sleeps, and the native thread runs.
-constexpr auto eager_time = 2ms;
 
 // For a thread that is stuck in a call that blocks, such as a launcher's.
 constexpr auto patience_at_exit = 5s;
@@ -60,8 +59,6 @@ class blocked_signals {
   sigset_t before_{};
 };
 
-std::exception_ptr runtime_closed() { return std::make_exception_ptr(error(errc::closed, "the runtime is closed")); }
-
 template <class Run>
 void run_to_the_end(Run run) noexcept {
   for (;;) {
@@ -71,23 +68,6 @@ void run_to_the_end(Run run) noexcept {
       detail::log(log_level::warning, "the runtime's thread goes on after an error: {}", failure.what());
     }
   }
-}
-
-// Before Python 3.14, a daemon thread that asks for the GIL during finalisation is ended by unwinding its stack, which
-// nanobind's noexcept frames would turn into an abort. So such a thread sleeps for good, as it does from 3.14 on.
-void retake_gil(PyThreadState* own) noexcept {
-  try {
-    PyEval_RestoreThread(own);
-  } catch (...) {
-    for (;;) ::pause();
-  }
-}
-
-template <class Block>
-void without_gil(Block block) noexcept {
-  PyThreadState* const own = PyEval_SaveThread();
-  block();
-  retake_gil(own);
 }
 
 // As when Python cannot flush its standard output, a program that lost messages does not end with status 0.
@@ -103,6 +83,8 @@ void close_at_exit() {
 }
 
 }  // namespace
+
+std::exception_ptr runtime_closed() { return std::make_exception_ptr(error(errc::closed, "the runtime is closed")); }
 
 handle::~handle() {
   if (!home_) return;
@@ -337,220 +319,9 @@ void engine::drop(std::uint64_t id) {
   if (objects_.empty()) close();
 }
 
-void operation::start(std::shared_ptr<completions> tell, std::uint64_t token) {
-  {
-    const std::scoped_lock lock(mutex_);
-    if (done_ && tell) return tell->put(token);
-    tell_ = std::move(tell);
-    token_ = token;
-  }
-  send_to_engine(true);
-}
-
-void operation::send_to_engine(bool wakes) {
-  if (std::exchange(started_, true)) return;
-  const auto how = wakes && !noticed_ ? engine::urgency::now : engine::urgency::none;
-  if (home_->post([self = shared_from_this()] { self->begin(); }, how)) {
-    // Read after posting, as the native thread clears it before it looks for commands.
-    if (wakes && noticed_ && !*noticed_) home_->wake();
-    return;
-  }
-  fail_unstarted(runtime_closed());
-}
-
-void operation::fail_unstarted(std::exception_ptr failure) {
-  begin_ = nullptr;
-  failure_ = std::move(failure);
-  done_ = true;
-  if (tell_) tell_->put(token_);
-}
-
-bool operation::wait(std::optional<double> seconds) {
-  if (done_) return true;
-  const auto now = steady_clock::now();
-  const auto limit = seconds ? now + std::chrono::ceil<steady_clock::duration>(std::chrono::duration<double>(*seconds))
-                             : steady_clock::time_point::max();
-  wait_eagerly(std::min(limit, now + eager_time));
-  while (!done_) {
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    if (steady_clock::now() >= limit) return false;
-    without_gil([&] { ended_.wait_until(limit); });
-  }
-  return true;
-}
-
-void operation::wait_eagerly(steady_clock::time_point limit) {
-  blocks_ = true;
-  if (home_->baton_.try_take()) {
-    try {
-      send_to_engine(false);
-    } catch (...) {
-      home_->baton_.put_down(true);
-      throw;
-    }
-    return without_gil([&] { home_->drive(this, limit); });
-  }
-  if (!eager_.exchange(true)) ++home_->eager_waiters_;
-  start(nullptr, 0);
-  if (!done_) without_gil([&] { ended_.wait_until(limit); });
-  end_eagerness();
-}
-
-void operation::end_eagerness() noexcept {
-  if (eager_.exchange(false)) --home_->eager_waiters_;
-}
-
-bool operation::wait_or_stop(std::optional<double> seconds) {
-  try {
-    if (wait(seconds)) return true;
-  } catch (const nb::python_error&) {
-    stop();
-    throw;
-  }
-  stop();
-  try {
-    if (failure_) std::rethrow_exception(failure_);
-  } catch (const std::system_error& failure) {
-    return failure.code() != asio::error::operation_aborted;
-  } catch (...) {  // NOLINT(bugprone-empty-catch): `take_result` throws it
-  }
-  return true;
-}
-
-void operation::stop() {
-  if (!std::exchange(started_, true))
-    return fail_unstarted(std::make_exception_ptr(std::system_error(detail::cancelled())));
-  if (done_) return;
-  cancel();
-  without_gil([this] {
-    while (!done_) ended_.wait_until(steady_clock::time_point::max());
-  });
-}
-
-void operation::run_aside(std::function<starter(const runtime&)> work) {
-  auto owner = std::make_shared<const runtime>(home_->runtime());
-  std::thread([self = shared_from_this(), owner = std::move(owner), work = std::move(work)]() mutable {
-    ::pthread_setname_np(::pthread_self(), "cofab set-up");
-    starter rest;
-    try {
-      rest = std::exchange(work, nullptr)(*owner);
-    } catch (...) {
-      rest = [failure = std::current_exception()](const operation_ptr& op) { op->fail(failure); };
-    }
-    // This may be the runtime's last handle by now, which only the native thread may drop while that runs.
-    self->home_->post([self, owner = std::move(owner), rest = std::move(rest)] {
-      self->home_->closing() ? self->fail(runtime_closed()) : rest(self);
-    });
-  }).detach();
-}
-
-void operation::begin() {
-  const operation_ptr self = shared_from_this();
-  home_->pending_.insert(self);
-  try {
-    // What it captured is let go before Python can hear of the end.
-    std::exchange(begin_, nullptr)(self);
-  } catch (...) {
-    fail(std::current_exception());
-  }
-}
-
-void operation::cancel() {
-  if (!started_ || done_) return;
-  home_->post([self = shared_from_this()] {
-    if (!self->done_ && self->home_->io_) self->signal_.emit(asio::cancellation_type::terminal);
-  });
-}
-
-void operation::fail(std::exception_ptr failure) noexcept {
-  failure_ = std::move(failure);
-  finish();
-}
-
-void operation::fail(std::error_code code) noexcept {
-  if (code == asio::error::operation_aborted && home_->closing()) return fail(runtime_closed());
-  const std::string words = explain ? explain(code) : std::string();
-  fail(std::make_exception_ptr(error(code, words.empty() ? code.message() : words)));
-}
-
-void operation::finish() noexcept {
-  const operation_ptr self = shared_from_this();
-  held_.clear();
-  explain = nullptr;
-  home_->pending_.erase(self);
-  std::unique_lock lock(mutex_);
-  done_ = true;
-  const auto tell = std::move(tell_);
-  const std::uint64_t token = token_;
-  if (logs_failure_) write_failure();
-  lock.unlock();
-  if (tell) tell->put(token);
-  end_eagerness();
-  blocks_ && home_->wakes_later_ ? home_->to_wake_.push_back(self) : ended_.set();
-}
-
-nb::object operation::take_result() {
-  if (!done_ || (!result_ && !failure_)) throw std::logic_error("the operation has no result to give");
-  release_returned();
-  if (failure_) std::rethrow_exception(failure_);
-  return std::exchange(result_, nullptr)();
-}
-
-void operation::log_failure() {
-  const std::scoped_lock lock(mutex_);
-  logs_failure_ = true;
-  if (done_) write_failure();
-}
-
-void operation::write_failure() const noexcept {
-  try {
-    if (failure_) std::rethrow_exception(failure_);
-  } catch (const std::exception& failure) {
-    detail::log(log_level::warning, "a transfer that nobody waited for has failed: {}", failure.what());
-  }
-}
-
-void operation::discard_result() noexcept {
-  if (done_) result_ = nullptr;
-  release_returned();
-}
-
 void bind_engine(nb::module_& module) {
   // After the interpreter has finalised, so that every atexit function can still use its sessions.
   Py_AtExit(&close_at_exit);
-
-  using python_mailbox = per_process<std::shared_ptr<completions>>;
-  nb::class_<python_mailbox>(module, "Mailbox")
-      .def("__init__", [](python_mailbox* self) { new (self) python_mailbox(std::make_shared<completions>()); })
-      .def("fileno", [](python_mailbox& self) { return self.get()->fd(); })
-      .def("take", [](python_mailbox& self) { return self.get()->take(); });
-
-  nb::class_<python_operation>(module, "Operation")
-      .def("start", [](python_operation& self, python_mailbox& tell,
-                       std::uint64_t token) { self.get()->start(tell.get(), token); })
-      .def("start", [](python_operation& self) { self.get()->start(nullptr, 0); })
-      .def(
-          "wait", [](python_operation& self, std::optional<double> seconds) { return self.get()->wait(seconds); },
-          nb::arg().none())
-      .def(
-          "wait_or_stop",
-          [](python_operation& self, std::optional<double> seconds) { return self.get()->wait_or_stop(seconds); },
-          nb::arg().none())
-      .def("stop", [](python_operation& self) { self.get()->stop(); })
-      .def("cancel",
-           [](python_operation& self) {
-             if (!self.inherited()) self.get()->cancel();
-           })
-      .def("log_failure",
-           [](python_operation& self) {
-             if (!self.inherited()) self.get()->log_failure();
-           })
-      .def("done", [](python_operation& self) { return self.get()->done(); })
-      .def("succeeded", [](python_operation& self) { return self.get()->succeeded(); })
-      .def("result", [](python_operation& self) { return self.get()->take_result(); })
-      .def("discard", [](python_operation& self) {
-        if (!self.inherited()) self.get()->discard_result();
-      });
 
   const nb::class_<handle> handle_type(module, "Handle");
 

@@ -1,8 +1,8 @@
 // Regions as Python holds them, and arrays of offsets.
 #pragma once
 
-#include "engine.hpp"
 #include "memory/gpu_order.hpp"
+#include "operation.hpp"
 
 namespace cofab::python {
 

@@ -116,6 +116,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("run_tool", &run_tool);
   bind_process(module);
   bind_engine(module);
+  bind_operations(module);
   bind_runtime(module);
   bind_memory(module);
   bind_sessions(module);

@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/string.h>
 
+#include <unistd.h>
+
 #include <cofab/error.hpp>
 
 #include "support/log.hpp"
@@ -80,6 +82,16 @@ detail::unique_fd open_eventfd(int flags) {
 
 void release_returned() noexcept {
   if (process_mail* const from = existing_mail(); from && from->returned.size() != 0) release_all(*from);
+}
+
+// Before Python 3.14, a daemon thread that asks for the GIL during finalisation is ended by unwinding its stack, which
+// nanobind's noexcept frames would turn into an abort. So such a thread sleeps for good, as it does from 3.14 on.
+void retake_gil(PyThreadState* own) noexcept {
+  try {
+    PyEval_RestoreThread(own);
+  } catch (...) {
+    for (;;) ::pause();
+  }
 }
 
 kept_bytes borrow(nb::handle exporter) {

@@ -25,6 +25,15 @@ struct birth : detail::process_origin {
   void require_own() const;
 };
 
+void retake_gil(PyThreadState* own) noexcept;
+
+template <class Block>
+void without_gil(Block block) noexcept {
+  PyThreadState* const own = PyEval_SaveThread();
+  block();
+  retake_gil(own);
+}
+
 /// Releases the Python objects that native code has let go of. Needs the GIL.
 void release_returned() noexcept;
 

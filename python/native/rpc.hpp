@@ -1,7 +1,7 @@
 // What the two sides of RPC share.
 #pragma once
 
-#include "engine.hpp"
+#include "operation.hpp"
 
 #include <cofab/rpc.hpp>
 

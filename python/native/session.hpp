@@ -1,7 +1,7 @@
 #pragma once
 
-#include "engine.hpp"
 #include "link/address.hpp"
+#include "operation.hpp"
 
 namespace cofab::python {
 
