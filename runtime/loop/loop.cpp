@@ -110,7 +110,7 @@ inline bool loop::poll(poller& next) {
     next.busy_ = false;
     next.spin_until_ = turn_began_ + spins_.allowed(next.spin_, turn_began_);
   }
-  if (found || turn_began_ < next.spin_until_ || !next.may_sleep()) return found;
+  if (found || (turn_began_ < next.spin_until_ && may_spin) || !next.may_sleep()) return found;
   next.unlink();
   if (next.watch_ && !stopped_) next.watch_->arm();
   return false;

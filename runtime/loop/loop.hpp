@@ -227,6 +227,8 @@ class loop : public std::enable_shared_from_this<loop> {
   access_gate gate;
   loop_thread thread;
   std::atomic<std::size_t> open_sessions = 0;
+  /// Cleared while it is run by a thread that should leave its CPU to others.
+  bool may_spin = true;
 
  private:
   friend class poller;
