@@ -32,6 +32,7 @@ extension = python.extension_module(
   files(
     'native/caller.cpp',
     'native/engine.cpp',
+    'native/event_loop.cpp',
     'native/memory.cpp',
     'native/mesh.cpp',
     'native/module.cpp',

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from . import _native
 from ._arguments import seconds_of
-from ._errors import Closed, error
+from ._errors import Closed, Error, error
 
 T = TypeVar("T")
 
@@ -47,23 +47,41 @@ class _Mailbox:
         self.native = _native.Mailbox()
         self.waiters: dict[int, _Waiter] = {}
         self.inherited = False
-        loop.add_reader(self.native.fileno(), self._deliver)
+        self.next_poll: asyncio.Handle | None = None
+        self._context = Context()  # A poll must not keep the variables of the task that asked for it.
+        loop.add_reader(self.native.fileno(), self._on_ring)
         loop.add_reader(_native.returned_fd(), _native.take_returned)
         reader = partial(forward_log)
         loop.add_reader(_native.log_fd(), reader)
         self.until_closed = weakref.ref(reader)  # A loop that closes drops its readers, and tells nobody else.
 
-    def _deliver(self, take: Callable[[], list[int]] | None = None) -> None:
+    def poll_soon(self) -> None:
+        """Polling is one callback among the loop's others, so they all have their turns meanwhile."""
+        self.next_poll = self.loop.call_soon(self._poll, context=self._context)
+
+    def _poll(self) -> None:
+        self.next_poll = None
+        self._deliver(self.native.poll)
+
+    def _on_ring(self) -> None:
+        if stale := self.next_poll:  # Ctrl-C may have kept it from running.
+            self.next_poll = None
+            stale.cancel()
+        self._deliver(self.native.take)
+
+    def _deliver(self, take: Callable[[], list[int]]) -> None:
         if self.inherited:
             return
         try:
-            for token in (take or self.native.take)():
+            for token in take():
                 waiter = self.waiters.pop(token, None)
                 if waiter is not None:
                     waiter.resume()
         except BaseException:
             self.loop.call_soon(self._deliver, self._ended)  # Ctrl-C or SystemExit has cut the batch short.
             raise
+        if not self.next_poll and self.native.should_poll():
+            self.poll_soon()
 
     def disown(self) -> None:
         """In a forked child nothing will end, so tasks wake now and find that out. The readers stay the parent's."""
@@ -127,7 +145,8 @@ class _Waiter:
         mailbox, token = _mailbox_of(self._loop), next(_tokens)
         try:
             mailbox.waiters[token] = self
-            self.operation.start(mailbox.native, token)
+            if mailbox.native.start(self.operation, token) and not mailbox.next_poll:
+                mailbox.poll_soon()
             self._asyncio_future_blocking = True
             yield self
         except BaseException:
@@ -234,6 +253,10 @@ def postpone_timeout(seconds: float) -> Generator[float, None, None]:
         yield seconds
 
 
+def timed_out(name: str, timeout: float | None) -> Error:
+    return error("timed_out", f"{name} did not end within {timeout} s", ETIMEDOUT)
+
+
 def block(work: Any, timeout: float | None, mutex: AbstractContextManager[object] = nullcontext()) -> Any:  # noqa: B008
     """Runs an operation's coroutine on this thread. A timeout or an interrupt cancels it, as it would a task.
 
@@ -257,7 +280,7 @@ def block(work: Any, timeout: float | None, mutex: AbstractContextManager[object
                 if type(awaited) is float:
                     deadline = deadline and max(deadline, time.monotonic() + awaited)
                 elif not awaited.wait_or_stop(None if deadline is None else max(deadline - time.monotonic(), 0.0)):
-                    raise error("timed_out", f"{work.__name__.strip('_')} did not end within {timeout} s", ETIMEDOUT)
+                    raise timed_out(work.__name__.strip("_"), timeout)
             except BaseException as failure:
                 if work.cr_suspended:
                     cause, cancels, deadline = failure, True, None
@@ -293,18 +316,18 @@ class _ThreadsLock:
     """A blocking call keeps it to its end, where `block` releases it however the call was interrupted."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     async def acquire(self) -> None:
         turns = _thread.turns
         assert turns is not None
-        if self._lock in turns:
+        if self.lock in turns:
             return
-        if self._lock._is_owned():  # type: ignore[attr-defined]
+        if self.lock._is_owned():  # type: ignore[attr-defined]
             raise error("lane_in_use", "a signal's handler has interrupted this thread's own wait on that object")
-        turns += filter(_try_acquire, (self._lock,))  # As in `_LockWait`.
-        if self._lock not in turns:
-            await _blocked_on(_LockWait(self._lock, turns))
+        turns += filter(_try_acquire, (self.lock,))  # As in `_LockWait`.
+        if self.lock not in turns:
+            await _blocked_on(_LockWait(self.lock, turns))
 
     def release(self) -> None: ...
 
@@ -321,6 +344,19 @@ class Turn:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._of_tasks = asyncio.Lock()
         self._of_threads, self._forks = _ThreadsLock(), _forks
+
+    def if_free(self, call: Callable[..., T], *arguments: object) -> T | None:
+        """Makes a blocking call in this turn, or gives None if that would mean waiting for it."""
+        lock = self._of_threads.lock
+        if lock._is_owned():  # type: ignore[attr-defined]
+            return None
+        turns: list[threading.RLock] = []
+        releases = map(_release, turns)
+        try:
+            turns += filter(_try_acquire, (lock,))  # As in `block`.
+            return call(*arguments) if turns else None
+        finally:
+            (*releases,)  # noqa: B018
 
     def lock(self) -> asyncio.Lock | _ThreadsLock:
         if _thread.turns is not None:

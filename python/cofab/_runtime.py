@@ -25,7 +25,8 @@ class Runtime:
     """Opens the NICs, and runs their sessions on a native thread that never takes the GIL.
 
     The options are those of C++'s `cofab::options`, with times in seconds. One that is not given is read from COFAB_
-    and its name in capitals. Only the default of `spin` differs: it is 0, which leaves the cores to Python.
+    and its name in capitals. `event_loop` defaults to epoll. Unless `spin` is given, the native thread never spins:
+    only an event loop does, for a moment, while one of its tasks waits for an answer.
 
     Use it in `async with`, or await `close`. It belongs to no one event loop.
     """
@@ -58,11 +59,9 @@ class Runtime:
         max_staging_bytes: int | None = None,
         gpu_direct: bool | None = None,
     ) -> None:
-        if self._for_blocking_calls:
-            if event_loop is None and not os.environ.get("COFAB_EVENT_LOOP"):
-                event_loop = "epoll"  # Only there can a waiting thread run the loop itself.
-        elif spin is None and not os.environ.get("COFAB_SPIN"):
-            spin = 0
+        if event_loop is None and not os.environ.get("COFAB_EVENT_LOOP"):
+            event_loop = "epoll"  # Only there can a waiting thread run the loop itself.
+        only_waiters_spin = not self._for_blocking_calls and spin is None and not os.environ.get("COFAB_SPIN")
         options = _native.Options()
         times = {
             "spin": spin,
@@ -114,7 +113,7 @@ class Runtime:
         deliver_when_a_child_ends()
         launched = _native.launch(self._for_blocking_calls)
         try:
-            perform_now(_native.open_runtime(launched, options))
+            perform_now(_native.open_runtime(launched, options, only_waiters_spin))
             self._handle = launched
         finally:
             del launched  # A traceback must not keep the thread.

@@ -138,11 +138,12 @@ void bind_callers(nb::module_& module) {
     });
   });
   module.def("call", [](const handle& through, python_request& made) {
-    return begin_on<caller_entry>(
-        through, [what = std::move(made.get())](const caller_entry& entry, const operation_ptr& op) mutable {
-          entry.calls.async_call(what.method, what.argument, std::move(what.options),
-                                 end(op, [](rpc::payload result) { return keep(std::move(result)); }));
-        });
+    const std::size_t bytes = made.get().argument.size();
+    auto call = [what = std::move(made.get())](const caller_entry& entry, const operation_ptr& op) mutable {
+      entry.calls.async_call(what.method, what.argument, std::move(what.options),
+                             end(op, [](rpc::payload result) { return keep(std::move(result)); }));
+    };
+    return brief(begin_on<caller_entry>(through, std::move(call)), bytes);
   });
   bind_streams(module);
 }

@@ -26,6 +26,10 @@ using namespace std::chrono_literals;
 constexpr std::size_t long_run = 8;
 constexpr auto nap_length = 100us;
 
+// The longest that an event loop polls for an operation, and the longest step of the loop that counts as small work.
+constexpr auto longest_polling = 250us;
+constexpr auto longest_step = 200us;
+
 // For a thread that is stuck in a call that blocks, such as a launcher's.
 constexpr auto patience_at_exit = 5s;
 
@@ -91,7 +95,7 @@ handle::~handle() {
   if (born_.inherited()) {
     std::construct_at(&home_);  // Leaks the engine, whose thread is the parent's.
   } else {
-    home_->post([home = home_.get(), id = id_] { home->drop(id); });
+    home_->post([home = home_.get(), id = id_] { home->drop(id); }, engine::urgency::soon);
   }
 }
 
@@ -108,14 +112,14 @@ handle engine::launch(bool for_blocking_calls) {
   std::erase_if(running_threads(), [](const running_thread& next) {
     return !next.born.inherited() && next.ended.wait_for(0s) == std::future_status::ready && !*next.has_loss;
   });
-  const auto made = std::make_shared<engine>();
+  const auto made = std::make_shared<engine>(for_blocking_calls);
   handle first = made->adopt({});
   std::promise<void> ended;
   running_thread entry{made, made->has_loss_, ended.get_future(), {}};
   const blocked_signals inherited_by_the_thread;
-  std::thread([made, for_blocking_calls, ended = std::move(ended)]() mutable {
+  std::thread([made, ended = std::move(ended)]() mutable {
     ::pthread_setname_np(::pthread_self(), "cofab");
-    made->run(for_blocking_calls);
+    made->run();
     ended.set_value_at_thread_exit();
   }).detach();
   running_threads().push_back(std::move(entry));
@@ -156,19 +160,22 @@ bool engine::post(std::function<void()> command, urgency how) {
   patient_run_ = how == urgency::patient ? patient_run_ + 1 : 0;
   if (how == urgency::patient && patient_run_ < long_run && baton_.try_take()) {
     lock.unlock();
-    drive(nullptr, {});
+    without_gil([this] { drive(nullptr, {}); });
   } else if (how != urgency::none && !(napping_ && patient_run_ >= long_run)) {
-    wake(std::move(lock));
+    wake(std::move(lock), how);
   }
   return true;
 }
 
-void engine::wake() { wake(std::unique_lock(mutex_)); }
+void engine::wake(urgency how) { wake(std::unique_lock(mutex_), how); }
 
 // asio::post wakes the thread while it holds locks that the thread then waits for, so the bell is quicker.
-void engine::wake(std::unique_lock<std::mutex> lock) {
+void engine::wake(std::unique_lock<std::mutex> lock, urgency how) {
+  // Whoever picks the baton up looks for commands.
+  if (how == urgency::soon && !for_blocking_calls_ && baton_.is_lying()) return;
+  const bool rings = takes_posts_ && !woken_.exchange(true);
   baton_.recall();
-  if (!takes_posts_ || std::exchange(woken_, true)) return;
+  if (!rings) return;
   if (!hears_bell_) return asio::post(*io_, [this] { run_commands(cause::wake); });
   lock.unlock();
   ::eventfd_write(bell_.get(), 1);
@@ -199,9 +206,16 @@ void engine::run_commands(cause why) {
   for (auto& command : batch) std::exchange(command, nullptr)();
 }
 
+detail::loop& engine::take_loop() {
+  detail::loop& loop = detail::loop_of(*io_);
+  loop.thread.take();
+  loop.may_spin = !only_waiters_spin_ || baton_.is_lent();
+  return loop;
+}
+
 void engine::run_and_lend() {
   const auto wake_all = [](const std::vector<operation_ptr>& ended) {
-    for (const operation_ptr& next : ended) next->ended_.set();
+    for (const operation_ptr& next : ended) next->tell_waiters();
   };
   for (bool running = true; running;) {
     wakes_later_ = may_lend_;
@@ -213,18 +227,32 @@ void engine::run_and_lend() {
       wake_all(ended);
       continue;
     }
-    detail::loop& loop = detail::loop_of(*io_);
-    baton_.lend([&] { wake_all(ended); });
-    loop.thread.take();
+    account_.note_loss(baton_.lend([&] {
+      if (woken_) baton_.recall();
+      wake_all(ended);
+    }));
+    detail::loop& loop = take_loop();
+    run_to_the_end([this] { run_commands(); });
     // At exit, a loop belongs to the thread that gave it its last turn.
     loop.request_turn();
   }
 }
 
+void engine::announce(const operation_ptr& ended) {
+  // An event loop that could have polled for this one is likely to gain by polling for its next.
+  const auto was_quick = [&] {
+    const auto now = steady_clock::now();
+    return now < ended->polled_until_.load() && account_.pays(now);
+  };
+  if (wakes_later_ && (for_blocking_calls_ ? ended->blocks_.load() : was_quick())) return to_wake_.push_back(ended);
+  if (baton_.is_lent() && ended->is_brief()) account_.note_saving();
+  ended->tell_waiters();
+}
+
 void engine::drive(const operation* awaited, steady_clock::time_point limit) noexcept {
   const auto is_waiting = [awaited] { return awaited && !awaited->done(); };
-  detail::loop& loop = detail::loop_of(*io_);
-  loop.thread.take();
+  const auto began = steady_clock::now();
+  detail::loop& loop = take_loop();
   run_to_the_end([&, first = loop.round()] {
     run_commands();
     if (!awaited && loop.turn_is_due()) loop.turn();  // The message leaves without a trip through Asio's reactor.
@@ -232,13 +260,42 @@ void engine::drive(const operation* awaited, steady_clock::time_point limit) noe
     // Even a call that is over at once gives a turn, or a run of them would keep the loop from the peers.
     while (loop.round() == first && io_->poll_one() != 0) continue;
   });
-  baton_.put_down(is_waiting() || closing_ || eager_waiters_ != 0);
+  put_down(is_waiting() || (!for_blocking_calls_ && took_long(began, steady_clock::now())));
 }
 
-void engine::run(bool for_blocking_calls) noexcept {
+bool engine::poll(steady_clock::time_point until) noexcept {
+  if (!baton_.try_take()) {
+    if (baton_.is_lent()) wake();  // Several threads are better served by the native one.
+    return false;
+  }
+  const auto began = steady_clock::now();
+  take_loop();
+  run_to_the_end([this] {
+    run_commands();
+    io_->poll_one();
+  });
+  const auto now = steady_clock::now();
+  if (now > until) account_.note_loss(polling_time_);
+  const bool goes_on = !took_long(began, now) && now <= until;
+  put_down(!goes_on);
+  return goes_on;
+}
+
+bool engine::took_long(steady_clock::time_point began, steady_clock::time_point now) noexcept {
+  if (now - began <= longest_step) return false;
+  account_.note_loss(now - began);
+  return true;
+}
+
+void engine::put_down(bool is_urgent) noexcept {
+  baton_.put_down(is_urgent || closing_ || eager_waiters_ != 0);
+  if (woken_) baton_.recall();  // `wake` could not while it was borrowed.
+}
+
+void engine::run() noexcept {
   {
     const auto until_closed = asio::make_work_guard(*io_);
-    for_blocking_calls ? run_and_lend() : run_to_the_end([this] { io_->run(); });
+    run_and_lend();
   }
   io_->restart();
   // The sessions have ended, and this lets what waited on them finish.
@@ -259,11 +316,14 @@ void engine::run(bool for_blocking_calls) noexcept {
   while (!pending_.empty()) operation_ptr(*pending_.begin())->fail(runtime_closed());
 }
 
-void engine::open(const options& settings) {
+void engine::open(const options& settings, bool only_waiters_spin) {
   if (closing_) throw_gone();
   linger_ = runtime_.emplace(*io_, settings).settings().peer_timeout.value();
   // io_uring finishes a wait on the thread that began it, which by then could be deep in the program's own work.
   may_lend_ = runtime_->settings().event_loop == event_loop_kind::epoll;
+  polling_time_ = std::min(longest_polling, runtime_->settings().spin.value());
+  only_waiters_spin_ = only_waiters_spin;
+  take_loop();
   nap_.emplace(*io_);
   // Blocking, so that io_uring waits and reads in one step.
   bell_ = open_eventfd(0);

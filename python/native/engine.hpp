@@ -46,24 +46,34 @@ class engine : public std::enable_shared_from_this<engine> {
  public:
   /// Starts the thread. It closes by itself once this handle and all the others are gone. Needs the GIL.
   static handle launch(bool for_blocking_calls);
+  explicit engine(bool for_blocking_calls) : for_blocking_calls_(for_blocking_calls) {}
   /// Closes every engine, and waits for them. Returns whether one has a loss that Python has not taken.
   static bool close_all() noexcept;
 
   enum class urgency : std::uint8_t {
     now,
+    soon,     ///< If the baton lies ready for an event loop, it waits for that loop's next poll.
     patient,  ///< In a long run of these, the thread comes for them at short intervals and is not woken for each.
     none,     ///< It waits for the next command, or for `wake`.
   };
   enum class cause : std::uint8_t { wake, nap, other };
 
-  /// Queues a command, in order, from any thread. Returns false once the thread has ended.
+  /// Queues a command, in order, from any thread. Returns false once the thread has ended. A patient one needs the GIL,
+  /// and may release it to run the command here.
   bool post(std::function<void()> command, urgency how = urgency::now);
 
   /// From any thread.
-  void wake();
+  void wake(urgency how = urgency::now);
   void run_commands(cause why = cause::other);
 
-  void open(const options& settings);
+  /// From any thread.
+  [[nodiscard]] bool is_lent() const noexcept { return baton_.is_lent(); }
+  /// For an event loop, without the GIL. Runs one step of the loop if the baton is to be had. Returns whether to go on;
+  /// otherwise, as after `until`, the native thread does.
+  bool poll(steady_clock::time_point until) noexcept;
+
+  /// With `only_waiters_spin`, the native thread leaves the cores to Python.
+  void open(const options& settings, bool only_waiters_spin);
   /// Cancels every operation, drops every object, and delivers what was sent for as long as peers make progress.
   void close();
   /// Gives up on that.
@@ -97,18 +107,25 @@ class engine : public std::enable_shared_from_this<engine> {
   friend class operation;
 
   [[noreturn]] void throw_gone() const;
-  void run(bool for_blocking_calls) noexcept;
+  void run() noexcept;
   void run_and_lend();
+  /// For the thread that has just got the baton.
+  detail::loop& take_loop();
+  /// Tells an operation's waiter of its end: now, or once the baton is down for that waiter.
+  void announce(const operation_ptr& ended);
   /// For a thread that has taken the baton. Runs the loop for a turn, and then until `awaited` has ended or `limit` has
   /// come, and puts the baton down.
   void drive(const operation* awaited, steady_clock::time_point limit) noexcept;
-  void wake(std::unique_lock<std::mutex> lock);
+  /// Whether a step that a borrower began then has held its event loop up. The native thread is for such work.
+  bool took_long(steady_clock::time_point began, steady_clock::time_point now) noexcept;
+  void put_down(bool is_urgent) noexcept;
+  void wake(std::unique_lock<std::mutex> lock, urgency how);
   void listen_for_bell();
 
   std::mutex mutex_;  // For this group.
   std::vector<std::function<void()>> commands_;
   std::size_t patient_run_ = 0;
-  bool woken_ = false;
+  std::atomic<bool> woken_ = false;  // Read without it too.
   bool hears_bell_ = false;
   bool napping_ = false;
   bool takes_posts_ = true;  // Whether `io_` may be used.
@@ -130,7 +147,11 @@ class engine : public std::enable_shared_from_this<engine> {
   std::atomic<bool> closing_ = false;
   bool hurried_ = false;
 
+  const bool for_blocking_calls_;
   baton baton_;
+  lending_account account_;
+  steady_clock::duration polling_time_{};  // For which an event loop polls for an operation. Fixed by `open`.
+  bool only_waiters_spin_ = false;
   bool may_lend_ = false;
   bool wakes_later_ = false;            // So that a waiter finds the baton down when it wakes.
   std::vector<operation_ptr> to_wake_;  // Those that have ended meanwhile.

@@ -5,6 +5,7 @@
 
 #include "bindings.hpp"
 #include "cli/tool.hpp"
+#include "event_loop.hpp"
 #include "memory.hpp"
 #include "session.hpp"
 
@@ -94,9 +95,10 @@ void bind_runtime(nb::module_& module) {
       .def("set_auth_key",
            [](options& self, const nb::bytes& given) { self.auth_key = contents_of<std::byte>(given); });
 
-  module.def("open_runtime", [](const handle& launched, const options& settings) {
-    return on_engine(launched,
-                     [settings](const operation_ptr& op) { op->succeed_with([&] { op->home().open(settings); }); });
+  module.def("open_runtime", [](const handle& launched, const options& settings, bool only_waiters_spin) {
+    return on_engine(launched, [=](const operation_ptr& op) {
+      op->succeed_with([&] { op->home().open(settings, only_waiters_spin); });
+    });
   });
   module.def("runtime_stats", [](const handle& on) {
     return ask_runtime(on, [](const runtime& owner, engine& /*home*/) {
@@ -117,6 +119,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_process(module);
   bind_engine(module);
   bind_operations(module);
+  bind_event_loops(module);
   bind_runtime(module);
   bind_memory(module);
   bind_sessions(module);

@@ -26,10 +26,10 @@ void operation::start(std::shared_ptr<completions> tell, std::uint64_t token) {
 
 void operation::send_to_engine(bool wakes) {
   if (std::exchange(started_, true)) return;
-  const auto how = wakes && !noticed_ ? engine::urgency::now : engine::urgency::none;
-  if (home_->post([self = shared_from_this()] { self->begin(); }, how)) {
+  const auto how = brief_ && tell_ ? engine::urgency::soon : engine::urgency::now;
+  if (home_->post([self = shared_from_this()] { self->begin(); }, wakes && !noticed_ ? how : engine::urgency::none)) {
     // Read after posting, as the native thread clears it before it looks for commands.
-    if (wakes && noticed_ && !*noticed_) home_->wake();
+    if (wakes && noticed_ && !*noticed_) home_->wake(how);
     return;
   }
   fail_unstarted(runtime_closed());
@@ -58,7 +58,7 @@ bool operation::wait(std::optional<double> seconds) {
 
 void operation::wait_eagerly(steady_clock::time_point limit) {
   blocks_ = true;
-  if (home_->baton_.try_take()) {
+  if (home_->for_blocking_calls_ && home_->baton_.try_take()) {
     try {
       send_to_engine(false);
     } catch (...) {
@@ -155,15 +155,22 @@ void operation::finish() noexcept {
   held_.clear();
   explain = nullptr;
   home_->pending_.erase(self);
+  {
+    const std::scoped_lock lock(mutex_);
+    done_ = true;
+    if (logs_failure_) write_failure();
+  }
+  end_eagerness();
+  home_->announce(self);
+}
+
+void operation::tell_waiters() noexcept {
   std::unique_lock lock(mutex_);
-  done_ = true;
   const auto tell = std::move(tell_);
   const std::uint64_t token = token_;
-  if (logs_failure_) write_failure();
   lock.unlock();
   if (tell) tell->put(token);
-  end_eagerness();
-  blocks_ && home_->wakes_later_ ? home_->to_wake_.push_back(self) : ended_.set();
+  ended_.set();
 }
 
 nb::object operation::take_result() {
@@ -193,15 +200,7 @@ void operation::discard_result() noexcept {
 }
 
 void bind_operations(nb::module_& module) {
-  using python_mailbox = per_process<std::shared_ptr<completions>>;
-  nb::class_<python_mailbox>(module, "Mailbox")
-      .def("__init__", [](python_mailbox* self) { new (self) python_mailbox(std::make_shared<completions>()); })
-      .def("fileno", [](python_mailbox& self) { return self.get()->fd(); })
-      .def("take", [](python_mailbox& self) { return self.get()->take(); });
-
   nb::class_<python_operation>(module, "Operation")
-      .def("start", [](python_operation& self, python_mailbox& tell,
-                       std::uint64_t token) { self.get()->start(tell.get(), token); })
       .def("start", [](python_operation& self) { self.get()->start(nullptr, 0); })
       .def(
           "wait", [](python_operation& self, std::optional<double> seconds) { return self.get()->wait(seconds); },

@@ -63,6 +63,13 @@ class operation : public std::enable_shared_from_this<operation> {
   void stop();
   /// While the flag is set, the native thread looks for commands as soon as this one could end, and need not be woken.
   void rely_on(std::shared_ptr<const std::atomic<bool>> flag) noexcept { noticed_ = std::move(flag); }
+  /// Says that starting it is little work, and that it may well end within a round trip. An event loop polls for those.
+  void set_brief() noexcept { brief_ = true; }
+  [[nodiscard]] bool is_brief() const noexcept { return brief_; }
+  /// Notes when an event loop started it, and returns until when that should poll.
+  steady_clock::time_point poll_from(steady_clock::time_point now) noexcept {
+    return polled_until_ = now + home_->polling_time_;
+  }
   void cancel();
   [[nodiscard]] bool done() const noexcept { return done_; }
   [[nodiscard]] bool succeeded() const noexcept { return done_ && !failure_; }
@@ -121,10 +128,13 @@ class operation : public std::enable_shared_from_this<operation> {
   /// Runs `work` on a new thread, and what that returns on the native thread.
   void run_aside(std::function<starter(const runtime&)> work);
   void finish() noexcept;
+  void tell_waiters() noexcept;
 
   std::shared_ptr<engine> home_;
   starter begin_;
   bool started_ = false;
+  bool brief_ = false;
+  std::atomic<steady_clock::time_point> polled_until_{};
   std::shared_ptr<const std::atomic<bool>> noticed_;
   asio::cancellation_signal signal_;
   std::vector<std::shared_ptr<void>> held_;
@@ -171,6 +181,14 @@ struct unchanged {
 template <class Convert = unchanged>
 ending<Convert> end(operation_ptr target, Convert convert = {}) {
   return {std::move(target), std::move(convert)};
+}
+
+/// The most bytes that a brief operation sets moving.
+constexpr std::size_t largest_brief = std::size_t{64} << 10U;
+
+inline python_operation brief(python_operation made, std::size_t bytes = 0) {
+  if (bytes <= largest_brief) made.get()->set_brief();
+  return made;
 }
 
 inline python_operation on_engine(const handle& of, operation::starter begin) {

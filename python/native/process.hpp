@@ -64,7 +64,7 @@ class per_process {
 
 detail::unique_fd open_eventfd(int flags);
 
-/// A queue from any thread to the interpreter. Its descriptor is readable while it holds something.
+/// A queue from any thread to the interpreter. Its descriptor is readable while it holds something unattended.
 template <class T>
 class mailbox {
  public:
@@ -74,7 +74,7 @@ class mailbox {
   void put(T item) {
     std::unique_lock lock(mutex_);
     items_.push_back(std::move(item));
-    const bool first = size_++ == 0;
+    const bool first = size_++ == 0 && !attended_;
     lock.unlock();
     if (first) ::eventfd_write(fd(), 1);
   }
@@ -82,7 +82,17 @@ class mailbox {
   std::vector<T> take() noexcept {
     eventfd_t rings = 0;
     ::eventfd_read(fd(), &rings);
+    return leave();
+  }
+
+  /// Its reader watches `size` between these two, which spares it the descriptor's system calls.
+  void attend() noexcept {
     const std::scoped_lock lock(mutex_);
+    attended_ = true;
+  }
+  std::vector<T> leave() noexcept {
+    const std::scoped_lock lock(mutex_);
+    attended_ = false;
     size_ = 0;
     return std::exchange(items_, {});
   }
@@ -92,6 +102,7 @@ class mailbox {
   std::mutex mutex_;
   std::vector<T> items_;
   std::atomic<std::size_t> size_ = 0;
+  bool attended_ = false;
 };
 
 /// The bytes of a contiguous buffer, for as long as this lives. Needs the GIL throughout.

@@ -43,6 +43,9 @@ class prepared_message {
     std::ranges::copy(source.bytes(), rpc::detail::unfilled(*message_, header + source.bytes().size()).data() + header);
   }
 
+  /// Until `complete`.
+  [[nodiscard]] std::size_t size() const { return rpc::detail::bytes_of(*message_).size(); }
+
   /// Replaces a message that holds only its header with the whole one. Only once.
   void complete(rpc::output& begun) const {
     const std::span<const std::byte> header = rpc::detail::bytes_of(begun);

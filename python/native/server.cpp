@@ -153,10 +153,12 @@ asio::awaitable<prepared_message> pass_to_python(engine* home, std::shared_ptr<s
 
 void conclude(const handle& call, answer given) {
   engine* const home = call.home().get();
-  home->post([home, id = call.id(), given = std::move(given)]() mutable {
+  const bool is_brief = !given.result || given.result->size() <= largest_brief;
+  auto reply = [home, id = call.id(), given = std::move(given)]() mutable {
     if (const call_ptr* const entry = home->look_up<call_ptr>(id)) *(*entry)->reply = std::move(given);
     home->drop(id);
-  });
+  };
+  home->post(std::move(reply), is_brief ? engine::urgency::soon : engine::urgency::now);
 }
 
 void bind_calls(nb::module_& module) {
@@ -263,8 +265,8 @@ void bind_servers(nb::module_& module) {
     });
   });
   module.def("server_news", [](const handle& server) {
-    return begin_on<server_ptr>(server,
-                                [](const server_ptr& entry, const operation_ptr& op) { entry->news->wait(op); });
+    return brief(
+        begin_on<server_ptr>(server, [](const server_ptr& entry, const operation_ptr& op) { entry->news->wait(op); }));
   });
   module.def("drain", [](const handle& server) {
     return begin_on<server_ptr>(

@@ -130,7 +130,8 @@ python_operation receive(const session_handle& from, unsigned lane) {
       on_lane(from, lane, [lane, id = from.object.id()](const session& peer, const operation_ptr& op) {
         auto deliver = end(op, [peer, lane, id, &home = op->home()](message first) {
           arrivals got(std::move(first), peer);
-          if (const session_ptr* const entry = home.look_up<session_ptr>(id); entry && got.sizes.empty())
+          if (const session_ptr* const entry = home.look_up<session_ptr>(id);
+              entry && got.sizes.empty() && !home.is_lent())
             (*entry)->watch(home, lane);
           return got;
         });
@@ -139,7 +140,7 @@ python_operation receive(const session_handle& from, unsigned lane) {
         deliver(std::error_code(), peer.try_receive().value());
       });
   made.get()->rely_on({from.state, &from.state->watched.at(lane)});
-  return made;
+  return brief(std::move(made));
 }
 
 void bind_messages(nb::class_<session_handle>& type) {
@@ -164,22 +165,27 @@ void bind_messages(nb::class_<session_handle>& type) {
   });
   type.def("receive", &receive);
   type.def("wait_readable", [](const session_handle& self, unsigned lane) {
-    return on_lane(self, lane, [](const session& peer, const operation_ptr& op) { peer.async_wait_readable(end(op)); });
+    return brief(
+        on_lane(self, lane, [](const session& peer, const operation_ptr& op) { peer.async_wait_readable(end(op)); }));
   });
   type.def("skip", [](const session_handle& self, unsigned lane, std::size_t count) {
-    tell(self, [lane, count](const session_entry& entry) {
-      const session peer = entry.peer.lane(lane);
-      for (std::size_t left = count; left != 0 && peer.try_receive();) --left;
-    });
+    tell(
+        self,
+        [lane, count](const session_entry& entry) {
+          const session peer = entry.peer.lane(lane);
+          for (std::size_t left = count; left != 0 && peer.try_receive();) --left;
+        },
+        engine::urgency::soon);
   });
   // Gives the message's size, which is past the region's if the message stays.
   type.def("receive_into", [](const session_handle& self, unsigned lane, python_region& into) {
-    return on_lane(self, lane, [memory = into.writable()](const session& peer, const operation_ptr& op) {
+    auto fill = [memory = into.writable()](const session& peer, const operation_ptr& op) {
       peer.async_receive_into(memory,
                               asio::bind_cancellation_slot(op->slot(), [op](std::error_code code, std::size_t size) {
                                 end(op)(code == errc::message_too_large ? std::error_code() : code, size);
                               }));
-    });
+    };
+    return brief(on_lane(self, lane, std::move(fill)), into.readable().size());
   });
 }
 
@@ -209,14 +215,16 @@ struct region_pair {
 
 void bind_remote_access(nb::class_<session_handle>& type) {
   type.def("write", [](const session_handle& self, unsigned lane, python_region& from, const remote_region& to) {
-    return on_lane(self, lane, [memory = from.readable(), to](const session& peer, const operation_ptr& op) {
+    auto write = [memory = from.readable(), to](const session& peer, const operation_ptr& op) {
       peer.async_write(memory, to, end(op));
-    });
+    };
+    return brief(on_lane(self, lane, std::move(write)), from.readable().size());
   });
   type.def("read", [](const session_handle& self, unsigned lane, const remote_region& from, python_region& to) {
-    return on_lane(self, lane, [from, memory = to.writable()](const session& peer, const operation_ptr& op) {
+    auto read = [from, memory = to.writable()](const session& peer, const operation_ptr& op) {
       peer.async_read(from, memory, end(op));
-    });
+    };
+    return brief(on_lane(self, lane, std::move(read)), to.readable().size());
   });
   type.def("move_batch", [](const session_handle& self, unsigned lane, bool writes, const nb::list& given) {
     std::vector<region_pair> pairs;
@@ -228,14 +236,14 @@ void bind_remote_access(nb::class_<session_handle>& type) {
     });
   });
   type.def("fetch_add", [](const session_handle& self, const remote_region& word, std::uint64_t amount) {
-    return on_lane(self, 0,
-                   [=](const session& peer, const operation_ptr& op) { peer.async_fetch_add(word, amount, end(op)); });
+    return brief(on_lane(
+        self, 0, [=](const session& peer, const operation_ptr& op) { peer.async_fetch_add(word, amount, end(op)); }));
   });
   type.def("compare_swap",
            [](const session_handle& self, const remote_region& word, std::uint64_t expected, std::uint64_t desired) {
-             return on_lane(self, 0, [=](const session& peer, const operation_ptr& op) {
+             return brief(on_lane(self, 0, [=](const session& peer, const operation_ptr& op) {
                peer.async_compare_swap(word, expected, desired, end(op));
-             });
+             }));
            });
 }
 

@@ -15,6 +15,13 @@ constexpr std::chrono::microseconds lease{200};
 // After a long run of calls it looks less often, since each look by the native thread takes the CPU from the caller.
 constexpr std::chrono::microseconds longest_lease{1000};
 
+// One part in this many of all time may be lost, and `tolerated_loss` at once.
+constexpr int time_per_loss = 32;
+constexpr std::chrono::microseconds tolerated_loss{1000};
+// More is likely to be the scheduler's doing.
+constexpr std::chrono::microseconds largest_loss{2000};
+constexpr std::chrono::microseconds saving{15};
+
 }  // namespace
 
 void one_time_event::set() noexcept {
@@ -29,7 +36,7 @@ void one_time_event::wait_until(steady_clock::time_point limit) noexcept {
             FUTEX_BITSET_MATCH_ANY);
 }
 
-void baton::lend(const std::function<void()>& then) {
+steady_clock::duration baton::lend(const std::function<void()>& then) {
   put_down(false);
   then();
   const auto began = steady_clock::now();
@@ -39,7 +46,8 @@ void baton::lend(const std::function<void()>& then) {
     // A borrower does not say that it has gone, which would cost it a system call.
     returned_.wait_until(lock, now + std::clamp<steady_clock::duration>((now - began) / 16, lease, longest_lease));
   }
-  place_ = place::native;
+  if (place_.exchange(place::native) == place::native) return {};
+  return steady_clock::now() - (lies_until_ - lease);
 }
 
 bool baton::try_take() noexcept {
@@ -60,6 +68,17 @@ void baton::put_down(bool is_urgent) noexcept {
 
 void baton::recall() noexcept {
   if (try_take()) put_down(true);
+}
+
+bool lending_account::pays(steady_clock::time_point now) const noexcept {
+  return settled_at_ < now + (tolerated_loss * time_per_loss);
+}
+
+void lending_account::note_saving() noexcept { settled_at_ -= saving * time_per_loss; }
+
+void lending_account::note_loss(steady_clock::duration length) noexcept {
+  settled_at_ = std::max(settled_at_, steady_clock::now()) +
+                (std::min<steady_clock::duration>(length, largest_loss) * time_per_loss);
 }
 
 }  // namespace cofab::python

@@ -1,4 +1,4 @@
-// What lets a thread of Python's block until an operation has ended, and run the loop itself meanwhile.
+// What lets a thread of Python's wait until an operation has ended, and run the loop itself meanwhile.
 #pragma once
 
 #include <atomic>
@@ -25,12 +25,16 @@ class one_time_event {
 };
 
 /// The right to run an io_context. Passing work to the native thread and back costs more than a small message does. So
-/// that thread puts the baton down as it ends a blocking call, and the next call may pick it up and do its own work.
+/// that thread puts the baton down as it ends a wait, and the waiter's next operation may pick it up and do its own
+/// work.
 class baton {
  public:
-  /// For the native thread. Puts it down, calls `then`, and returns once it has lain unused for a moment.
-  void lend(const std::function<void()>& then);
+  /// For the native thread. Puts it down, calls `then`, and returns once it is recalled or has lain unused for a
+  /// moment. Returns for how long it lay, in the second case.
+  steady_clock::duration lend(const std::function<void()>& then);
 
+  [[nodiscard]] bool is_lent() const noexcept { return place_ != place::native; }
+  [[nodiscard]] bool is_lying() const noexcept { return place_ == place::lying; }
   [[nodiscard]] bool try_take() noexcept;
   /// With `is_urgent` the native thread goes on at once.
   void put_down(bool is_urgent) noexcept;
@@ -44,6 +48,19 @@ class baton {
   std::condition_variable returned_;
   std::atomic<place> place_ = place::native;
   steady_clock::time_point lies_until_;
+};
+
+/// Whether it pays to lend the baton to an event loop. Each wait that its polling ends saves two crossings between
+/// threads. Time is lost to polling in vain, to a long turn that holds up its tasks, and to a baton that lies unused.
+class lending_account {
+ public:
+  /// It is false for as long as keeps the losses to a small share of all time.
+  [[nodiscard]] bool pays(steady_clock::time_point now) const noexcept;
+  void note_saving() noexcept;
+  void note_loss(steady_clock::duration length) noexcept;
+
+ private:
+  steady_clock::time_point settled_at_;  // When time alone will have made up for the losses.
 };
 
 }  // namespace cofab::python

@@ -121,6 +121,12 @@ def native_threads() -> list[Path]:
     return list(filter(is_ours, Path("/proc/self/task").iterdir()))
 
 
+def native_sleeps() -> int:
+    """How often the runtimes' native threads have gone to sleep."""
+    lines = (line for task in native_threads() for line in (task / "status").read_text().splitlines())
+    return sum(int(line.split()[1]) for line in lines if line.startswith("voluntary_ctxt"))
+
+
 def native_cpu_seconds() -> float:
     """What the runtimes' native threads have used. A thread's clock is numbered after the thread."""
     return sum(time.clock_gettime(~int(task.name) << 3 | 6) for task in native_threads())
