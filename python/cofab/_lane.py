@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from . import _native
+from ._arguments import seconds_of
 from ._buffers import Data, view_of
 from ._errors import error
 from ._feed import Feed
 from ._gpu import is_on_gpu
 from ._memory import Region, local, register
-from ._operations import Turn, perform
+from ._operations import Turn, forward_log, perform, timed_out
 
 # Small messages of this many bytes may be queued before a send waits. Each counts for its overhead too.
 _SEND_WINDOW = 256 * 1024
@@ -74,6 +76,39 @@ class Lane(Feed[memoryview]):
         if not self.ready and (messages := await self.ask(self.start_receive, self.add)):
             self.add(messages)
         return self.ready[0]
+
+    def receive_directly(self, timeout: float | None, mutex: threading.RLock) -> memoryview | None:
+        """The usual case of a blocking receive, whose coroutines would take as long as the message does.
+
+        It gives None, having done nothing, if another thread is waiting or the lane has anything left over.
+        """
+        return self._turn.if_free(self._receive_directly, timeout, mutex)
+
+    def _receive_directly(self, timeout: float | None, mutex: threading.RLock) -> memoryview | None:
+        operation = None
+        try:
+            with mutex:
+                if self.ready or self._open or self.trees_arriving or self.unfinished_tree:
+                    return None
+                operation = self.start_receive()
+                self._open = operation, self.add
+            if not operation.wait_or_stop(None if timeout is None else seconds_of(timeout)):
+                raise timed_out("receive", timeout)
+            with mutex:
+                self.given, self._open = self.given + operation.succeeded(), None
+                first, *previews = operation.result()
+                self.previewed = len(previews)
+                self.ready += previews
+            return first
+        except BaseException:
+            if operation and self._open:
+                operation.stop()
+                with mutex:
+                    self._put_back()
+            raise
+        finally:
+            if _native.has_log():
+                forward_log()
 
     def drop_first(self) -> None:
         self.given += 1

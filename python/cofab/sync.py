@@ -120,7 +120,7 @@ class Session(Closing[_session.Session], Iterating[_session.Session, memoryview]
     fetch_add = blocking(_session.Session.fetch_add)
     read = blocking(_session.Session.read)
     read_batch = blocking(_session.Session.read_batch)
-    receive = blocking(_session.Session.receive)
+    _receive = blocking(_session.Session.receive)
     receive_into = blocking(_session.Session.receive_into)
     receive_tensors = blocking(_session.Session.receive_tensors)
     _send = blocking(_session.Session.send)
@@ -138,6 +138,19 @@ class Session(Closing[_session.Session], Iterating[_session.Session, memoryview]
             self._send(data, timeout=timeout)
 
     send.__doc__ = _session.Session.send.__doc__
+
+    def receive(self, *, timeout: float | None = None) -> memoryview:
+        lane = self._of._lane
+        message = None if lane.ready else lane.receive_directly(timeout, self._of._mutex)
+        return self._receive(timeout=timeout) if message is None else message
+
+    receive.__doc__ = _session.Session.receive.__doc__
+
+    def __next__(self) -> memoryview:
+        try:
+            return self.receive()
+        except PeerClosed:
+            raise StopIteration from None
 
     def start_write(self, source: _memory.Region, target: RemoteRegion) -> Job:
         """Starts a `write`, and returns at once. A message that is sent later on this lane arrives after it."""

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import pytest
-from support import ANY_PORT, EMULATED, MIB, can_resize, native_threads, pattern, python_command, run_python
+from support import ANY_PORT, EMULATED, MIB, can_resize, native_sleeps, pattern, python_command, run_python
 
 import cofab
 from cofab import sync
@@ -173,17 +173,13 @@ def test_a_thread_that_has_run_the_loop_may_end_or_be_busy(rt, far, pair):
 
 @pytest.mark.once
 def test_an_idle_runtime_sleeps_after_blocking_calls(pair):
-    def switches():
-        lines = (line for task in native_threads() for line in (task / "status").read_text().splitlines())
-        return sum(int(line.split()[1]) for line in lines if line.startswith("voluntary_ctxt"))
-
     for _ in range(100):
         pair[0].send(b"")
         pair[1].receive()
-    before = switches()
+    before = native_sleeps()
     with pytest.raises(TimeoutError):
         pair[1].receive(timeout=0.3)
-    assert switches() - before < 100
+    assert native_sleeps() - before < 100
 
 
 def test_it_works_inside_a_coroutine_and_does_not_mix_with_asyncio(rt, pair):
@@ -487,6 +483,36 @@ def test_an_interrupt_anywhere_in_a_receive_repeats_nothing_and_keeps_no_lock(pa
             got.append(threads.submit(pair[1].receive, timeout=30).result())
         numbers = [message[0] for message in got if message]
         assert numbers == sorted(set(numbers)), step
+
+
+@pytest.mark.once
+def test_a_signals_handler_cannot_take_the_turn_of_the_receive_that_it_interrupted(pair):
+    refusals, handling = [], threading.Lock()
+
+    def receive_too(*_):
+        if refusals or not handling.acquire(blocking=False):
+            return
+        try:
+            pair[1].receive(timeout=0)
+        except sync.Error as failure:
+            if failure.code == "lane_in_use":
+                refusals.append(failure)
+                pair[0].send(b"for the first")
+        handling.release()
+
+    def signal_until_refused():
+        while not refusals:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            time.sleep(0.01)
+
+    before, sender = signal.signal(signal.SIGUSR1, receive_too), threading.Thread(target=signal_until_refused)
+    sender.start()
+    try:
+        assert pair[1].receive(timeout=30) == b"for the first"
+    finally:
+        refusals.append(None)
+        sender.join()
+        signal.signal(signal.SIGUSR1, before)
 
 
 @pytest.mark.once
