@@ -32,9 +32,11 @@ extension = python.extension_module(
   files(
     'native/caller.cpp',
     'native/engine.cpp',
+    'native/event_loop.cpp',
     'native/memory.cpp',
     'native/mesh.cpp',
     'native/module.cpp',
+    'native/operation.cpp',
     'native/process.cpp',
     'native/server.cpp',
     'native/session.cpp',

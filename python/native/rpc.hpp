@@ -1,7 +1,7 @@
 // What the two sides of RPC share.
 #pragma once
 
-#include "engine.hpp"
+#include "operation.hpp"
 
 #include <cofab/rpc.hpp>
 
@@ -42,6 +42,9 @@ class prepared_message {
     limit.check(what, header, source.bytes().size());
     std::ranges::copy(source.bytes(), rpc::detail::unfilled(*message_, header + source.bytes().size()).data() + header);
   }
+
+  /// Until `complete`.
+  [[nodiscard]] std::size_t size() const { return rpc::detail::bytes_of(*message_).size(); }
 
   /// Replaces a message that holds only its header with the whole one. Only once.
   void complete(rpc::output& begun) const {
