@@ -9,21 +9,18 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
 import chart
-from contenders import Bench, BenchError, Contender, Figures, InOtherBuild, Ucx, cofab, default_environment, output_of
+from contenders import Bench, BenchError, Best, Figures, InOtherBuild, Ucx, cofab, default_environment, output_of
 from counts import instructions_table, registrations_line
-from rows import BESIDE_UCX, BOUNDARIES, IN_MANUAL, ROWS, STREAMS, SWEEP_SIZES, Row, sweep_of
-from tables import Outcome, sweep_table, targets_table
+from rows import BESIDE_UCX, BOUNDARIES, IN_MANUAL, ROWS, STREAMS, Row
+from tables import Outcome, Runs, curves, sweep_table, targets_table
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
 RESULTS = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
-MOST_SWEEP_RUNS = 3
 MOST_DISTURBANCE = 0.05
 
 
@@ -32,7 +29,7 @@ def selects(choice: str, name: str) -> bool:
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = [*(row.name for row in ROWS), *(f"sweep-{test}" for test in STREAMS), "instructions", "registrations"]
+    names = [*(row.name for row in ROWS), "instructions", "registrations"]
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Rows: {', '.join(names)}.")
     parser.add_argument("--build", type=Path, required=True, help="a Meson build directory, already built")
     parser.add_argument("--only", action="append", metavar="ROW", help="a row, or a prefix such as bulk-; repeatable")
@@ -50,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"there is no row called {choice!r}; the rows are {', '.join(names)}")
     given.names = {name for name in names if any(selects(choice, name) for choice in given.only or [name])}
     if given.write:
-        given.names = {*IN_MANUAL, *(f"sweep-{test}" for test in STREAMS), "instructions"}
+        given.names = {*IN_MANUAL, "instructions"}
     return given
 
 
@@ -70,7 +67,7 @@ def prepare(bench: Bench, rows: list[Row], *, write: bool) -> str:
         print("warning: this is not a release build, so the figures say little", file=sys.stderr)
     if write and not RESULTS.search(PAGE.read_text(encoding="utf-8")):
         raise BenchError(f"{PAGE} has lost the comments that mark its results")
-    if any(isinstance(row.theirs, Ucx) for row in rows) and not shutil.which("ucx_perftest"):
+    if any(isinstance(row.theirs, Ucx | Best) for row in rows) and not shutil.which("ucx_perftest"):
         raise BenchError("ucx_perftest is missing: install ucx-utils, or choose other rows with --only")
 
     # The tool chooses the two cores, and UCX is given the same.
@@ -81,24 +78,21 @@ def prepare(bench: Bench, rows: list[Row], *, write: bool) -> str:
     return str(trial["event_loop"])
 
 
-def alternate(bench: Bench, contenders: Iterable[Contender], runs: int) -> dict[Contender, list[list[Figures]]]:
-    """Runs each in turn, and backwards every other time, so that none always goes first."""
-    results: dict[Contender, list[list[Figures]]] = {contender: [] for contender in contenders}
-    order = list(results)
+def alternate(bench: Bench, rows: list[Row], runs: int) -> Runs:
+    """Runs each contender in turn, and backwards every other time, so that none always goes first."""
+    results: Runs = {}
     for run in range(runs):
+        due = (row for row in rows if run < (row.most_runs or runs))
+        order = list(dict.fromkeys(side for row in due for side in (row.ours, row.theirs) if side))
+        if run % 2:
+            order.reverse()
         for done, contender in enumerate(order):
             if sys.stderr.isatty():
                 print(f"\r\033[Krun {run + 1} of {runs}: {done + 1} of {len(order)}", end="", file=sys.stderr)
-            results[contender].append(contender.run(bench))
-        order.reverse()
+            results.setdefault(contender, []).append(contender.run(bench))
     if sys.stderr.isatty():
         print("\r\033[K", end="", file=sys.stderr)
     return results
-
-
-def compare(bench: Bench, rows: list[Row], runs: int) -> list[Outcome]:
-    results = alternate(bench, (side for row in rows for side in (row.ours, row.theirs) if side), runs)
-    return [Outcome.of(row, results) for row in rows]
 
 
 def beside_itself(row: Row, build: Path) -> Row:
@@ -106,18 +100,6 @@ def beside_itself(row: Row, build: Path) -> Row:
     least, most = (0.95, None) if row.figure.endswith("per_second") else (None, 1.05)
     other = InOtherBuild(row.ours, build.resolve())
     return replace(row, against="the other build", theirs=other, at_least=least, at_most=most)
-
-
-def sweep(bench: Bench, test: str, runs: int) -> dict[str, chart.Curve]:
-    programs = sweep_of(test)
-    results = alternate(bench, programs.values(), runs)
-    return {
-        name: {
-            size: median(run[index]["bytes_per_second"] for run in results[program])
-            for index, size in enumerate(SWEEP_SIZES)
-        }
-        for name, program in programs.items()
-    }
 
 
 def describe_machine(bench: Bench, event_loop: str) -> str:
@@ -161,18 +143,16 @@ def main() -> None:
         sections.append(section)
 
     add(f"Measured on {describe_machine(bench, event_loop)}.\nMedians of {given.runs} runs of {given.duration:g} s.")
-    outcomes = compare(bench, rows, given.runs)
+    results = alternate(bench, rows, given.runs)
+    outcomes = [Outcome.of(row, results) for row in rows]
     if outcomes:
         add(targets_table(outcomes))
-    panels = {
-        what.capitalize(): sweep(bench, test, min(given.runs, MOST_SWEEP_RUNS))
-        for test, what in STREAMS.items()
-        if f"sweep-{test}" in given.names
-    }
+    titles = {f"sweep-{test}": what.capitalize() for test, what in STREAMS.items()}
+    sweeps = {titles[row.name]: Outcome.at_each_size(row, results) for row in rows if row.name in titles}
     if given.write:
         sections.append(f"![Bandwidth against size, for cofab and hand-written libfabric]({CHART.name})")
-    elif panels:
-        add(sweep_table(panels, SWEEP_SIZES))
+    elif sweeps:
+        add(sweep_table(sweeps))
     if "instructions" in given.names:
         add(instructions_table(bench.build))
     if "registrations" in given.names:
@@ -182,6 +162,7 @@ def main() -> None:
     if disturbance > MOST_DISTURBANCE:
         add(f"**Other programs took {disturbance:.0%} of the two cores, so these results cannot be trusted.**")
     if given.write:
+        panels = {title: curves(sweep) for title, sweep in sweeps.items()}
         CHART.write_text(chart.draw(panels, BOUNDARIES), encoding="utf-8")
         speeds = {outcome.row.name: outcome.speed() for outcome in outcomes}
         bars = {label: speeds[name] for name, label in BESIDE_UCX.items()}

@@ -83,7 +83,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Ucx:
-    """A test of ucx_perftest, over TCP on loopback or, with "sm", over shared memory."""
+    """A test of ucx_perftest: over TCP on loopback, or over shared memory with "sm" or one form of it, "posix"."""
 
     test: str
     size: int
@@ -92,7 +92,7 @@ class Ucx:
     def run(self, bench: Bench) -> list[Figures]:
         # It counts iterations, not seconds, so each run's rate sets the length of the next.
         if self not in bench.ucx_rates:
-            bench.ucx_rates[self] = self.iterate(bench, 200)["per_second"]
+            bench.ucx_rates[self] = self.iterate(bench, min(200, max((1 << 30) // self.size, 10)))["per_second"]
         figures = self.iterate(bench, max(round(bench.ucx_rates[self] * bench.duration), 10))
         bench.ucx_rates[self] = figures["per_second"]
         return [figures]
@@ -104,7 +104,7 @@ class Ucx:
         client_core, server_core = bench.cores
         common = ["ucx_perftest", "-p", str(port), "-c"]
         client = [*common, str(client_core), LOOPBACK, "-t", self.test, "-s", str(self.size)]
-        client += ["-n", str(iterations), "-w", str(iterations // 5), "-f", "-v"]
+        client += ["-n", str(iterations), "-w", str(iterations // 5), "-f", "-v", "-R", "99"]
         with subprocess.Popen([*common, str(server_core)], env=environment, stdout=subprocess.DEVNULL) as server:
             try:
                 wait_until_listening(server, port)
@@ -115,8 +115,9 @@ class Ucx:
         # Its latency tests report half a round trip, and count each direction as a message.
         ways = 2 if self.test.endswith("_lat") else 1
         per_second = float(final["overall_mr"]) / ways
-        # Its median covers only its last 2,048 rounds.
-        return with_mean({"per_second": per_second, "bytes_per_second": per_second * self.size})
+        figures = with_mean({"per_second": per_second, "bytes_per_second": per_second * self.size})
+        # It gives one percentile, of only its last 2,048 rounds. In a stream that is the time between two posts.
+        return figures | {"p99_us": ways * float(final["99.0_percentile_lat"])} if ways == 2 else figures
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,28 @@ class InOtherBuild:
         return self.same.run(replace(bench, build=self.build))
 
 
-Contender = Program | Ucx | PythonPeer | InOtherBuild
+@dataclass(frozen=True)
+class Best:
+    """Whichever of several had the highest bandwidth in this turn."""
+
+    rivals: tuple["Contender", ...]
+
+    def run(self, bench: Bench) -> list[Figures]:
+        return max((rival.run(bench) for rival in self.rivals), key=lambda run: float(run[0]["bytes_per_second"]))
+
+
+@dataclass(frozen=True)
+class Sum:
+    """The bandwidths of several, each measured alone."""
+
+    parts: tuple["Contender", ...]
+
+    def run(self, bench: Bench) -> list[Figures]:
+        alone = {part: part.run(bench)[0]["bytes_per_second"] for part in dict.fromkeys(self.parts)}
+        return [{"bytes_per_second": sum(alone[part] for part in self.parts)}]
+
+
+Contender = Program | Ucx | PythonPeer | InOtherBuild | Best | Sum
 
 
 def cofab(arguments: str, duration_scale: float = 1, provider: str = "tcp") -> Program:
@@ -197,6 +219,10 @@ def service(arguments: str, duration_scale: float = 1) -> Program:
 
 def grpc(arguments: str) -> Program:
     return Program("benchmarks/grpc_peer", arguments)
+
+
+def capnp(arguments: str) -> Program:
+    return Program("benchmarks/capnp_peer", arguments)
 
 
 def switched_broadcast(receivers: int, size: int, rate: str) -> Program:

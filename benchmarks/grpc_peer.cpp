@@ -32,6 +32,7 @@ struct served {
 };
 
 struct called {
+  measure::clock::time_point began = measure::clock::now();
   grpc::ClientContext context;
   grpc::ByteBuffer reply;
   grpc::Status status;
@@ -91,6 +92,7 @@ std::vector<figures> run(const arguments& given) {
     for (bool ok = false; in_flight != 0 && queue.Next(&tag, &ok); --in_flight) {
       auto& slot = *static_cast<std::optional<called>*>(tag);
       if (!slot || !slot->status.ok() || slot->reply.Length() != size) throw std::runtime_error("a gRPC call failed");
+      pace.lap(slot->began);
       call(slot);
     }
     return pace.admitted();

@@ -23,10 +23,9 @@ figures figures_of(const measure::meter& pace, std::size_t size, std::uint64_t d
   const double per_second = static_cast<double>(delivered) / pace.elapsed().count();
   const auto bytes = static_cast<double>(size);
   figures found{{"size", bytes}, {"per_second", per_second}, {"bytes_per_second", per_second * bytes}};
-  if (!pace.latencies().empty()) {
-    found["median_us"] = pace.latencies().quantile_us(0.5);
-    found["p99_us"] = pace.latencies().quantile_us(0.99);
-  }
+  if (pace.latencies().empty()) return found;
+  found["median_us"] = pace.latencies().quantile_us(0.5);
+  if (pace.admitted() >= 100) found["p99_us"] = pace.latencies().quantile_us(0.99);
   return found;
 }
 

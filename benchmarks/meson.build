@@ -26,3 +26,17 @@ grpc = dependency('grpc++', include_type: 'system', required: false)
 if grpc.found()
   executable('grpc_peer', 'grpc_peer.cpp', dependencies: [harness_dep, grpc], build_by_default: false)
 endif
+
+# Not through pkg-config, whose path would then offer the prefix's other libraries to the whole build.
+if get_option('capnp') != ''
+  capnp_libraries = get_option('capnp') / 'lib'
+  executable(
+    'capnp_peer',
+    'capnp_peer.cpp',
+    dependencies: harness_dep,
+    cpp_args: ['-isystem', get_option('capnp') / 'include'],
+    link_args: ['-L' + capnp_libraries, '-lcapnp-rpc', '-lcapnp', '-lkj-async', '-lkj'],
+    build_rpath: capnp_libraries,
+    build_by_default: false,
+  )
+endif

@@ -15,7 +15,6 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -167,7 +166,10 @@ async def measure(link: Link, test: str, size: int, duration: float) -> dict[str
             count += await one_round()
             times.append(time.perf_counter())
     rate = count / (times[-1] - times[0])
-    return {"per_second": rate, "bytes_per_second": rate * size, "median_us": median(np.diff(times)) * 1e6}
+    figures = {"per_second": rate, "bytes_per_second": rate * size}
+    if test == "latency":
+        figures["median_us"], figures["p99_us"] = np.percentile(np.diff(times), [50, 99]) * 1e6
+    return figures
 
 
 async def run_side(given: argparse.Namespace, address: str | None) -> None:

@@ -4,12 +4,15 @@ from dataclasses import dataclass, replace
 
 from chart import size_label
 from contenders import (
+    Best,
     Contender,
     Program,
     PythonPeer,
+    Sum,
     Ucx,
     asio,
     bare_ring,
+    capnp,
     cofab,
     footprint,
     grpc,
@@ -25,7 +28,10 @@ MIB = 1024 * KIB
 
 @dataclass(frozen=True)
 class Row:
-    """One figure of `ours`. The target bounds its ratio to `theirs` or, without one, the figure itself."""
+    """One figure of `ours`. The target bounds its ratio to `theirs` or, without one, the figure itself.
+
+    Where the contenders run several sizes, the row is that of the worst ratio from `from_size` on.
+    """
 
     name: str
     work: str
@@ -35,6 +41,12 @@ class Row:
     theirs: Contender | None = None
     at_least: float | None = None
     at_most: float | None = None
+    from_size: int = 0
+    most_runs: int | None = None
+
+
+def bounds(at_least: float | None = None, at_most: float | None = None) -> tuple[float | None, float | None]:
+    return at_least, at_most
 
 
 def round_trips() -> list[Row]:
@@ -43,9 +55,8 @@ def round_trips() -> list[Row]:
     work = "64 B round trip, median"
     last = f"{work}, the last of 1,000 sessions"
     return [
-        Row("latency", work, "median_us", ours, "hand-written", by_hand, at_most=1.05),
-        Row("latency-p99", "64 B round trip, p99", "p99_us", ours, "hand-written", by_hand, at_most=1.25),
-        Row("latency-ucx", "64 B round trip, mean", "mean_us", ours, "UCX", Ucx("tag_lat", 64)),
+        Row("latency", work, "median_us", ours, "hand-written", by_hand, at_most=1.03),
+        Row("latency-ucx", "64 B round trip, mean", "mean_us", ours, "UCX", Ucx("tag_lat", 64), at_most=1.1),
         Row("latency-asio", work, "median_us", ours, "Asio TCP", asio("latency --size 64")),
         Row("latency-last", last, "median_us", crowded, "hand-written", by_hand, at_most=1.05),
         Row("latency-crowded", last, "median_us", crowded, "the only session", ours, at_most=1.5),
@@ -66,16 +77,20 @@ def small_messages() -> list[Row]:
 
 
 def calls() -> list[Row]:
-    many, single = cofab("rpc --size 64 --depth 64"), libfabric("rate --size 64")
-    one, message = cofab("rpc --size 64"), cofab("latency --size 64")
+    singly, in_flight = "rpc --size 64", "rpc --size 64 --depth 64"
+    many, single = cofab(in_flight), libfabric("rate --size 64")
+    one, message = cofab(singly), cofab("latency --size 64")
     near, near_message = (cofab(f"{test} --size 64", provider="shm") for test in ("rpc", "latency"))
     items, messages = service(f"stream --size {64 * KIB}"), cofab(f"rate --size {64 * KIB}")
-    work = "64 B calls, 64 in flight"
+    work, alone = "64 B calls, 64 in flight", "64 B call, median"
     rows = [
         Row("rpc-rate", work, "per_second", many, "one `fi_send` each", single, at_least=10),
-        Row("rpc-grpc", work, "per_second", many, "gRPC", grpc("rpc --size 64 --depth 64"), at_least=20),
-        Row("rpc-latency", "64 B call, median", "median_us", one, "a message's round trip", message, at_most=1.1),
-        Row("rpc-shm", "shm: 64 B call, mean", "mean_us", near, "a message's round trip", near_message, at_most=1.4),
+        Row("rpc-grpc", work, "per_second", many, "gRPC", grpc(in_flight), at_least=20),
+        Row("rpc-capnp", work, "per_second", many, "Cap'n Proto", capnp(in_flight)),
+        Row("rpc-latency", alone, "median_us", one, "a message's round trip", message, at_most=1.1),
+        Row("rpc-latency-grpc", alone, "median_us", one, "gRPC", grpc(singly)),
+        Row("rpc-latency-capnp", alone, "median_us", one, "Cap'n Proto", capnp(singly)),
+        Row("rpc-shm", "shm: 64 B call, mean", "mean_us", near, "a message's round trip", near_message, at_most=1.3),
         Row("rpc-stream", "A stream of 64 KiB items", "bytes_per_second", items, "messages", messages, at_least=0.9),
     ]
     for way in ("encode", "decode"):
@@ -97,11 +112,11 @@ STREAMS = {"write": "remote writes", "read": "remote reads", "rate": "messages"}
 
 
 def small_transfers() -> list[Row]:
-    def row(test: str) -> Row:
+    def row(test: str, least: float) -> Row:
         arguments, work = f"{test} --size 64 --depth 64", f"64 B {STREAMS[test]}, 64 in flight"
-        return Row(f"small-{test}", work, "per_second", cofab(arguments), "hand-written", libfabric(arguments), 10)
+        return Row(f"small-{test}", work, "per_second", cofab(arguments), "hand-written", libfabric(arguments), least)
 
-    return [row("write"), row("read")]
+    return [row("write", 12), row("read", 10)]
 
 
 def bulk() -> list[Row]:
@@ -122,30 +137,60 @@ def bulk() -> list[Row]:
     ]
 
 
+# Where the way that bytes travel changes: frames, RMA, rendezvous and chunks.
+BOUNDARIES = (16 * KIB, 32 * KIB, 128 * KIB, MIB)
+# A frame's headers take some of its 16 KiB, hence the wide step below each boundary.
+SWEEP_SIZES = sorted(
+    {4**power for power in range(14)}
+    | {8 * KIB, 512 * KIB, 2 * MIB}
+    | {edge + step for edge in BOUNDARIES for step in (-KIB // 2, 0, 1)}
+)
+
+
+def sweeps() -> list[Row]:
+    """Their runs also make the chart of bandwidth against size."""
+    rows = []
+    for test, what in STREAMS.items():
+        arguments = f"{test} --size {','.join(map(str, SWEEP_SIZES))}"
+        ours, by_hand = cofab(arguments, duration_scale=0.25), libfabric(arguments, duration_scale=0.25)
+        work = f"{what.capitalize()} of 4 KiB to 64 MiB"
+        rows.append(
+            Row(f"sweep-{test}", work, "bytes_per_second", ours, "hand-written", by_hand, 0.95, from_size=4 * KIB)
+        )
+    return rows
+
+
 def shared_memory() -> list[Row]:
     def row(name: str, work: str, figure: str, arguments: str, theirs: Contender, **target: float) -> Row:
-        against = "UCX" if isinstance(theirs, Ucx) else "a bare ring" if theirs == floor else "libfabric's shm"
-        return Row(f"shm-{name}", f"shm: {work}", figure, cofab(arguments, provider="shm"), against, theirs, **target)
+        ours = cofab(arguments, provider="shm")
+        other = "a bare ring" if theirs == floor else "libfabric's shm"
+        against = {Ucx: "UCX", Best: "UCX at its best"}.get(type(theirs), other)
+        return Row(f"shm-{name}", f"shm: {work}", figure, ours, against, theirs, *bounds(**target))
 
     def by_hand(arguments: str) -> Program:
         return libfabric(arguments, provider="shm")
 
+    def large(name: str, size: int) -> Row:
+        best = Best(tuple(Ucx("tag_bw", size, transports) for transports in ("sm", "posix")))
+        return row(name, f"{size_label(size)} messages", bandwidth, f"rate --size {size}", best, at_least=1)
+
     trip, stream, writes = "latency --size 64", "rate --size 64", "write --size 64 --depth 64"
     floor = bare_ring(trip)
     trips, messages, puts = (Ucx(test, 64, "sm") for test in ("tag_lat", "tag_bw", "ucp_put_bw"))
-    large, rate, bandwidth = f"rate --size {MIB}", "per_second", "bytes_per_second"
+    rate, bandwidth = "per_second", "bytes_per_second"
     idle = footprint("idle --sessions 100 --provider shm", duration_scale=10)
     opening, on_tcp = footprint("open --sessions 100 --provider shm"), footprint("open --sessions 100")
     return [
-        row("latency", "64 B round trip, mean, `use_awaiter`", "mean_us", f"{trip} --awaiter", trips, at_most=1.25),
+        row("latency", "64 B round trip, mean, `use_awaiter`", "mean_us", f"{trip} --awaiter", trips, at_most=0.9),
         row("latency-floor", "64 B round trip, mean, `use_awaiter`", "mean_us", f"{trip} --awaiter", floor),
-        row("latency-awaitable", "64 B round trip, mean", "mean_us", trip, trips, at_most=2),
+        row("latency-awaitable", "64 B round trip, mean", "mean_us", trip, trips, at_most=1),
         row("rate", "64 B messages, `use_awaiter`", rate, f"{stream} --awaiter", messages, at_least=2),
         row("rate-awaitable", "64 B messages, one `co_await` each", rate, stream, messages, at_least=1),
         row("rate-try", "64 B messages, `try_send`", rate, f"{stream} --try", by_hand(stream), at_least=3),
-        row("small-write", "64 B writes, 64 in flight, `use_awaiter`", rate, f"{writes} --awaiter", puts, at_least=0.5),
+        row("small-write", "64 B writes, 64 in flight, `use_awaiter`", rate, f"{writes} --awaiter", puts, at_least=1),
         row("small-write-awaitable", "64 B writes, 64 in flight", rate, writes, puts),
-        row("bulk-ucx", "1 MiB messages", bandwidth, large, Ucx("tag_bw", MIB, "sm"), at_least=1.2),
+        large("bulk-ucx", MIB),
+        large("bulk-ucx-64m", 64 * MIB),
         *(
             row(f"bulk-{test}", f"1 MiB {what}", bandwidth, arguments, by_hand(arguments), at_least=0.9)
             for test, what in STREAMS.items()
@@ -195,6 +240,11 @@ def rails() -> list[Row]:
         ):
             ours = over_links(arguments, *rates)
             rows.append(Row(f"rails-{test}-{name}", f"64 MiB {what}, {links}", figure, ours, "1 link", one, least))
+        # A link is as full with shorter transfers, which take less time to measure.
+        rates = ["800mbit", "200mbit", "800mbit"]
+        each = Sum(tuple(over_links(f"{test} --size {4 * MIB}", rate) for rate in rates))
+        work, ours = f"64 MiB {what}, links of 800, 200 and 800 Mbit/s", over_links(arguments, *rates)
+        rows.append(Row(f"rails-{test}-sum", work, figure, ours, "the sum of each alone", each, at_least=0.95))
     beside = over_links(f"beside --size {64 * MIB}", link)
     down, silent = (over_links(f"{how} --size {256 * KIB}", link, link) for how in ("down", "silent"))
     rows += [
@@ -264,14 +314,14 @@ def waiting() -> list[Row]:
 def python(form: str, beside_dask: float) -> list[Row]:
     def row(name: str, work: str, figure: str, test: str, against: str, theirs: Contender, **target: float) -> Row:
         ours = PythonPeer(f"{test} --provider tcp" if form == "tcp" else test)
-        return Row(f"python-{form}-{name}", f"Python, {form}: {work}", figure, ours, against, theirs, **target)
+        return Row(f"python-{form}-{name}", f"Python, {form}: {work}", figure, ours, against, theirs, *bounds(**target))
 
     large, huge, bandwidth = f"--size {16 * MIB}", f"--size {64 * MIB}", "bytes_per_second"
     zmq, streams, dask = (PythonPeer(test) for test in ("rate zmq", "latency streams", f"rate dask-tcp {huge}"))
     arrays, batch = (cofab(test, provider=form) for test in (f"rate {large}", "write --size 4096 --batch 10000"))
     return [
         row("rate", "64 B messages, one await each", "per_second", "rate cofab", "pyzmq", zmq, at_least=3),
-        row("latency", "64 B round trip, median", "median_us", "latency cofab", "asyncio", streams, at_most=1.5),
+        row("latency", "64 B round trip, median", "median_us", "latency cofab", "asyncio", streams, at_most=1),
         row("arrays", "16 MiB arrays", bandwidth, f"rate cofab {large}", "C++", arrays, at_least=0.9),
         row("batch", "10,000 pages of 4 KiB", bandwidth, "batch cofab --size 4096", "C++", batch, at_least=0.8),
         row("dask", "Dask, 64 MiB arrays", bandwidth, f"rate dask-cofab {huge}", "its TCP", dask, at_least=beside_dask),
@@ -282,10 +332,9 @@ def blocking() -> list[Row]:
     ours, socket, poll, empty = (
         PythonPeer(test, "blocking_peer.py") for test in ("cofab --provider tcp", "socket", "poll", "empty-call")
     )
-    work = "Python, tcp: blocking 64 B round trip"
+    work = "Python, tcp: blocking 64 B round trip, median"
     return [
-        Row("blocking-latency", f"{work}, median", "median_us", ours, "a socket", socket, at_most=1.5),
-        Row("blocking-latency-p99", f"{work}, p99", "p99_us", ours, "a socket", socket),
+        Row("blocking-latency", work, "median_us", ours, "a socket", socket, at_most=1.5),
         Row("blocking-poll", "Python: polling a job", "median_us", poll, "an empty call", empty, at_most=10),
     ]
 
@@ -293,7 +342,8 @@ def blocking() -> list[Row]:
 def tensors() -> list[Row]:
     def row(name: str, work: str, test: str, options: str, target: float) -> Row:
         ours, gloo = (PythonPeer(f"{test} {way}", "tensor_peer.py") for way in (f"cofab {options}", "gloo"))
-        return Row(f"tensors-{name}", work, "bytes_per_second", ours, "Gloo", gloo, at_least=target)
+        # A run takes many seconds, and is itself a median of several rounds.
+        return Row(f"tensors-{name}", work, "bytes_per_second", ours, "Gloo", gloo, at_least=target, most_runs=2)
 
     weights = "1 GiB in 300 tensors to 3 workers"
     return [
@@ -309,6 +359,7 @@ ROWS = [
     *calls(),
     *small_transfers(),
     *bulk(),
+    *sweeps(),
     *costs(),
     *shared_memory(),
     *rails(),
@@ -322,19 +373,6 @@ ROWS = [
     *tensors(),
 ]
 
-# Where the way that bytes travel changes: frames, RMA, rendezvous and chunks.
-BOUNDARIES = (16 * KIB, 32 * KIB, 128 * KIB, MIB)
-# A frame's headers take some of its 16 KiB, hence the wide step below each boundary.
-SWEEP_SIZES = sorted(
-    {4**power for power in range(14)} | {edge + step for edge in BOUNDARIES for step in (-KIB // 2, 0, 1)}
-)
-
-
-def sweep_of(test: str) -> dict[str, Program]:
-    arguments = f"{test} --size {','.join(map(str, SWEEP_SIZES))}"
-    return {"cofab": cofab(arguments, duration_scale=0.2), "hand-written": libfabric(arguments, duration_scale=0.2)}
-
-
 # The README's chart, and the manual's table.
 BESIDE_UCX = {
     "shm-latency": "One host: 64 B round trip",
@@ -347,10 +385,11 @@ BESIDE_UCX = {
 }
 IN_MANUAL = [
     *BESIDE_UCX,
-    *("latency", "rate", "rate-try", "small-write", "bulk-write-1m", "bulk-write-16m", "batch"),
-    *("rpc-rate", "rpc-grpc", "rpc-shm", "rpc-frozen", "rpc-overload-100us"),
-    *("sessions-pinned", "timer-sending-large", "rails-write-4", "rails-down", "broadcast"),
-    *("block-lend", "block-expose", "rpc-encode"),
-    *(f"python-tcp-{name}" for name in ("rate", "latency", "arrays", "batch", "dask")),
-    *("blocking-latency", "blocking-poll", "tensors-tcp", "tensors-shm", "tensors-ray"),
+    *("latency", "rate-try", "small-write", "batch", "shm-latency-awaitable", "shm-bulk-ucx-64m"),
+    *(f"sweep-{test}" for test in STREAMS),
+    *("rpc-rate", "rpc-grpc", "rpc-capnp", "rpc-latency-grpc", "rpc-latency-capnp", "rpc-shm", "rpc-overload-100us"),
+    *("sessions-pinned", "timer-sending-large", "rails-write-sum", "rails-down", "broadcast"),
+    *("threads-offload", "threads-group"),
+    *(f"python-tcp-{name}" for name in ("rate", "latency", "arrays", "dask")),
+    *("blocking-latency", "tensors-tcp", "tensors-shm", "tensors-ray"),
 ]

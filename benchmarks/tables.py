@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from math import comb, inf
 from statistics import median
 
-from chart import Panels, size_label
+from chart import Curve, size_label
 from contenders import Contender, Figures
 from rows import Row
+
+# For each contender, each run's figures at each size.
+Runs = dict[Contender, list[list[Figures]]]
 
 # By the end of a figure's name: what to divide it by, and the unit that gives.
 UNITS = {
@@ -42,26 +45,53 @@ def median_interval(values: list[float]) -> tuple[float, float]:
     return interval
 
 
+def has_p99(side: list[Figures]) -> bool:
+    return bool(side) and all(figures.get("p99_us") for figures in side)
+
+
 @dataclass(frozen=True)
 class Outcome:
-    """A row's figures, one a run."""
+    """A row's figures at one size, a set for each run."""
 
     row: Row
-    ours: list[float]
-    theirs: list[float]
+    ours: list[Figures]
+    theirs: list[Figures]
 
     @classmethod
-    def of(cls, row: Row, runs: dict[Contender, list[list[Figures]]]) -> "Outcome":
-        def figures(contender: Contender | None) -> list[float]:
-            return [results[0][row.figure] for results in runs[contender]] if contender else []
+    def at_each_size(cls, row: Row, runs: Runs) -> list["Outcome"]:
+        def figures(contender: Contender | None, index: int) -> list[Figures]:
+            return [results[index] for results in runs[contender][: row.most_runs]] if contender else []
 
-        return cls(row, figures(row.ours), figures(row.theirs))
+        sizes = range(len(runs[row.ours][0]))
+        return [cls(row, figures(row.ours, index), figures(row.theirs, index)) for index in sizes]
+
+    @classmethod
+    def of(cls, row: Row, runs: Runs) -> "Outcome":
+        outcomes = cls.at_each_size(row, runs)
+        if not row.from_size:
+            return outcomes[0]
+        return min((outcome for outcome in outcomes if outcome.size() >= row.from_size), key=cls.speed)
+
+    def size(self) -> int:
+        return int(self.ours[0]["size"])
+
+    def typical(self, side: list[Figures]) -> float:
+        return median(float(figures[self.row.figure]) for figures in side)
 
     def judged(self) -> list[float]:
         """Each ratio is of two runs close in time, so a slow spell of the machine cancels out."""
-        if not self.theirs:
-            return self.ours
-        return [ours / theirs if theirs else float("inf") for ours, theirs in zip(self.ours, self.theirs, strict=True)]
+        ours, theirs = ([figures[self.row.figure] for figures in side] for side in (self.ours, self.theirs))
+        if not theirs:
+            return ours
+        return [own / other if other else inf for own, other in zip(ours, theirs, strict=True)]
+
+    def stated(self, side: list[Figures]) -> str:
+        """The p99 stands beside a typical time, and beside a rate if both sides time their operations."""
+        figure, shown = self.row.figure, quantity(self.row.figure, self.typical(side))
+        compared = figure == "per_second" and has_p99(self.ours) and has_p99(self.theirs)
+        if not has_p99(side) or not (compared or figure in {"median_us", "mean_us"}):
+            return shown
+        return f"{shown} (p99 {quantity('p99_us', median(figures['p99_us'] for figures in side))})"
 
     def speed(self) -> float:
         """How many times faster ours is."""
@@ -86,9 +116,9 @@ class Outcome:
         bounds = {"at least": row.at_least, "at most": row.at_most}
         target = ", ".join(f"{words} {show(bound)}" for words, bound in bounds.items() if bound is not None)
         return [
-            row.work,
-            quantity(row.figure, median(self.ours)),
-            f"{row.against}: {quantity(row.figure, median(self.theirs))}" if self.theirs else "",
+            f"{row.work}, at the worst size: {size_label(self.size())}" if row.from_size else row.work,
+            self.stated(self.ours),
+            f"{row.against}: {self.stated(self.theirs)}" if self.theirs else "",
             show(median(judged)) if self.theirs else "",
             "too few runs" if interval[0] == -inf else show(*interval),
             f"{target}: {self.verdict()}" if target else "",
@@ -106,10 +136,17 @@ def targets_table(outcomes: list[Outcome]) -> str:
     return markdown(heading, [outcome.cells() for outcome in outcomes])
 
 
-def sweep_table(panels: Panels, sizes: list[int]) -> str:
-    def cell(title: str, size: int) -> str:
-        ours, theirs = (curve[size] for curve in panels[title].values())
-        return f"{number(ours / 1e6)} ({number(ours / theirs)})"
+def curves(sweep: list[Outcome]) -> dict[str, Curve]:
+    return {
+        "cofab": {outcome.size(): outcome.typical(outcome.ours) for outcome in sweep},
+        sweep[0].row.against: {outcome.size(): outcome.typical(outcome.theirs) for outcome in sweep},
+    }
 
-    heading = ["Size", *(f"{title}, MB/s (ratio)" for title in panels)]
-    return markdown(heading, [[size_label(size), *(cell(title, size) for title in panels)] for size in sizes])
+
+def sweep_table(sweeps: dict[str, list[Outcome]]) -> str:
+    def cell(outcome: Outcome) -> str:
+        return f"{number(outcome.typical(outcome.ours) / 1e6)} ({number(outcome.speed())})"
+
+    heading = ["Size", *(f"{title}, MB/s (ratio)" for title in sweeps)]
+    lines = zip(*sweeps.values(), strict=True)
+    return markdown(heading, [[size_label(line[0].size()), *map(cell, line)] for line in lines])

@@ -74,6 +74,17 @@ configure() {
   configured=$build_dir
 }
 
+# Adds the benchmark against Cap'n Proto to the configured build. Debian's 0.9 would be an unfair rival, since it makes
+# a system call for each message.
+configure_capnp() {
+  configure
+  local prefix
+  prefix=$(conda_package capnproto 1.5) || return 1
+  [[ -z $(programs_matching benchmarks/capnp_peer) ]] || return 0
+  { meson configure "-Dcapnp=$prefix" "$build_dir" && ninja -C "$build_dir" build.ninja; } &>"$build_dir/setup.log" ||
+    fail "Meson could not configure the benchmarks:"$'\n'"$(tail -n 20 "$build_dir/setup.log")"
+}
+
 build() {
   configure
   ninja -C "$build_dir" -j "$jobs" "$@" >&2

@@ -58,6 +58,12 @@ check_cpp_units() {
   need_packages clang-tidy-19 libclang-rt-19-dev libgrpc++-dev "${build_packages[@]}" "${optional_packages[@]}"
   use_build lint
   configure_python
+  local on_capnp=benchmarks/capnp_peer.cpp
+  if [[ " ${cpp_units[*]} " == *" $on_capnp "* ]] && ! configure_capnp; then
+    say "skipped $on_capnp: micromamba is not there to install Cap'n Proto"
+    mapfile -t cpp_units < <(printf '%s\n' "${cpp_units[@]}" | grep -vxF "$on_capnp")
+    ((${#cpp_units[@]})) || return 0
+  fi
   local generated
   mapfile -t generated < <(targets_made_by CUSTOM_COMMAND '[^:]*\.(h|hpp)')
   if ((${#generated[@]})); then build "${generated[@]}"; fi
