@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "fabric/epoll_members.hpp"
+#include "fabric/library.hpp"
 #include "support/log.hpp"
 
 namespace cofab::detail::fabric {
@@ -99,8 +100,9 @@ bool completion_queue::poll() {
   if (retired_) return false;
   take_batch();
   const bool found = next_ < taken_.size();
-  // Being woken for no completion means that a peer's RMA is moving through us, and more of it is likely.
-  if (std::exchange(woken_, false) && !found && nic_->row().target_moves_data) stay_awake();
+  // Bytes or a wake-up with no completion mean that a peer's RMA is moving through us, and more of it is likely.
+  const bool received = a_copy_has_received();
+  if ((std::exchange(woken_, false) || received) && !found && nic_->row().target_moves_data) stay_awake();
   // By index, since a completion may close a link. That adds entries to `taken_`, and clears that link's own.
   while (next_ < taken_.size()) {
     const completion done = taken_[next_++];
@@ -108,7 +110,7 @@ bool completion_queue::poll() {
   }
   taken_.clear();
   next_ = 0;
-  return (events_ && events_->service()) || found;
+  return (events_ && events_->service()) || found || received;
 }
 
 bool completion_queue::may_sleep() {

@@ -59,6 +59,18 @@ int open_socket_pair(int family, int type, int protocol, int* ends) noexcept {
 int accept_socket(int listener, sockaddr* peer, socklen_t* size) {
   return ::accept4(listener, peer, size, SOCK_CLOEXEC);
 }
+
+thread_local bool has_received = false;
+
+ssize_t note_received(ssize_t bytes) noexcept {
+  if (bytes > 0) has_received = true;
+  return bytes;
+}
+ssize_t receive(int socket, void* into, std::size_t room, int flags) {
+  return note_received(::recv(socket, into, room, flags));
+}
+ssize_t receive_parts(int socket, msghdr* into, int flags) { return note_received(::recvmsg(socket, into, flags)); }
+
 int open_epoll(int /*size_or_flags*/) noexcept { return ::epoll_create1(EPOLL_CLOEXEC); }
 
 // 4.096 us, doubled this often. The longer is what InfiniBand has, and RoCE on older kernels. A shorter one would be
@@ -190,12 +202,20 @@ class libraries {
 
   void take_copy(std::set<std::string> addresses) {
     using entry = shared_library::replacement;
-    const std::array replacements{entry{"getenv", &own_setting},           entry{"setenv", &set_no_variable},
-                                  entry{"socket", &open_socket},           entry{"socketpair", &open_socket_pair},
-                                  entry{"accept", &accept_socket},         entry{"epoll_create", &open_epoll},
-                                  entry{"epoll_create1", &open_epoll},     entry{"rdma_create_id", &open_rdma_id},
-                                  entry{"ibv_reg_mr", &register_in_place}, entry{"ibv_reg_mr_iova2", &register_at},
-                                  entry{"rdma_accept", &accept_rdma_id},   entry{"dlsym", &find_symbol}};
+    const std::array replacements{entry{"getenv", &own_setting},
+                                  entry{"setenv", &set_no_variable},
+                                  entry{"recv", &receive},
+                                  entry{"recvmsg", &receive_parts},
+                                  entry{"socket", &open_socket},
+                                  entry{"socketpair", &open_socket_pair},
+                                  entry{"accept", &accept_socket},
+                                  entry{"epoll_create", &open_epoll},
+                                  entry{"epoll_create1", &open_epoll},
+                                  entry{"rdma_create_id", &open_rdma_id},
+                                  entry{"ibv_reg_mr", &register_in_place},
+                                  entry{"ibv_reg_mr_iova2", &register_at},
+                                  entry{"rdma_accept", &accept_rdma_id},
+                                  entry{"dlsym", &find_symbol}};
     known_ = std::move(addresses);
     try {
       own_ = &copies_.emplace_front(started(functions_of(file_.loaded.copy(replacements))));
@@ -236,6 +256,8 @@ std::string why_no_copy() { return libraries::of_process().why_no_copy(); }
 std::chrono::nanoseconds ack_timeout() {
   return std::chrono::nanoseconds(4096) * (1 << (why_no_copy().empty() ? own_ack_timeout : longest_usual_ack_timeout));
 }
+
+bool a_copy_has_received() noexcept { return std::exchange(has_received, false); }
 
 void look_for_new_devices() { libraries::of_process().refresh(); }
 bool devices_are_inherited() { return libraries::of_process().inherited(); }

@@ -38,6 +38,9 @@ std::string why_no_copy();
 /// How long a queue pair of verbs waits before it sends a packet again.
 std::chrono::nanoseconds ack_timeout();
 
+/// Whether a copy has taken bytes from a socket on this thread since the last call. A peer's RMA leaves no other sign.
+bool a_copy_has_received() noexcept;
+
 /// libfabric lists RDMA devices and their addresses only once, so this takes a new copy if there are more by now.
 void look_for_new_devices();
 
