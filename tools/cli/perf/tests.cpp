@@ -13,7 +13,10 @@ constexpr std::size_t kibibyte = 1024;
 constexpr std::size_t mebibyte = 1024 * kibibyte;
 
 // Smaller messages are copied and complete at once, so one sender keeps the link full.
-std::size_t message_depth(const plan& wanted) { return wanted.size > 64 * kibibyte ? 4 : 1; }
+// Larger ones wait for a round trip, which takes a few MiB in flight to cover.
+std::size_t message_depth(const plan& wanted) {
+  return wanted.size > 64 * kibibyte ? std::clamp<std::size_t>(4 * mebibyte / wanted.size, 4, 16) : 1;
+}
 
 std::size_t transfer_depth(const plan& wanted) {
   if (wanted.batch != 0) return 1;
