@@ -138,11 +138,11 @@ def bulk() -> list[Row]:
 
 
 # Where the way that bytes travel changes: frames, RMA, rendezvous and chunks.
-BOUNDARIES = (16 * KIB, 32 * KIB, 128 * KIB, MIB)
+BOUNDARIES = (16 * KIB, 24 * KIB, 128 * KIB, MIB)
 # A frame's headers take some of its 16 KiB, hence the wide step below each boundary.
 SWEEP_SIZES = sorted(
     {4**power for power in range(14)}
-    | {8 * KIB, 512 * KIB, 2 * MIB}
+    | {8 * KIB, 32 * KIB, 512 * KIB, 2 * MIB}
     | {edge + step for edge in BOUNDARIES for step in (-KIB // 2, 0, 1)}
 )
 

@@ -38,6 +38,8 @@ class pacing {
     recent_time_ = (recent_time_ * memory) + static_cast<double>(alone.count());
   }
 
+  /// In bytes a nanosecond; 0 while it is unknown.
+  [[nodiscard]] double rate() const noexcept { return recent_time_ == 0 ? 0 : recent_bytes_ / recent_time_; }
   /// In how many nanoseconds this many more bytes would be through; 0 while the rate is unknown.
   [[nodiscard]] double time_for(std::size_t bytes) const noexcept {
     return recent_bytes_ == 0 ? 0 : static_cast<double>(in_flight_ + bytes) * recent_time_ / recent_bytes_;

@@ -12,6 +12,12 @@ constexpr std::size_t kept_for_flush = 1;  // A slot, and a post.
 constexpr std::size_t chunks_between_pauses = 16;
 constexpr std::chrono::milliseconds time_between_pauses{30};
 
+// Stretches a limit where cutting by it would leave a few bytes over, which would cost as much to post as many.
+std::size_t limit_without_runt(std::size_t limit, std::size_t bytes) noexcept {
+  const std::size_t over = bytes % limit;
+  return bytes > limit && over <= limit / 16 ? limit + over : limit;
+}
+
 }  // namespace
 
 bool chunk_pipeline::has_room(const transfer_job& job) const noexcept {
@@ -24,7 +30,8 @@ bool chunk_pipeline::has_room(const transfer_job& job) const noexcept {
   return pacing_.has_room() && !pause;
 }
 
-bool chunk_pipeline::take(list<transfer_job>& queue, nic_pair nics, protocol::turn_share& share) {
+bool chunk_pipeline::take(list<transfer_job>& queue, std::size_t most_bytes, nic_pair nics,
+                          protocol::turn_share& share) {
   transfer_job& job = queue.front();
   slots_.resize(transfer_slots);
   if (job.is_atomic()) {
@@ -40,10 +47,12 @@ bool chunk_pipeline::take(list<transfer_job>& queue, nic_pair nics, protocol::tu
 
   const bool reading = job.what == kind::read;
   const bool copies = !reading && traits_.posting_copies;
+  const std::size_t bytes = limit_without_runt(most_bytes, job.left());
+  const std::size_t copied = limit_without_runt(share.size(), std::min(bytes, job.left()));
   plan_.make(
       queue, nics,
-      {.bytes = pacing_.chunk(),
-       .bytes_in_a_post = std::min(traits_.max_transfer, copies ? share.size() : SIZE_MAX),
+      {.bytes = bytes,
+       .bytes_in_a_post = std::min(traits_.max_transfer, copies ? copied : SIZE_MAX),
        .posts = reading ? 1 : std::min(most_posts_per_chunk, max_transfer_posts - kept_for_flush - posts_in_flight_)});
   if (plan_.parts.empty()) return claim(*plan_.unclaimed, nics, share);
   for (rma_post& post : plan_.posts) post.more = !copies;

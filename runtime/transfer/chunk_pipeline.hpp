@@ -19,7 +19,7 @@ class chunk_pipeline {
   [[nodiscard]] bool has_room(const transfer_job& job) const noexcept;
   /// Returns false, and takes nothing, if the link refuses; it then says when to try again. Throws what the first job's
   /// `at` throws.
-  bool take(list<transfer_job>& queue, nic_pair nics, protocol::turn_share& share);
+  bool take(list<transfer_job>& queue, std::size_t most_bytes, nic_pair nics, protocol::turn_share& share);
   /// Goes on with a chunk that has been taken. Returns false if the link refused.
   bool post_rest(protocol::turn_share& share);
 

@@ -9,10 +9,10 @@ void chunk_plan::make(list<transfer_job>& queue, nic_pair nics, const limits& mo
   parts.clear();
   bytes = in_last_post_ = 0;
   posts.emplace_back().reading = queue.front().what == transfer_job::kind::read;
-  // Where the target's loop acknowledges each chunk, separate writes share one. None is cut in two for that.
-  const bool shared = traits_.target_moves_data && !traits_.registers_local_memory && !posts.front().reading;
+  // Where the target's loop answers each chunk, separate writes share one, as do reads. None is cut in two for that.
+  const bool shared = traits_.target_moves_data && !traits_.registers_local_memory;
   for (transfer_job& job : queue) {
-    const bool joins = shared && job.what == transfer_job::kind::write && 2 * bytes <= most.bytes &&
+    const bool joins = shared && job.what == queue.front().what && 2 * bytes <= most.bytes &&
                        job.left() <= most.bytes - bytes && job.loan == queue.front().loan;
     if ((!parts.empty() && !joins) || !add(job, nics, most)) break;
   }

@@ -9,7 +9,7 @@ namespace cofab::detail {
 namespace {
 
 // Above this, copying an entry into frames and out again costs more than the post that it saves.
-constexpr std::size_t largest_framed_entry = std::size_t{32} << 10U;
+constexpr std::size_t largest_framed_entry = std::size_t{24} << 10U;
 // Frames have only one path.
 constexpr std::size_t largest_unstriped_batch = std::size_t{256} << 10U;
 

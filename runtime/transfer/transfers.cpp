@@ -1,5 +1,6 @@
 #include "transfer/transfers.hpp"
 
+#include "protocol/striping.hpp"
 #include "support/log.hpp"
 
 namespace cofab::detail {
@@ -72,12 +73,13 @@ bool transfers::offer_chunk(transfer_rail& to) {
     job.stop(no_rail);
     return stopped_any_ = true;
   }
-  if (would_delay(to, job)) return false;
+  const std::size_t stripe = stripe_for(to, job);
+  if (stripe == 0) return false;
   std::error_code refusal = job.loan != 0 && recalled_loans_.contains(job.loan) ? cancelled() : std::error_code();
   try {
     if (!refusal) {
       host_.may_reach_memory();
-      to.refusing = !to.chunks.take(queues_[turn_], to.nics, share_);
+      to.refusing = !to.chunks.take(queues_[turn_], stripe, to.nics, share_);
       turn_ ^= 1U;
       return !to.refusing;
     }
@@ -92,15 +94,15 @@ bool transfers::offer_chunk(transfer_rail& to) {
   return stopped_any_ = true;
 }
 
-// Keeps a slow rail off a job's tail: another would be through with all of it before this one was with its chunk.
-bool transfers::would_delay(transfer_rail& candidate, const transfer_job& job) const noexcept {
-  if (rails.all().size() == 1) return false;
+std::size_t transfers::stripe_for(transfer_rail& candidate, const transfer_job& job) const noexcept {
   const protocol::pacing& pace = candidate.chunks.pace();
-  const double own = pace.time_for(std::min(pace.chunk(), job.left()));
-  return std::ranges::any_of(rails.all(), [&](const auto& other) {
-    const double theirs = ours(*other).chunks.pace().time_for(job.left());
-    return other->is_open() && !other->refusing && theirs != 0 && theirs < own && job.fits(other->nics);
-  });
+  if (rails.all().size() == 1) return pace.chunk();
+  const auto could_help = [&](const auto& other) {
+    return other.get() != &candidate && other->is_open() && !other->refusing && job.fits(other->nics);
+  };
+  const auto pace_of = [](const auto& other) -> const protocol::pacing& { return ours(*other).chunks.pace(); };
+  return protocol::next_stripe(pace, rails.all() | std::views::filter(could_help) | std::views::transform(pace_of),
+                               job.left());
 }
 
 std::size_t transfers::landed(const transfer_job& job) const noexcept {

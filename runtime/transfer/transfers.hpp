@@ -54,7 +54,8 @@ class transfers final : rail_maker, rail_user {
   [[nodiscard]] static transfer_rail& ours(rail& made_here) noexcept { return static_cast<transfer_rail&>(made_here); }
   std::unique_ptr<rail> make_rail(rail::origin from) override;
   void on_room() noexcept override;
-  [[nodiscard]] bool would_delay(transfer_rail& candidate, const transfer_job& job) const noexcept;
+  /// The most bytes that the rail should take now; 0 if it should leave the job to others.
+  [[nodiscard]] std::size_t stripe_for(transfer_rail& candidate, const transfer_job& job) const noexcept;
   /// Returns whether anything changed.
   bool offer_chunk(transfer_rail& to);
   void post_chunks();

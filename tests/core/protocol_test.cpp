@@ -17,6 +17,7 @@
 #include "protocol/records.hpp"
 #include "protocol/ring.hpp"
 #include "protocol/side_channel.hpp"
+#include "protocol/striping.hpp"
 #include "support/environment.hpp"
 
 using namespace test;
@@ -408,6 +409,38 @@ TEST_CASE("a burst's first message leaves at once, unless it answers a burst") {
   CHECK(sent_at(0, 5, false) == "1 ");
   CHECK(sent_at(10, 10, false).empty());
   CHECK(sent_at(64, 64, false) == "32 ");
+}
+
+TEST_CASE("unequal links end a transfer together, and leave a short one to the fastest") {
+  // Each link has moved 16 MiB at that many bytes a microsecond, and is offered stripes in turn as a rail is.
+  const auto bytes_taken = [](const std::vector<std::size_t>& rates, std::size_t left) {
+    std::vector<pacing> links(rates.size());
+    for (std::size_t count = 0; count < 16 * links.size(); ++count) {
+      const std::size_t index = count % links.size();
+      links[index].posted(MiB);
+      links[index].completed(MiB, 1ms, std::chrono::nanoseconds(1000 * MiB / rates[index]), 25ms);
+    }
+    std::vector<std::size_t> taken(links.size());
+    for (std::size_t offers = 0; offers < 100 && left != 0; ++offers) {
+      const std::size_t index = offers % links.size();
+      std::vector<pacing> others = links;
+      others.erase(others.begin() + static_cast<std::ptrdiff_t>(index));
+      const std::size_t stripe = std::min(next_stripe(links[index], others, left), left);
+      links[index].posted(stripe);
+      taken[index] += stripe;
+      left -= stripe;
+    }
+    CHECK(left == 0);
+    return taken;
+  };
+  for (const std::size_t size : {256 * KiB, MiB, 4 * MiB}) {
+    const std::vector<std::size_t> taken = bytes_taken({100, 25, 100}, size);
+    CHECK(std::ranges::max({taken[0], 4 * taken[1], taken[2]}) * 9 / 4 <= size + (size / 50));
+  }
+  CHECK(bytes_taken({1, 100}, 256 * KiB) == std::vector<std::size_t>{0, 256 * KiB});
+  CHECK(bytes_taken({25, 100, 50}, 8) == std::vector<std::size_t>{0, 8, 0});
+  CHECK(bytes_taken({100, 100, 100}, 8) == std::vector<std::size_t>{8, 0, 0});
+  CHECK(bytes_taken({10'000, 10'000}, 256 * KiB) == std::vector<std::size_t>{256 * KiB, 0});
 }
 
 TEST_CASE("chunks grow on a fast link and shrink on a slow one") {

@@ -160,6 +160,38 @@ TEST_CASE("a loan that has been recalled is reached neither in frames nor on a n
   });
 }
 
+TEST_CASE("of reads that start together, each gets its own bytes, and only one of a revoked region fails") {
+  for (const bool revokes : {false, true}) {
+    stage s;
+    s.run_connected([&](session a, session /*b*/) -> task<> {
+      co_await check_write(s, a, 4 * MiB);  // So that a chunk has room for several.
+      constexpr std::size_t revoked = 6;
+      const std::array<pending, 12> reads;
+      std::vector<region> sources;
+      std::vector<cofab::remote_region> remotes;
+      std::vector<region> copies;
+      for (std::size_t index = 0; index < reads.size(); ++index) {
+        fill(sources.emplace_back(s.server.allocate(past_frames + index, access::remote_read)).bytes(), index);
+        remotes.push_back(sources.back().remote());
+        copies.push_back(s.client.allocate(past_frames + index));
+      }
+      if (revokes) co_await sources[revoked].async_revoke();
+      for (std::size_t index = 0; index < reads.size(); ++index)
+        a.async_read(remotes[index], copies[index], reads[index].token());
+      for (std::size_t index = 0; index < reads.size(); ++index) {
+        const std::error_code result = co_await reads[index].result();
+        if (revokes && index == revoked) {
+          CHECK(result == errc::access_denied);
+          CHECK(all_zero(copies[index].bytes()));
+        } else {
+          CHECK(result == success);
+          CHECK(holds(copies[index].bytes(), index));
+        }
+      }
+    });
+  }
+}
+
 TEST_CASE("a write whose rail is cut goes on over another, and the failure is counted") {
   SKIP_UNLESS(one_stream(), "only a TCP stream can be cut by a relay");
   stage s;
