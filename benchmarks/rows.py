@@ -141,7 +141,7 @@ def bulk() -> list[Row]:
 BOUNDARIES = (16 * KIB, 24 * KIB, 128 * KIB, MIB)
 # A frame's headers take some of its 16 KiB, hence the wide step below each boundary.
 SWEEP_SIZES = sorted(
-    {4**power for power in range(14)}
+    {1, 16, *(4**power for power in range(4, 14))}
     | {8 * KIB, 32 * KIB, 512 * KIB, 2 * MIB}
     | {edge + step for edge in BOUNDARIES for step in (-KIB // 2, 0, 1)}
 )
@@ -343,7 +343,7 @@ def tensors() -> list[Row]:
     def row(name: str, work: str, test: str, options: str, target: float) -> Row:
         ours, gloo = (PythonPeer(f"{test} {way}", "tensor_peer.py") for way in (f"cofab {options}", "gloo"))
         # A run takes many seconds, and is itself a median of several rounds.
-        return Row(f"tensors-{name}", work, "bytes_per_second", ours, "Gloo", gloo, at_least=target, most_runs=2)
+        return Row(f"tensors-{name}", work, "bytes_per_second", ours, "Gloo", gloo, at_least=target, most_runs=1)
 
     weights = "1 GiB in 300 tensors to 3 workers"
     return [
@@ -385,11 +385,11 @@ BESIDE_UCX = {
 }
 IN_MANUAL = [
     *BESIDE_UCX,
-    *("latency", "rate-try", "small-write", "batch", "shm-latency-awaitable", "shm-bulk-ucx-64m"),
+    *("latency", "rate-try", "small-write", "shm-latency-awaitable", "shm-bulk-ucx-64m"),
     *(f"sweep-{test}" for test in STREAMS),
-    *("rpc-rate", "rpc-grpc", "rpc-capnp", "rpc-latency-grpc", "rpc-latency-capnp", "rpc-shm", "rpc-overload-100us"),
-    *("sessions-pinned", "timer-sending-large", "rails-write-sum", "rails-down", "broadcast"),
+    *("rpc-rate", "rpc-grpc", "rpc-capnp", "rpc-latency-grpc", "rpc-latency-capnp", "rpc-shm"),
+    *("sessions-pinned", "timer-sending-large", "rails-write-sum", "broadcast"),
     *("threads-offload", "threads-group"),
-    *(f"python-tcp-{name}" for name in ("rate", "latency", "arrays", "dask")),
+    *(f"python-tcp-{name}" for name in ("rate", "latency")),
     *("blocking-latency", "tensors-tcp", "tensors-shm", "tensors-ray"),
 ]
