@@ -6,7 +6,7 @@
 
 namespace cofab {
 
-/// A completion token that gives a plain C++20 awaiter, for any coroutine type but `asio::awaitable`, which takes none.
+/// The completion token for a `cofab::task`, or your own coroutine type. It does not work in an `asio::awaitable`.
 /// The operation starts when it is awaited, and a failure is thrown as Asio's `system_error`.
 ///
 /// A session's operation, or a call, lives in the coroutine's frame and resumes it directly on the runtime's thread.

@@ -131,6 +131,9 @@ class typed_procedure<Handler, std::function<Result(Parameters...)>> final
   static_assert(
       !requires { typename Result::promise_type; } && !requires { typename Result::executor_type; },
       "a handler returns its result, an asio::awaitable or a cofab::task");
+  static_assert(
+      !requires { &Result::await_resume; },
+      "the handler returns an operation that nothing awaits: make it a cofab::task, and write `co_return co_await`");
 
  public:
   using typed_procedure::typed_handler::typed_handler;

@@ -12,7 +12,7 @@ namespace cofab::rpc {
 /// Text that travels with a call, such as a trace context: at most 8 KiB, counting 4 bytes more for each entry.
 using metadata = std::map<std::string, std::string, std::less<>>;
 
-/// What a call takes besides its argument. Any one of its parts converts to it.
+/// What a call takes besides its argument. A loan, metadata or a deadline converts to it.
 struct call_options {
   call_options() = default;
   /// Only a loan.

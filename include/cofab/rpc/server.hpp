@@ -49,7 +49,8 @@ class server {
   [[nodiscard]] executor_type get_executor() const { return detail::io_executor_of(core_, "rpc::server"); }
 
   /// Registers a handler, which takes an argument, an `rpc::call`, both or neither. It returns its result; or, if it
-  /// has to wait, an `asio::awaitable<Result>` or a `cofab::task<Result>`. A plain function is the fastest.
+  /// has to wait, an `asio::awaitable<Result>` or a `cofab::task<Result>`. A plain function is the fastest. Its
+  /// parameters cannot be `auto`.
   ///
   /// An argument that is a `std::string_view` or a `std::span<const std::byte>` is not copied, and lasts until
   /// the result has been encoded. The server keeps the handler, so a lambda's captures outlive its calls.
