@@ -14,7 +14,7 @@ from pathlib import Path
 
 import chart
 from contenders import Bench, BenchError, Best, Figures, InOtherBuild, Ucx, cofab, default_environment, output_of
-from counts import instructions_table, registrations_line
+from counts import registrations_line
 from rows import BESIDE_UCX, BOUNDARIES, IN_MANUAL, ROWS, STREAMS, Row
 from tables import Outcome, Runs, curves, sweep_table, targets_table
 
@@ -29,7 +29,7 @@ def selects(choice: str, name: str) -> bool:
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = [*(row.name for row in ROWS), "instructions", "registrations"]
+    names = [*(row.name for row in ROWS), "registrations"]
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Rows: {', '.join(names)}.")
     parser.add_argument("--build", type=Path, required=True, help="a Meson build directory, already built")
     parser.add_argument("--only", action="append", metavar="ROW", help="a row, or a prefix such as bulk-; repeatable")
@@ -47,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"there is no row called {choice!r}; the rows are {', '.join(names)}")
     given.names = {name for name in names if any(selects(choice, name) for choice in given.only or [name])}
     if given.write:
-        given.names = {*IN_MANUAL, "instructions"}
+        given.names = set(IN_MANUAL)
     return given
 
 
@@ -153,8 +153,6 @@ def main() -> None:
         sections.append(f"![Bandwidth against size, for cofab and hand-written libfabric]({CHART.name})")
     elif sweeps:
         add(sweep_table(sweeps))
-    if "instructions" in given.names:
-        add(instructions_table(bench.build))
     if "registrations" in given.names:
         add(registrations_line(bench.build))
     # Contenders that spin lose more to a busy machine than cofab does, so a target could seem met when it is not.
