@@ -36,7 +36,7 @@ STAGES = {
     "Matching replies to calls": r"rpc::",
     "Sending: windows, order and packing": r"send_now|try_send|frame_writer|outbox",
     "Checking a frame, and queueing its messages": r"on_frame",
-    "Receives that can be cancelled": r"receive_|claim_message|_message|inbox|wait_readable",
+    "Receives that can be cancelled": r"receive_|message|inbox|wait_readable|operator new",
     "The loop: timers, budgets and the memory gate": r"loop::|clock_gettime|session_core::pump",
     "Other": r"",
 }
