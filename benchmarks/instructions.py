@@ -40,6 +40,7 @@ STAGES = {
     "The loop: timers, budgets and the memory gate": r"loop::|clock_gettime|session_core::pump",
     "Other": r"",
 }
+TOKENS: list[list[str]] = [[], ["--awaiter"]]
 STAGED = {"floor": "Bare rings", "round-trip": "Round trip", "call": "Call", "calls": "Call, 64 in flight"}
 
 
@@ -69,7 +70,7 @@ def by_stage(program: Path, mode: str, *flags: str) -> dict[str, float]:
 
 
 def totals(program: Path, mode: str) -> list[float]:
-    return [sum(by_stage(program, mode, *flags).values()) for flags in ([], ["--awaiter"])]
+    return [sum(by_stage(program, mode, *flags).values()) for flags in TOKENS]
 
 
 def tables(program: Path) -> str:

@@ -341,7 +341,7 @@ TEST_CASE("replicas: a server that has drained is dialled again without a pause"
     const store newer(cofab::runtime(on.io), older.address);
     // Its sessions would not show it in time: on verbs, a dial begins on another thread.
     const auto& dials = cofab::detail::count_of_mark<"a channel dials a server again">.times;
-    const auto has_dialled = [&dials, before = dials.load()] { return dials != before; };
+    const auto has_dialled = [&, before = dials.load()] { return dials != before; };
     const started_call call(channel, "who", "");
     for (int turns = 0; turns < 20 && !has_dialled(); ++turns) co_await on.client.async_sleep(1us);
     CHECK(has_dialled());

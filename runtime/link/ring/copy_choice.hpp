@@ -54,7 +54,8 @@ class copy_choice {
     const time_point::duration gap = now - std::exchange(last_, now);
     if (gap > longest_gap) return;
     spent_ += gap;
-    if ((copied_ += size) < sample_bytes) return;
+    copied_ += size;
+    if (copied_ < sample_bytes) return;
     took_[bypasses_ ? 1 : 0] = std::exchange(spent_, {});
     copied_ = 0;
     // It must be clearly faster, since it takes the memory's bandwidth from other programs.
