@@ -208,13 +208,15 @@ TEST_CASE("task handlers: they wait, fail, use loans, end on any thread, and are
 TEST_CASE("task handlers: one that drains its own server is answered") {
   service on;
   on.handlers.add("stop", [&]() -> cofab::task<> { co_await on.handlers.async_drain(use_awaiter); });
+  std::string method = "stop";
+  SUBCASE("with the bare token") {}
+#if COFAB_ASIO_VERSION >= 102800  // An older one's adapters do not compile around it.
   on.handlers.add("adapted", [&]() -> cofab::task<> {
     std::error_code ignored;
     co_await on.handlers.async_drain(asio::redirect_error(use_awaiter, ignored));
   });
-  std::string method = "stop";
-  SUBCASE("with the bare token") {}
   SUBCASE("with an adapted one") { method = "adapted"; }
+#endif
   on.run_client([&](rpc::client client) -> task<> {
     co_await client.async_call<void>(method, "");
     co_await client.peer().async_wait_closed();
@@ -281,7 +283,7 @@ TEST_CASE("task handlers: one that the io_context's end destroys goes before its
       const std::shared_ptr<void> guard(nullptr, [&](void*) { had_capture = !capture.expired(); });
       started = true;
       asio::steady_timer never(on.io, asio::steady_timer::time_point::max());
-      co_await never.async_wait(asio::bind_cancellation_slot(asio::cancellation_slot(), use_awaiter));
+      co_await never.async_wait(use_awaiter);
     });
     serve_one_client(on, server, client);
     client.async_call<void>("stuck", "", asio::detached);
@@ -299,9 +301,11 @@ TEST_CASE("task handlers: one ends at once after its io_context has moved to ano
   bool resumed = false;
   server.add("wait", [&]() -> cofab::task<> {
     started = true;
-    std::error_code ignored;
-    co_await wake.async_wait(asio::redirect_error(use_awaiter, ignored));
-    resumed = true;
+    try {
+      co_await wake.async_wait(use_awaiter);
+    } catch (const std::exception&) {
+      resumed = true;
+    }
   });
   serve_one_client(on, server, client);
   client.async_call<void>("wait", "", asio::detached);
