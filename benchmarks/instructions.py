@@ -31,7 +31,7 @@ OPERATIONS = {
 STAGES = {
     "Copying the bytes": r"memcpy|memmove",
     "The ring": r"bench::memory_|bare_rings",
-    "Finding the method, limits and statistics": r"connection::|server_core|quota::|typed_procedure|parse_call|begin_reply",
+    "Serving: limits and statistics": r"connection::|server_core|quota::|typed_procedure|parse_call|begin_reply",
     "The coroutines and their awaiters": r"anonymous namespace\)::(repeat|receive|call)|awaiter|asio::|executor_of",
     "Matching replies to calls": r"rpc::",
     "Sending: windows, order and packing": r"send_now|try_send|frame_writer|outbox",
