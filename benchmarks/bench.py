@@ -14,7 +14,7 @@ from pathlib import Path
 
 import chart
 from contenders import Bench, BenchError, Best, Figures, InOtherBuild, Ucx, cofab, default_environment, output_of
-from counts import registrations_line
+from registrations import registrations_line
 from rows import BESIDE_UCX, BOUNDARIES, IN_MANUAL, ROWS, STREAMS, Row
 from tables import Outcome, Runs, curves, sweep_table, targets_table
 

@@ -25,9 +25,8 @@ void start(asio::io_context& io, asio::awaitable<void> body) { asio::co_spawn(io
 void start(asio::io_context& io, cofab::task<> body) { cofab::spawn(io, std::move(body), rethrow); }
 
 template <class Token>
-coroutine<Token> receive(Token token, session peer, std::size_t count, bool trying, bool echoing) {
+coroutine<Token> receive(Token token, session peer, std::size_t count, bool echoing) {
   for (; count > 0; --count) {
-    if (trying && peer.try_receive()) continue;
     const cofab::message next = co_await peer.async_receive(token);
     if (echoing) co_await peer.async_send(next.bytes(), token);
   }
@@ -56,12 +55,9 @@ coroutine<Token> repeat(Token token, asio::io_context& io, cofab::runtime runtim
   const cofab::region local = runtime.allocate(64);
   const cofab::region target = runtime.allocate(64, cofab::access::remote_read_write);
   const cofab::remote_region remote = target.remote();
-  const bool trying = mode == "try";
   const bool echoing = mode == "round-trip";
 
-  if (mode == "asio") {
-    for (; count > 0; --count) co_await asio::post(io, token);
-  } else if (mode == "calls" || mode == "call" || mode == "coroutine-calls") {
+  if (mode == "calls" || mode == "call" || mode == "coroutine-calls") {
     const cofab::rpc::server server(runtime);
     if (mode == "coroutine-calls") {
       server.add("echo", [](std::string_view text) -> coroutine<Token, std::string_view> { co_return text; });
@@ -75,14 +71,12 @@ coroutine<Token> repeat(Token token, asio::io_context& io, cofab::runtime runtim
   } else if (mode == "writes") {
     for (int worker = 0; worker < 64; ++worker) start(io, write(token, ours, local, remote, count, io));
     co_await ours.async_wait_closed(token);
-  } else if (mode == "write") {
-    for (; count > 0; --count) co_await ours.async_write(local, remote, token);
   } else if (mode == "read") {
     for (; count > 0; --count) co_await ours.async_read(remote, local, token);
   } else {
-    start(io, receive(token, theirs, count, trying, echoing));
+    start(io, receive(token, theirs, count, echoing));
     for (; count > 0; --count) {
-      if (!trying || !ours.try_send(local.bytes())) co_await ours.async_send(local.bytes(), token);
+      co_await ours.async_send(local.bytes(), token);
       if (echoing) co_await ours.async_receive(token);
     }
     while (theirs.stats().messages_received < ours.stats().messages_sent)
@@ -112,8 +106,7 @@ int main(int argc, char** argv) {
   CLI::App app("Repeats an operation over an in-memory link");
   app.add_option("mode", mode)
       ->required()
-      ->check(CLI::IsMember({"floor", "asio", "await", "try", "round-trip", "write", "read", "writes", "call", "calls",
-                             "coroutine-calls"}));
+      ->check(CLI::IsMember({"floor", "await", "round-trip", "read", "writes", "call", "calls", "coroutine-calls"}));
   app.add_option("count", count)->required();
   app.add_flag("--awaiter", awaiter, "Await with use_awaiter from a task");
   CLI11_PARSE(app, argc, argv);

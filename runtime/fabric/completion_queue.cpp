@@ -4,7 +4,6 @@
 #include <cstdlib>
 
 #include "fabric/epoll_members.hpp"
-#include "fabric/library.hpp"
 #include "support/log.hpp"
 
 namespace cofab::detail::fabric {
